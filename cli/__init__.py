@@ -1,0 +1,1 @@
+"""The `dalidet` command: parses, calls, prints. Results go to stdout and progress to stderr."""

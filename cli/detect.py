@@ -1,0 +1,96 @@
+"""`dalidet detect`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from dalidet.cli import options
+from dalidet.cli.console import out, print_error, print_table, printable
+from dalidet.client import Detections, Detector
+from dalidet.client.connection import DEFAULT_URL
+from dalidet.client.dispatch import DEFAULT_TIMEOUT_S
+from dalidet.client.drawing import draw as draw_boxes
+from dalidet.errors import InputError
+
+
+def detect(
+    images: Annotated[list[Path], Argument(metavar="IMAGE...", help="Image files.")],
+    url: options.Url = DEFAULT_URL,
+    name: options.Name = "",
+    min_score: Annotated[float, Option(min=0, max=1, metavar="S", help="Hide lower scores.")] = 0.5,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
+    draw: Annotated[Path | None, Option(metavar="DIR", help="Save each image with its boxes.")] = None,
+    timeout: options.Timeout = DEFAULT_TIMEOUT_S,
+) -> None:
+    """Detect objects in image files."""
+    for image in images:
+        if not image.is_file():
+            raise InputError(
+                f"{image} is a folder; name the files in it"
+                if image.is_dir()
+                else f"there is no file {image}"
+            )
+    results: list[dict[str, Any]] = []
+    with Detector(url, name=name, timeout_s=timeout) as detector:
+        taken = {image.resolve() for image in images}
+        for image, answer in zip(images, detector.detect_many(images), strict=True):
+            if not isinstance(answer, Detections):
+                print_error(f"{image}: {answer}")
+                results.append({"image": str(image), "error": str(answer)})
+                continue
+            found = answer.above(min_score)
+            results.append({"image": str(image), "detections": _as_dicts(found, detector.class_names)})
+            if draw:
+                picture = draw_boxes(image.read_bytes(), found, detector.class_names)
+                picture.save(_free_path(draw, image.stem, taken), quality=92)
+    if as_json:
+        print(json.dumps(results, indent=2))
+    else:
+        _print(results, min_score)
+    if any("error" in result for result in results):
+        raise Exit(1)
+
+
+def _as_dicts(found: Detections, names: dict[int, str]) -> list[dict[str, Any]]:
+    return [
+        {
+            "class_id": class_id,
+            "class_name": names.get(class_id, str(class_id)),
+            "score": round(score, 5),
+            "box_xyxy": [round(value, 2) for value in box],
+        }
+        for box, score, class_id in zip(
+            found.boxes_xyxy.tolist(), found.scores.tolist(), found.class_ids.tolist(), strict=True
+        )
+    ]
+
+
+def _free_path(folder: Path, stem: str, taken: set[Path]) -> Path:
+    """Neither an input nor a picture that this run has already drawn."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path, copy = folder / f"{stem}.boxes.jpg", 1
+    while path.resolve() in taken:
+        copy += 1
+        path = folder / f"{stem}-{copy}.boxes.jpg"
+    taken.add(path.resolve())
+    return path
+
+
+def _print(results: list[dict[str, Any]], min_score: float) -> None:
+    rows = [
+        (
+            Path(result["image"]).name,
+            one["class_name"],
+            f"{one['score']:.2f}",
+            *(f"{v:.0f}" for v in one["box_xyxy"]),
+        )
+        for result in results
+        for one in result.get("detections", [])
+    ]
+    if rows:
+        print_table(("image", "class", "score", "x1", "y1", "x2", "y2"), rows, text_columns=2)
+    for result in results:
+        if result.get("detections") == []:
+            out.print(printable(f"{result['image']}: nothing scores {min_score:g} or more"))

@@ -1,0 +1,9 @@
+"""Talks to a running server: single images, or whole data sets with their scores."""
+
+from dalidet.client.connection import Access
+from dalidet.client.detections import Detections, Evaluation
+from dalidet.client.detector import Detector
+from dalidet.client.packing import pack
+from dalidet.client.replaying import replay
+
+__all__ = ["Access", "Detections", "Detector", "Evaluation", "pack", "replay"]

@@ -1,0 +1,150 @@
+"""One gRPC channel to one server. It uses `tritonclient`'s messages directly, which saves two copies a request."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import grpc
+import numpy as np
+from numpy.typing import NDArray
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.utils import triton_to_np_dtype
+
+from dalidet.card import CARD_PARAMETER, Card, prefixed
+from dalidet.errors import InputError, ServerError
+
+DEFAULT_URL = "127.0.0.1:8001"
+Inputs = Mapping[str, bytes | NDArray[Any]]  # one sample, without the batch axis
+
+_QUESTION_TIMEOUT_S = 10.0
+_CHANNEL_OPTIONS = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.lb_policy_name", "round_robin"),  # over every address of a name, as of a headless Service
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),  # a new channel does not inherit an old one's backoff
+]
+_DATATYPES = {"uint8": "UINT8", "int32": "INT32", "int64": "INT64", "float16": "FP16", "float32": "FP32"}
+
+
+@dataclass(frozen=True)
+class Access:
+    """How to get into a protected server. A certificate or key turns TLS on."""
+
+    tls: bool = False
+    ca_file: str | Path | None = None
+    cert_file: str | Path | None = None
+    key_file: str | Path | None = None
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        if (self.cert_file is None) != (self.key_file is None):
+            raise InputError("a client certificate and its key must be given together")
+        for name, value in self.headers.items():
+            # gRPC would quote a bad header, secret and all, in its own error.
+            if not re.fullmatch(r"[A-Za-z0-9_.-]+", name) or not re.fullmatch(r"[ -~]*", value):
+                raise InputError(
+                    "a header needs a name of letters, digits and _ . - and a printable ASCII value"
+                )
+
+
+class Connection:
+    def __init__(self, url: str, name: str = "", access: Access | None = None) -> None:
+        if not re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):\d{1,5}", url):
+            shown = url.rpartition("@")[2].partition("?")[0]
+            raise InputError(
+                f"a server's address is HOST:PORT of its gRPC service, as in {DEFAULT_URL}, not {shown}"
+            )
+        access = access or Access()
+        self.url = url
+        self.name = name
+        self._metadata = tuple((key.lower(), value) for key, value in access.headers.items())
+        self._channel = _open_channel(url, access)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def infer(self, role: str, inputs: Inputs, timeout_s: float) -> grpc.Future:
+        request = service_pb2.ModelInferRequest(model_name=prefixed(self.name, role))
+        for name, value in inputs.items():
+            if isinstance(value, bytes):
+                request.inputs.add(name=name, datatype="UINT8", shape=(1, len(value)))
+                request.raw_input_contents.append(value)
+            else:
+                request.inputs.add(name=name, datatype=_DATATYPES[value.dtype.name], shape=(1, *value.shape))
+                request.raw_input_contents.append(value.tobytes())
+        return self._stub.ModelInfer.future(request, timeout=timeout_s, metadata=self._metadata)
+
+    def ask_config(self, role: str = "detect") -> grpc.Future:
+        request = service_pb2.ModelConfigRequest(name=prefixed(self.name, role))
+        return self._stub.ModelConfig.future(request, timeout=_QUESTION_TIMEOUT_S, metadata=self._metadata)
+
+    def config(self, role: str = "detect") -> Any:
+        answer = self.ask_config(role)
+        if error := answer.exception():
+            raise ServerError(self.describe(error, role))
+        return answer.result().config
+
+    def card(self) -> Card:
+        return card_in(self.config())
+
+    def version(self) -> str:
+        return str(self._ask(self._stub.ServerMetadata, service_pb2.ServerMetadataRequest()).version)
+
+    def statistics(self) -> list[Any]:
+        return list(self._ask(self._stub.ModelStatistics, service_pb2.ModelStatisticsRequest()).model_stats)
+
+    def describe(self, error: grpc.RpcError, role: str = "detect") -> str:
+        details = self.details(error)
+        if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
+            return f"{self.url} refused the credentials: {details}"
+        if "unknown model" in details or error.code() == grpc.StatusCode.NOT_FOUND:
+            return (
+                f"{self.url} serves no model called {prefixed(self.name, role)}; is --name that of the build?"
+            )
+        return (
+            f"no Triton gRPC service answers at {self.url} ({details}); start one with: dalidet serve "
+            "(its gRPC port is 8001, not 8000)"
+        )
+
+    def details(self, error: grpc.RpcError) -> str:
+        """The server's own words, without any header that it may have echoed."""
+        details = re.sub(r"^in ensemble '[^']*', ", "", error.details() or error.code().name)
+        for _, value in self._metadata:
+            secret = value.rpartition(" ")[2]
+            details = details.replace(secret, "***") if len(secret) > 3 else details
+        return details
+
+    def _ask(self, method: Any, request: Any) -> Any:
+        try:
+            return method(request, timeout=_QUESTION_TIMEOUT_S, metadata=self._metadata)
+        except grpc.RpcError as error:
+            raise ServerError(self.describe(error)) from None
+
+
+def card_in(config: Any) -> Card:
+    if CARD_PARAMETER not in config.parameters:
+        raise ServerError(f"the server's model {config.name} was not built by dalidet")
+    return Card.parse(config.parameters[CARD_PARAMETER].string_value)
+
+
+def outputs_in(response: Any) -> dict[str, NDArray[Any]]:
+    """The tensors of a one-sample response, without the batch axis."""
+    return {
+        tensor.name: np.frombuffer(raw, triton_to_np_dtype(tensor.datatype)).reshape(tensor.shape[1:])
+        for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True)
+    }
+
+
+def _open_channel(url: str, access: Access) -> grpc.Channel:
+    local = url.startswith(("127.", "localhost:", "[::1]"))
+    options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not local))]
+    files = (access.ca_file, access.key_file, access.cert_file)
+    if not access.tls and not any(files):
+        return grpc.insecure_channel(f"dns:///{url}", options)
+    credentials = grpc.ssl_channel_credentials(*(Path(file).read_bytes() if file else None for file in files))
+    return grpc.secure_channel(f"dns:///{url}", credentials, options)

@@ -1,0 +1,43 @@
+"""Annotation formats, each read into the same `Dataset`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dalidet.errors import InputError
+
+
+@dataclass(frozen=True)
+class Box:
+    xyxy: tuple[float, float, float, float]
+    category_id: int
+    ignored: bool = False  # COCO's iscrowd, VOC's difficult
+    area: float | None = None
+
+
+@dataclass(frozen=True)
+class Picture:
+    path: Path
+    image_id: int | str
+    boxes: list[Box] = field(default_factory=list)
+    declared_hw: tuple[int, int] | None = None
+    normalised: bool = False  # boxes run from 0 to 1
+
+
+@dataclass(frozen=True)
+class Dataset:
+    categories: dict[int, str]
+    pictures: list[Picture]
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def image_ids(names: Sequence[str]) -> list[int]:
+    """The names as numbers if all are distinct numbers, as COCO's file names are; else 1, 2, 3 and so on."""
+    numbers = [int(name) for name in names if name.isascii() and name.isdigit() and len(name) < 19]
+    return numbers if len(set(numbers)) == len(names) else list(range(1, len(names) + 1))

@@ -1,0 +1,99 @@
+"""The client for single images."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from dalidet.client.connection import DEFAULT_URL, Access, Connection, Inputs
+from dalidet.client.detections import Arrays, Detections, Evaluation, detections_in, evaluation_in
+from dalidet.client.dispatch import DEFAULT_TIMEOUT_S, Dispatcher, Pace, default_concurrency
+from dalidet.errors import DalidetError, InputError
+
+File = bytes | str | Path
+
+
+class Detector:
+    """A served detector. Methods take a file's bytes or its path, and may be called from several threads.
+
+    A refused file raises `InputError`, and a server that does not answer `ServerError`. Each try has the deadline
+    `timeout_s`; a server that is restarting or overloaded is given as long again.
+    """
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        name: str = "",
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+        access: Access | None = None,
+    ) -> None:
+        self._connection = Connection(url, name, access)
+        try:
+            self._card = self._connection.card()
+            self._pace = Pace(default_concurrency(self._card), timeout_s, patience_s=timeout_s)
+        except DalidetError:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    @property
+    def class_names(self) -> dict[int, str]:
+        """The name of each of the model's class ids."""
+        return dict(self._card.class_names)
+
+    def detect(self, image: File) -> Detections:
+        """Every detection, best first; `Detections.above` applies a threshold."""
+        return detections_in(self._call("detect", IMAGE=image))
+
+    def detect_many(self, images: Iterable[File]) -> Iterator[Detections | DalidetError]:
+        """Sends images concurrently and yields in their order. An image that fails yields its error."""
+        work = ((index, self._read(IMAGE=image)) for index, image in enumerate(images))
+        early: dict[int, Detections | DalidetError] = {}
+        due = 0
+        for outcome in Dispatcher([self._connection], self._card, "detect", self._pace).run(work):
+            early[outcome.tag] = outcome.error or detections_in(outcome.outputs)
+            while due in early:
+                yield early.pop(due)
+                due += 1
+
+    def evaluate(self, image: File, labels: File) -> Evaluation:
+        """The detections, and the `.npy` labels as the server decoded them, in the same frame."""
+        return evaluation_in(self._call("evaluate", IMAGE=image, LABELS=labels))
+
+    def preprocess(self, image: File, labels: File) -> Arrays:
+        """The outputs of the `preprocess` ensemble by name, without the batch axis."""
+        return self._call("preprocess", IMAGE=image, LABELS=labels)
+
+    def _call(self, role: str, **files: File) -> Arrays:
+        [outcome] = Dispatcher([self._connection], self._card, role, self._pace).run(
+            [(None, self._read(**files))]
+        )
+        if outcome.error:
+            raise outcome.error
+        return outcome.outputs
+
+    def _read(self, **files: File) -> Inputs | InputError:
+        limit = self._card.limits.max_file_bytes
+        inputs = {}
+        for name, file in files.items():
+            try:
+                length = len(file) if isinstance(file, bytes) else Path(file).stat().st_size
+                if length > limit:
+                    return InputError(
+                        f"{name}: the file has {length:,} bytes and the limit (max_file_bytes) is {limit:,}"
+                    )
+                inputs[name] = file if isinstance(file, bytes) else Path(file).read_bytes()
+            except OSError as error:
+                return InputError(f"cannot read {error.filename}: {error.strerror}")
+        return inputs

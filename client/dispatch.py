@@ -1,0 +1,224 @@
+"""Keeps a bounded number of requests in flight, through overload, lost servers and bad samples."""
+
+import heapq
+import itertools
+import logging
+import queue
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import grpc
+
+from dalidet.card import Card
+from dalidet.client.connection import Connection, Inputs, card_in, outputs_in
+from dalidet.client.detections import Arrays
+from dalidet.errors import DalidetError, InputError, ServerError
+
+log = logging.getLogger(__name__)
+Tag = TypeVar("Tag")
+
+DEFAULT_TIMEOUT_S = 60.0
+DEFAULT_PATIENCE_S = 300.0
+
+# NVIDIA's DALI backend fails a whole batch over one damaged file, so such an error earns more tries.
+_MAX_ERRORS = 4
+# A sample that is in flight at this many crashes may be their cause.
+_MAX_OUTAGES = 8
+_PROBE_INTERVAL_S = 0.25
+_Code = grpc.StatusCode
+_GONE = {_Code.UNAVAILABLE, _Code.CANCELLED, _Code.NOT_FOUND}
+
+
+@dataclass(frozen=True)
+class Pace:
+    concurrency: int
+    timeout_s: float = DEFAULT_TIMEOUT_S  # the deadline of one try
+    patience_s: float = DEFAULT_PATIENCE_S  # how long servers may be gone or overloaded
+
+    def __post_init__(self) -> None:
+        if not (self.concurrency >= 1 and 0 < self.timeout_s <= 86_400 and self.patience_s >= 0):
+            raise InputError(
+                "concurrency must be at least 1, the timeout from 0 to a day, the patience at least 0"
+            )
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[Tag]):
+    """Either `outputs`, or `error`: an `InputError` if the sample is at fault, else a `ServerError`."""
+
+    tag: Tag
+    outputs: Arrays = field(default_factory=dict)
+    error: DalidetError | None = None
+    latency_ms: float = 0.0  # from the first try
+    retries: int = 0
+    model_version: str = ""
+
+
+def default_concurrency(card: Card, servers: int = 1) -> int:
+    """Enough to fill every instance's batch with more waiting, and too few to overflow a queue."""
+    scheduling = card.scheduling
+    batches = scheduling.instances + (2 if card.device == "gpu" else 0)
+    return servers * min(max(2, scheduling.max_batch_size * batches), scheduling.max_queue_size)
+
+
+@dataclass(eq=False)
+class _Server:
+    connection: Connection
+    in_flight: int = 0
+    down_since: float | None = None
+    next_probe: float = 0.0
+    cause: str = ""
+
+
+@dataclass(eq=False)
+class _Request(Generic[Tag]):
+    tag: Tag
+    inputs: Inputs
+    started: float = 0.0
+    errors: int = 0
+    outages: int = 0
+    refusals: int = 0
+
+
+class Dispatcher:
+    """All decisions are made on the caller's thread; gRPC's thread only reports what has finished."""
+
+    def __init__(self, connections: Sequence[Connection], card: Card, role: str, pace: Pace) -> None:
+        self._servers = [_Server(connection) for connection in connections]
+        self._card = card
+        self._role = role
+        self._pace = pace
+        self._events: queue.SimpleQueue[Callable[[], Outcome[Any] | None]] = queue.SimpleQueue()
+        self._waiting: list[tuple[float, int, _Request[Any]]] = []  # a heap by the time to send
+        self._order = itertools.count()
+        self._calls: set[grpc.Future] = set()
+
+    def run(self, work: Iterable[tuple[Tag, Inputs | InputError]]) -> Iterator[Outcome[Tag]]:
+        """One outcome for each item, in order of completion. An item that holds an error is passed through.
+
+        Raises `ServerError` when no server has answered for `patience_s`.
+        """
+        items, unfinished = iter(work), 0
+        try:
+            while True:
+                while unfinished < self._pace.concurrency and (item := next(items, None)):
+                    tag, inputs = item
+                    if isinstance(inputs, InputError):
+                        yield Outcome(tag, error=inputs)
+                        continue
+                    unfinished += 1
+                    self._hold(_Request(tag, inputs), 0.0)
+                    self._send_due()
+                if not unfinished:
+                    return
+                if outcome := self._step():
+                    unfinished -= 1
+                    yield outcome
+        finally:
+            for call in list(self._calls):
+                call.cancel()
+
+    def _step(self) -> Outcome[Any] | None:
+        self._probe_lost_servers()
+        self._send_due()
+        try:
+            return self._events.get(timeout=0.01 if self._waiting else 0.1)()
+        except queue.Empty:
+            return None
+
+    def _hold(self, request: _Request[Any], delay_s: float) -> None:
+        heapq.heappush(self._waiting, (time.monotonic() + delay_s, next(self._order), request))
+
+    def _send_due(self) -> None:
+        while self._waiting and self._waiting[0][0] <= time.monotonic():
+            alive = [server for server in self._servers if server.down_since is None]
+            if not alive:
+                return
+            self._send(heapq.heappop(self._waiting)[2], min(alive, key=lambda server: server.in_flight))
+
+    def _send(self, request: _Request[Any], server: _Server) -> None:
+        def report(call: grpc.Future) -> None:
+            ended = time.monotonic()
+            self._events.put(lambda: self._settle(request, server, call, ended))
+
+        request.started = request.started or time.monotonic()
+        server.in_flight += 1
+        call = server.connection.infer(self._role, request.inputs, self._pace.timeout_s)
+        self._calls.add(call)
+        call.add_done_callback(report)
+
+    def _settle(
+        self, request: _Request[Tag], server: _Server, call: grpc.Future, ended: float
+    ) -> Outcome[Tag] | None:
+        server.in_flight -= 1
+        self._calls.discard(call)
+        retries = request.errors + request.outages + request.refusals
+        if (error := call.exception()) is None:
+            response, latency_ms = call.result(), 1000 * (ended - request.started)
+            return Outcome(
+                request.tag, outputs_in(response), None, latency_ms, retries, response.model_version
+            )
+        failure = self._retry_or_fail(request, server, error)
+        return Outcome(request.tag, error=failure, retries=retries) if failure else None
+
+    def _retry_or_fail(
+        self, request: _Request[Any], server: _Server, error: grpc.RpcError
+    ) -> DalidetError | None:
+        code, details = error.code(), server.connection.details(error)
+        if code == _Code.INVALID_ARGUMENT:
+            return InputError(details)
+        if code in (_Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED):
+            raise ServerError(server.connection.describe(error))
+        if "Exceeds maximum queue size" in details or code == _Code.RESOURCE_EXHAUSTED:
+            request.refusals += 1
+            if time.monotonic() - request.started > self._pace.patience_s:
+                return ServerError(f"the server is overloaded: {details}")
+            self._hold(request, _backoff_s(request.refusals))
+            return None
+        if code in _GONE:
+            request.outages += 1
+            self._mark_lost(server, details)
+        else:
+            request.errors += 1
+            if code == _Code.DEADLINE_EXCEEDED:
+                details = f"no answer within {self._pace.timeout_s:g} s"
+                self._mark_lost(server, details)
+        if request.errors >= _MAX_ERRORS or request.outages >= _MAX_OUTAGES:
+            return ServerError(f"{details} (tried {request.errors + request.outages} times)")
+        self._hold(request, _backoff_s(request.errors + request.outages))
+        return None
+
+    def _mark_lost(self, server: _Server, cause: str) -> None:
+        if server.down_since is None:
+            log.warning("lost %s (%s); waiting for it", server.connection.url, cause)
+            server.down_since, server.cause = time.monotonic(), cause
+            server.next_probe = server.down_since + _PROBE_INTERVAL_S
+
+    def _probe_lost_servers(self) -> None:
+        now = time.monotonic()
+        lost = [(server, server.down_since) for server in self._servers if server.down_since is not None]
+        if len(lost) == len(self._servers) and all(now - since > self._pace.patience_s for _, since in lost):
+            causes = "; ".join(f"{server.connection.url}: {server.cause}" for server, _ in lost)
+            raise ServerError(f"no server has answered for {self._pace.patience_s:g} s ({causes})")
+        for server, _ in lost:
+            if server.next_probe <= now:
+                server.next_probe = float("inf")
+                server.connection.ask_config(self._role).add_done_callback(
+                    lambda call, server=server: self._events.put(lambda: self._read_probe(server, call))
+                )
+
+    def _read_probe(self, server: _Server, call: grpc.Future) -> None:
+        server.next_probe = time.monotonic() + _PROBE_INTERVAL_S
+        if call.exception() is None:
+            if card_in(call.result().config).fingerprint() != self._card.fingerprint():
+                raise ServerError(f"{server.connection.url} came back with another model")
+            log.info("%s is back", server.connection.url)
+            server.down_since = None
+
+
+def _backoff_s(tries: int) -> float:
+    """Random, so that the requests of one failed batch do not meet again."""
+    return random.uniform(0.25, 1.0) * min(2.0, 0.05 * 2.0 ** min(tries, 10))

@@ -1,0 +1,34 @@
+"""Draws detections on their photo."""
+
+import colorsys
+import io
+
+from PIL import Image, ImageDraw, ImageFont
+
+from dalidet.client.classes import Names
+from dalidet.client.detections import Detections
+from dalidet.server.admit.images import upright_rgb
+
+
+def draw(image_file: bytes, detections: Detections, class_names: Names) -> Image.Image:
+    picture = upright_rgb(Image.open(io.BytesIO(image_file)))
+    pen = ImageDraw.Draw(picture)
+    unit = max(2, round(max(picture.size) / 320))
+    font = ImageFont.load_default(7 * unit)
+    rows = list(
+        zip(detections.boxes_xyxy.tolist(), detections.scores, detections.class_ids.tolist(), strict=True)
+    )
+    for box, _, class_id in reversed(rows):
+        pen.rectangle(box, outline=_colour(class_id), width=unit)
+    for (x, y, _, _), score, class_id in reversed(rows):  # captions go over every box, the best on top
+        caption = f"{class_names.get(class_id, class_id)} {score:.2f}"
+        width, height = pen.textlength(caption, font) + 2 * unit, 9 * unit
+        left, top = max(0, min(x, picture.width - width)), max(0, y - height)
+        pen.rectangle((left, top, left + width, top + height), fill=_colour(class_id))
+        pen.text((left + unit, top), caption, fill="black", font=font)
+    return picture
+
+
+def _colour(class_id: int) -> tuple[int, ...]:
+    """Light enough for black text; the golden ratio keeps neighbouring ids apart."""
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(class_id * 0.618 % 1, 0.6, 1.0))

@@ -1,0 +1,146 @@
+"""Packs an annotated data set into WebDataset shards."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dalidet.client.datasets import Dataset, Picture
+from dalidet.client.datasets.coco import read_coco
+from dalidet.client.shards import SHARD_VERSION
+from dalidet.client.shards.grouping import extension, is_image
+from dalidet.client.shards.writing import Members, is_packed, write_shard
+from dalidet.errors import InputError
+from dalidet.files import publishing
+from dalidet.server.admit import Refusal
+from dalidet.server.admit.images import AdmittedImage, admit_image
+from dalidet.server.admit.labels import encode_npy
+
+log = logging.getLogger(__name__)
+Progress = Callable[[int, int], object]  # done, total
+
+
+def pack(
+    source: str | Path,
+    out: str | Path,
+    *,
+    images: str | Path | None = None,
+    shard_size: int = 1000,
+    on_progress: Progress | None = None,
+) -> list[Path]:
+    """Writes `out/shard-000000.tar` and so on, each with an `.idx`, and returns their paths.
+
+    An earlier pack in `out` is replaced, once the new one is whole. Image files are stored as they are.
+    """
+    source, out = Path(source), Path(out)
+    if shard_size < 1:
+        raise InputError(f"a shard holds at least 1 sample, not {shard_size}")
+    dataset = _read(source, Path(images) if images else None)
+    _check_pictures(source, dataset)
+    earlier = _earlier_shards(out)
+    keyed = list(zip(_keys(dataset.pictures), dataset.pictures, strict=True))
+
+    def samples(start: int) -> Iterator[tuple[str, Members]]:
+        for done, (key, picture) in enumerate(keyed[start : start + shard_size], start + 1):
+            yield key, _members(picture)
+            if on_progress:
+                on_progress(done, len(keyed))
+
+    starts = range(0, len(keyed), shard_size)
+    shards = [out / f"shard-{index:06d}.tar" for index in range(len(starts))]
+    with publishing(out) as scratch:
+        for shard, start in zip(shards, starts, strict=True):
+            write_shard(scratch / shard.name, dataset.categories, samples(start))
+    for stale in set(earlier) - set(shards):
+        stale.unlink()
+        stale.with_suffix(".idx").unlink(missing_ok=True)
+    return shards
+
+
+def _read(source: Path, images: Path | None) -> Dataset:
+    if not source.exists():
+        raise InputError(f"there is no file or folder at {source}")
+    return read_coco(source, images)
+
+
+def _check_pictures(source: Path, dataset: Dataset) -> None:
+    if not dataset.pictures:
+        raise InputError(f"{source} lists no images")
+    if missing := [picture.path for picture in dataset.pictures if not picture.path.is_file()]:
+        raise InputError(
+            f"{len(missing)} of the {len(dataset.pictures)} images of {source} are missing, such as {missing[0]}; "
+            "--images names their folder"
+        )
+
+
+def _earlier_shards(out: Path) -> list[Path]:
+    shards = sorted(out.glob("*.tar"))
+    for shard in shards:
+        if not (re.fullmatch(r"shard-\d{6}\.tar", shard.name) and is_packed(shard)):
+            raise InputError(
+                f"{out} holds {shard.name}, which is not from an earlier pack; choose another --out"
+            )
+    return shards
+
+
+def _keys(pictures: list[Picture]) -> Iterator[str]:
+    """File names made safe for every WebDataset reader: short, ASCII, and free of dots and spaces."""
+    taken = set()
+    for index, picture in enumerate(pictures):
+        key = re.sub(r"[^A-Za-z0-9-]+", "_", picture.path.stem)[:64].strip("_") or "image"
+        while key in taken:
+            key = f"{key}-{index}"
+        taken.add(key)
+        yield key
+
+
+def _members(picture: Picture) -> Members:
+    data = picture.path.read_bytes()
+    boxes = np.array([box.xyxy for box in picture.boxes], np.float64).reshape(-1, 4)
+    try:
+        image = admit_image(data, max_file_bytes=2**30, max_pixels=2**31)
+        boxes, size_hw = _upright_pixels(boxes, picture, image), image.size_hw
+    except Refusal as refusal:
+        if picture.normalised or picture.declared_hw is None:
+            raise InputError(f"{picture.path}: {refusal}") from None
+        log.warning("%s: %s; a replay will count its objects as missed", picture.path, refusal)
+        size_hw = picture.declared_hw
+    box_areas = np.prod(boxes[:, 2:] - boxes[:, :2], axis=1).tolist()
+    notes = {
+        "dalidet": SHARD_VERSION,
+        "image_id": picture.image_id,
+        "file_name": picture.path.name,
+        "height": size_hw[0],
+        "width": size_hw[1],
+        "iscrowd": [int(box.ignored) for box in picture.boxes],
+        "area": [
+            area if box.area is None else box.area for box, area in zip(picture.boxes, box_areas, strict=True)
+        ],
+    }
+    rows = np.column_stack([boxes, [box.category_id for box in picture.boxes]]).astype(np.float32)
+    suffix = extension(picture.path.name) if is_image(picture.path.name) else "jpg"
+    return {suffix: data, "label.npy": encode_npy(rows), "json": json.dumps(notes).encode()}
+
+
+def _upright_pixels(
+    boxes: NDArray[np.float64], picture: Picture, image: AdmittedImage
+) -> NDArray[np.float64]:
+    height, width = image.size_hw
+    if picture.normalised:
+        return boxes * (width, height, width, height)
+    if picture.declared_hw in (None, image.size_hw):
+        return boxes
+    assert picture.declared_hw
+    turned = (
+        "; if the photo has an EXIF orientation, label it upright"
+        if picture.declared_hw == (width, height)
+        else ""
+    )
+    raise InputError(
+        f"{picture.path} is {width} x {height} pixels, but its annotations are for "
+        f"{picture.declared_hw[1]} x {picture.declared_hw[0]}{turned}"
+    )

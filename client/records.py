@@ -1,0 +1,135 @@
+"""Turns shards into requests, and their outcomes into records: all that scoring needs of one sample."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dalidet.card import Card
+from dalidet.client.classes import Names
+from dalidet.client.connection import Inputs
+from dalidet.client.detections import Detections, evaluation_in
+from dalidet.client.dispatch import Outcome
+from dalidet.client.shards.reading import Sample, Shard
+from dalidet.errors import InputError, ServerError
+from dalidet.server.admit import Refusal
+from dalidet.server.admit.labels import as_rows, read_npy
+
+Place = tuple[int, int]  # the shard's index among all shards, and the sample's position in it
+
+
+@dataclass(frozen=True)
+class Job:
+    """A sample, read and ready to send unless it has a `problem`."""
+
+    place: Place
+    key: str
+    files: dict[str, bytes]
+    notes: dict[str, Any]
+    problem: InputError | None
+    checksum: int
+    counts: bool = True  # False for a repeat, which is only timed
+
+    def work(self) -> tuple["Job", Inputs | InputError]:
+        return self, self.problem or self.files
+
+
+@dataclass(frozen=True)
+class Record:
+    place: Place
+    key: str
+    checksum: int
+    notes: dict[str, Any]
+    targets: NDArray[np.float32]  # (m, 5)
+    detections: Detections = field(default_factory=Detections.empty)
+    error: str | None = None
+    server_at_fault: bool = False
+
+
+class JobReader:
+    """Reads shards in order, and learns their class names and sizes on the way."""
+
+    def __init__(self, shards: Sequence[tuple[int, str]], card: Card, member: str | None = None) -> None:
+        self.categories: Names | None = None
+        self._shards = shards
+        self._card = card
+        self._member = member
+        self._lengths: dict[int, int] = {}
+
+    def __iter__(self) -> Iterator[Job]:
+        for index, location in self._shards:
+            with Shard(location) as shard:
+                self._learn(index, shard)
+                for position in range(len(shard)):
+                    yield read_job(shard[position], (index, position), self._card, self._member)
+
+    def estimated_total(self) -> int:
+        return round(sum(self._lengths.values()) * len(self._shards) / max(1, len(self._lengths)))
+
+    def _learn(self, index: int, shard: Shard) -> None:
+        if self._lengths and shard.categories != self.categories:
+            raise InputError(
+                f"{shard.name} names its classes differently from the shards before it; replay it apart"
+            )
+        if shard.categories is not None and self._card.label_format != "xyxy":
+            raise InputError(
+                f"{shard.name} holds xyxy labels, as every packed shard does, but the server was built for "
+                f"{self._card.label_format}; build it with --label-format xyxy"
+            )
+        self.categories = shard.categories
+        self._lengths[index] = len(shard)
+
+
+def read_job(sample: Sample, place: Place, card: Card, member: str | None) -> Job:
+    limit = card.limits.max_file_bytes
+    files, notes, problem = {}, {}, None
+    try:
+        notes = sample.notes()
+        files["LABELS"] = sample.labels(
+            limit
+        )  # first, so that its objects count even if the image is missing
+        files["IMAGE"] = sample.image(limit, member)
+    except InputError as error:
+        problem = error
+    checksum = zlib.crc32(repr(notes).encode())
+    for data in files.values():
+        checksum = zlib.crc32(data, checksum)
+    return Job(place, sample.key, files, notes, problem, checksum)
+
+
+def record_of(outcome: Outcome[Job], card: Card) -> Record:
+    job, error = outcome.tag, outcome.error
+    if error is None:
+        evaluation = evaluation_in(outcome.outputs)
+        found = evaluation.detections
+        if np.isfinite(found.boxes_xyxy).all() and np.isfinite(found.scores).all():
+            return Record(job.place, job.key, job.checksum, job.notes, evaluation.targets, found)
+        error = ServerError("the detector returned NaN or infinity")
+    targets = _missed_objects(job, card)
+    return Record(
+        job.place,
+        job.key,
+        job.checksum,
+        job.notes,
+        targets,
+        error=str(error),
+        server_at_fault=isinstance(error, ServerError),
+    )
+
+
+def _missed_objects(job: Job, card: Card) -> NDArray[np.float32]:
+    """The objects of a failed sample, read leniently. Nothing can match them, so only class and size matter."""
+    try:
+        rows = as_rows(read_npy(job.files.get("LABELS", b"")))
+    except Refusal:
+        return np.zeros((0, 5), np.float32)
+    rows = np.nan_to_num(rows, nan=-1.0).clip(-1e4, 2**24)
+    layout, _, normalised = card.label_format.partition("_")
+    extent = np.abs(rows[:, 2:4] - rows[:, :2] if layout == "xyxy" else rows[:, 2:4])
+    corner = rows[:, :2] - extent / 2 if layout == "cxcywh" else rows[:, :2]
+    scale = max(card.preprocessing.canvas_hw or (1000,)) if normalised else 1  # the image's size is unknown
+    boxes = np.hstack([corner, corner + extent]) * scale
+    return np.column_stack([boxes.clip(0, 5e4), np.floor(rows[:, 4])]).astype(np.float32)

@@ -1,0 +1,6 @@
+"""Turns a recipe into a Triton model repository."""
+
+from dalidet.pipelines.recipe import Recipe
+from dalidet.pipelines.repository import build_repository
+
+__all__ = ["Recipe", "build_repository"]

@@ -1,0 +1,93 @@
+"""Triton's model configs, as protobuf messages generated from the card."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+from tritonclient.grpc import model_config_pb2 as pb
+
+from dalidet.card import CARD_PARAMETER, Card
+from dalidet.pipelines.graphs import Graph
+from dalidet.pipelines.tensors import DETECTOR_INPUTS, DETECTOR_OUTPUTS, tensors_of
+
+# Steps that move a few kilobytes a request take whatever is waiting.
+_LIGHT_BATCH_SIZE = 64
+
+
+def admit_config(card: Card) -> pb.ModelConfig:
+    config = _step(card, "admit", "python", ("IMAGE", "LABELS"), ("IMAGE_FILE", "SIZE", "LABELS_FILE"))
+    config.input[1].optional = True
+    # One slow file must not hold up the queue, so there are always two.
+    config.instance_group.add(kind=pb.ModelInstanceGroup.KIND_CPU, count=2)
+    rules = card.limits.model_dump() | {"label_format": card.label_format}
+    config.parameters["rules"].string_value = json.dumps(rules)
+    return config
+
+
+def dali_config(card: Card, role: str, graph: Graph) -> pb.ModelConfig:
+    config = _step(card, role, "dali", graph.inputs, graph.outputs)
+    if graph.handles_pixels:
+        _place_on_device(config, card)
+        config.parameters["num_threads"].string_value = "4" if card.device == "gpu" else "2"
+    else:
+        config.instance_group.add(kind=pb.ModelInstanceGroup.KIND_CPU, count=1)
+        config.parameters["num_threads"].string_value = "1"
+        if card.device == "gpu":
+            config.max_batch_size = max(config.max_batch_size, _LIGHT_BATCH_SIZE)
+    return config
+
+
+def detector_config(card: Card) -> pb.ModelConfig:
+    config = _step(card, "detector", "onnxruntime", DETECTOR_INPUTS, DETECTOR_OUTPUTS)
+    for tensor in config.input:
+        tensor.allow_ragged_batch = False  # the native backend would flatten a ragged input
+    _place_on_device(config, card)
+    if card.device == "gpu":
+        config.parameters["FORCE_CPU_ONLY_INPUT_TENSORS"].string_value = "no"
+        # cuDNN's heuristic choice: the default search takes seconds for each new batch size.
+        config.parameters["cudnn_conv_algo_search"].string_value = "1"
+    return config
+
+
+def ensemble_config(
+    card: Card, role: str, steps: Sequence[pb.ModelConfig], inputs: Sequence[str], outputs: Sequence[str]
+) -> pb.ModelConfig:
+    """Wires `steps` by tensor name. A step's tensors that this ensemble has no use for stay unmapped."""
+    config = _with_tensors(card, role, inputs, outputs)
+    config.platform = "ensemble"
+    config.parameters[CARD_PARAMETER].string_value = card.model_dump_json()
+    produced = {*inputs, *(tensor.name for step in steps for tensor in step.output)}
+    consumed = {*outputs, *(tensor.name for step in steps for tensor in step.input)}
+    for step in steps:
+        config.ensemble_scheduling.step.add(
+            model_name=step.name,
+            model_version=1,
+            input_map={tensor.name: tensor.name for tensor in step.input if tensor.name in produced},
+            output_map={tensor.name: tensor.name for tensor in step.output if tensor.name in consumed},
+        )
+    return config
+
+
+def _step(
+    card: Card, role: str, backend: str, inputs: Iterable[str], outputs: Iterable[str]
+) -> pb.ModelConfig:
+    config = _with_tensors(card, role, inputs, outputs)
+    config.backend = backend  # `runtime` stays unset, so a native library wins wherever there is one
+    config.dynamic_batching.default_queue_policy.max_queue_size = card.scheduling.max_queue_size
+    for tensor in config.input:
+        tensor.allow_ragged_batch = -1 in tensor.dims
+    return config
+
+
+def _with_tensors(card: Card, role: str, inputs: Iterable[str], outputs: Iterable[str]) -> pb.ModelConfig:
+    tensors = tensors_of(card)
+    config = pb.ModelConfig(name=card.model_name(role), max_batch_size=card.scheduling.max_batch_size)
+    for declared, names in ((config.input, inputs), (config.output, outputs)):
+        for name in names:
+            declared.add(name=name, data_type=f"TYPE_{tensors[name].dtype}", dims=tensors[name].dims)
+    return config
+
+
+def _place_on_device(config: pb.ModelConfig, card: Card) -> None:
+    # KIND_GPU fails to load without a GPU, where KIND_AUTO would quietly run on the CPU.
+    kind = pb.ModelInstanceGroup.KIND_GPU if card.device == "gpu" else pb.ModelInstanceGroup.KIND_CPU
+    config.instance_group.add(kind=kind, count=card.scheduling.instances)

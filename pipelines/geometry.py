@@ -1,0 +1,73 @@
+"""DALI pieces that decide where an image lands on the canvas.
+
+Sizes are worked out in float64 and in the checkpoint's own order of operations: one pixel of difference in a
+resized side moves every sample point.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from nvidia.dali import fn, math, types
+from nvidia.dali.data_node import DataNode
+
+from dalidet.card import EdgeRule, Preprocessing
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Each field is a float32 (2,) node in height, width order."""
+
+    original_hw: DataNode
+    resized_hw: DataNode
+    offset_hw: DataNode
+
+    def geometry(self) -> DataNode:
+        """The GEOMETRY tensor: original height and width, scale x and y, offset x and y."""
+        scale_hw = self.resized_hw / self.original_hw
+        return fn.cat(self.original_hw, scale_hw[::-1], self.offset_hw[::-1])
+
+
+def place(size_hw: DataNode, settings: Preprocessing) -> Placement:
+    original_hw = fn.cast(size_hw, dtype=types.FLOAT)
+    exact_hw = fn.cast(size_hw, dtype=types.FLOAT64)
+    offset_hw = constant([0, 0])
+    if settings.edges:
+        resized_hw = _by_edges(exact_hw, settings.edges)
+    elif settings.resize == "stretch":
+        resized_hw = constant(settings.canvas_hw)
+    else:
+        canvas_hw = constant(settings.canvas_hw)
+        ratios = canvas_hw / exact_hw
+        scaled_hw = exact_hw * math.min(ratios, ratios[::-1])  # DALI's reductions do not take float64
+        whole_hw = math.floor(scaled_hw) if settings.rounding == "down" else _round_half_even(scaled_hw)
+        resized_hw = fn.cast(math.max(whole_hw, 1), dtype=types.FLOAT)
+        if settings.centred:
+            offset_hw = math.floor((canvas_hw - resized_hw) / 2)
+    return Placement(original_hw, resized_hw, offset_hw)
+
+
+def constant(values: object) -> DataNode:
+    return types.Constant(np.asarray(values, np.float32), device="cpu")
+
+
+def select(condition: DataNode, if_true: DataNode, if_false: DataNode) -> DataNode:
+    """Elementwise choice between finite values."""
+    return condition * if_true + (condition ^ True) * if_false
+
+
+def _by_edges(size_hw: DataNode, rule: EdgeRule) -> DataNode:
+    short, long = math.min(size_hw, size_hw[::-1]), math.max(size_hw, size_hw[::-1])
+    exact_short = select(
+        long / short * rule.shortest > rule.longest, rule.longest * short / long, rule.shortest
+    )
+    new_short = _round_half_even(exact_short)
+    new_long = select(new_short == short, long, math.floor(exact_short * long / short))
+    resized_hw = select(size_hw == short, new_short, new_long)
+    resized_hw = math.floor(resized_hw / rule.multiple) * rule.multiple
+    return fn.cast(math.max(resized_hw, rule.multiple), dtype=types.FLOAT)
+
+
+def _round_half_even(value: DataNode) -> DataNode:
+    """Python's `round`, which the checkpoints' processors use."""
+    half_up = math.floor(value + 0.5)
+    return select(half_up - value == 0.5, math.floor(half_up / 2) * 2, half_up)

@@ -1,0 +1,70 @@
+"""Which models a build has, and the files of each."""
+
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from dalidet.card import Card
+from dalidet.pipelines import configs
+from dalidet.pipelines.graphs import graphs_of, serialize
+from dalidet.pipelines.tensors import DETECTOR_OUTPUTS
+
+_ADMIT_ENTRY = b'''"""Triton's entry point to the admission rules beside it."""
+
+from admit.model import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]
+'''
+
+
+@dataclass(frozen=True)
+class Model:
+    config: ModelConfig
+    files: dict[str, bytes] = field(default_factory=lambda: {".keep": b""})  # git drops an empty folder
+
+    def write(self, repository: Path) -> None:
+        folder = repository / self.config.name
+        for name, content in self.files.items():
+            path = folder / "1" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        text = text_format.MessageToString(self.config, use_short_repeated_primitives=True)
+        (folder / "config.pbtxt").write_text(text, encoding="utf-8")
+
+
+def models_of(card: Card) -> dict[str, Model]:
+    """Every model by its role, complete but for the detector's weights."""
+    models = {
+        "admit": Model(configs.admit_config(card), _admission_files()),
+        "detector": Model(configs.detector_config(card)),
+    }
+    for role, graph in graphs_of(card).items():
+        models[role] = Model(configs.dali_config(card, role, graph), {"model.dali": serialize(graph, card)})
+
+    detecting = ["admit", "decode_image", "detector"]
+    ensembles = {
+        "detect": (detecting, ["IMAGE"], DETECTOR_OUTPUTS),
+        "evaluate": (
+            [*detecting, "decode_npy", "prepare_boxes"],
+            ["IMAGE", "LABELS"],
+            (*DETECTOR_OUTPUTS, "TARGETS", "TARGET_COUNT"),
+        ),
+        "preprocess": (
+            ["admit", "decode_image", "decode_npy", "prepare_canvas_boxes"],
+            ["IMAGE", "LABELS"],
+            ("PIXELS", "CANVAS_TARGETS", "TARGET_COUNT", "GEOMETRY"),
+        ),
+    }
+    for role, (steps, inputs, outputs) in ensembles.items():
+        step_configs = [models[step].config for step in steps]
+        models[role] = Model(configs.ensemble_config(card, role, step_configs, inputs, outputs))
+    return models
+
+
+def _admission_files() -> dict[str, bytes]:
+    """A copy of the rules, so that the repository runs where dalidet is not installed."""
+    sources = [path for path in files("dalidet.server.admit").iterdir() if path.name.endswith(".py")]
+    return {"model.py": _ADMIT_ENTRY} | {f"admit/{path.name}": path.read_bytes() for path in sources}

@@ -1,0 +1,128 @@
+"""The detector as one PyTorch module: the network, the choice of boxes and their way back to the image."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dalidet.card import Card
+from dalidet.errors import InputError
+from dalidet.pipelines.checkpoint import Checkpoint
+
+
+class Detector(nn.Module):
+    def __init__(self, network: nn.Module, card: Card) -> None:
+        super().__init__()
+        self.network = network
+        self.max_detections = card.max_detections
+        self.padded = card.preprocessing.resize == "letterbox"
+
+    def forward(self, pixels: Tensor, geometry: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        content_wh = (geometry[:, :2].flip(1) * geometry[:, 2:4]).round()
+        mask = _content_mask(pixels, content_wh) if self.padded else None
+        outputs = self.network(pixel_values=pixels, pixel_mask=mask)
+        scores, classes = outputs.logits.float().softmax(-1)[..., :-1].max(-1)
+        scores, order = scores.topk(min(self.max_detections, scores.shape[1]))
+        boxes = outputs.pred_boxes.float().gather(1, order[..., None].expand(-1, -1, 4))
+        # With its mask, DETR measures boxes against the image and not the canvas.
+        canvas_boxes = corners(boxes) * content_wh.repeat(1, 2)[:, None]
+        return finish(canvas_boxes, scores, classes.gather(1, order), geometry, self.max_detections)
+
+
+def load_detector(checkpoint: Checkpoint, card: Card) -> Detector:
+    from transformers import AutoModelForObjectDetection
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    network, report = AutoModelForObjectDetection.from_pretrained(
+        checkpoint.folder, dtype=torch.float32, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{checkpoint.source} lacks {len(missing)} of the model's weights, such as {missing[0]}"
+        )
+    network.eval().requires_grad_(False)
+    _fold_batch_norms(network)
+    if card.precision == "fp16":
+        _halve(network, keep=("bbox_predictor", "class_labels_classifier"))
+    return Detector(network, card).eval()
+
+
+def corners(boxes_cxcywh: Tensor) -> Tensor:
+    centre, extent = boxes_cxcywh[..., :2], boxes_cxcywh[..., 2:]
+    return torch.cat([centre - extent / 2, centre + extent / 2], -1)
+
+
+def finish(
+    canvas_boxes: Tensor, scores: Tensor, classes: Tensor, geometry: Tensor, rows: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Maps (B, n, 4) boxes back to the original image, clips them to it and pads the outputs to `rows`."""
+    size, scale, offset = (
+        pair.repeat(1, 2)[:, None] for pair in (geometry[:, :2].flip(1), geometry[:, 2:4], geometry[:, 4:])
+    )
+    boxes = torch.minimum(((canvas_boxes - offset) / scale).clamp(min=0), size)
+    count = torch.ones_like(scores).sum(1, keepdim=True)
+    spare = rows - scores.shape[1]
+    return (
+        nn.functional.pad(boxes, (0, 0, 0, spare)),
+        nn.functional.pad(scores, (0, spare)),
+        nn.functional.pad(classes, (0, spare), value=-1).int(),
+        count.int(),
+    )
+
+
+def _content_mask(pixels: Tensor, content_wh: Tensor) -> Tensor:
+    """(B, H, W): true on the image, false on the padding."""
+    rows = torch.arange(pixels.shape[2], device=pixels.device)[None, :, None] < content_wh[:, 1, None, None]
+    columns = (
+        torch.arange(pixels.shape[3], device=pixels.device)[None, None, :] < content_wh[:, 0, None, None]
+    )
+    return rows & columns
+
+
+def _fold_batch_norms(network: nn.Module) -> None:
+    """Merges each batch norm into the convolution that feeds it, while the weights are still fp32."""
+    for convolution, norm in _convolution_norm_pairs(network):
+        scale = norm.weight * (norm.running_var + getattr(norm, "eps", 1e-5)).rsqrt()
+        bias = norm.bias - norm.running_mean * scale
+        if convolution.bias is not None:
+            bias = bias + convolution.bias * scale
+        convolution.weight = nn.Parameter(
+            convolution.weight * scale[:, None, None, None], requires_grad=False
+        )
+        convolution.bias = nn.Parameter(bias, requires_grad=False)
+        norm.forward = lambda features: features
+
+
+def _convolution_norm_pairs(network: nn.Module) -> list[tuple[nn.Conv2d, Any]]:
+    """Found by running the network: a pair is a norm whose input is the very tensor that a convolution made."""
+    pairs: list[tuple[nn.Conv2d, Any]] = []
+    latest: list[Any] = [None, None]
+
+    def watch(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if type(module) is nn.Conv2d:
+            latest[:] = module, output
+        elif inputs[0] is latest[1]:
+            pairs.append((latest[0], module))
+
+    watched = [
+        module
+        for module in network.modules()
+        if type(module) in (nn.Conv2d, nn.BatchNorm2d) or type(module).__name__.endswith("FrozenBatchNorm2d")
+    ]
+    hooks = [module.register_forward_hook(watch) for module in watched]
+    network(pixel_values=torch.zeros(1, 3, 256, 256))
+    for hook in hooks:
+        hook.remove()
+    uses = [module for pair in pairs for module in pair]
+    return [pair for pair in pairs if uses.count(pair[0]) == uses.count(pair[1]) == 1]
+
+
+def _halve(network: nn.Module, *, keep: tuple[str, ...]) -> None:
+    """Converts to fp16 but for the heads named in `keep`: fp16 can place a box edge only to half a pixel."""
+    for name, child in network.named_children():
+        if name in keep:
+            child.register_forward_pre_hook(lambda _, inputs: tuple(tensor.float() for tensor in inputs))
+        else:
+            child.half()

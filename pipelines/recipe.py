@@ -1,0 +1,74 @@
+"""The recipe: what a user may choose. Whatever is left out comes from the checkpoint or the machine."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
+
+from dalidet.card import Device, Engine, LabelFormat, Precision, Resize
+from dalidet.errors import InputError, explain
+
+Side = Annotated[int, Field(ge=32, le=8192)]
+
+
+class Recipe(BaseModel):
+    """The options of one build; docs/build.md describes each. A bad value raises `InputError`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    version: Literal[1] = 1
+    model: str = "facebook/detr-resnet-50"
+    name: str = ""
+    device: Device | None = None
+    engine: Engine | None = None
+    precision: Precision | None = None
+    resize: Resize | None = None
+    canvas: tuple[Side, Side] | None = None  # height, width
+    label_format: LabelFormat = "xyxy"
+    max_detections: Annotated[int, Field(ge=1, le=3000)] = 100
+    max_boxes: Annotated[int, Field(ge=1, le=100_000)] = 300
+    max_file_bytes: Annotated[int, Field(ge=1, le=2**30)] = 2**27
+    max_pixels: PositiveInt = 2**28  # a 200-megapixel phone photo fits
+    max_batch_size: Annotated[int, Field(ge=1, le=256)] | None = None
+    instances: Annotated[int, Field(ge=1, le=16)] | None = None
+    max_queue_size: PositiveInt | None = None
+
+    def __init__(self, **options: Any) -> None:
+        try:
+            super().__init__(**options)
+        except ValidationError as error:
+            raise InputError(f"recipe: {explain(error)}") from None
+
+    @classmethod
+    def from_toml(cls, path: str | Path, **overrides: Any) -> Self:
+        """Reads a recipe file. A `model` path in it counts from the file's folder."""
+        path = Path(path)
+        try:
+            options = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+            raise InputError(f"{path} is not UTF-8 TOML: {error}") from None
+        if isinstance(model := options.get("model"), str) and (path.parent / model).exists():
+            options["model"] = str(path.parent / model)
+        return cls(**(options | overrides))
+
+    @field_validator("canvas", mode="before")
+    @classmethod
+    def _read_canvas(cls, value: Any) -> Any:
+        if isinstance(value, int | str):
+            sides = re.split(r"[xX,]", str(value))
+            return sides * 2 if len(sides) == 1 else sides
+        return value
+
+    @field_validator("label_format", mode="before")
+    @classmethod
+    def _either_spelling(cls, value: Any) -> Any:
+        return value.replace("normalized", "normalised") if isinstance(value, str) else value
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        if not re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9_-]{0,63})?", name):
+            raise ValueError("use up to 64 letters, digits, _ and -, starting with a letter or digit")
+        return name

@@ -1,0 +1,1 @@
+"""Python-based Triton backends, for machines without NVIDIA's container. They run inside Triton's stub."""

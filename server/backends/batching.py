@@ -1,0 +1,104 @@
+"""What every adapter does: run Triton's requests as one batch, and keep a failure to the request that caused it."""
+
+import json
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+Array = Any  # a NumPy array on the host, or a PyTorch tensor on the GPU
+Tensors = dict[str, Array]
+
+
+class BatchedModel(ABC):
+    config: dict[str, Any]
+    folder: Path
+    device_id: int | None
+
+    def initialize(self, args: dict[str, str]) -> None:
+        self.config = json.loads(args["model_config"])
+        self.folder = Path(args["model_repository"]) / args["model_version"]
+        self.device_id = (
+            int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
+        )
+        self.output_names = [output["name"] for output in self.config["output"]]
+        if self.device_id is not None:
+            import torch
+
+            if not torch.cuda.is_available():
+                raise RuntimeError(f"PyTorch {torch.__version__} cannot use this GPU; check its CUDA driver")
+            torch.cuda.set_device(self.device_id)
+            torch.set_num_threads(1)
+        self.load()
+
+    @abstractmethod
+    def load(self) -> None: ...
+
+    @abstractmethod
+    def run(self, batch: list[Tensors]) -> list[Tensors]:
+        """The outputs of each request, given its inputs. Every tensor has its request's batch axis."""
+
+    def parameter(self, name: str, default: str) -> str:
+        return str(self.config.get("parameters", {}).get(name, {}).get("string_value", default))
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        try:
+            outputs = self.run([_read(request) for request in requests])
+        except Exception as error:
+            if len(requests) > 1:
+                return [self.execute([request])[0] for request in requests]
+            return [pb_utils.InferenceResponse(error=self.describe(error))]
+        return [
+            pb_utils.InferenceResponse([_write(*item) for item in tensors.items()]) for tensors in outputs
+        ]
+
+    def describe(self, error: Exception) -> Any:
+        """The Triton error for a request that failed on its own."""
+        if "Failed to decode" in str(error) or "Failed to parse" in str(error):
+            message = "IMAGE: the file is damaged: its headers are sound, but its pixels cannot be decoded"
+            return pb_utils.TritonError(message, pb_utils.TritonError.INVALID_ARG)
+        pb_utils.Logger.log_error(f"{self.config['name']}: {error}")
+        return pb_utils.TritonError(f"{self.config['name']}: {error}")
+
+    def split(self, outputs: list[Array], batch: list[Tensors]) -> list[Tensors]:
+        """Cuts the outputs of a whole batch into those of each request."""
+        answers, start = [], 0
+        for inputs in batch:
+            size = len(next(iter(inputs.values())))
+            answers.append(
+                {
+                    name: rows[start : start + size]
+                    for name, rows in zip(self.output_names, outputs, strict=True)
+                }
+            )
+            start += size
+        return answers
+
+
+def samples(batch: list[Tensors]) -> dict[str, list[Array]]:
+    """Each input as a list of samples, which may differ in shape."""
+    return {name: [sample for inputs in batch for sample in inputs[name]] for name in batch[0]}
+
+
+def _read(request: Any) -> Tensors:
+    return {
+        tensor.name(): tensor.as_numpy() if tensor.is_cpu() else _on_gpu(tensor)
+        for tensor in request.inputs()
+    }
+
+
+def _on_gpu(tensor: Any) -> Array:
+    import torch
+
+    return torch.utils.dlpack.from_dlpack(tensor.to_dlpack())
+
+
+def _write(name: str, array: Array) -> Any:
+    if isinstance(array, np.ndarray):
+        return pb_utils.Tensor(name, array)
+    import torch
+
+    # A capsule is taken as it is: `run` has already waited for the GPU.
+    return pb_utils.Tensor.from_dlpack(name, torch.utils.dlpack.to_dlpack(array))

@@ -1,0 +1,42 @@
+"""Reads what a model repository holds."""
+
+from pathlib import Path
+
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from dalidet.card import CARD_PARAMETER, Card
+from dalidet.errors import InputError
+
+
+def read_configs(repository: Path) -> dict[str, ModelConfig]:
+    configs = {}
+    for path in sorted(repository.glob("*/config.pbtxt")):
+        try:
+            configs[path.parent.name] = text_format.Parse(
+                path.read_bytes(), ModelConfig(), allow_unknown_field=True
+            )
+        except text_format.ParseError as error:
+            raise InputError(f"{path} is not a valid model config: {error}") from None
+    return configs
+
+
+def card_of(config: ModelConfig) -> Card | None:
+    """The card of one of our ensembles; None for any other model."""
+    if CARD_PARAMETER not in config.parameters:
+        return None
+    return Card.parse(config.parameters[CARD_PARAMETER].string_value)
+
+
+def models_of_build(repository: Path, name: str) -> set[str]:
+    """The ensembles of the build called `name`, and their steps."""
+    models = set()
+    for model, config in read_configs(repository).items():
+        if (card := card_of(config)) and card.name == name:
+            models |= {model, *(step.model_name for step in config.ensemble_scheduling.step)}
+    return models
+
+
+def cards_in(repository: Path) -> dict[str, Card]:
+    """The card of each build, by its name."""
+    return {card.name: card for config in read_configs(repository).values() if (card := card_of(config))}

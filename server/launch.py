@@ -1,0 +1,137 @@
+"""Turns Triton's flags into a command that will work, or says in one sentence why none can."""
+
+import argparse
+import importlib.util
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
+
+from dalidet.errors import InputError, ServerError
+from dalidet.server.inventory import card_of, read_configs
+from dalidet.server.machine import gpu_count, listen
+from dalidet.server.runtime import find_runtime
+
+DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
+_MODEL_FILES = {"dali": "model.dali", "onnxruntime": "model.onnx"}
+
+
+@dataclass(frozen=True)
+class Command:
+    arguments: list[str]
+    environment: dict[str, str]
+
+
+def prepare(flags: Sequence[str]) -> Command:
+    """Checks the repository, the machine and the ports. The caller's flags win over our defaults."""
+    options = _parse(flags)
+    configs = [config for folder in options.model_repository for config in _checked_configs(folder)]
+    on_gpu = [config for config in configs if _needs_gpu(config)]
+    runtime = find_runtime({config.backend for config in configs if config.backend})
+    if runtime.native:
+        _check_paths(options.model_repository)
+    if on_gpu:
+        _check_gpu(on_gpu, native=runtime.native)
+    _check_ports(options)
+
+    defaults = {f"--{service}-address": getattr(options, f"{service}_address") for service in DEFAULT_PORTS}
+    defaults["--backend-directory"] = runtime.backends
+    given = {flag.partition("=")[0] for flag in flags}
+    added = [f"{flag}={value}" for flag, value in defaults.items() if flag not in given]
+    if on_gpu and "--cuda-memory-pool-byte-size" not in given:
+        added += [f"--cuda-memory-pool-byte-size={gpu}:{_pool_bytes(configs)}" for gpu in range(gpu_count())]
+    environment = os.environ | runtime.environment | {"PYTHONDONTWRITEBYTECODE": "1"}
+    return Command([str(runtime.binary), *added, *flags], environment)
+
+
+def _parse(flags: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="tritonserver", add_help=False, allow_abbrev=False)
+    parser.add_argument("--model-repository", "--model-store", action="append", type=Path, default=[])
+    for service, port in DEFAULT_PORTS.items():
+        parser.add_argument(f"--{service}-port", type=int, default=port)
+        parser.add_argument(f"--{service}-address", default="127.0.0.1")
+        parser.add_argument(f"--allow-{service}", f"--reuse-{service}-port", action="append", default=[])
+    options, _ = parser.parse_known_args(flags)
+    return options
+
+
+def _checked_configs(repository: Path) -> list[ModelConfig]:
+    if not repository.is_dir():
+        raise InputError(
+            f"there is no model repository at {repository}; run: dalidet build --out {repository}"
+        )
+    configs = read_configs(repository)
+    for name, config in configs.items():
+        wanted = config.default_model_filename or _MODEL_FILES.get(config.backend)
+        if wanted and not any((repository / name).glob(f"*/{wanted}")):
+            what = "pipeline" if config.backend == "dali" else "weights"
+            raise InputError(
+                f"{repository / name} has no {what} ({wanted} is missing); run: dalidet build --out {repository}"
+            )
+    return list(configs.values())
+
+
+def _check_paths(repositories: list[Path]) -> None:
+    for repository in repositories:
+        if found := re.search(r"[^A-Za-z0-9_./-]", str(repository)):
+            raise InputError(
+                f"NVIDIA's DALI backend takes only letters, digits and _ . - / in a path, and {repository} has "
+                f"{found.group()!r}; move the repository"
+            )
+
+
+def _needs_gpu(config: ModelConfig) -> bool:
+    return any(group.kind == ModelInstanceGroup.KIND_GPU for group in config.instance_group)
+
+
+def _check_gpu(configs: list[ModelConfig], *, native: bool) -> None:
+    if not gpu_count():
+        raise ServerError(
+            "this repository was built for a GPU, and CUDA finds none here; check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES, or build again with --device cpu"
+        )
+    if native:
+        return
+    if importlib.util.find_spec("torch") is None:
+        raise ServerError("serving on a GPU from pip needs PyTorch; install dalidet with its [all-gpu] extra")
+    if any(config.backend == "onnxruntime" for config in configs):
+        import onnxruntime
+
+        if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+            raise ServerError(
+                "this ONNX Runtime has no CUDA support, so the GPU build would run on the CPU; uninstall "
+                "onnxruntime and install dalidet with its [all-gpu] extra"
+            )
+
+
+def _check_ports(options: argparse.Namespace) -> None:
+    listeners = []
+    try:
+        for service in DEFAULT_PORTS:
+            if getattr(options, f"allow_{service}"):
+                continue  # switched off or shared on purpose: Triton is the judge
+            host, port = getattr(options, f"{service}_address"), getattr(options, f"{service}_port")
+            try:
+                listeners.append(listen(host.strip("[]"), port))
+            except (OSError, OverflowError) as error:
+                cause = str(error).partition(" (while")[0].rpartition("] ")[2].lower()
+                raise ServerError(
+                    f"cannot listen on {host} port {port} ({cause}); choose another with --{service}-port"
+                ) from None
+    finally:
+        for listener in listeners:
+            listener.close()
+
+
+def _pool_bytes(configs: list[ModelConfig]) -> int:
+    """Room for the pixels of a full queue. Past its pool Triton quietly moves tensors through the host."""
+    total = 64 << 20
+    for card in {card.name: card for config in configs if (card := card_of(config))}.values():
+        settings, scheduling = card.preprocessing, card.scheduling
+        height, width = settings.canvas_hw or ((settings.edges.longest,) * 2 if settings.edges else (0, 0))
+        waiting = scheduling.max_queue_size + 4 * scheduling.max_batch_size * scheduling.instances
+        total += waiting * 3 * height * width * (2 if card.precision == "fp16" else 4)
+    return total

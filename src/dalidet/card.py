@@ -1,0 +1,101 @@
+"""The card: every fact about one build.
+
+Pipelines and configs are generated from it, and it travels in each ensemble's config, where the client reads it.
+"""
+
+import hashlib
+import json
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from dalidet.errors import InputError
+
+CARD_VERSION = 1
+CARD_PARAMETER = "dalidet"
+
+Device = Literal["cpu", "gpu"]
+Engine = Literal["onnx", "tensorrt", "compiled"]
+Precision = Literal["fp32", "fp16"]
+Resize = Literal["letterbox", "stretch", "checkpoint"]
+LabelFormat = Literal["xyxy", "xywh", "cxcywh", "xyxy_normalised", "xywh_normalised", "cxcywh_normalised"]
+Triple = tuple[float, float, float]
+
+
+class Facts(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class EdgeRule(Facts):
+    """A size for each image: the short side becomes `shortest` unless the long side would pass `longest`."""
+
+    shortest: int
+    longest: int
+    multiple: int = 1
+
+
+class Preprocessing(Facts):
+    """How a decoded image becomes the detector's input."""
+
+    resize: Resize
+    canvas_hw: tuple[int, int] | None = None  # letterbox and stretch
+    edges: EdgeRule | None = None  # checkpoint
+    rounding: Literal["nearest", "down"] = "nearest"
+    centred: bool = False
+    pad_level: int | None = None  # a grey from 0 to 255; None pads with zeros after normalisation
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    antialias: bool = True  # True resizes as Pillow does, False as OpenCV does
+    channels: Literal["rgb", "bgr"] = "rgb"
+    mean: Triple = (0.0, 0.0, 0.0)  # of values from 0 to 1, in the order of `channels`
+    std: Triple = (1.0, 1.0, 1.0)
+
+
+class Limits(Facts):
+    max_file_bytes: int
+    max_pixels: int
+    max_boxes: int
+
+
+class Scheduling(Facts):
+    max_batch_size: int
+    instances: int
+    max_queue_size: int
+
+
+class Card(Facts):
+    version: int = CARD_VERSION
+    name: str
+    model: str
+    weights_sha256: str
+    device: Device
+    engine: Engine
+    precision: Precision
+    preprocessing: Preprocessing
+    label_format: LabelFormat
+    max_detections: int
+    limits: Limits
+    scheduling: Scheduling
+    class_names: dict[int, str]
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        fields = json.loads(text)
+        if fields["version"] > CARD_VERSION:
+            raise InputError(
+                f"the model repository has format {fields['version']} and this dalidet reads up to "
+                f"{CARD_VERSION}; upgrade dalidet"
+            )
+        return cls.model_validate(fields)
+
+    def model_name(self, role: str) -> str:
+        return prefixed(self.name, role)
+
+    def fingerprint(self) -> str:
+        """Equal for two builds that give the same answers, however they are named and scheduled."""
+        facts = self.model_dump_json(exclude={"name", "model", "scheduling"}, exclude_defaults=True)
+        return hashlib.sha256(facts.encode()).hexdigest()
+
+
+def prefixed(name: str, role: str) -> str:
+    """The Triton model that plays `role` in the build called `name`."""
+    return f"{name}_{role}" if name else role

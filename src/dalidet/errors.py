@@ -1,0 +1,26 @@
+"""Errors that a user can act on. Anything else is a bug and keeps its traceback."""
+
+from pydantic import ValidationError
+
+
+class DalidetError(Exception):
+    """Base class: the message says where, what was found and what to do."""
+
+
+class InputError(DalidetError):
+    """An argument, file or sample cannot be used."""
+
+
+class ServerError(DalidetError):
+    """The server cannot be started or reached, or it failed a request."""
+
+
+def explain(error: ValidationError) -> str:
+    """One line for the first few problems that pydantic found."""
+    problems = []
+    for problem in error.errors()[:5]:
+        message = problem["msg"].removeprefix("Value error, ")
+        where = ".".join(str(part) for part in problem["loc"])
+        found = f" (found {problem['input']!r})" if isinstance(problem["input"], str | int | float) else ""
+        problems.append(f"{where}: {message}{found[:80]}" if where else message)
+    return "; ".join(problems)
