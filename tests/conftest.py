@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+
+import pytest
+from detectors import save_tiny_detr
+from servers import started
+
+from dalidet.client import Detector
+from dalidet.pipelines import Recipe, build_repository
+from dalidet.server.machine import gpu_count
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not gpu_count():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("no_gpu") and gpu_count():
+            item.add_marker(pytest.mark.skip(reason="needs a machine without a GPU"))
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real data: coco, yolo, voc, shards and formats."""
+    if not os.environ.get("DALIDET_TEST_DATA"):
+        pytest.skip("DALIDET_TEST_DATA does not name the folder of real data")
+    return Path(os.environ["DALIDET_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    return save_tiny_detr(tmp_path_factory.mktemp("tiny-detr"))
+
+
+@pytest.fixture(scope="session")
+def recipe(checkpoint):
+    """A 128x128 letterbox, on the GPU where there is one. In fp32, so that one tolerance serves both."""
+    return Recipe(model=str(checkpoint), precision="fp32", max_batch_size=8, instances=1)
+
+
+@pytest.fixture(scope="session")
+def repository(recipe, tmp_path_factory):
+    return build_repository(recipe, tmp_path_factory.mktemp("build") / "repository")
+
+
+@pytest.fixture(scope="session")
+def server(repository):
+    with started(repository) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def detector(server):
+    with Detector(server.grpc_url) as client:
+        yield client

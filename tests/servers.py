@@ -1,0 +1,120 @@
+"""Starting and calling the product as a user does."""
+
+import contextlib
+import io
+import os
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import tritonclient.grpc as triton
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from dalidet.cli.main import main
+from dalidet.server import serve
+
+ROOT = Path(__file__).resolve().parents[1]
+DALIDET = str(Path(sys.executable).with_name("dalidet"))
+ANY_PORTS = ["--grpc-port", "0", "--http-port", "0", "--metrics-port", "0"]
+
+
+def started(repository, *, only=(), flags=(), grpc_port=0):
+    """A server on free loopback ports. `only` names the ensembles to load, which is quicker."""
+    chosen = ["--model-control-mode=explicit", *(f"--load-model={name}" for name in only)] if only else []
+    return serve(repository, grpc_port=grpc_port, http_port=0, metrics_port=0, triton_flags=[*chosen, *flags])
+
+
+@dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+
+
+def dalidet(*arguments):
+    """The command, in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            main([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            return Finished(exit.code, out.getvalue(), err.getvalue())
+    raise AssertionError("the command did not exit")
+
+
+def run(*command, timeout=300, **options):
+    done = subprocess.run(
+        [str(part) for part in command], capture_output=True, text=True, timeout=timeout, **options
+    )
+    return Finished(done.returncode, done.stdout, done.stderr)
+
+
+def plain_inputs(module=triton, **inputs):
+    """Inputs for `tritonclient` itself: a file's bytes, or an array with its batch axis."""
+    tensors = []
+    for name, value in inputs.items():
+        array = np.frombuffer(value, np.uint8)[None] if isinstance(value, bytes) else value
+        tensor = module.InferInput(name, list(array.shape), triton.np_to_triton_dtype(array.dtype))
+        tensor.set_data_from_numpy(array)
+        tensors.append(tensor)
+    return tensors
+
+
+def plain_call(server, model, **inputs):
+    with triton.InferenceServerClient(server.grpc_url) as client:
+        result = client.infer(model, plain_inputs(**inputs), client_timeout=60)
+    return {output.name: result.as_numpy(output.name) for output in result.get_response().outputs}
+
+
+def executions(server, model):
+    """How many requests a model has answered, and in how many batches."""
+    with triton.InferenceServerClient(server.grpc_url) as client:
+        [stats] = client.get_inference_statistics(model).model_stats
+    return np.array(
+        [stats.inference_stats.success.count + stats.inference_stats.fail.count, stats.execution_count]
+    )
+
+
+def copy_of(repository, folder):
+    return Path(shutil.copytree(repository, folder / "repository"))
+
+
+@contextlib.contextmanager
+def editing(model_folder):
+    path = model_folder / "config.pbtxt"
+    config = text_format.Parse(path.read_text(), ModelConfig())
+    yield config
+    path.write_text(text_format.MessageToString(config))
+
+
+def wait_for(condition, timeout_s=90):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+def descendants(pid):
+    children = [
+        int(child)
+        for task in Path(f"/proc/{pid}/task").glob("*/children")
+        for child in task.read_text().split()
+    ]
+    return children + [grandchild for child in children for grandchild in descendants(child)]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def clean_environment():
+    return {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
