@@ -1,0 +1,38 @@
+"""LitServe with batching around the eager detector: `litserve_eager.py CHECKPOINT PORT WORKERS BATCH_SIZE`."""
+
+import base64
+import io
+import sys
+
+import litserve
+import numpy as np
+from fastapi import Response
+from numpy.typing import NDArray
+
+
+class Api(litserve.LitAPI):
+    def setup(self, device: str) -> None:
+        from eager import EagerDetector
+
+        self._detect = EagerDetector(sys.argv[1], device)
+
+    def decode_request(self, request):  # LitServe would read annotations here as a schema
+        return base64.b64decode(request["image"])
+
+    def batch(self, inputs: list[bytes]) -> list[bytes]:
+        return inputs
+
+    def predict(self, files: list[bytes]) -> list[NDArray[np.float32]]:
+        return self._detect(files)
+
+    def encode_response(self, rows):
+        body = io.BytesIO()
+        np.save(body, rows)
+        return Response(body.getvalue(), media_type="application/octet-stream")
+
+
+if __name__ == "__main__":
+    port, workers, batch_size = map(int, sys.argv[2:])
+    api = Api(max_batch_size=batch_size, batch_timeout=0.002)
+    server = litserve.LitServer(api, devices=1, workers_per_device=workers, timeout=120, fast_queue=True)
+    server.run("127.0.0.1", port, num_api_servers=2, log_level="warning", generate_client_file=False)

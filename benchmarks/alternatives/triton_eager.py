@@ -1,0 +1,27 @@
+"""The usual deployment: one Triton Python model around the eager detector."""
+
+import json
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+from eager import EagerDetector
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        checkpoint = json.loads(args["model_config"])["parameters"]["checkpoint"]["string_value"]
+        self._detect = EagerDetector(checkpoint, "cuda" if args["model_instance_kind"] == "GPU" else "cpu")
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        responses = []
+        for rows in self._detect([request.inputs()[0].as_numpy().tobytes() for request in requests]):
+            padded = np.pad(rows, ((0, 100 - len(rows)), (0, 0)))[None]
+            outputs = {
+                "BOXES": padded[..., :4].copy(),
+                "SCORES": padded[..., 4].copy(),
+                "CLASSES": padded[..., 5].astype(np.int32),
+                "COUNT": np.array([[len(rows)]], np.int32),
+            }
+            responses.append(pb_utils.InferenceResponse([pb_utils.Tensor(*item) for item in outputs.items()]))
+        return responses

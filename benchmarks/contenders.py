@@ -1,0 +1,89 @@
+"""Starts each way of serving the detector. Every one listens on loopback and is stopped by its process id."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from load import Target
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from dalidet.pipelines.layout import Model
+from dalidet.server import serve
+from dalidet.server.inventory import cards_in, read_configs
+from dalidet.server.machine import free_ports
+
+Started = Iterator[tuple[Target, int]]  # where to send requests, and the process that owns the rest
+
+ALTERNATIVES = Path(__file__).with_name("alternatives")
+
+
+@contextmanager
+def triton(repository: Path, *flags: str) -> Started:
+    with serve(
+        repository, grpc_port=0, http_port=0, metrics_port=0, triton_flags=flags, ready_timeout_s=180
+    ) as server:
+        yield Target("grpc", server.grpc_url), server.pid
+
+
+@contextmanager
+def triton_eager(ours: Path, scratch: Path, *, instances: int, batch_size: int) -> Started:
+    configs = read_configs(ours)
+    config = ModelConfig(name="detect", backend="python", max_batch_size=batch_size)
+    config.input.extend(configs["detect"].input)
+    config.input[0].allow_ragged_batch = True
+    config.output.extend(configs["detect"].output)
+    config.dynamic_batching.SetInParent()
+    config.instance_group.add(kind=configs["detector"].instance_group[0].kind, count=instances)
+    config.parameters["checkpoint"].string_value = cards_in(ours)[""].model
+    sources = {"1/model.py": "triton_eager.py", "1/eager.py": "eager.py"}
+    Model(config, {name: (ALTERNATIVES / source).read_bytes() for name, source in sources.items()}).write(
+        scratch
+    )
+    with triton(scratch) as started:
+        yield started
+
+
+@contextmanager
+def cpu_preprocessing(ours: Path, scratch: Path, *, threads: int) -> Started:
+    repository = Path(shutil.copytree(ours, scratch / "repository"))
+    config = read_configs(ours)["detector"]
+    config.backend = "python"
+    config.parameters["threads"].string_value = str(threads)
+    config.parameters["preprocessing"].string_value = cards_in(ours)[""].preprocessing.model_dump_json()
+    Model(config, {"1/model.py": (ALTERNATIVES / "cpu_preprocessing.py").read_bytes()}).write(repository)
+    with triton(repository, "--model-control-mode=explicit", "--load-model=detect") as started:
+        yield started
+
+
+@contextmanager
+def litserve(ours: Path, scratch: Path, *, workers: int, batch_size: int) -> Started:
+    [port] = free_ports("127.0.0.1", 1)
+    arguments = [ALTERNATIVES / "litserve_eager.py", cards_in(ours)[""].model, port, workers, batch_size]
+    with (scratch / "log").open("w") as log:
+        command = [sys.executable, *map(str, arguments)]
+        process = subprocess.Popen(command, cwd=scratch, stdout=log, stderr=log, start_new_session=True)
+    try:
+        deadline = time.monotonic() + 180
+        while not _healthy(port):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"LitServe did not start: {(scratch / 'log').read_text()[-1500:]}")
+            time.sleep(0.2)
+        yield Target("http", f"127.0.0.1:{port}"), process.pid
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _healthy(port: int) -> bool:
+    try:
+        return bool(urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=2).status == 200)
+    except OSError:
+        return False

@@ -1,0 +1,69 @@
+"""What a benchmark ran on, and what its processes used."""
+
+import os
+import platform
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import distributions
+from pathlib import Path
+
+import psutil
+import pynvml
+
+from dalidet.server.machine import gpu_count
+
+_LIBRARIES = r"nvidia-dali.*|nvidia-pytriton|onnxruntime.*|torch|transformers|litserve|webdataset|pillow"
+
+
+def describe() -> dict[str, object]:
+    cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    versions = {found.name: found.version for found in reversed(list(distributions()))}
+    return {
+        "gpu": pynvml.nvmlDeviceGetName(_gpu()) if gpu_count() else None,
+        "cpu": cpu[0] if cpu else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "python": platform.python_version(),
+        "libraries": {
+            name: versions[name] for name in sorted(versions) if re.fullmatch(_LIBRARIES, name.lower())
+        },
+    }
+
+
+def family(pid: int) -> list[psutil.Process]:
+    return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+
+
+def cpu_seconds(pid: int) -> float:
+    total = 0.0
+    for process in family(pid):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:2])
+    return total
+
+
+@contextmanager
+def gpu_memory_mib() -> Iterator[list[float]]:
+    """Samples of the card's memory in use beyond what was in use at the start, ten a second."""
+    samples, stop = [0.0], threading.Event()
+    if not gpu_count():
+        yield samples
+        return
+    card = _gpu()
+    baseline = pynvml.nvmlDeviceGetMemoryInfo(card).used
+
+    def watch() -> None:
+        while not stop.wait(0.1):
+            samples.append((pynvml.nvmlDeviceGetMemoryInfo(card).used - baseline) / 2**20)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield samples
+    finally:
+        stop.set()
+
+
+def _gpu() -> object:
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetHandleByIndex(0)

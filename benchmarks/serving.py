@@ -1,0 +1,165 @@
+"""dalidet beside the alternatives: one card, one set of weights, the same JPEGs.
+
+    python benchmarks/serving.py SHARDS [--out benchmarks/results]
+
+SHARDS is a folder from `dalidet pack`. An alternative runs with each of its tunings, and the fastest stands for it.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import contenders
+import machine
+from chart import draw_chart
+from load import Load, Target, caller, load_generator
+from photos import Photos
+
+from dalidet.client import replay
+from dalidet.pipelines import Recipe, build_repository
+from dalidet.server.inventory import cards_in
+
+CORES = len(os.sched_getaffinity(0))
+Start = Callable[..., AbstractContextManager[tuple[Target, int]]]
+
+# Name: how to start it from the compiled build and a scratch folder, and the tunings to try.
+CONTENDERS: dict[str, tuple[Start, list[dict[str, int]]]] = {
+    "dalidet": (lambda ours, _: contenders.triton(ours), [{}]),
+    "dalidet, ONNX engine": (lambda ours, _: contenders.triton(ours.with_name("onnx")), [{}]),
+    "our engine, CPU preprocessing": (
+        contenders.cpu_preprocessing,
+        [{"threads": CORES * 3 // 4}, {"threads": CORES}],
+    ),
+    "Triton, eager PyTorch": (
+        contenders.triton_eager,
+        [{"instances": 2, "batch_size": 16}, {"instances": 5, "batch_size": 8}],
+    ),
+    "LitServe, eager PyTorch": (
+        contenders.litserve,
+        [{"workers": 2, "batch_size": 16}, {"workers": 5, "batch_size": 8}],
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Bench:
+    options: argparse.Namespace
+    ours: Path
+    photos: Photos
+    load: Load
+
+    def served(self, name: str, start: Start, tuning: dict[str, int]) -> dict[str, Any]:
+        seconds, coco = self.options.seconds, self.photos.folders["coco"]
+        began = time.monotonic()
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            machine.gpu_memory_mib() as memory,
+            start(self.ours, Path(scratch), **tuning) as (target, pid),
+        ):
+            result: dict[str, Any] = {"tuning": tuning, "start_s": round(time.monotonic() - began, 1)}
+            result["first_second"] = self.load.measure(target, coco, self.options.saturation, 1.0)
+            names = cards_in(self.ours)[""].class_names
+            result["ap"] = self.photos.ap(
+                lambda file: caller(target)(file), names, self.options.saturation // 2
+            )
+            for size, folder in self.photos.folders.items():
+                self.load.measure(target, folder, self.options.saturation, seconds / 4)  # warm-up
+                plan = [(self.options.saturation, seconds), (8, seconds / 3), (1, seconds / 3)]
+                result[size] = [self._timed(target, pid, folder, *step) for step in plan][::-1]
+            if name.startswith("dalidet"):
+                result["replay"] = self._replayed(target, result["coco"][-1]["images_per_s"], Path(scratch))
+            return result | {"peak_gpu_mib": round(max(memory))}
+
+    def engine_alone(self) -> dict[str, Any]:
+        command = [
+            sys.executable,
+            Path(__file__).with_name("engine_alone.py"),
+            self.ours,
+            str(self.options.seconds),
+        ]
+        with machine.gpu_memory_mib() as memory:
+            runs = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=300).stdout)
+        return {"tuning": {}, "ap": None, "coco": runs, "1080p": runs, "peak_gpu_mib": round(max(memory))}
+
+    def _timed(
+        self, target: Target, pid: int, folder: Path, concurrency: int, seconds: float
+    ) -> dict[str, float]:
+        before = machine.cpu_seconds(pid)
+        run = self.load.measure(target, folder, concurrency, seconds)
+        return run | {"cpu_s_per_image": round((machine.cpu_seconds(pid) - before) / run["requests"], 6)}
+
+    def _replayed(self, target: Target, images_per_s: float, out: Path) -> dict[str, Any]:
+        count = len(self.photos.paths)
+        repeat = max(1, round(2 * self.options.seconds * images_per_s / count))
+        metrics = replay(self.options.shards, out, url=target.address, limit=count, repeat=repeat)
+        kept = ("ap", "failed", "answered", "images_per_s", "concurrency", "latency_ms", "steps")
+        return {"repeat": repeat} | {key: metrics[key] for key in kept}
+
+
+def build(model: str, scratch: Path, engines: list[str]) -> Path:
+    with ProcessPoolExecutor(2, get_context("spawn")) as builders:
+        recipes = [Recipe(model=model, engine=engine) for engine in engines]
+        return list(builders.map(build_repository, recipes, [scratch / engine for engine in engines]))[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("shards")
+    parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
+    parser.add_argument("--model", default=Recipe().model)
+    parser.add_argument("--images", type=int, default=200, help="how many of the first shard's images to use")
+    parser.add_argument("--seconds", type=float, default=5.0, help="the length of a run at saturation")
+    parser.add_argument("--saturation", type=int, default=128, help="requests in flight at saturation")
+    parser.add_argument("--only", action="append", choices=CONTENDERS, help="run this contender, not all")
+    options = parser.parse_args()
+    chosen = {name: CONTENDERS[name] for name in options.only or CONTENDERS}
+    options.out.mkdir(parents=True, exist_ok=True)
+
+    with tempfile.TemporaryDirectory() as folder:
+        photos = Photos(options.shards, Path(folder), options.images)
+        ours = build(
+            options.model, Path(folder), ["compiled", *(["onnx"] if "dalidet, ONNX engine" in chosen else [])]
+        )
+        results: dict[str, Any] = {}
+        report = {"machine": machine.describe(), "model": options.model, "images": len(photos.paths)}
+        report |= {
+            "mean_kilobytes": photos.mean_kilobytes(),
+            "seconds": options.seconds,
+            "contenders": results,
+        }
+        with load_generator(list(photos.folders.values())) as load:
+            bench = Bench(options, ours, photos, load)
+            results["engine alone"] = [bench.engine_alone()]
+            for name, (start, tunings) in chosen.items():
+                for tuning in tunings:
+                    try:
+                        result = bench.served(name, start, tuning)
+                    except Exception as error:  # one contender's failure must not cost the others' results
+                        print(f"{name} {tuning} failed: {error!r}", file=sys.stderr)
+                        continue
+                    results.setdefault(name, []).append(result)
+                    print(
+                        name,
+                        tuning,
+                        {size: result[size][-1]["images_per_s"] for size in photos.folders},
+                        flush=True,
+                    )
+                    (options.out / "serving.json").write_text(json.dumps(report, indent=1) + "\n")
+    draw_chart(report, options.out / "serving.svg")
+
+
+if __name__ == "__main__":
+    main()
