@@ -60,7 +60,7 @@ class Outcome(Generic[Tag]):
 def default_concurrency(card: Card, servers: int = 1) -> int:
     """Enough to fill every instance's batch with more waiting, and too few to overflow a queue."""
     scheduling = card.scheduling
-    batches = scheduling.instances + (2 if card.device == "gpu" else 0)
+    batches = scheduling.instances + (3 if card.device == "gpu" else 0)
     return servers * min(max(2, scheduling.max_batch_size * batches), scheduling.max_queue_size)
 
 

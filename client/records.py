@@ -1,7 +1,7 @@
 """Turns shards into requests, and their outcomes into records: all that scoring needs of one sample."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from dalidet.client.classes import Names
 from dalidet.client.connection import Inputs
 from dalidet.client.detections import Detections, evaluation_in
 from dalidet.client.dispatch import Outcome
-from dalidet.client.shards.reading import Sample, Shard
+from dalidet.client.shards.reading import Sample, Shard, open_in_turn
 from dalidet.errors import InputError, ServerError
 from dalidet.server.admit import Refusal
 from dalidet.server.admit.labels import as_rows, read_npy
@@ -52,7 +52,7 @@ class Record:
 class JobReader:
     """Reads shards in order, and learns their class names and sizes on the way."""
 
-    def __init__(self, shards: Sequence[tuple[int, str]], card: Card, member: str | None = None) -> None:
+    def __init__(self, shards: dict[int, str], card: Card, member: str | None = None) -> None:
         self.categories: Names | None = None
         self._shards = shards
         self._card = card
@@ -60,11 +60,10 @@ class JobReader:
         self._lengths: dict[int, int] = {}
 
     def __iter__(self) -> Iterator[Job]:
-        for index, location in self._shards:
-            with Shard(location) as shard:
-                self._learn(index, shard)
-                for position in range(len(shard)):
-                    yield read_job(shard[position], (index, position), self._card, self._member)
+        for shard, index in zip(open_in_turn(list(self._shards.values())), self._shards, strict=True):
+            self._learn(index, shard)
+            for position in range(len(shard)):
+                yield read_job(shard[position], (index, position), self._card, self._member)
 
     def estimated_total(self) -> int:
         return round(sum(self._lengths.values()) * len(self._shards) / max(1, len(self._lengths)))

@@ -68,7 +68,7 @@ def replay(
         for stale in RESULT_FILES:
             (out / stale).unlink(missing_ok=True)
 
-        reader = JobReader(list(enumerate(locations)), card, member)
+        reader = JobReader(dict(enumerate(locations)), card, member)
         jobs = itertools.chain(
             resuming.unsent(itertools.islice(reader, limit), journal, out), _repeats(reader, limit, repeat)
         )

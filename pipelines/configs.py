@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 
 from tritonclient.grpc import model_config_pb2 as pb
 
-from dalidet.card import CARD_PARAMETER, Card
+from dalidet.card import CARD_PARAMETER, COMPILED_BACKEND, Card
 from dalidet.pipelines.graphs import Graph
 from dalidet.pipelines.tensors import DETECTOR_INPUTS, DETECTOR_OUTPUTS, tensors_of
 
 # Steps that move a few kilobytes a request take whatever is waiting.
 _LIGHT_BATCH_SIZE = 64
+_DECODE_THREADS = {"gpu": "4", "cpu": "2"}
 
 
 def admit_config(card: Card) -> pb.ModelConfig:
@@ -27,7 +28,9 @@ def dali_config(card: Card, role: str, graph: Graph) -> pb.ModelConfig:
     config = _step(card, role, "dali", graph.inputs, graph.outputs)
     if graph.handles_pixels:
         _place_on_device(config, card)
-        config.parameters["num_threads"].string_value = "4" if card.device == "gpu" else "2"
+        config.parameters["num_threads"].string_value = _DECODE_THREADS[card.device]
+        # Handing pixels over waits for the GPU, so one instance decodes while the other waits.
+        config.instance_group[0].count = 2 if card.device == "gpu" and card.engine != "compiled" else 1
     else:
         config.instance_group.add(kind=pb.ModelInstanceGroup.KIND_CPU, count=1)
         config.parameters["num_threads"].string_value = "1"
@@ -36,7 +39,14 @@ def dali_config(card: Card, role: str, graph: Graph) -> pb.ModelConfig:
     return config
 
 
-def detector_config(card: Card) -> pb.ModelConfig:
+def compiled_detector_config(card: Card) -> pb.ModelConfig:
+    config = _step(card, "detector", COMPILED_BACKEND, ("IMAGE_FILE", "SIZE"), DETECTOR_OUTPUTS)
+    _place_on_device(config, card)
+    config.parameters["num_threads"].string_value = _DECODE_THREADS[card.device]
+    return config
+
+
+def onnx_detector_config(card: Card) -> pb.ModelConfig:
     config = _step(card, "detector", "onnxruntime", DETECTOR_INPUTS, DETECTOR_OUTPUTS)
     for tensor in config.input:
         tensor.allow_ragged_batch = False  # the native backend would flatten a ragged input
@@ -45,6 +55,12 @@ def detector_config(card: Card) -> pb.ModelConfig:
         config.parameters["FORCE_CPU_ONLY_INPUT_TENSORS"].string_value = "no"
         # cuDNN's heuristic choice: the default search takes seconds for each new batch size.
         config.parameters["cudnn_conv_algo_search"].string_value = "1"
+    if card.engine == "tensorrt":
+        accelerator = config.optimization.execution_accelerators.gpu_execution_accelerator.add(
+            name="tensorrt"
+        )
+        accelerator.parameters["precision_mode"] = card.precision.upper()
+        accelerator.parameters["max_workspace_size_bytes"] = str(4 << 30)
     return config
 
 

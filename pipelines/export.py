@@ -20,12 +20,13 @@ log = logging.getLogger(__name__)
 
 def export_detector(checkpoint: Checkpoint, card: Card) -> Path:
     """The file that holds the detector: from PIXELS and GEOMETRY to boxes in the original image."""
-    path = cache_folder() / "exports" / _cache_key(checkpoint, card) / "model.onnx"
+    name, save = ("model.pt2", _save_program) if card.engine == "compiled" else ("model.onnx", _save_onnx)
+    path = cache_folder() / "exports" / f"{_cache_key(checkpoint, card)}-{name[6:]}" / name
     if not path.exists():
         log.info("Exporting %s; later builds reuse the result", checkpoint.source)
         with cached(path.parent) as scratch, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the exporters' notes to library authors
-            _save_onnx(_trace(checkpoint, card), scratch / path.name)
+            save(_trace(checkpoint, card), scratch / name)
     return path
 
 
@@ -56,6 +57,13 @@ def _trace(checkpoint: Checkpoint, card: Card) -> torch.export.ExportedProgram:
             example,
             dynamic_shapes=(dict.fromkeys(pixel_axes, free), {0: free}),
         )
+
+
+def _save_program(program: torch.export.ExportedProgram, path: Path) -> None:
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # this machine's paths
+    program.example_inputs = None
+    torch.export.save(program, path)
 
 
 def _save_onnx(program: torch.export.ExportedProgram, path: Path) -> None:

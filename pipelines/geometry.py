@@ -15,22 +15,22 @@ from dalidet.card import EdgeRule, Preprocessing
 
 @dataclass(frozen=True)
 class Placement:
-    """Each field is a float32 (2,) node in height, width order."""
+    """Each field is a float32 (2,) node."""
 
     original_hw: DataNode
     resized_hw: DataNode
-    offset_hw: DataNode
+    offset_xy: DataNode
 
     def geometry(self) -> DataNode:
         """The GEOMETRY tensor: original height and width, scale x and y, offset x and y."""
         scale_hw = self.resized_hw / self.original_hw
-        return fn.cat(self.original_hw, scale_hw[::-1], self.offset_hw[::-1])
+        return fn.cat(self.original_hw, scale_hw[::-1], self.offset_xy)
 
 
 def place(size_hw: DataNode, settings: Preprocessing) -> Placement:
     original_hw = fn.cast(size_hw, dtype=types.FLOAT)
     exact_hw = fn.cast(size_hw, dtype=types.FLOAT64)
-    offset_hw = constant([0, 0])
+    offset_xy = constant([0, 0])
     if settings.edges:
         resized_hw = _by_edges(exact_hw, settings.edges)
     elif settings.resize == "stretch":
@@ -42,8 +42,8 @@ def place(size_hw: DataNode, settings: Preprocessing) -> Placement:
         whole_hw = math.floor(scaled_hw) if settings.rounding == "down" else _round_half_even(scaled_hw)
         resized_hw = fn.cast(math.max(whole_hw, 1), dtype=types.FLOAT)
         if settings.centred:
-            offset_hw = math.floor((canvas_hw - resized_hw) / 2)
-    return Placement(original_hw, resized_hw, offset_hw)
+            offset_xy = math.floor((canvas_hw - resized_hw) / 2)[::-1]
+    return Placement(original_hw, resized_hw, offset_xy)
 
 
 def constant(values: object) -> DataNode:
@@ -68,6 +68,5 @@ def _by_edges(size_hw: DataNode, rule: EdgeRule) -> DataNode:
 
 
 def _round_half_even(value: DataNode) -> DataNode:
-    """Python's `round`, which the checkpoints' processors use."""
-    half_up = math.floor(value + 0.5)
-    return select(half_up - value == 0.5, math.floor(half_up / 2) * 2, half_up)
+    """Python's `round`, which the checkpoints' processors use: from 2**52 on, float64 holds only whole numbers."""
+    return value + 2.0**52 - 2.0**52

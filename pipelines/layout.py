@@ -11,6 +11,7 @@ from dalidet.card import Card
 from dalidet.pipelines import configs
 from dalidet.pipelines.graphs import graphs_of, serialize
 from dalidet.pipelines.tensors import DETECTOR_OUTPUTS
+from dalidet.pipelines.warmup import warm_with_zeros, warm_with_photos
 
 _ADMIT_ENTRY = b'''"""Triton's entry point to the admission rules beside it."""
 
@@ -23,12 +24,12 @@ __all__ = ["TritonPythonModel"]
 @dataclass(frozen=True)
 class Model:
     config: ModelConfig
-    files: dict[str, bytes] = field(default_factory=lambda: {".keep": b""})  # git drops an empty folder
+    files: dict[str, bytes] = field(default_factory=lambda: {"1/.keep": b""})  # git drops an empty folder
 
     def write(self, repository: Path) -> None:
         folder = repository / self.config.name
         for name, content in self.files.items():
-            path = folder / "1" / name
+            path = folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
         text = text_format.MessageToString(self.config, use_short_repeated_primitives=True)
@@ -37,14 +38,22 @@ class Model:
 
 def models_of(card: Card) -> dict[str, Model]:
     """Every model by its role, complete but for the detector's weights."""
-    models = {
-        "admit": Model(configs.admit_config(card), _admission_files()),
-        "detector": Model(configs.detector_config(card)),
-    }
+    models = {"admit": Model(configs.admit_config(card), _admission_files())}
     for role, graph in graphs_of(card).items():
-        models[role] = Model(configs.dali_config(card, role, graph), {"model.dali": serialize(graph, card)})
+        models[role] = Model(configs.dali_config(card, role, graph), {"1/model.dali": serialize(graph, card)})
+    if card.engine == "compiled":
+        models["detector"] = Model(configs.compiled_detector_config(card), dict(models["decode_image"].files))
+        detecting = ["admit", "detector"]
+    else:
+        models["detector"] = Model(configs.onnx_detector_config(card))
+        detecting = ["admit", "decode_image", "detector"]
+    if card.device == "gpu":
+        for model in (models[role] for role in detecting):
+            if model.config.backend != "onnxruntime":
+                model.files.update(warm_with_photos(model.config))
+            elif card.preprocessing.canvas_hw:
+                warm_with_zeros(model.config)
 
-    detecting = ["admit", "decode_image", "detector"]
     ensembles = {
         "detect": (detecting, ["IMAGE"], DETECTOR_OUTPUTS),
         "evaluate": (
@@ -67,4 +76,4 @@ def models_of(card: Card) -> dict[str, Model]:
 def _admission_files() -> dict[str, bytes]:
     """A copy of the rules, so that the repository runs where dalidet is not installed."""
     sources = [path for path in files("dalidet.server.admit").iterdir() if path.name.endswith(".py")]
-    return {"model.py": _ADMIT_ENTRY} | {f"admit/{path.name}": path.read_bytes() for path in sources}
+    return {"1/model.py": _ADMIT_ENTRY} | {f"1/admit/{path.name}": path.read_bytes() for path in sources}

@@ -9,11 +9,11 @@ from dalidet.server.machine import gpu_count
 
 def plan(recipe: Recipe, checkpoint: Checkpoint) -> Card:
     device: Device = recipe.device or ("gpu" if gpu_count() else "cpu")
-    engine = recipe.engine or "onnx"
     precision = recipe.precision or ("fp16" if device == "gpu" else "fp32")
-    if device == "cpu" and (precision == "fp16" or engine != "onnx"):
-        raise InputError(f"a CPU build runs the onnx engine in fp32, not {engine} in {precision}")
+    if device == "cpu" and precision == "fp16":
+        raise InputError("fp16 needs a GPU build; a CPU build runs in fp32")
     preprocessing = _preprocessing(recipe, checkpoint)
+    engine = _engine(recipe.engine, device, fixed_shape=preprocessing.canvas_hw is not None)
     return Card(
         name=recipe.name,
         model=checkpoint.source,
@@ -30,6 +30,19 @@ def plan(recipe: Recipe, checkpoint: Checkpoint) -> Card:
         scheduling=_scheduling(recipe, device, engine, batchable=preprocessing.canvas_hw is not None),
         class_names=checkpoint.class_names,
     )
+
+
+def _engine(wanted: Engine | None, device: Device, *, fixed_shape: bool) -> Engine:
+    if wanted is None:
+        # A GPU build on a machine without one is meant for elsewhere, so it gets the portable engine.
+        return "compiled" if device == "gpu" and fixed_shape and gpu_count() else "onnx"
+    if wanted == "compiled" and not fixed_shape:
+        raise InputError(
+            "the compiled engine needs a fixed canvas; use letterbox or stretch, or the onnx engine"
+        )
+    if wanted == "tensorrt" and device == "cpu":
+        raise InputError("the tensorrt engine needs a GPU build")
+    return wanted
 
 
 def _preprocessing(recipe: Recipe, checkpoint: Checkpoint) -> Preprocessing:
@@ -55,8 +68,9 @@ def _scheduling(recipe: Recipe, device: Device, engine: Engine, *, batchable: bo
     if not batchable and (recipe.max_batch_size or 1) > 1:
         raise InputError("at the checkpoint's own sizes images differ in shape, so max_batch_size must be 1")
     on_gpu = device == "gpu"
+    usual_batch_size = 4 if not on_gpu else 32 if engine == "compiled" else 16  # see docs/performance.md
     return Scheduling(
-        max_batch_size=recipe.max_batch_size or (1 if not batchable else 16 if on_gpu else 4),
-        instances=recipe.instances or (2 if on_gpu else 1),
+        max_batch_size=recipe.max_batch_size or (usual_batch_size if batchable else 1),
+        instances=recipe.instances or 1,  # processes take a GPU in turns, which costs more than it overlaps
         max_queue_size=recipe.max_queue_size or (256 if on_gpu else 64),
     )

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
+from dalidet.card import COMPILED_BACKEND
 from dalidet.errors import InputError, ServerError
 from dalidet.server.inventory import card_of, read_configs
 from dalidet.server.machine import gpu_count, listen
 from dalidet.server.runtime import find_runtime
 
 DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
-_MODEL_FILES = {"dali": "model.dali", "onnxruntime": "model.onnx"}
+_MODEL_FILES = {"dali": "model.dali", "onnxruntime": "model.onnx", COMPILED_BACKEND: "model.pt2"}
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,10 @@ def _check_gpu(configs: list[ModelConfig], *, native: bool) -> None:
         return
     if importlib.util.find_spec("torch") is None:
         raise ServerError("serving on a GPU from pip needs PyTorch; install dalidet with its [all-gpu] extra")
+    if any(config.optimization.execution_accelerators.gpu_execution_accelerator for config in configs):
+        raise ServerError(
+            "the tensorrt engine runs only in NVIDIA's container; here, build with --engine compiled"
+        )
     if any(config.backend == "onnxruntime" for config in configs):
         import onnxruntime
 
@@ -132,6 +137,7 @@ def _pool_bytes(configs: list[ModelConfig]) -> int:
     for card in {card.name: card for config in configs if (card := card_of(config))}.values():
         settings, scheduling = card.preprocessing, card.scheduling
         height, width = settings.canvas_hw or ((settings.edges.longest,) * 2 if settings.edges else (0, 0))
-        waiting = scheduling.max_queue_size + 4 * scheduling.max_batch_size * scheduling.instances
+        waiting = 4 * scheduling.max_batch_size * scheduling.instances
+        waiting += 0 if card.engine == "compiled" else scheduling.max_queue_size
         total += waiting * 3 * height * width * (2 if card.precision == "fp16" else 4)
     return total

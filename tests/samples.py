@@ -1,7 +1,9 @@
 """Files as users have them."""
 
 import io
+import struct
 import tarfile
+import zlib
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -31,6 +33,19 @@ def png(height=90, width=120, seed=0):
 
 def jpeg(height=90, width=120, seed=0):
     return encode(picture(height, width, seed), "JPEG", quality=95, subsampling=0)
+
+
+def chunk(kind, content):
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+
+def raw_png(width, height, depth, colour_type, compressed):
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", compressed) + chunk(b"IEND", b"")
+
+
+# Every chunk and checksum is sound; only inflating the pixels shows the damage.
+UNDECODABLE = raw_png(64, 64, 8, 2, zlib.compress(b"\0" * 64 * 193)[:20] + b"\xff" * 40)
 
 
 def npy(rows, dtype=np.float32, **options):

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import references
-import tritonclient.http
 from detectors import CLASS_NAMES
 from samples import NO_BOXES, boxes, jpeg, npy, picture, png
 from servers import executions, plain_call, plain_inputs
@@ -84,6 +83,8 @@ def test_outputs_have_the_public_shapes(server):
 
 
 def test_http_gives_what_grpc_gives(server, detector):
+    import tritonclient.http
+
     with tritonclient.http.InferenceServerClient(server.http_url) as client:
         result = client.infer("detect", plain_inputs(tritonclient.http, IMAGE=jpeg()))
     np.testing.assert_array_equal(result.as_numpy("BOXES")[0, :20], detector.detect(jpeg()).boxes_xyxy)

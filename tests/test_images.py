@@ -1,14 +1,13 @@
 """Image files as people have them, through the live server."""
 
 import io
-import struct
 import zlib
 
 import numpy as np
 import pytest
 import references
 from PIL import ExifTags, Image, PngImagePlugin
-from samples import NO_BOXES, encode, jpeg, npy, picture, png
+from samples import NO_BOXES, encode, jpeg, npy, picture, png, raw_png
 from servers import executions, plain_call
 from tritonclient.utils import InferenceServerException
 
@@ -59,15 +58,6 @@ def test_a_turned_photo_gives_the_boxes_of_the_upright_one(detector, orientation
     assert evaluation.targets.tolist() == [[100, 10, 120, 80, 1]]
 
 
-def chunk(kind, content):
-    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
-
-
-def raw_png(width, height, depth, colour_type, compressed):
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0))
-    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", compressed) + chunk(b"IEND", b"")
-
-
 def with_alpha(image):
     image = image.convert("RGBA" if image.mode == "RGB" else "LA")
     image.putalpha(Image.linear_gradient("L").resize(image.size))
@@ -88,6 +78,7 @@ FRAMES = {"save_all": True, "append_images": [picture(seed=5)]}
 VARIANTS = {
     "progressive JPEG": lambda: encode(picture(), "JPEG", progressive=True),
     "gray JPEG": lambda: encode(picture().convert("L"), "JPEG"),
+    "gray JPEG marked as subsampled": lambda: encode(picture().convert("L"), "JPEG", subsampling=2),
     "CMYK JPEG": lambda: encode(picture().convert("CMYK"), "JPEG"),
     "RGB-coded JPEG": lambda: encode(picture(), "JPEG", keep_rgb=True),
     "4:2:0 JPEG of odd size": lambda: encode(picture(91, 123), "JPEG", subsampling=2),
@@ -101,6 +92,9 @@ VARIANTS = {
     "JPEG with orientation 0": lambda: turned("JPEG", 0),
     "palette PNG": lambda: encode(picture().quantize(40)),
     "palette PNG with transparency": lambda: encode(picture().quantize(16), transparency=3),
+    "RGB PNG with a transparent colour": lambda: encode(picture(), transparency=(1, 2, 3)),
+    "gray PNG with a transparent level": lambda: encode(picture().convert("L"), transparency=90),
+    "4-bit palette PNG": lambda: encode(picture().quantize(16)),
     "1-bit PNG": lambda: encode(picture().convert("1")),
     "RGBA PNG": lambda: encode(with_alpha(picture())),
     "gray PNG with alpha": lambda: encode(with_alpha(picture().convert("L"))),

@@ -1,13 +1,20 @@
-"""Lists the files in a tar, and proves that it is whole."""
+"""Lists the files in a USTAR, GNU or PAX tar, and proves that it is whole.
+
+`tarfile` ends quietly at a cut or damaged header, and needs longer for a sample's headers than a GPU needs to
+detect its objects.
+"""
 
 import os
 import posixpath
-import tarfile
-from typing import IO, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from dalidet.errors import InputError
 
-_BLOCK = tarfile.BLOCKSIZE
+_BLOCK = 512
+_MAX_EXTENSION_BYTES = 1 << 20
+_FILES, _HARD_LINK, _SOFT_LINK, _SPARSE = (b"0", b"\0", b"7"), b"1", b"2", b"S"
+_PAX, _GNU_NAMES = (b"x", b"X"), {b"L": b"path", b"K": b"linkpath"}
 
 
 class Member(NamedTuple):
@@ -16,39 +23,86 @@ class Member(NamedTuple):
     size: int
 
 
-def list_members(file: IO[bytes], shard: str) -> list[Member]:
-    """`tarfile` ends quietly at a cut or damaged header, so this checks what follows the last member."""
+def list_members(descriptor: int, shard: str) -> list[Member]:
     members: list[Member] = []
     links = []
-    end = 0
     try:
-        with tarfile.open(fileobj=file, mode="r:", encoding="utf-8", errors="backslashreplace") as tar:
-            for info in tar:
-                end, name = tar.offset, _clean(info.name)
-                if info.issparse():
-                    raise InputError(f"{shard}: {name} is a sparse file; write the shard without --sparse")
-                if info.isfile():
-                    members.append(Member(name, info.offset_data, info.size))
-                elif info.islnk() or info.issym():
-                    folder = posixpath.dirname(name) if info.issym() else ""
-                    links.append((name, _clean(posixpath.join(folder, info.linkname))))
-    except tarfile.TarError as error:
-        if not end:
-            raise InputError(f"{shard} is not a tar file, or is cut short ({error})") from None
-    _check_end(file, end, shard, members[-1].name if members else "its start")
-    by_name = {member.name: member for member in members}
+        for kind, member, target in _walk(descriptor):
+            if kind == _SPARSE:
+                raise InputError(f"{shard}: {member.name} is a sparse file; write the shard without --sparse")
+            if kind in _FILES:
+                members.append(member)
+            elif kind in (_HARD_LINK, _SOFT_LINK):
+                folder = posixpath.dirname(member.name) if kind == _SOFT_LINK else ""
+                links.append((member.name, posixpath.normpath(posixpath.join(folder, _text(target)))))
+    except (EOFError, ValueError) as error:
+        if not members:
+            raise InputError(f"{shard} is not a tar file, or is cut short at its start") from None
+        if isinstance(error, ValueError):
+            raise InputError(
+                f"{shard} is damaged after {members[-1].name}, or is several tars joined"
+            ) from None
+        advice = "copy it again, or close the writer that makes it"
+        raise InputError(f"{shard} is cut short at {members[-1].name}; {advice}") from None
+    by_name = {member.name: member for member in members} if links else {}
     # A link to a file outside the shard has no content, and is refused later as an empty file.
     return members + [by_name.get(target, Member("", 0, 0))._replace(name=name) for name, target in links]
 
 
-def _clean(name: str) -> str:
-    return posixpath.normpath(name).lstrip("/")
+def _walk(descriptor: int) -> Iterator[tuple[bytes, Member, bytes]]:
+    """Each entry's kind, place and link target. Raises `EOFError` at a cut, and `ValueError` at damage."""
+    offset = 0
+    extended: dict[bytes, bytes] = {}
+    while True:
+        header = os.pread(descriptor, _BLOCK, offset)
+        if len(header) < _BLOCK:
+            raise EOFError
+        if not any(header):
+            return _check_only_zeros_follow(descriptor, offset)
+        if _number(header[148:156]) != sum(header) - sum(header[148:156]) + 8 * ord(" "):
+            raise ValueError("wrong checksum")
+        kind, size, offset = header[156:157], _number(header[124:136]), offset + _BLOCK
+        if kind in _PAX or kind in _GNU_NAMES:
+            content = os.pread(descriptor, min(size, _MAX_EXTENSION_BYTES), offset)
+            if len(content) < size:
+                raise EOFError
+            extended |= _pax_records(content) if kind in _PAX else {_GNU_NAMES[kind]: content}
+        else:
+            size = int(extended.get(b"size", size))
+            name = extended.get(b"path") or header[:100]
+            if b"path" not in extended and header[257:263] == b"ustar\0" and header[345]:
+                name = header[345:500].partition(b"\0")[0] + b"/" + name
+            if b"GNU.sparse.major" in extended or b"GNU.sparse.size" in extended:
+                kind = _SPARSE
+            yield kind, Member(_text(name), offset, size), extended.get(b"linkpath") or header[157:257]
+            extended = {}
+        if size < 0:
+            raise ValueError("negative size")
+        offset += -(-size // _BLOCK) * _BLOCK
 
 
-def _check_end(file: IO[bytes], end: int, shard: str, last: str) -> None:
-    length = os.fstat(file.fileno()).st_size
-    if length < end + _BLOCK:
-        raise InputError(f"{shard} is cut short at {last}; copy it again, or close the writer that makes it")
-    for offset in range(end, length, 1 << 20):
-        if os.pread(file.fileno(), 1 << 20, offset).strip(b"\0"):
-            raise InputError(f"{shard} is damaged after {last}, or is several tar files joined into one")
+def _check_only_zeros_follow(descriptor: int, offset: int) -> None:
+    for start in range(offset, os.fstat(descriptor).st_size, 1 << 20):
+        if os.pread(descriptor, 1 << 20, start).strip(b"\0"):
+            raise ValueError("data after the end")
+
+
+def _number(field: bytes) -> int:
+    return int.from_bytes(field[1:]) if field[0] == 0x80 else int(field.strip(b"\0 ") or b"0", 8)
+
+
+def _pax_records(content: bytes) -> dict[bytes, bytes]:
+    """Each record is `LENGTH key=value` and a newline."""
+    records = {}
+    while content.strip(b"\0"):
+        digits = content.partition(b" ")[0]
+        if (length := int(digits)) <= len(digits):
+            raise ValueError("record too short")
+        key, _, value = content[len(digits) + 1 : length - 1].partition(b"=")
+        records[key], content = value, content[length:]
+    return records
+
+
+def _text(name: bytes) -> str:
+    text = name.partition(b"\0")[0].decode("utf-8", "backslashreplace")
+    return posixpath.normpath(text).lstrip("/") if "/" in text else text

@@ -2,6 +2,9 @@
 
 import json
 import os
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self
@@ -23,7 +26,7 @@ class Shard:
         self.name = shown(location)
         self._file = open_plain_tar(location)
         try:
-            members = list_members(self._file, self.name)
+            members = list_members(self._file.fileno(), self.name)
             self.categories = self._read_categories(members)
             self._entries = group(members)
             if not self._entries:
@@ -71,6 +74,32 @@ class Shard:
             return {int(number): name for number, name in header["categories"].items()}
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{self.name} is damaged: its {HEADER_NAME} member cannot be read") from None
+
+
+def open_in_turn(locations: Sequence[str]) -> Iterator[Shard]:
+    """Each shard is fetched and listed while the one before it is in use, and closed when the next is asked for."""
+    upcoming = [_open_in_background(location) for location in locations[:1]]
+    try:
+        for index in range(len(locations)):
+            with upcoming.pop().result() as shard:
+                upcoming += map(_open_in_background, locations[index + 1 : index + 2])
+                yield shard
+    finally:
+        for unused in upcoming:
+            unused.add_done_callback(lambda opened: opened.exception() or opened.result().close())
+
+
+def _open_in_background(location: str) -> Future[Shard]:
+    opened: Future[Shard] = Future()
+
+    def work() -> None:
+        try:
+            opened.set_result(Shard(location))
+        except Exception as error:
+            opened.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()  # an executor would hold up the exit for a download
+    return opened
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import io
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -95,7 +96,7 @@ def _admit_jpeg(data: bytes, image: Image.Image) -> AdmittedImage:
     if end < scan_start:
         raise Refusal("the JPEG file is cut short: its end marker is missing")
     markers = {segment[1] for segment in segments}
-    if image.mode not in ("L", "RGB") or not markers & _HUFFMAN_FRAMES:
+    if not markers & _HUFFMAN_FRAMES or not _usual_colours(image):
         return _rewrite(image)
     if _APP1 not in markers:
         return AdmittedImage(data[:end], (image.height, image.width))
@@ -109,6 +110,15 @@ def _admit_jpeg(data: bytes, image: Image.Image) -> AdmittedImage:
         header.insert(0, struct.pack(">BBH", 0xFF, _APP1, len(exif) + 2) + exif)
     size_hw = image.size if orientation >= 5 else image.size[::-1]
     return AdmittedImage(b"".join([data[:2], *header, data[scan_start:end]]), size_hw)
+
+
+def _usual_colours(jpeg: Any) -> bool:
+    """The hardware decoder silently garbles RGB-coded files, and gray ones that claim to be subsampled."""
+    sampling = [(across, down) for _, across, down, _ in jpeg.layer]
+    if jpeg.mode == "L":
+        return sampling == [(1, 1)]
+    rgb_coded = jpeg.info.get("adobe_transform") == 0 or bytes(layer[0] for layer in jpeg.layer) == b"RGB"
+    return not rgb_coded and sampling[1:] == [(1, 1)] * 2 and sampling[0] in ((1, 1), (2, 1), (1, 2), (2, 2))
 
 
 def _jpeg_segments(data: bytes) -> tuple[list[bytes], int]:
@@ -132,6 +142,7 @@ def _usual_png(data: bytes, image: Image.Image) -> bool:
     may_be_turned = b"eXIf" in data or b"Raw profile type exif" in data or b"tiff:Orientation" in data
     bit_depth = data[24]
     usual = bit_depth <= 8 and not may_be_turned and not getattr(image, "is_animated", False)
+    usual &= "transparency" not in image.info  # DALI misreads a transparent colour on its way to the GPU
     image.verify()  # walks every chunk to the end marker and checks its CRC
     return usual and b"IEND\xaeB`\x82" in data[-12:]
 

@@ -17,6 +17,7 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         self._rules = json.loads(json.loads(args["model_config"])["parameters"]["rules"]["string_value"])
         Image.MAX_IMAGE_PIXELS = None  # max_pixels takes its place
+        Image.init()  # loads the format plug-ins now, and not during a request
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._answer(request) for request in requests]

@@ -2,14 +2,16 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
 Array = Any  # a NumPy array on the host, or a PyTorch tensor on the GPU
 Tensors = dict[str, Array]
+Result = TypeVar("Result")
 
 
 class BatchedModel(ABC):
@@ -36,37 +38,33 @@ class BatchedModel(ABC):
     @abstractmethod
     def load(self) -> None: ...
 
-    @abstractmethod
-    def run(self, batch: list[Tensors]) -> list[Tensors]:
-        """The outputs of each request, given its inputs. Every tensor has its request's batch axis."""
-
     def parameter(self, name: str, default: str) -> str:
         return str(self.config.get("parameters", {}).get(name, {}).get("string_value", default))
 
-    def execute(self, requests: list[Any]) -> list[Any]:
-        try:
-            outputs = self.run([_read(request) for request in requests])
-        except Exception as error:
-            if len(requests) > 1:
-                return [self.execute([request])[0] for request in requests]
-            return [pb_utils.InferenceResponse(error=self.describe(error))]
-        return [
-            pb_utils.InferenceResponse([_write(*item) for item in tensors.items()]) for tensors in outputs
-        ]
+    def answer(self, run: Callable[[list[Tensors]], list[Tensors]], requests: list[Any]) -> list[Any]:
+        """`run` gives each request's outputs for its inputs; every tensor has its request's batch axis."""
+        responses = []
+        for _, outcome in isolating(run, requests):
+            if isinstance(outcome, Exception):
+                responses.append(self.failure(outcome))
+            else:
+                responses += map(response_of, outcome)
+        return responses
 
-    def describe(self, error: Exception) -> Any:
-        """The Triton error for a request that failed on its own."""
+    def failure(self, error: Exception) -> Any:
+        """The response to a request that failed on its own."""
         if "Failed to decode" in str(error) or "Failed to parse" in str(error):
             message = "IMAGE: the file is damaged: its headers are sound, but its pixels cannot be decoded"
-            return pb_utils.TritonError(message, pb_utils.TritonError.INVALID_ARG)
+            return pb_utils.InferenceResponse(
+                error=pb_utils.TritonError(message, pb_utils.TritonError.INVALID_ARG)
+            )
         pb_utils.Logger.log_error(f"{self.config['name']}: {error}")
-        return pb_utils.TritonError(f"{self.config['name']}: {error}")
+        return pb_utils.InferenceResponse(error=pb_utils.TritonError(f"{self.config['name']}: {error}"))
 
-    def split(self, outputs: list[Array], batch: list[Tensors]) -> list[Tensors]:
+    def split(self, outputs: list[Array], row_counts: list[int]) -> list[Tensors]:
         """Cuts the outputs of a whole batch into those of each request."""
         answers, start = [], 0
-        for inputs in batch:
-            size = len(next(iter(inputs.values())))
+        for size in row_counts:
             answers.append(
                 {
                     name: rows[start : start + size]
@@ -75,6 +73,30 @@ class BatchedModel(ABC):
             )
             start += size
         return answers
+
+
+def isolating(
+    step: Callable[[list[Tensors]], Result], requests: list[Any]
+) -> Iterator[tuple[list[Any], Result | Exception]]:
+    """Runs `step` on all requests together or, if that fails, on each alone. Only a lone request gets an error."""
+    outcome: Result | Exception
+    try:
+        outcome = step([_read(request) for request in requests])
+    except Exception as error:
+        outcome = error
+    if isinstance(outcome, Exception) and len(requests) > 1:
+        for request in requests:
+            yield from isolating(step, [request])
+    else:
+        yield requests, outcome
+
+
+def response_of(tensors: Tensors) -> Any:
+    return pb_utils.InferenceResponse([_write(*item) for item in tensors.items()])
+
+
+def row_counts_of(batch: list[Tensors]) -> list[int]:
+    return [len(next(iter(inputs.values()))) for inputs in batch]
 
 
 def samples(batch: list[Tensors]) -> dict[str, list[Array]]:

@@ -7,7 +7,7 @@ import triton_python_backend_utils as pb_utils
 from nvidia.dali import Pipeline
 from nvidia.dali.tensors import TensorListGPU
 
-from dalidet.server.backends.batching import Array, BatchedModel, Tensors, samples
+from dalidet.server.backends.batching import Array, BatchedModel, Tensors, row_counts_of, samples
 from dalidet.server.backends.native_rules import check_model
 
 
@@ -21,13 +21,13 @@ class TritonPythonModel(BatchedModel):
         if any(len(request.requested_output_names()) != len(self.output_names) for request in requests):
             error = pb_utils.TritonError("the native DALI backend requires that every output is requested")
             return [pb_utils.InferenceResponse(error=error) for _ in requests]
-        return super().execute(requests)
+        return self.answer(self._run, requests)
 
-    def run(self, batch: list[Tensors]) -> list[Tensors]:
+    def _run(self, batch: list[Tensors]) -> list[Tensors]:
         outputs = [_samples_of(output) for output in self._pipeline.run(**samples(batch))]
         return [
             {name: _stack(name, rows) for name, rows in answer.items()}
-            for answer in self.split(outputs, batch)
+            for answer in self.split(outputs, row_counts_of(batch))
         ]
 
 
@@ -45,19 +45,12 @@ def open_pipeline(model: BatchedModel, serialized: bytes) -> Pipeline:
     )
 
 
-def gpu_samples(output: TensorListGPU) -> list[Array]:
-    """PyTorch views of a batch that stays on the GPU."""
-    import torch
-
-    return [torch.from_dlpack(sample) for sample in output]
-
-
 def _samples_of(output: Any) -> list[Array]:
     if not isinstance(output, TensorListGPU):
         return [np.asarray(sample) for sample in output]
     import torch
 
-    views = gpu_samples(output)
+    views = [torch.from_dlpack(sample) for sample in output]
     torch.cuda.current_stream().synchronize()
     return views
 

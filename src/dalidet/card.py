@@ -13,6 +13,7 @@ from dalidet.errors import InputError
 
 CARD_VERSION = 1
 CARD_PARAMETER = "dalidet"
+COMPILED_BACKEND = "dalidet_compiled"
 
 Device = Literal["cpu", "gpu"]
 Engine = Literal["onnx", "tensorrt", "compiled"]
