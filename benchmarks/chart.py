@@ -15,12 +15,9 @@ def draw_chart(report: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(9, 2.9), layout="constrained")
     names = list(report["contenders"])
     colours = [
-        "#2f6fde" if name.startswith("dalidet") else "#d5d9e0" if "alone" in name else "#8b93a1"
-        for name in names
+        "#2f6fde" if name.startswith("dalidet") else "#d5d9e0" if "alone" in name else "#8b93a1" for name in names
     ]
-    for axes, (size, title) in zip(
-        figure.subplots(1, 2, sharex=True, sharey=True), _SIZES.items(), strict=True
-    ):
+    for axes, (size, title) in zip(figure.subplots(1, 2, sharex=True, sharey=True), _SIZES.items(), strict=True):
         rates = [max(run[size][-1]["images_per_s"] for run in report["contenders"][name]) for name in names]
         axes.bar_label(axes.barh(names, rates, color=colours), fmt="{:,.0f}", padding=3)
         axes.set(title=title, xticks=[], ylim=(len(names) - 0.5, -0.5))

@@ -26,9 +26,7 @@ ALTERNATIVES = Path(__file__).with_name("alternatives")
 
 @contextmanager
 def triton(repository: Path, *flags: str) -> Started:
-    with serve(
-        repository, grpc_port=0, http_port=0, metrics_port=0, triton_flags=flags, ready_timeout_s=180
-    ) as server:
+    with serve(repository, grpc_port=0, http_port=0, metrics_port=0, triton_flags=flags, ready_timeout_s=180) as server:
         yield Target("grpc", server.grpc_url), server.pid
 
 
@@ -43,9 +41,7 @@ def triton_eager(ours: Path, scratch: Path, *, instances: int, batch_size: int) 
     config.instance_group.add(kind=configs["detector"].instance_group[0].kind, count=instances)
     config.parameters["checkpoint"].string_value = cards_in(ours)[""].model
     sources = {"1/model.py": "triton_eager.py", "1/eager.py": "eager.py"}
-    Model(config, {name: (ALTERNATIVES / source).read_bytes() for name, source in sources.items()}).write(
-        scratch
-    )
+    Model(config, {name: (ALTERNATIVES / source).read_bytes() for name, source in sources.items()}).write(scratch)
     with triton(scratch) as started:
         yield started
 

@@ -37,9 +37,7 @@ def main(repository: Path, seconds: float) -> None:
     card = cards_in(repository)[""]
     largest = card.scheduling.max_batch_size
     engine = Engine(
-        repository / "detector/1/model.pt2",
-        largest,
-        torch.device("cuda:0" if card.device == "gpu" else "cpu"),
+        repository / "detector/1/model.pt2", largest, torch.device("cuda:0" if card.device == "gpu" else "cpu")
     )
     engine.pixels.normal_()  # a GPU draws less power on zeros, and so runs faster
     runs = [measure(engine, min(size, largest), seconds / 2, back_to_back=False) for size in (1, 8)]

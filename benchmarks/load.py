@@ -20,7 +20,7 @@ from dalidet.client.connection import Connection, outputs_in
 from dalidet.client.detections import Detections, detections_in
 
 PROCESSES = max(1, min(4, len(os.sched_getaffinity(0)) // 2))
-_TIMEOUT_S = 120
+_TIMEOUT_S = 20
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,7 @@ def caller(target: Target) -> Callable[[bytes], Detections]:
     """A function for one thread to call."""
     if target.protocol == "grpc":
         channel = _connection(target.address)
-        return lambda file: detections_in(
-            outputs_in(channel.infer("detect", {"IMAGE": file}, _TIMEOUT_S).result())
-        )
+        return lambda file: detections_in(outputs_in(channel.infer("detect", {"IMAGE": file}, _TIMEOUT_S).result()))
     session = http.client.HTTPConnection(target.address, timeout=_TIMEOUT_S)
 
     def post(file: bytes) -> Detections:

@@ -25,9 +25,7 @@ def describe() -> dict[str, object]:
         "cpu": cpu[0] if cpu else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
         "python": platform.python_version(),
-        "libraries": {
-            name: versions[name] for name in sorted(versions) if re.fullmatch(_LIBRARIES, name.lower())
-        },
+        "libraries": {name: versions[name] for name in sorted(versions) if re.fullmatch(_LIBRARIES, name.lower())},
     }
 
 

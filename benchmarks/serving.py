@@ -37,10 +37,7 @@ Start = Callable[..., AbstractContextManager[tuple[Target, int]]]
 CONTENDERS: dict[str, tuple[Start, list[dict[str, int]]]] = {
     "dalidet": (lambda ours, _: contenders.triton(ours), [{}]),
     "dalidet, ONNX engine": (lambda ours, _: contenders.triton(ours.with_name("onnx")), [{}]),
-    "our engine, CPU preprocessing": (
-        contenders.cpu_preprocessing,
-        [{"threads": CORES * 3 // 4}, {"threads": CORES}],
-    ),
+    "our engine, CPU preprocessing": (contenders.cpu_preprocessing, [{"threads": CORES * 3 // 4}, {"threads": CORES}]),
     "Triton, eager PyTorch": (
         contenders.triton_eager,
         [{"instances": 2, "batch_size": 16}, {"instances": 5, "batch_size": 8}],
@@ -70,9 +67,7 @@ class Bench:
             result: dict[str, Any] = {"tuning": tuning, "start_s": round(time.monotonic() - began, 1)}
             result["first_second"] = self.load.measure(target, coco, self.options.saturation, 1.0)
             names = cards_in(self.ours)[""].class_names
-            result["ap"] = self.photos.ap(
-                lambda file: caller(target)(file), names, self.options.saturation // 2
-            )
+            result["ap"] = self.photos.ap(lambda file: caller(target)(file), names, self.options.saturation // 2)
             for size, folder in self.photos.folders.items():
                 self.load.measure(target, folder, self.options.saturation, seconds / 4)  # warm-up
                 plan = [(self.options.saturation, seconds), (8, seconds / 3), (1, seconds / 3)]
@@ -82,19 +77,12 @@ class Bench:
             return result | {"peak_gpu_mib": round(max(memory))}
 
     def engine_alone(self) -> dict[str, Any]:
-        command = [
-            sys.executable,
-            Path(__file__).with_name("engine_alone.py"),
-            self.ours,
-            str(self.options.seconds),
-        ]
+        command = [sys.executable, Path(__file__).with_name("engine_alone.py"), self.ours, str(self.options.seconds)]
         with machine.gpu_memory_mib() as memory:
             runs = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=300).stdout)
         return {"tuning": {}, "ap": None, "coco": runs, "1080p": runs, "peak_gpu_mib": round(max(memory))}
 
-    def _timed(
-        self, target: Target, pid: int, folder: Path, concurrency: int, seconds: float
-    ) -> dict[str, float]:
+    def _timed(self, target: Target, pid: int, folder: Path, concurrency: int, seconds: float) -> dict[str, float]:
         before = machine.cpu_seconds(pid)
         run = self.load.measure(target, folder, concurrency, seconds)
         return run | {"cpu_s_per_image": round((machine.cpu_seconds(pid) - before) / run["requests"], 6)}
@@ -110,13 +98,12 @@ class Bench:
 def build(model: str, scratch: Path, engines: list[str]) -> Path:
     with ProcessPoolExecutor(2, get_context("spawn")) as builders:
         recipes = [Recipe(model=model, engine=engine) for engine in engines]
-        return list(builders.map(build_repository, recipes, [scratch / engine for engine in engines]))[0]
+        compiled, *_ = builders.map(build_repository, recipes, [scratch / engine for engine in engines])
+    return compiled
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shards")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
     parser.add_argument("--model", default=Recipe().model)
@@ -130,16 +117,10 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         photos = Photos(options.shards, Path(folder), options.images)
-        ours = build(
-            options.model, Path(folder), ["compiled", *(["onnx"] if "dalidet, ONNX engine" in chosen else [])]
-        )
+        ours = build(options.model, Path(folder), ["compiled", *(["onnx"] if "dalidet, ONNX engine" in chosen else [])])
         results: dict[str, Any] = {}
         report = {"machine": machine.describe(), "model": options.model, "images": len(photos.paths)}
-        report |= {
-            "mean_kilobytes": photos.mean_kilobytes(),
-            "seconds": options.seconds,
-            "contenders": results,
-        }
+        report |= {"mean_kilobytes": photos.mean_kilobytes(), "seconds": options.seconds, "contenders": results}
         with load_generator(list(photos.folders.values())) as load:
             bench = Bench(options, ours, photos, load)
             results["engine alone"] = [bench.engine_alone()]
@@ -151,12 +132,7 @@ def main() -> None:
                         print(f"{name} {tuning} failed: {error!r}", file=sys.stderr)
                         continue
                     results.setdefault(name, []).append(result)
-                    print(
-                        name,
-                        tuning,
-                        {size: result[size][-1]["images_per_s"] for size in photos.folders},
-                        flush=True,
-                    )
+                    print(name, tuning, {size: result[size][-1]["images_per_s"] for size in photos.folders}, flush=True)
                     (options.out / "serving.json").write_text(json.dumps(report, indent=1) + "\n")
     draw_chart(report, options.out / "serving.svg")
 

@@ -45,12 +45,7 @@ def make_samples() -> list[Sample]:
         height, width = np.exp(random.uniform(np.log(16), np.log(900), 2)).astype(int)
         image = (png if index % 7 == 0 else jpeg)(height, width, index)
         labels = npy(boxes(index % 12, height, width, index))
-        faults = [
-            (image[:-40], labels),
-            (UNDECODABLE, labels),
-            (b"not an image", labels),
-            (image, labels[:-3]),
-        ]
+        faults = [(image[:-40], labels), (UNDECODABLE, labels), (b"not an image", labels), (image, labels[:-3])]
         samples.append(faults[index // 20 % 4] if index % 20 == 19 else (image, labels))
     return samples
 
@@ -91,29 +86,18 @@ class Supervisor(threading.Thread):
 def soak(supervisor: Supervisor, samples: list[Sample], count: int, scratch: Path) -> dict[str, Any]:
     url, memory = f"127.0.0.1:{supervisor.port}", []
     with Detector(url) as detector:
-        expected = {
-            index: detector.evaluate(*sample) for index, sample in enumerate(samples) if index % 20 != 19
-        }
+        expected = {index: detector.evaluate(*sample) for index, sample in enumerate(samples) if index % 20 != 19}
 
     def watch(done: int, total: int) -> None:
         if done == count // 2 + 100:
             os.kill(supervisor.pid, signal.SIGKILL)
         if done % (count // 10) == 0:
-            client, server = (
-                resident_mib(os.getpid(), children=False),
-                resident_mib(supervisor.pid, children=True),
-            )
+            client, server = (resident_mib(os.getpid(), children=False), resident_mib(supervisor.pid, children=True))
             memory.append({"done": done, "client_mib": client, "server_mib": server})
 
     shards = write_shards(scratch / "soak", samples, count)
     metrics = replay(shards, scratch / "out", url=url, concurrency=16, on_progress=watch)
-    tally = {
-        "right": 0,
-        "wrong": 0,
-        "good but failed": 0,
-        "corrupt and refused": 0,
-        "corrupt but answered": 0,
-    }
+    tally = {"right": 0, "wrong": 0, "good but failed": 0, "corrupt and refused": 0, "corrupt but answered": 0}
     with open_journal(scratch / "out", create=False) as journal:
         for record in journal.records():
             truth = expected.get(int(record.key) % DISTINCT)
@@ -124,9 +108,7 @@ def soak(supervisor: Supervisor, samples: list[Sample], count: int, scratch: Pat
             else:
                 same = np.array_equal(record.targets, truth.targets)
                 same &= np.allclose(record.detections.scores, truth.detections.scores, atol=1e-4)
-                boxes_apart = np.abs(record.detections.boxes_xyxy[:, None] - truth.detections.boxes_xyxy).max(
-                    -1
-                )
+                boxes_apart = np.abs(record.detections.boxes_xyxy[:, None] - truth.detections.boxes_xyxy).max(-1)
                 tally["right" if same and boxes_apart.min(0).max() < 0.1 else "wrong"] += 1
     return {key: metrics[key] for key in ("samples", "retries", "seconds")} | tally | {"memory": memory}
 
@@ -159,14 +141,8 @@ def replay_memory(shards: list[Path], out: Path, url: str) -> dict[str, int]:
             sending.append(resident_mib(os.getpid(), children=False))
 
     samples = replay(shards, out, url=url, concurrency=16, on_progress=watch)["samples"]
-    peak_kib = next(
-        line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line
-    ).split()[1]
-    return {
-        "samples": samples,
-        "peak_while_sending_mib": max(sending),
-        "peak_while_scoring_mib": int(peak_kib) // 1024,
-    }
+    peak_kib = next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line).split()[1]
+    return {"samples": samples, "peak_while_sending_mib": max(sending), "peak_while_scoring_mib": int(peak_kib) // 1024}
 
 
 def build(scratch: Path) -> Path:
@@ -182,14 +158,10 @@ def in_fresh_process(function: Any, *arguments: object) -> Any:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
     parser.add_argument("--requests", type=int, default=20_000, help="a multiple of 1,000")
-    parser.add_argument(
-        "--lengths", type=int, nargs="*", default=[5_000, 50_000], help="of the memory comparison"
-    )
+    parser.add_argument("--lengths", type=int, nargs="*", default=[5_000, 50_000], help="of the memory comparison")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
@@ -202,9 +174,7 @@ def main() -> None:
                 "soak": soak(supervisor, make_samples(), options.requests, scratch),
             }
             report["huge_png"] = huge_png(supervisor)
-            small = [
-                (jpeg(48, 64, index), npy(boxes(index % 12, 48, 64, index))) for index in range(DISTINCT)
-            ]
+            small = [(jpeg(48, 64, index), npy(boxes(index % 12, 48, 64, index))) for index in range(DISTINCT)]
             report["replay_memory"] = [
                 in_fresh_process(
                     replay_memory,

@@ -12,38 +12,25 @@ from dalidet.cli.console import printable
 
 
 def build(
-    model: Annotated[
-        str | None, Option(metavar="ID_OR_PATH", help="Default: facebook/detr-resnet-50.")
-    ] = None,
+    model: Annotated[str | None, Option(metavar="ID_OR_PATH", help="Default: facebook/detr-resnet-50.")] = None,
     device: Annotated[str | None, Option(metavar="cpu|gpu", help="Default: what this machine has.")] = None,
     out: options.Out = Path("model_repository"),
     recipe: Annotated[Path | None, Option(metavar="FILE", help="A TOML recipe; flags override it.")] = None,
-    name: Annotated[
-        str | None, Option(metavar="PREFIX", help="Prefixes every model, to share a server.")
-    ] = None,
+    name: Annotated[str | None, Option(metavar="PREFIX", help="Prefixes every model, to share a server.")] = None,
     resize: Annotated[str | None, Option(metavar="MODE", help="letterbox, stretch or checkpoint.")] = None,
-    canvas: Annotated[
-        str | None, Option(metavar="HxW", help="The detector's input, such as 800x1088.")
-    ] = None,
+    canvas: Annotated[str | None, Option(metavar="HxW", help="The detector's input, such as 800x1088.")] = None,
     label_format: Annotated[
-        str | None,
-        Option(metavar="FORMAT", help="xyxy (default), xywh or cxcywh; add _normalised for 0 to 1."),
+        str | None, Option(metavar="FORMAT", help="xyxy (default), xywh or cxcywh; add _normalised for 0 to 1.")
     ] = None,
-    precision: Annotated[
-        str | None, Option(metavar="fp32|fp16", help="Default: fp16 on GPU, else fp32.")
-    ] = None,
+    precision: Annotated[str | None, Option(metavar="fp32|fp16", help="Default: fp16 on GPU, else fp32.")] = None,
     engine: Annotated[str | None, Option(metavar="NAME", help="onnx, compiled or tensorrt.")] = None,
     max_batch_size: Annotated[int | None, Option(metavar="N", help="Images in one batch.")] = None,
     max_boxes: Annotated[int | None, Option(metavar="N", help="Labels for one image (default 300).")] = None,
     max_pixels: Annotated[int | None, Option(metavar="N", help="Pixels in one image (default 2^28).")] = None,
-    max_file_bytes: Annotated[
-        int | None, Option(metavar="N", help="Bytes in one file (default 2^27).")
-    ] = None,
+    max_file_bytes: Annotated[int | None, Option(metavar="N", help="Bytes in one file (default 2^27).")] = None,
 ) -> None:
     """Write a Triton model repository for a detector."""
-    chosen = {
-        key: value for key, value in locals().items() if value is not None and key not in ("out", "recipe")
-    }
+    chosen = {key: value for key, value in locals().items() if value is not None and key not in ("out", "recipe")}
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if stdout.is_terminal else "1")
 
     from dalidet.pipelines import Recipe, build_repository
@@ -52,12 +39,6 @@ def build(
     settings = Recipe.from_toml(recipe, **chosen) if recipe else Recipe(**chosen)
     card = cards_in(build_repository(settings, out))[settings.name]
     canvas_hw = card.preprocessing.canvas_hw
-    size = (
-        f"{card.preprocessing.resize} {canvas_hw[0]}x{canvas_hw[1]}"
-        if canvas_hw
-        else "the checkpoint's own sizes"
-    )
-    stdout.print(
-        printable(f"Built {card.model} for {card.device.upper()}: {card.engine}, {card.precision}, {size}.")
-    )
+    size = f"{card.preprocessing.resize} {canvas_hw[0]}x{canvas_hw[1]}" if canvas_hw else "the checkpoint's own sizes"
+    stdout.print(printable(f"Built {card.model} for {card.device.upper()}: {card.engine}, {card.precision}, {size}."))
     stdout.print(f"Serve it with: dalidet serve --model-repository {out}")

@@ -16,9 +16,7 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 
 def printable(text: str) -> str:
     """A key or class name cannot steer the terminal."""
-    return re.sub(
-        r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found.group())[1:-1], text
-    )
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found.group())[1:-1], text)
 
 
 def print_error(message: object) -> None:

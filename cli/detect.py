@@ -28,9 +28,7 @@ def detect(
     for image in images:
         if not image.is_file():
             raise InputError(
-                f"{image} is a folder; name the files in it"
-                if image.is_dir()
-                else f"there is no file {image}"
+                f"{image} is a folder; name the files in it" if image.is_dir() else f"there is no file {image}"
             )
     results: list[dict[str, Any]] = []
     with Detector(url, name=name, timeout_s=timeout) as detector:
@@ -80,12 +78,7 @@ def _free_path(folder: Path, stem: str, taken: set[Path]) -> Path:
 
 def _print(results: list[dict[str, Any]], min_score: float) -> None:
     rows = [
-        (
-            Path(result["image"]).name,
-            one["class_name"],
-            f"{one['score']:.2f}",
-            *(f"{v:.0f}" for v in one["box_xyxy"]),
-        )
+        (Path(result["image"]).name, one["class_name"], f"{one['score']:.2f}", *(f"{v:.0f}" for v in one["box_xyxy"]))
         for result in results
         for one in result.get("detections", [])
     ]

@@ -23,9 +23,7 @@ def replay(
     limit: options.Limit = None,
     classes: options.Classes = None,
     member: options.Member = None,
-    repeat: Annotated[
-        int, Option(min=1, metavar="N", help="Loop the data N times; the first pass is scored.")
-    ] = 1,
+    repeat: Annotated[int, Option(min=1, metavar="N", help="Loop the data N times; the first pass is scored.")] = 1,
     concurrency: Annotated[int | None, Option(min=1, metavar="N", help="Requests in flight.")] = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT_S,
     patience: Annotated[
@@ -70,21 +68,14 @@ def conclude(metrics: dict[str, Any], out: Path) -> None:
     if metrics["steps"]:
         stdout.print()
         rows = [
-            (
-                step["name"],
-                f"{step['queue_ms']:.1f}",
-                f"{step['compute_ms']:.1f}",
-                f"{step['mean_batch_size']:.1f}",
-            )
+            (step["name"], f"{step['queue_ms']:.1f}", f"{step['compute_ms']:.1f}", f"{step['mean_batch_size']:.1f}")
             for step in metrics["steps"]
         ]
         print_table(("step", "queue ms", "compute ms", "mean batch"), rows)
     stdout.print(f"\n{metrics['samples']} samples, {metrics['failed']} failed")
     if metrics["answered"]:
         latency = ", ".join(f"{name} {value:.1f} ms" for name, value in metrics["latency_ms"].items())
-        stdout.print(
-            f"{metrics['images_per_s']:.1f} images/s with {metrics['concurrency']} in flight; {latency}"
-        )
+        stdout.print(f"{metrics['images_per_s']:.1f} images/s with {metrics['concurrency']} in flight; {latency}")
     stdout.print(printable(f"Results are in {out}"))
     with (out / "failures.jsonl").open(encoding="utf-8") as lines:
         for failure in map(json.loads, itertools.islice(lines, 5)):

@@ -12,17 +12,13 @@ from dalidet.cli.console import err, out, printable
 from dalidet.errors import ServerError
 
 # What Triton says on any machine without a GPU driver or without NVIDIA's monitoring daemon.
-_HARMLESS = re.compile(
-    r"CUDA driver|CudaDriverHelper|DCGM|NVML|pinned system memory|CUDA memory pool disabled"
-)
+_HARMLESS = re.compile(r"CUDA driver|CudaDriverHelper|DCGM|NVML|pinned system memory|CUDA memory pool disabled")
 
 
 def serve(
     context: Context,
     model_repository: Annotated[Path, Option(metavar="DIR")] = Path("model_repository"),
-    host: Annotated[
-        str, Option(metavar="H", help="0.0.0.0 opens the server to other machines.")
-    ] = "127.0.0.1",
+    host: Annotated[str, Option(metavar="H", help="0.0.0.0 opens the server to other machines.")] = "127.0.0.1",
     grpc_port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free port.")] = 8001,
     http_port: Annotated[int, Option(min=0, max=65535, metavar="N")] = 8000,
     metrics_port: Annotated[int, Option(min=0, max=65535, metavar="N")] = 8002,
@@ -38,9 +34,7 @@ def serve(
             err.print(printable(line))
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # a shell's background job starts with it ignored
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     ports = {"grpc_port": grpc_port, "http_port": http_port, "metrics_port": metrics_port}
     try:
         with serving(model_repository, host=host, triton_flags=context.args, on_log=show, **ports) as server:  # type: ignore[arg-type]
@@ -48,8 +42,6 @@ def serve(
             out.print(f"Ready: gRPC {server.grpc_url}, HTTP {server.http_url}, metrics {server.metrics_url}")
             ended = os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT)
             if ended and ended.si_status:
-                raise ServerError(
-                    f"tritonserver died (status or signal {ended.si_status}); --verbose shows its log"
-                )
+                raise ServerError(f"tritonserver died (status or signal {ended.si_status}); --verbose shows its log")
     except KeyboardInterrupt:
         err.print("Stopped.")

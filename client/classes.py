@@ -30,14 +30,10 @@ def read_numbering(numbering: str | Path) -> Names:
         return COCO_80 if numbering == "coco80" else COCO_91
     path = Path(numbering)
     if not path.is_file():
-        raise InputError(
-            f"--classes takes coco80, coco91 or a text file of names, and there is no file {path}"
-        )
+        raise InputError(f"--classes takes coco80, coco91 or a text file of names, and there is no file {path}")
     names = [line.strip() for line in read_text(path).rstrip().split("\n")]
     if "" in names:
-        raise InputError(
-            f"{path}: line {names.index('') + 1} is blank, which makes the later numbers ambiguous"
-        )
+        raise InputError(f"{path}: line {names.index('') + 1} is blank, which makes the later numbers ambiguous")
     return dict(enumerate(names))
 
 

@@ -46,18 +46,14 @@ class Access:
         for name, value in self.headers.items():
             # gRPC would quote a bad header, secret and all, in its own error.
             if not re.fullmatch(r"[A-Za-z0-9_.-]+", name) or not re.fullmatch(r"[ -~]*", value):
-                raise InputError(
-                    "a header needs a name of letters, digits and _ . - and a printable ASCII value"
-                )
+                raise InputError("a header needs a name of letters, digits and _ . - and a printable ASCII value")
 
 
 class Connection:
     def __init__(self, url: str, name: str = "", access: Access | None = None) -> None:
         if not re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):\d{1,5}", url):
             shown = url.rpartition("@")[2].partition("?")[0]
-            raise InputError(
-                f"a server's address is HOST:PORT of its gRPC service, as in {DEFAULT_URL}, not {shown}"
-            )
+            raise InputError(f"a server's address is HOST:PORT of its gRPC service, as in {DEFAULT_URL}, not {shown}")
         access = access or Access()
         self.url = url
         self.name = name
@@ -103,9 +99,7 @@ class Connection:
         if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
             return f"{self.url} refused the credentials: {details}"
         if "unknown model" in details or error.code() == grpc.StatusCode.NOT_FOUND:
-            return (
-                f"{self.url} serves no model called {prefixed(self.name, role)}; is --name that of the build?"
-            )
+            return f"{self.url} serves no model called {prefixed(self.name, role)}; is --name that of the build?"
         return (
             f"no Triton gRPC service answers at {self.url} ({details}); start one with: dalidet serve "
             "(its gRPC port is 8001, not 8000)"

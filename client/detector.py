@@ -76,9 +76,7 @@ class Detector:
         return self._call("preprocess", IMAGE=image, LABELS=labels)
 
     def _call(self, role: str, **files: File) -> Arrays:
-        [outcome] = Dispatcher([self._connection], self._card, role, self._pace).run(
-            [(None, self._read(**files))]
-        )
+        [outcome] = Dispatcher([self._connection], self._card, role, self._pace).run([(None, self._read(**files))])
         if outcome.error:
             raise outcome.error
         return outcome.outputs

@@ -40,9 +40,7 @@ class Pace:
 
     def __post_init__(self) -> None:
         if not (self.concurrency >= 1 and 0 < self.timeout_s <= 86_400 and self.patience_s >= 0):
-            raise InputError(
-                "concurrency must be at least 1, the timeout from 0 to a day, the patience at least 0"
-            )
+            raise InputError("concurrency must be at least 1, the timeout from 0 to a day, the patience at least 0")
 
 
 @dataclass(frozen=True)
@@ -150,23 +148,17 @@ class Dispatcher:
         self._calls.add(call)
         call.add_done_callback(report)
 
-    def _settle(
-        self, request: _Request[Tag], server: _Server, call: grpc.Future, ended: float
-    ) -> Outcome[Tag] | None:
+    def _settle(self, request: _Request[Tag], server: _Server, call: grpc.Future, ended: float) -> Outcome[Tag] | None:
         server.in_flight -= 1
         self._calls.discard(call)
         retries = request.errors + request.outages + request.refusals
         if (error := call.exception()) is None:
             response, latency_ms = call.result(), 1000 * (ended - request.started)
-            return Outcome(
-                request.tag, outputs_in(response), None, latency_ms, retries, response.model_version
-            )
+            return Outcome(request.tag, outputs_in(response), None, latency_ms, retries, response.model_version)
         failure = self._retry_or_fail(request, server, error)
         return Outcome(request.tag, error=failure, retries=retries) if failure else None
 
-    def _retry_or_fail(
-        self, request: _Request[Any], server: _Server, error: grpc.RpcError
-    ) -> DalidetError | None:
+    def _retry_or_fail(self, request: _Request[Any], server: _Server, error: grpc.RpcError) -> DalidetError | None:
         code, details = error.code(), server.connection.details(error)
         if code == _Code.INVALID_ARGUMENT:
             return InputError(details)

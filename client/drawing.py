@@ -15,9 +15,7 @@ def draw(image_file: bytes, detections: Detections, class_names: Names) -> Image
     pen = ImageDraw.Draw(picture)
     unit = max(2, round(max(picture.size) / 320))
     font = ImageFont.load_default(7 * unit)
-    rows = list(
-        zip(detections.boxes_xyxy.tolist(), detections.scores, detections.class_ids.tolist(), strict=True)
-    )
+    rows = list(zip(detections.boxes_xyxy.tolist(), detections.scores, detections.class_ids.tolist(), strict=True))
     for box, _, class_id in reversed(rows):
         pen.rectangle(box, outline=_colour(class_id), width=unit)
     for (x, y, _, _), score, class_id in reversed(rows):  # captions go over every box, the best on top

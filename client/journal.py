@@ -114,16 +114,10 @@ class Journal:
 
     def records(self) -> Iterator[Record]:
         for row in self._database.execute("SELECT * FROM samples ORDER BY shard, position"):
-            shard, position, key, checksum, error, server_at_fault, notes, targets, boxes, scores, classes = (
-                row
-            )
-            found = Detections(
-                _floats(boxes).reshape(-1, 4), _floats(scores), np.frombuffer(classes, np.int32)
-            )
+            shard, position, key, checksum, error, server_at_fault, notes, targets, boxes, scores, classes = row
+            found = Detections(_floats(boxes).reshape(-1, 4), _floats(scores), np.frombuffer(classes, np.int32))
             rows = _floats(targets).reshape(-1, 5)
-            yield Record(
-                (shard, position), key, checksum, json.loads(notes), rows, found, error, server_at_fault
-            )
+            yield Record((shard, position), key, checksum, json.loads(notes), rows, found, error, server_at_fault)
 
     def traffic(self) -> Traffic:
         total = Traffic()
@@ -152,9 +146,7 @@ def open_journal(folder: Path, *, create: bool = True) -> Iterator[Journal]:
                 database.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {_SCHEMA}")
             yield Journal(database)
             if create:
-                database.execute(
-                    "PRAGMA journal_mode = DELETE"
-                )  # one file, which opens from a read-only folder
+                database.execute("PRAGMA journal_mode = DELETE")  # one file, which opens from a read-only folder
     except sqlite3.DatabaseError as error:
         if "locked" in str(error):
             raise InputError(f"another replay is using {folder}; choose another --out") from None

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from dalidet.client.datasets import Dataset, Picture
 from dalidet.client.datasets.coco import read_coco
+from dalidet.client.datasets.voc import annotation_files, read_voc
+from dalidet.client.datasets.yolo import read_yolo
 from dalidet.client.shards import SHARD_VERSION
 from dalidet.client.shards.grouping import extension, is_image
 from dalidet.client.shards.writing import Members, is_packed, write_shard
@@ -23,23 +25,27 @@ from dalidet.server.admit.labels import encode_npy
 log = logging.getLogger(__name__)
 Progress = Callable[[int, int], object]  # done, total
 
+_ANNOTATION_FILES = ("json", "yaml", "yml")
+
 
 def pack(
     source: str | Path,
     out: str | Path,
     *,
     images: str | Path | None = None,
+    split: str | None = None,
     shard_size: int = 1000,
     on_progress: Progress | None = None,
 ) -> list[Path]:
     """Writes `out/shard-000000.tar` and so on, each with an `.idx`, and returns their paths.
 
-    An earlier pack in `out` is replaced, once the new one is whole. Image files are stored as they are.
+    `source` is COCO JSON, a YOLO `data.yaml` or a Pascal VOC folder. An earlier pack in `out` is replaced, once the new
+    one is whole. Image files are stored as they are.
     """
     source, out = Path(source), Path(out)
     if shard_size < 1:
         raise InputError(f"a shard holds at least 1 sample, not {shard_size}")
-    dataset = _read(source, Path(images) if images else None)
+    dataset = _read(source, Path(images) if images else None, split)
     _check_pictures(source, dataset)
     earlier = _earlier_shards(out)
     keyed = list(zip(_keys(dataset.pictures), dataset.pictures, strict=True))
@@ -61,9 +67,21 @@ def pack(
     return shards
 
 
-def _read(source: Path, images: Path | None) -> Dataset:
+def _read(source: Path, images: Path | None, split: str | None) -> Dataset:
     if not source.exists():
         raise InputError(f"there is no file or folder at {source}")
+    if source.is_dir():
+        if annotation_files(source):
+            return read_voc(source, images, split)
+        found = sorted(path for path in source.glob("[!.]*") if extension(path.name) in _ANNOTATION_FILES)
+        if len(found) != 1:
+            held = ", ".join(path.name for path in found[:5]) or "no VOC XML, YOLO data.yaml or COCO JSON"
+            raise InputError(f"{source} holds {held}; name the annotation file to pack")
+        source = found[0]
+    if extension(source.name) in ("yaml", "yml"):
+        return read_yolo(source, images, split)
+    if split:
+        raise InputError(f"--split is for YOLO and VOC; {source} is read as COCO JSON, which is one split")
     return read_coco(source, images)
 
 
@@ -81,9 +99,7 @@ def _earlier_shards(out: Path) -> list[Path]:
     shards = sorted(out.glob("*.tar"))
     for shard in shards:
         if not (re.fullmatch(r"shard-\d{6}\.tar", shard.name) and is_packed(shard)):
-            raise InputError(
-                f"{out} holds {shard.name}, which is not from an earlier pack; choose another --out"
-            )
+            raise InputError(f"{out} holds {shard.name}, which is not from an earlier pack; choose another --out")
     return shards
 
 
@@ -105,7 +121,7 @@ def _members(picture: Picture) -> Members:
         image = admit_image(data, max_file_bytes=2**30, max_pixels=2**31)
         boxes, size_hw = _upright_pixels(boxes, picture, image), image.size_hw
     except Refusal as refusal:
-        if picture.normalised or picture.declared_hw is None:
+        if picture.declared_hw is None:
             raise InputError(f"{picture.path}: {refusal}") from None
         log.warning("%s: %s; a replay will count its objects as missed", picture.path, refusal)
         size_hw = picture.declared_hw
@@ -117,18 +133,14 @@ def _members(picture: Picture) -> Members:
         "height": size_hw[0],
         "width": size_hw[1],
         "iscrowd": [int(box.ignored) for box in picture.boxes],
-        "area": [
-            area if box.area is None else box.area for box, area in zip(picture.boxes, box_areas, strict=True)
-        ],
+        "area": [area if box.area is None else box.area for box, area in zip(picture.boxes, box_areas, strict=True)],
     }
     rows = np.column_stack([boxes, [box.category_id for box in picture.boxes]]).astype(np.float32)
     suffix = extension(picture.path.name) if is_image(picture.path.name) else "jpg"
     return {suffix: data, "label.npy": encode_npy(rows), "json": json.dumps(notes).encode()}
 
 
-def _upright_pixels(
-    boxes: NDArray[np.float64], picture: Picture, image: AdmittedImage
-) -> NDArray[np.float64]:
+def _upright_pixels(boxes: NDArray[np.float64], picture: Picture, image: AdmittedImage) -> NDArray[np.float64]:
     height, width = image.size_hw
     if picture.normalised:
         return boxes * (width, height, width, height)
@@ -136,9 +148,7 @@ def _upright_pixels(
         return boxes
     assert picture.declared_hw
     turned = (
-        "; if the photo has an EXIF orientation, label it upright"
-        if picture.declared_hw == (width, height)
-        else ""
+        "; if the photo has an EXIF orientation, label it upright" if picture.declared_hw == (width, height) else ""
     )
     raise InputError(
         f"{picture.path} is {width} x {height} pixels, but its annotations are for "

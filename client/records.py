@@ -70,9 +70,7 @@ class JobReader:
 
     def _learn(self, index: int, shard: Shard) -> None:
         if self._lengths and shard.categories != self.categories:
-            raise InputError(
-                f"{shard.name} names its classes differently from the shards before it; replay it apart"
-            )
+            raise InputError(f"{shard.name} names its classes differently from the shards before it; replay it apart")
         if shard.categories is not None and self._card.label_format != "xyxy":
             raise InputError(
                 f"{shard.name} holds xyxy labels, as every packed shard does, but the server was built for "
@@ -87,9 +85,7 @@ def read_job(sample: Sample, place: Place, card: Card, member: str | None) -> Jo
     files, notes, problem = {}, {}, None
     try:
         notes = sample.notes()
-        files["LABELS"] = sample.labels(
-            limit
-        )  # first, so that its objects count even if the image is missing
+        files["LABELS"] = sample.labels(limit)  # first, so that its objects count even if the image is missing
         files["IMAGE"] = sample.image(limit, member)
     except InputError as error:
         problem = error

@@ -2,22 +2,15 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from dalidet.card import Card
 from dalidet.client import resuming
 from dalidet.client.classes import read_numbering
 from dalidet.client.connection import DEFAULT_URL, Access, Connection
-from dalidet.client.dispatch import (
-    DEFAULT_PATIENCE_S,
-    DEFAULT_TIMEOUT_S,
-    Dispatcher,
-    Pace,
-    default_concurrency,
-)
+from dalidet.client.dispatch import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S, Dispatcher, Pace, default_concurrency
 from dalidet.client.journal import open_journal
 from dalidet.client.packing import Progress
 from dalidet.client.records import Job, JobReader, record_of
@@ -88,9 +81,7 @@ def replay(
         steps = steps_between(totals, read_totals(connections, "evaluate"))
         facts = {"concurrency": pace.concurrency, "steps": steps, "server": server}
         names = [shown(location) for location in locations]
-        run = Run(
-            card, names, numbering or reader.categories, list(journal.records()), journal.traffic(), facts
-        )
+        run = Run(card, names, numbering or reader.categories, list(journal.records()), journal.traffic(), facts)
         metrics = write_results(run, out)
         journal.note_facts(finished=True)
         return metrics

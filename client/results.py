@@ -78,16 +78,13 @@ def write_json(path: Path, value: object, *, indent: int | None = 2) -> None:
 
 def data_fingerprint(records: Sequence[Record]) -> str:
     """Of every sample's key and content, in order."""
-    return hashlib.sha256(
-        json.dumps([(record.key, record.checksum) for record in records]).encode()
-    ).hexdigest()
+    return hashlib.sha256(json.dumps([(record.key, record.checksum) for record in records]).encode()).hexdigest()
 
 
 def _speed(traffic: Traffic) -> dict[str, Any]:
     latencies = np.asarray(traffic.latencies_ms)
     percentiles = {
-        f"p{q}": round(float(np.percentile(latencies, q)), 3) if latencies.size else None
-        for q in (50, 95, 99)
+        f"p{q}": round(float(np.percentile(latencies, q)), 3) if latencies.size else None for q in (50, 95, 99)
     }
     return {
         "images_per_s": round(latencies.size / traffic.seconds, 3) if traffic.seconds else 0.0,
@@ -100,14 +97,8 @@ def _speed(traffic: Traffic) -> dict[str, Any]:
 
 
 def _traffic_warnings(traffic: Traffic) -> list[str]:
-    versions = [
-        f"{count} by {name}" for name, count in sorted(traffic.counts.items()) if name.startswith("version")
-    ]
-    return (
-        [f"the model changed during the replay: answers were {', '.join(versions)}"]
-        if len(versions) > 1
-        else []
-    )
+    versions = [f"{count} by {name}" for name, count in sorted(traffic.counts.items()) if name.startswith("version")]
+    return [f"the model changed during the replay: answers were {', '.join(versions)}"] if len(versions) > 1 else []
 
 
 def _image_ids(records: Sequence[Record]) -> tuple[Sequence[int | str], list[str]]:
@@ -117,9 +108,7 @@ def _image_ids(records: Sequence[Record]) -> tuple[Sequence[int | str], list[str
     ids = [record.notes.get("image_id", record.key) for record in records]
     if len(set(ids)) == len(ids):
         return ids, []
-    warning = (
-        "the shards repeat image ids, so detections.json numbers the images as ground_truth.json lists them"
-    )
+    warning = "the shards repeat image ids, so detections.json numbers the images as ground_truth.json lists them"
     return range(1, len(records) + 1), [warning]
 
 
@@ -144,9 +133,7 @@ def _ground_truth(tables: Tables, ids: Sequence[int | str], records: Sequence[Re
             {"id": image_id, "file_name": record.notes.get("file_name", record.key)}
             for image_id, record in zip(ids, records, strict=True)
         ],
-        "categories": [
-            {"id": number, "name": name} for number, name in tables.categories.items() if number >= 0
-        ],
+        "categories": [{"id": number, "name": name} for number, name in tables.categories.items() if number >= 0],
         "annotations": [
             {
                 "id": index,

@@ -18,8 +18,7 @@ _ADVICE = "choose another --out, or pass --restart to discard it"
 def describe_shards(shards: Sequence[str]) -> list[list[Any]]:
     """Name and length, without the folder: the same data may lie elsewhere tomorrow, or on another machine."""
     return [
-        [PurePosixPath(shown(shard)).name, None if is_url(shard) else Path(shard).stat().st_size]
-        for shard in shards
+        [PurePosixPath(shown(shard)).name, None if is_url(shard) else Path(shard).stat().st_size] for shard in shards
     ]
 
 
@@ -49,15 +48,11 @@ def unsent(jobs: Iterable[Job], journal: Journal, out: Path) -> Iterator[Job]:
         elif recorded == (job.key, job.checksum):
             expected -= 1
         else:
-            raise InputError(
-                f"{out} holds an unfinished replay of other data (sample {job.key} differs); {_ADVICE}"
-            )
+            raise InputError(f"{out} holds an unfinished replay of other data (sample {job.key} differs); {_ADVICE}")
         if job.place >= last:
             break
     if expected:
-        raise InputError(
-            f"{out} holds an unfinished replay of other data ({expected} samples are gone); {_ADVICE}"
-        )
+        raise InputError(f"{out} holds an unfinished replay of other data ({expected} samples are gone); {_ADVICE}")
     journal.start_clock()
     yield from gaps
     yield from jobs

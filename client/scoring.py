@@ -76,11 +76,7 @@ def score(tables: Tables) -> Scores:
     curves = {}
     if present:
         by_iou = precision[..., _ALL][:, :, present].clip(min=0).mean(axis=2)
-        chosen = {
-            "IoU 0.5": by_iou[_IOU_50],
-            "IoU 0.75": by_iou[_IOU_75],
-            "IoU 0.5 to 0.95": by_iou.mean(axis=0),
-        }
+        chosen = {"IoU 0.5": by_iou[_IOU_50], "IoU 0.75": by_iou[_IOU_75], "IoU 0.5 to 0.95": by_iou.mean(axis=0)}
         curves = {name: curve.round(4).tolist() for name, curve in chosen.items()}
     return Scores(summary, per_class, curves)
 
@@ -92,9 +88,8 @@ def class_warnings(tables: Tables, scores: Scores) -> list[str]:
     if lacking:
         names = ", ".join(entry["name"] for entry in lacking[:8]) + (", ..." if len(lacking) > 8 else "")
         objects = sum(entry["objects"] for entry in lacking)
-        return [
-            f"the model lacks {len(lacking)} of the data's classes ({names}), so {objects} objects count as missed; {advice}"
-        ]
+        problem = f"the model lacks {len(lacking)} of the data's classes ({names})"
+        return [f"{problem}, so {objects} objects count as missed; {advice}"]
     ap50 = scores.summary["ap50"]
     if ap50 is None:
         return ["the labels hold no objects, so there is no AP"] if tables.images else []
@@ -154,13 +149,12 @@ def _truth_rows(image: int, record: Record) -> Table:
     area, crowd = record.notes.get("area"), record.notes.get("iscrowd")
     if area is None or len(area) != len(boxes):
         area, crowd = boxes[:, 2] * boxes[:, 3], np.zeros(len(boxes))
-    return np.column_stack([np.full(len(boxes), image), boxes, area, record.targets[:, 4], crowd])
+    return np.column_stack([np.full(len(boxes), image), boxes, area, record.targets[:, 4].tolist(), crowd])
 
 
 def _found_rows(image: int, record: Record, lookup: NDArray[np.int64]) -> Table:
     found = record.detections
     categories = lookup[found.class_ids.clip(-1, len(lookup) - 1)]
     scores = found.scores.astype(np.float64).round(8)
-    return np.column_stack([np.full(len(found), image), _xywh(found.boxes_xyxy), scores, categories])[
-        categories >= 0
-    ]
+    rows = np.column_stack([np.full(len(found), image), _xywh(found.boxes_xyxy), scores, categories])
+    return rows.compress(categories >= 0, axis=0)

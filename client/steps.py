@@ -10,9 +10,7 @@ from numpy.typing import NDArray
 from dalidet.client.connection import Connection
 from dalidet.errors import ServerError
 
-Totals = dict[
-    tuple[str, str], NDArray[np.int64]
-]  # by server and step: requests, queue ns, compute ns, batches
+Totals = dict[tuple[str, str], NDArray[np.int64]]  # by server and step: requests, queue ns, compute ns, batches
 
 
 def read_totals(connections: Sequence[Connection], role: str) -> Totals:
@@ -34,9 +32,7 @@ def steps_between(before: Totals, after: Totals) -> list[dict[str, Any]]:
     sums: dict[str, NDArray[np.int64]] = {}
     for (url, step), end in after.items():
         change = end - before.get((url, step), 0)
-        sums[step] = sums.get(step, 0) + (
-            end if (change < 0).any() else change
-        )  # a restart resets the counters
+        sums[step] = sums.get(step, 0) + (end if (change < 0).any() else change)  # a restart resets the counters
     return [
         {
             "name": step,

@@ -56,9 +56,7 @@ def onnx_detector_config(card: Card) -> pb.ModelConfig:
         # cuDNN's heuristic choice: the default search takes seconds for each new batch size.
         config.parameters["cudnn_conv_algo_search"].string_value = "1"
     if card.engine == "tensorrt":
-        accelerator = config.optimization.execution_accelerators.gpu_execution_accelerator.add(
-            name="tensorrt"
-        )
+        accelerator = config.optimization.execution_accelerators.gpu_execution_accelerator.add(name="tensorrt")
         accelerator.parameters["precision_mode"] = card.precision.upper()
         accelerator.parameters["max_workspace_size_bytes"] = str(4 << 30)
     return config
@@ -83,9 +81,7 @@ def ensemble_config(
     return config
 
 
-def _step(
-    card: Card, role: str, backend: str, inputs: Iterable[str], outputs: Iterable[str]
-) -> pb.ModelConfig:
+def _step(card: Card, role: str, backend: str, inputs: Iterable[str], outputs: Iterable[str]) -> pb.ModelConfig:
     config = _with_tensors(card, role, inputs, outputs)
     config.backend = backend  # `runtime` stays unset, so a native library wins wherever there is one
     config.dynamic_batching.default_queue_policy.max_queue_size = card.scheduling.max_queue_size

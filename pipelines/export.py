@@ -45,10 +45,7 @@ def _trace(checkpoint: Checkpoint, card: Card) -> torch.export.ExportedProgram:
     height, width = card.preprocessing.canvas_hw or (224, 288)
     dtype = torch.float16 if card.precision == "fp16" else torch.float32
     # A batch of one would be taken for a fixed size.
-    example = (
-        torch.zeros(2, 3, height, width, dtype=dtype),
-        torch.tensor([[height, width, 1.0, 1, 0, 0]] * 2),
-    )
+    example = (torch.zeros(2, 3, height, width, dtype=dtype), torch.tensor([[height, width, 1.0, 1, 0, 0]] * 2))
     free = torch.export.Dim.DYNAMIC
     pixel_axes = [0] if card.preprocessing.canvas_hw else [0, 2, 3]
     with torch.no_grad():

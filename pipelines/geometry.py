@@ -57,9 +57,7 @@ def select(condition: DataNode, if_true: DataNode, if_false: DataNode) -> DataNo
 
 def _by_edges(size_hw: DataNode, rule: EdgeRule) -> DataNode:
     short, long = math.min(size_hw, size_hw[::-1]), math.max(size_hw, size_hw[::-1])
-    exact_short = select(
-        long / short * rule.shortest > rule.longest, rule.longest * short / long, rule.shortest
-    )
+    exact_short = select(long / short * rule.shortest > rule.longest, rule.longest * short / long, rule.shortest)
     new_short = _round_half_even(exact_short)
     new_long = select(new_short == short, long, math.floor(exact_short * long / short))
     resized_hw = select(size_hw == short, new_short, new_long)

@@ -45,14 +45,10 @@ def prepare_canvas_boxes(card: Card, rows: DataNode, geometry: DataNode) -> Sequ
 
 def graphs_of(card: Card) -> dict[str, Graph]:
     return {
-        "decode_image": Graph(
-            decode_image, ("IMAGE_FILE", "SIZE"), ("PIXELS", "GEOMETRY"), handles_pixels=True
-        ),
+        "decode_image": Graph(decode_image, ("IMAGE_FILE", "SIZE"), ("PIXELS", "GEOMETRY"), handles_pixels=True),
         "decode_npy": Graph(decode_npy, ("LABELS_FILE",), ("ROWS",)),
         "prepare_boxes": Graph(prepare_boxes, ("ROWS", "SIZE"), ("TARGETS", "TARGET_COUNT")),
-        "prepare_canvas_boxes": Graph(
-            prepare_canvas_boxes, ("ROWS", "GEOMETRY"), ("CANVAS_TARGETS", "TARGET_COUNT")
-        ),
+        "prepare_canvas_boxes": Graph(prepare_canvas_boxes, ("ROWS", "GEOMETRY"), ("CANVAS_TARGETS", "TARGET_COUNT")),
     }
 
 

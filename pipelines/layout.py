@@ -11,7 +11,7 @@ from dalidet.card import Card
 from dalidet.pipelines import configs
 from dalidet.pipelines.graphs import graphs_of, serialize
 from dalidet.pipelines.tensors import DETECTOR_OUTPUTS
-from dalidet.pipelines.warmup import warm_with_zeros, warm_with_photos
+from dalidet.pipelines.warmup import warm_with_photos, warm_with_zeros
 
 _ADMIT_ENTRY = b'''"""Triton's entry point to the admission rules beside it."""
 

@@ -39,9 +39,7 @@ def load_detector(checkpoint: Checkpoint, card: Card) -> Detector:
         checkpoint.folder, dtype=torch.float32, output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):
-        raise InputError(
-            f"{checkpoint.source} lacks {len(missing)} of the model's weights, such as {missing[0]}"
-        )
+        raise InputError(f"{checkpoint.source} lacks {len(missing)} of the model's weights, such as {missing[0]}")
     network.eval().requires_grad_(False)
     _fold_batch_norms(network)
     if card.precision == "fp16":
@@ -75,9 +73,7 @@ def finish(
 def _content_mask(pixels: Tensor, content_wh: Tensor) -> Tensor:
     """(B, H, W): true on the image, false on the padding."""
     rows = torch.arange(pixels.shape[2], device=pixels.device)[None, :, None] < content_wh[:, 1, None, None]
-    columns = (
-        torch.arange(pixels.shape[3], device=pixels.device)[None, None, :] < content_wh[:, 0, None, None]
-    )
+    columns = torch.arange(pixels.shape[3], device=pixels.device)[None, None, :] < content_wh[:, 0, None, None]
     return rows & columns
 
 
@@ -88,9 +84,7 @@ def _fold_batch_norms(network: nn.Module) -> None:
         bias = norm.bias - norm.running_mean * scale
         if convolution.bias is not None:
             bias = bias + convolution.bias * scale
-        convolution.weight = nn.Parameter(
-            convolution.weight * scale[:, None, None, None], requires_grad=False
-        )
+        convolution.weight = nn.Parameter(convolution.weight * scale[:, None, None, None], requires_grad=False)
         convolution.bias = nn.Parameter(bias, requires_grad=False)
         norm.forward = lambda features: features
 

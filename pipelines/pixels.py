@@ -62,6 +62,4 @@ def normalise(resized: DataNode, card: Card) -> DataNode:
 def _normalised_padding(settings: Preprocessing) -> list[float]:
     if settings.pad_level is None:
         return [0.0] * 3
-    return [
-        (settings.pad_level / 255 - mean) / std for mean, std in zip(settings.mean, settings.std, strict=True)
-    ]
+    return [(settings.pad_level / 255 - mean) / std for mean, std in zip(settings.mean, settings.std, strict=True)]

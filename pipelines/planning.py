@@ -24,9 +24,7 @@ def plan(recipe: Recipe, checkpoint: Checkpoint) -> Card:
         preprocessing=preprocessing,
         label_format=recipe.label_format,
         max_detections=recipe.max_detections,
-        limits=Limits(
-            max_file_bytes=recipe.max_file_bytes, max_pixels=recipe.max_pixels, max_boxes=recipe.max_boxes
-        ),
+        limits=Limits(max_file_bytes=recipe.max_file_bytes, max_pixels=recipe.max_pixels, max_boxes=recipe.max_boxes),
         scheduling=_scheduling(recipe, device, engine, batchable=preprocessing.canvas_hw is not None),
         class_names=checkpoint.class_names,
     )
@@ -37,9 +35,7 @@ def _engine(wanted: Engine | None, device: Device, *, fixed_shape: bool) -> Engi
         # A GPU build on a machine without one is meant for elsewhere, so it gets the portable engine.
         return "compiled" if device == "gpu" and fixed_shape and gpu_count() else "onnx"
     if wanted == "compiled" and not fixed_shape:
-        raise InputError(
-            "the compiled engine needs a fixed canvas; use letterbox or stretch, or the onnx engine"
-        )
+        raise InputError("the compiled engine needs a fixed canvas; use letterbox or stretch, or the onnx engine")
     if wanted == "tensorrt" and device == "cpu":
         raise InputError("the tensorrt engine needs a GPU build")
     return wanted

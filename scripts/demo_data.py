@@ -13,14 +13,7 @@ from transformers.utils import logging
 
 from dalidet.pipelines import Recipe
 
-PHOTOS = (
-    "astronaut.png",
-    "camera.png",
-    "chelsea.png",
-    "coffee.png",
-    "motorcycle_left.png",
-    "motorcycle_right.png",
-)
+PHOTOS = ("astronaut.png", "camera.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "motorcycle_right.png")
 MIN_SCORE = 0.9
 
 
@@ -39,16 +32,12 @@ def main(folder: Path) -> None:
             outputs = model(**processor(images=photo, return_tensors="pt"))
         [found] = processor.post_process_object_detection(outputs, MIN_SCORE, [photo.size[::-1]])
         for (x1, y1, x2, y2), label in zip(found["boxes"].tolist(), found["labels"].tolist(), strict=True):
-            annotations.append(
-                {"image_id": image_id, "category_id": label, "bbox": [x1, y1, x2 - x1, y2 - y1]}
-            )
+            annotations.append({"image_id": image_id, "category_id": label, "bbox": [x1, y1, x2 - x1, y2 - y1]})
     dataset = {
         "info": {"description": f"Photos from scikit-image, model-labelled by {checkpoint}"},
         "images": images,
         "annotations": [{"id": index, **annotation} for index, annotation in enumerate(annotations, 1)],
-        "categories": [
-            {"id": index, "name": name} for index, name in model.config.id2label.items() if name != "N/A"
-        ],
+        "categories": [{"id": index, "name": name} for index, name in model.config.id2label.items() if name != "N/A"],
     }
     (folder / "labels.json").write_text(json.dumps(dataset), encoding="utf-8")
     print(f"Model-labelled {len(annotations)} boxes on {len(images)} photos from scikit-image")

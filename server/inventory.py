@@ -13,9 +13,7 @@ def read_configs(repository: Path) -> dict[str, ModelConfig]:
     configs = {}
     for path in sorted(repository.glob("*/config.pbtxt")):
         try:
-            configs[path.parent.name] = text_format.Parse(
-                path.read_bytes(), ModelConfig(), allow_unknown_field=True
-            )
+            configs[path.parent.name] = text_format.Parse(path.read_bytes(), ModelConfig(), allow_unknown_field=True)
         except text_format.ParseError as error:
             raise InputError(f"{path} is not a valid model config: {error}") from None
     return configs

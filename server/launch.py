@@ -61,9 +61,7 @@ def _parse(flags: Sequence[str]) -> argparse.Namespace:
 
 def _checked_configs(repository: Path) -> list[ModelConfig]:
     if not repository.is_dir():
-        raise InputError(
-            f"there is no model repository at {repository}; run: dalidet build --out {repository}"
-        )
+        raise InputError(f"there is no model repository at {repository}; run: dalidet build --out {repository}")
     configs = read_configs(repository)
     for name, config in configs.items():
         wanted = config.default_model_filename or _MODEL_FILES.get(config.backend)
@@ -99,9 +97,7 @@ def _check_gpu(configs: list[ModelConfig], *, native: bool) -> None:
     if importlib.util.find_spec("torch") is None:
         raise ServerError("serving on a GPU from pip needs PyTorch; install dalidet with its [all-gpu] extra")
     if any(config.optimization.execution_accelerators.gpu_execution_accelerator for config in configs):
-        raise ServerError(
-            "the tensorrt engine runs only in NVIDIA's container; here, build with --engine compiled"
-        )
+        raise ServerError("the tensorrt engine runs only in NVIDIA's container; here, build with --engine compiled")
     if any(config.backend == "onnxruntime" for config in configs):
         import onnxruntime
 

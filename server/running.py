@@ -20,7 +20,9 @@ from dalidet.server.machine import free_ports
 _STOP_TIMEOUT_S = 45.0  # Triton itself gives requests in flight 30 s
 
 # Asks Linux to stop the server if its owner dies, even by SIGKILL, and then becomes the server.
-_DIE_WITH_PARENT = "import ctypes, os, signal, sys; ctypes.CDLL(None).prctl(1, signal.SIGTERM); os.execv(sys.argv[1], sys.argv[1:])"
+_DIE_WITH_PARENT = (
+    "import ctypes, os, signal, sys; ctypes.CDLL(None).prctl(1, signal.SIGTERM); os.execv(sys.argv[1], sys.argv[1:])"
+)
 
 
 @dataclass(frozen=True)
@@ -113,11 +115,7 @@ class _Log(threading.Thread):
 
     def _cause(self) -> str:
         text = "\n".join(self._recent)
-        for pattern in (
-            r"(failed to load '.*?)(?:\\n\\nAt:|\"$)",
-            r"^E\d{4} .*?\] \"?(.*?)\"?$",
-            r"(.+)\s*\Z",
-        ):
+        for pattern in (r"(failed to load '.*?)(?:\\n\\nAt:|\"$)", r"^E\d{4} .*?\] \"?(.*?)\"?$", r"(.+)\s*\Z"):
             if found := re.search(pattern, text, re.MULTILINE):
                 return found.group(1)
         return f"it printed nothing (exit status {self._process.poll()})"

@@ -48,19 +48,13 @@ def _pip_runtime() -> Runtime:
     if int(version("numpy").partition(".")[0]) >= 2:
         raise ServerError("this tritonserver garbles tensors under NumPy 2; run: pip install 'numpy<2'")
     home = Path(spec.origin).parent / "tritonserver"
-    libraries = [
-        home.parents[1] / "nvidia_pytriton.libs",
-        _libpython_folder(),
-        os.environ.get("LD_LIBRARY_PATH"),
-    ]
+    libraries = [home.parents[1] / "nvidia_pytriton.libs", _libpython_folder(), os.environ.get("LD_LIBRARY_PATH")]
     environment = {
         "LD_LIBRARY_PATH": ":".join(str(folder) for folder in libraries if folder),
         # The stub ignores PYTHONPATH and takes its packages from the first python3 on PATH.
         "PATH": f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}",
     }
-    return Runtime(
-        home / "bin" / "tritonserver", _backend_folder(home), native=False, environment=environment
-    )
+    return Runtime(home / "bin" / "tritonserver", _backend_folder(home), native=False, environment=environment)
 
 
 def _libpython_folder() -> Path:

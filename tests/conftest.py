@@ -1,11 +1,13 @@
+import itertools
 import os
 from pathlib import Path
 
 import pytest
 from detectors import save_tiny_detr
+from samples import members_of, model_labelled, write_tar
 from servers import started
 
-from dalidet.client import Detector
+from dalidet.client import Detector, replay
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.server.machine import gpu_count
 
@@ -35,10 +37,7 @@ def checkpoint(tmp_path_factory):
 def recipe(checkpoint):
     """A 128x128 letterbox, on the GPU where there is one. In fp32, so that one tolerance serves both."""
     return Recipe(
-        model=str(checkpoint),
-        precision="fp32",
-        max_batch_size=8,
-        engine=os.environ.get("DALIDET_TEST_ENGINE"),
+        model=str(checkpoint), precision="fp32", max_batch_size=8, engine=os.environ.get("DALIDET_TEST_ENGINE")
     )
 
 
@@ -57,3 +56,23 @@ def server(repository):
 def detector(server):
     with Detector(server.grpc_url) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def labelled(detector):
+    return model_labelled(detector, 40)
+
+
+@pytest.fixture(scope="session")
+def shards(labelled, tmp_path_factory):
+    """The labelled samples in a folder of five uneven shards."""
+    folder, samples = tmp_path_factory.mktemp("shards"), list(labelled.items())
+    for start, end in itertools.pairwise([0, 9, 20, 23, 33, 40]):
+        write_tar(folder / f"val-{start:02d}.tar", members_of(dict(samples[start:end])))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def baseline(server, shards, tmp_path_factory):
+    """The metrics of an undisturbed replay."""
+    return replay(shards, tmp_path_factory.mktemp("baseline"), url=server.grpc_url)

@@ -10,9 +10,7 @@ LABELS = {"id2label": CLASS_NAMES, "label2id": {name: index for index, name in C
 
 def save_tiny_detr(folder, seed=0):
     torch.manual_seed(seed)
-    config = transformers.DetrConfig(
-        backbone_config=tiny_resnet(), num_queries=20, **tiny_transformer(), **LABELS
-    )
+    config = transformers.DetrConfig(backbone_config=tiny_resnet(), num_queries=20, **tiny_transformer(), **LABELS)
     enliven(transformers.DetrForObjectDetection(config)).save_pretrained(folder)
     transformers.DetrImageProcessor(size={"shortest_edge": 96, "longest_edge": 160}).save_pretrained(folder)
     return folder
@@ -26,9 +24,7 @@ def tiny_resnet():
 
 def tiny_transformer():
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
-    return {"d_model": 32} | {
-        f"{part}_{key}": size for part in ("encoder", "decoder") for key, size in sizes.items()
-    }
+    return {"d_model": 32} | {f"{part}_{key}": size for part in ("encoder", "decoder") for key, size in sizes.items()}
 
 
 def enliven(model, gain=1.4):

@@ -48,9 +48,7 @@ def levels_apart(pixels, expected):
 def library_model(folder):
     from transformers import AutoImageProcessor, AutoModelForObjectDetection
 
-    return AutoModelForObjectDetection.from_pretrained(folder).eval(), AutoImageProcessor.from_pretrained(
-        folder
-    )
+    return AutoModelForObjectDetection.from_pretrained(folder).eval(), AutoImageProcessor.from_pretrained(folder)
 
 
 def library_detections(folder, size_hw, **inputs):

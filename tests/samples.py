@@ -12,9 +12,7 @@ from PIL import Image, ImageDraw
 def picture(height=90, width=120, seed=0):
     """Smooth colours with a few sharp shapes: different in every corner and for every seed."""
     random = np.random.default_rng(seed)
-    image = Image.fromarray(random.integers(0, 256, (4, 4, 3), np.uint8)).resize(
-        (width, height), Image.BICUBIC
-    )
+    image = Image.fromarray(random.integers(0, 256, (4, 4, 3), np.uint8)).resize((width, height), Image.BICUBIC)
     for _ in range(3):
         (x1, x2), (y1, y2) = np.sort(random.uniform(0, 1, (2, 2))) * [[width], [height]]
         ImageDraw.Draw(image).ellipse((x1, y1, x2, y2), fill=tuple(random.integers(0, 256, 3).tolist()))
@@ -80,10 +78,7 @@ def model_labelled(detector, count, seed=0):
     for index, (image, found) in enumerate(zip(images, detector.detect_many(images), strict=True)):
         chosen = random.permutation(8)[: random.integers(0, 6)]
         shift = np.tile(random.uniform(0, 3, (len(chosen), 2)), 2)
-        samples[f"{index:05d}"] = (
-            image,
-            np.column_stack([found.boxes_xyxy[chosen] + shift, found.class_ids[chosen]]),
-        )
+        samples[f"{index:05d}"] = (image, np.column_stack([found.boxes_xyxy[chosen] + shift, found.class_ids[chosen]]))
     return samples
 
 

@@ -48,9 +48,7 @@ def dalidet(*arguments):
 
 
 def run(*command, timeout=300, **options):
-    done = subprocess.run(
-        [str(part) for part in command], capture_output=True, text=True, timeout=timeout, **options
-    )
+    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, timeout=timeout, **options)
     return Finished(done.returncode, done.stdout, done.stderr)
 
 
@@ -75,9 +73,7 @@ def executions(server, model):
     """How many requests a model has answered, and in how many batches."""
     with triton.InferenceServerClient(server.grpc_url) as client:
         [stats] = client.get_inference_statistics(model).model_stats
-    return np.array(
-        [stats.inference_stats.success.count + stats.inference_stats.fail.count, stats.execution_count]
-    )
+    return np.array([stats.inference_stats.success.count + stats.inference_stats.fail.count, stats.execution_count])
 
 
 def copy_of(repository, folder):
@@ -102,9 +98,7 @@ def wait_for(condition, timeout_s=90):
 
 def descendants(pid):
     children = [
-        int(child)
-        for task in Path(f"/proc/{pid}/task").glob("*/children")
-        for child in task.read_text().split()
+        int(child) for task in Path(f"/proc/{pid}/task").glob("*/children") for child in task.read_text().split()
     ]
     return children + [grandchild for child in children for grandchild in descendants(child)]
 

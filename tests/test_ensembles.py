@@ -57,9 +57,7 @@ def test_detections_match_pytorch(detector, checkpoint, size_hw):
     mask[:height, :width] = 1
     pixels = detector.preprocess(image, NO_BOXES)["PIXELS"]
     expected = references.library_detections(checkpoint, size_hw, pixel_values=pixels, pixel_mask=mask)
-    references.assert_same_detections(
-        detector.detect(image), expected, pixels=2e-3 * max(size_hw), score=5e-3
-    )
+    references.assert_same_detections(detector.detect(image), expected, pixels=2e-3 * max(size_hw), score=5e-3)
 
 
 def test_the_tiny_detector_depends_on_its_image(detector):
@@ -117,10 +115,7 @@ def test_one_request_may_hold_several_files_padded_with_zeros(server, detector):
 
 @pytest.mark.parametrize(
     ("image", "labels", "cause"),
-    [
-        (jpeg()[:900], NO_BOXES, "IMAGE: the JPEG file is cut short"),
-        (jpeg(), b"1,2,3,4,0", "LABELS: .* not a .npy"),
-    ],
+    [(jpeg()[:900], NO_BOXES, "IMAGE: the JPEG file is cut short"), (jpeg(), b"1,2,3,4,0", "LABELS: .* not a .npy")],
     ids=["image", "labels"],
 )
 def test_a_corrupt_file_is_named_and_the_next_request_succeeds(detector, image, labels, cause):

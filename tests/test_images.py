@@ -71,9 +71,7 @@ def with_text():
 
 
 XMP = b'<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
-RGB_16 = b"".join(
-    b"\0" + (row.astype(np.uint16) * 257).astype(">u2").tobytes() for row in np.asarray(picture())
-)
+RGB_16 = b"".join(b"\0" + (row.astype(np.uint16) * 257).astype(">u2").tobytes() for row in np.asarray(picture()))
 FRAMES = {"save_all": True, "append_images": [picture(seed=5)]}
 VARIANTS = {
     "progressive JPEG": lambda: encode(picture(), "JPEG", progressive=True),

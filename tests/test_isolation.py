@@ -79,9 +79,7 @@ def test_an_answer_does_not_depend_on_its_batch_mates(patient):
     server, _ = patient
     among_small = send_together(server, [(image, NO_BOXES) for image in [GOOD[0], *[jpeg(9, 9)] * 7]])[0]
     among_large = send_together(server, [(image, NO_BOXES) for image in [*[jpeg(900, 300)] * 7, GOOD[0]]])[7]
-    references.assert_same_detections(
-        detections_of(among_small), detections_of(among_large), pixels=1e-3, score=1e-5
-    )
+    references.assert_same_detections(detections_of(among_small), detections_of(among_large), pixels=1e-3, score=1e-5)
 
 
 def test_the_client_reports_undecodable_pixels_as_the_files_fault(patient):

@@ -24,9 +24,7 @@ class TritonPythonModel(compiled_adapter.TritonPythonModel):
             int(self.parameter("threads", "")), initializer=lambda: torch.set_num_threads(1)
         )
         pixels = self.engine.pixels
-        mean, std = (
-            torch.tensor(values)[:, None, None] for values in (self._settings.mean, self._settings.std)
-        )
+        mean, std = (torch.tensor(values)[:, None, None] for values in (self._settings.mean, self._settings.std))
         self._gain, self._bias = (1 / (255 * std)).to(pixels), (-mean / std).to(pixels)
 
     def launch(self, files: dict[str, list[Any]]) -> Launch:
@@ -44,9 +42,4 @@ class TritonPythonModel(compiled_adapter.TritonPythonModel):
         new_hw = (size_hw * np.min(np.divide(self._settings.canvas_hw, size_hw))).round().astype(int)
         batch = image.permute(1, 2, 0)[None].permute(0, 3, 1, 2)  # strides that the AVX2 kernel recognises
         resized = torch.nn.functional.interpolate(batch, new_hw.tolist(), mode="bilinear", antialias=True)[0]
-        return resized if self.device_id is None else resized.pin_memory(), [
-            *size_hw,
-            *(new_hw / size_hw)[::-1],
-            0,
-            0,
-        ]
+        return resized if self.device_id is None else resized.pin_memory(), [*size_hw, *(new_hw / size_hw)[::-1], 0, 0]

@@ -26,12 +26,8 @@ class EagerDetector:
         """For each file, rows of x1, y1, x2, y2, score and class, best first."""
         images = [Image.open(io.BytesIO(file)).convert("RGB") for file in files]
         inputs = self._processor(images=images, return_tensors="pt", device=self._device).to(self._device)
-        outputs = self._model(
-            pixel_values=inputs["pixel_values"].to(self._dtype), pixel_mask=inputs["pixel_mask"]
-        )
+        outputs = self._model(pixel_values=inputs["pixel_values"].to(self._dtype), pixel_mask=inputs["pixel_mask"])
         outputs.logits, outputs.pred_boxes = outputs.logits.float().cpu(), outputs.pred_boxes.float().cpu()
-        found = self._processor.post_process_object_detection(
-            outputs, 0.0, [image.size[::-1] for image in images]
-        )
+        found = self._processor.post_process_object_detection(outputs, 0.0, [image.size[::-1] for image in images])
         rows = [torch.column_stack([one["boxes"], one["scores"], one["labels"]]) for one in found]
         return [table[table[:, 4].argsort(descending=True)].numpy() for table in rows]

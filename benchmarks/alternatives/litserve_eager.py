@@ -34,5 +34,5 @@ class Api(litserve.LitAPI):
 if __name__ == "__main__":
     port, workers, batch_size = map(int, sys.argv[2:])
     api = Api(max_batch_size=batch_size, batch_timeout=0.002)
-    server = litserve.LitServer(api, devices=1, workers_per_device=workers, timeout=120, fast_queue=True)
-    server.run("127.0.0.1", port, num_api_servers=2, log_level="warning", generate_client_file=False)
+    server = litserve.LitServer(api, devices=1, workers_per_device=workers, timeout=30)
+    server.run("127.0.0.1", port, log_level="warning", generate_client_file=False)

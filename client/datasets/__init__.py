@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dalidet.client.shards.grouping import is_image
 from dalidet.errors import InputError
 
 
@@ -35,6 +36,15 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def images_under(folder: Path) -> list[Path]:
+    """Hidden files and folders, such as the `._` files of macOS, are left out."""
+    return sorted(
+        path
+        for path in folder.rglob("*.*")
+        if is_image(path.name) and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
 
 
 def image_ids(names: Sequence[str]) -> list[int]:

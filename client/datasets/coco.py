@@ -58,15 +58,11 @@ def read_coco(path: Path, images: Path | None) -> Dataset:
     }
     for index, annotation in enumerate(file.annotations):
         if str(annotation.image_id) not in pictures:
-            raise InputError(
-                f"{path}: annotation {index} is of image {annotation.image_id}, which is not listed"
-            )
+            raise InputError(f"{path}: annotation {index} is of image {annotation.image_id}, which is not listed")
         if annotation.category_id not in categories:
             raise InputError(f"{path}: annotation {index} has the unlisted category {annotation.category_id}")
         x, y, width, height = annotation.bbox
-        box = Box(
-            (x, y, x + width, y + height), annotation.category_id, bool(annotation.iscrowd), annotation.area
-        )
+        box = Box((x, y, x + width, y + height), annotation.category_id, bool(annotation.iscrowd), annotation.area)
         pictures[str(annotation.image_id)].boxes.append(box)
     return Dataset(categories, list(pictures.values()))
 
@@ -82,6 +78,4 @@ def _find_images(path: Path, file: _File) -> Path:
     for folder in usual:
         if not file.images or (folder / file.images[0].file_name.replace("\\", "/")).is_file():
             return folder
-    raise InputError(
-        f"{file.images[0].file_name} is not beside {path}; name the images' folder with --images"
-    )
+    raise InputError(f"{file.images[0].file_name} is not beside {path}; name the images' folder with --images")

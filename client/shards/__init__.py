@@ -6,21 +6,5 @@ SHARD_VERSION = 1
 HEADER_NAME = "__dalidet__"
 
 IMAGE_EXTENSIONS = frozenset(
-    {
-        "jpg",
-        "jpeg",
-        "jpe",
-        "jfif",
-        "png",
-        "webp",
-        "tif",
-        "tiff",
-        "bmp",
-        "gif",
-        "avif",
-        "heic",
-        "ppm",
-        "pgm",
-        "jp2",
-    }
+    {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "tif", "tiff", "bmp", "gif", "avif", "heic", "ppm", "pgm", "jp2"}
 )

@@ -46,9 +46,7 @@ def _split_dotted(root: str, family: list[Member]) -> Iterator[tuple[str, list[M
 
     Where a `.npy` has a dot in common with an image beyond that, the dots are part of the keys.
     """
-    if len(family) <= 3 and any(
-        file.name.rpartition(".")[0] == root for file in family if is_image(file.name)
-    ):
+    if len(family) <= 3 and any(file.name.rpartition(".")[0] == root for file in family if is_image(file.name)):
         yield root, family  # the usual sample
         return
     shared = _prefixes(file for file in family if is_image(file.name))
@@ -57,11 +55,7 @@ def _split_dotted(root: str, family: list[Member]) -> Iterator[tuple[str, list[M
     by_key: dict[str, list[Member]] = defaultdict(list)
     for file in family:
         by_key[max(_prefixes([file]) & shared, key=len, default=root)].append(file)
-    if (
-        len(by_key) > 1
-        and root not in stems
-        and not any(extension(file.name) == "npy" for file in by_key[root])
-    ):
+    if len(by_key) > 1 and root not in stems and not any(extension(file.name) == "npy" for file in by_key[root]):
         for file in by_key.pop(root):  # images whose labels are missing, each a sample of its own
             by_key[file.name.rpartition(".")[0]].append(file)
     yield from by_key.items()

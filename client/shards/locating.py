@@ -49,22 +49,18 @@ def open_plain_tar(shard: str) -> IO[bytes]:
     """A remote or compressed shard is first copied to a temporary file, so that members can be read in any order."""
     try:
         file = (
-            _spool(urllib.request.urlopen(shard, timeout=_HTTP_TIMEOUT_S))
-            if is_url(shard)
-            else Path(shard).open("rb")
-        )  # noqa: SIM115
+            _spool(urllib.request.urlopen(shard, timeout=_HTTP_TIMEOUT_S)) if is_url(shard) else Path(shard).open("rb")
+        )
         compressed = file.read(2) == b"\x1f\x8b"
         file.seek(0)
         if not compressed:
             return file
         with file:
-            return _spool(gzip.open(file))  # noqa: SIM115
+            return _spool(gzip.open(file))
     except (EOFError, zlib.error, gzip.BadGzipFile, http.client.IncompleteRead) as error:
         raise InputError(f"{shown(shard)} is cut short or damaged: {error}") from None
     except (http.client.InvalidURL, UnicodeError):
-        raise InputError(
-            f"{shown(shard)} is not a valid URL; percent-encode it, and use no user:password@"
-        ) from None
+        raise InputError(f"{shown(shard)} is not a valid URL; percent-encode it, and use no user:password@") from None
     except (OSError, http.client.HTTPException) as error:
         raise InputError(f"cannot read {shown(shard)}: {getattr(error, 'strerror', None) or error}") from None
 
@@ -91,9 +87,7 @@ def _expand(pattern: str) -> list[str]:
     if is_url(pattern):
         return names
     if re.match(r"pipe:|\w+://", pattern):
-        raise InputError(
-            f"{pattern.partition(':')[0]}: sources are not read; give files, folders or HTTP URLs"
-        )
+        raise InputError(f"{pattern.partition(':')[0]}: sources are not read; give files, folders or HTTP URLs")
     shards = []
     for name in map(str, (Path(name).expanduser() for name in names)):
         matches = [name] if Path(name).exists() else sorted(glob.glob(name))  # noqa: PTH207
@@ -108,9 +102,7 @@ def _shards_at(name: str) -> list[str]:
     if not path.is_dir():
         return [str(Path(name).absolute().parent.resolve() / Path(name).name)]
     shards = sorted(
-        str(file)
-        for file in path.iterdir()
-        if file.name.lower().endswith(_SUFFIXES) and not file.name.startswith(".")
+        str(file) for file in path.iterdir() if file.name.lower().endswith(_SUFFIXES) and not file.name.startswith(".")
     )
     if not shards:
         raise InputError(f"{name} holds no .tar, .tar.gz or .tgz file; dalidet pack makes them")

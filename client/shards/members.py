@@ -39,9 +39,7 @@ def list_members(descriptor: int, shard: str) -> list[Member]:
         if not members:
             raise InputError(f"{shard} is not a tar file, or is cut short at its start") from None
         if isinstance(error, ValueError):
-            raise InputError(
-                f"{shard} is damaged after {members[-1].name}, or is several tars joined"
-            ) from None
+            raise InputError(f"{shard} is damaged after {members[-1].name}, or is several tars joined") from None
         advice = "copy it again, or close the writer that makes it"
         raise InputError(f"{shard} is cut short at {members[-1].name}; {advice}") from None
     by_name = {member.name: member for member in members} if links else {}

@@ -55,9 +55,7 @@ class Shard:
 
     def read(self, member: Member, max_bytes: int) -> bytes:
         if member.size > max_bytes:
-            raise InputError(
-                f"{member.name} has {member.size:,} bytes and the limit (max_file_bytes) is {max_bytes:,}"
-            )
+            raise InputError(f"{member.name} has {member.size:,} bytes and the limit (max_file_bytes) is {max_bytes:,}")
         data = os.pread(self._file.fileno(), member.size, member.offset)
         if len(data) < member.size:
             raise OSError(f"{self.name} was cut short at {member.name} while it was being read")
@@ -121,9 +119,7 @@ class Sample:
             names = [name for name in names if wanted in (name.lower(), name.lower().rpartition(".")[0])]
         elif len(names) > 1:
             names = [name for name in names if not name.lower().startswith("mask.")]
-        return self._one(
-            names, f"image {member}" if member else "image", "; pick one with --member", max_bytes
-        )
+        return self._one(names, f"image {member}" if member else "image", "; pick one with --member", max_bytes)
 
     def labels(self, max_bytes: int) -> bytes:
         names = [name for name in self.entry.members if extension(name) == "npy"]

@@ -12,6 +12,4 @@ def check_length(data: bytes, max_file_bytes: int) -> None:
     if not data:
         raise Refusal("the file is empty")
     if len(data) > max_file_bytes:
-        raise Refusal(
-            f"the file has {len(data):,} bytes and the limit (max_file_bytes) is {max_file_bytes:,}"
-        )
+        raise Refusal(f"the file has {len(data):,} bytes and the limit (max_file_bytes) is {max_file_bytes:,}")

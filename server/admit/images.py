@@ -60,9 +60,7 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     if upright.mode.startswith("I;16") or (upright.mode == "I" and image.format == "PPM"):
         upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
     elif upright.mode in ("I", "F"):
-        raise Refusal(
-            "the image has signed or 32-bit samples, whose range is unknown; save it as 8 or 16 bits"
-        )
+        raise Refusal("the image has signed or 32-bit samples, whose range is unknown; save it as 8 or 16 bits")
     upright.info.pop("transparency", None)
     return upright.convert("RGB")
 
@@ -73,9 +71,7 @@ def _kind(data: bytes) -> str:
             return kind
     if data.startswith((b"ftyphei", b"ftypmif1"), 4):
         raise Refusal("HEIC images are not supported; convert the file to JPEG")
-    raise Refusal(
-        f"the file is not an image: it starts with {data[:12]!r}; send one of {', '.join(_SIGNATURES)}"
-    )
+    raise Refusal(f"the file is not an image: it starts with {data[:12]!r}; send one of {', '.join(_SIGNATURES)}")
 
 
 def _rewrite(image: Image.Image) -> AdmittedImage:
@@ -104,9 +100,7 @@ def _admit_jpeg(data: bytes, image: Image.Image) -> AdmittedImage:
     orientation = _orientation(image)
     header = [segment for segment in segments if segment[1] != _APP1]
     if orientation != 1:
-        exif = b"Exif\0\0MM" + struct.pack(
-            ">HIHHHIHHI", 42, 8, 1, ExifTags.Base.Orientation, 3, 1, orientation, 0, 0
-        )
+        exif = b"Exif\0\0MM" + struct.pack(">HIHHHIHHI", 42, 8, 1, ExifTags.Base.Orientation, 3, 1, orientation, 0, 0)
         header.insert(0, struct.pack(">BBH", 0xFF, _APP1, len(exif) + 2) + exif)
     size_hw = image.size if orientation >= 5 else image.size[::-1]
     return AdmittedImage(b"".join([data[:2], *header, data[scan_start:end]]), size_hw)
@@ -140,9 +134,9 @@ def _jpeg_segments(data: bytes) -> tuple[list[bytes], int]:
 
 def _usual_png(data: bytes, image: Image.Image) -> bool:
     may_be_turned = b"eXIf" in data or b"Raw profile type exif" in data or b"tiff:Orientation" in data
-    bit_depth = data[24]
-    usual = bit_depth <= 8 and not may_be_turned and not getattr(image, "is_animated", False)
-    usual &= "transparency" not in image.info  # DALI misreads a transparent colour on its way to the GPU
+    bit_depth = data[24]  # on its way to the GPU, DALI misreads samples of fewer than 8 bits
+    usual = bit_depth == 8 and not may_be_turned and not getattr(image, "is_animated", False)
+    usual &= "transparency" not in image.info
     image.verify()  # walks every chunk to the end marker and checks its CRC
     return usual and b"IEND\xaeB`\x82" in data[-12:]
 

@@ -102,9 +102,7 @@ def _check_values(rows: NDArray[np.float64], size_hw: tuple[int, int], label_for
             f"image), but the server expects {label_format} in pixels; build with the label_format that they have"
         )
     if layout == "xyxy":
-        _refuse_rows(
-            rows, (boxes[:, 2:] < boxes[:, :2]).any(axis=1), "has swapped corners; expected x1, y1, x2, y2"
-        )
+        _refuse_rows(rows, (boxes[:, 2:] < boxes[:, :2]).any(axis=1), "has swapped corners; expected x1, y1, x2, y2")
     else:
         _refuse_rows(rows, (boxes[:, 2:] < 0).any(axis=1), "has a negative width or height")
 

@@ -36,9 +36,7 @@ class TritonPythonModel:
         name = "IMAGE"
         try:
             images = [
-                admit_image(
-                    file.tobytes(), max_file_bytes=rules["max_file_bytes"], max_pixels=rules["max_pixels"]
-                )
+                admit_image(file.tobytes(), max_file_bytes=rules["max_file_bytes"], max_pixels=rules["max_pixels"])
                 for file in inputs[name]
             ]
             outputs: dict[str, NDArray[np.generic]] = {

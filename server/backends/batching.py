@@ -22,9 +22,7 @@ class BatchedModel(ABC):
     def initialize(self, args: dict[str, str]) -> None:
         self.config = json.loads(args["model_config"])
         self.folder = Path(args["model_repository"]) / args["model_version"]
-        self.device_id = (
-            int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
-        )
+        self.device_id = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
         self.output_names = [output["name"] for output in self.config["output"]]
         if self.device_id is not None:
             import torch
@@ -55,9 +53,7 @@ class BatchedModel(ABC):
         """The response to a request that failed on its own."""
         if "Failed to decode" in str(error) or "Failed to parse" in str(error):
             message = "IMAGE: the file is damaged: its headers are sound, but its pixels cannot be decoded"
-            return pb_utils.InferenceResponse(
-                error=pb_utils.TritonError(message, pb_utils.TritonError.INVALID_ARG)
-            )
+            return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, pb_utils.TritonError.INVALID_ARG))
         pb_utils.Logger.log_error(f"{self.config['name']}: {error}")
         return pb_utils.InferenceResponse(error=pb_utils.TritonError(f"{self.config['name']}: {error}"))
 
@@ -66,10 +62,7 @@ class BatchedModel(ABC):
         answers, start = [], 0
         for size in row_counts:
             answers.append(
-                {
-                    name: rows[start : start + size]
-                    for name, rows in zip(self.output_names, outputs, strict=True)
-                }
+                {name: rows[start : start + size] for name, rows in zip(self.output_names, outputs, strict=True)}
             )
             start += size
         return answers
@@ -105,10 +98,7 @@ def samples(batch: list[Tensors]) -> dict[str, list[Array]]:
 
 
 def _read(request: Any) -> Tensors:
-    return {
-        tensor.name(): tensor.as_numpy() if tensor.is_cpu() else _on_gpu(tensor)
-        for tensor in request.inputs()
-    }
+    return {tensor.name(): tensor.as_numpy() if tensor.is_cpu() else _on_gpu(tensor) for tensor in request.inputs()}
 
 
 def _on_gpu(tensor: Any) -> Array:

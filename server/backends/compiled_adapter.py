@@ -4,27 +4,17 @@ As two steps they would be two processes, which take the GPU in turns and lose a
 one batch is decoded while the batch before it runs and the batch before that is answered.
 """
 
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
 import triton_python_backend_utils as pb_utils
 
-from dalidet.server.backends.batching import (
-    BatchedModel,
-    Tensors,
-    isolating,
-    response_of,
-    row_counts_of,
-    samples,
-)
+from dalidet.server.backends.batching import BatchedModel, Tensors, isolating, response_of, row_counts_of, samples
 from dalidet.server.backends.dali_adapter import open_pipeline
 from dalidet.server.backends.engine import Engine, Launch
 
-# Each of DALI's small kernels waits for a gap between the engine's, so a batch is decoded in parts, side by side.
-_DECODERS = 4
-_MIN_PART = 4
 _SENDERS = 4  # each response is a round trip to Triton's process
 
 
@@ -32,9 +22,7 @@ class TritonPythonModel(BatchedModel):
     def load(self) -> None:
         device = torch.device("cpu") if self.device_id is None else torch.device("cuda", self.device_id)
         self.engine = Engine(self.folder / "model.pt2", self.config["max_batch_size"], device)
-        serialized = (self.folder / "model.dali").read_bytes()
-        self._pipelines = [open_pipeline(self, serialized) for _ in range(_DECODERS)]
-        self._decoders = ThreadPoolExecutor(_DECODERS)
+        self._pipeline = open_pipeline(self, (self.folder / "model.dali").read_bytes())
         self._senders = ThreadPoolExecutor(_SENDERS)
         self._latest: Launch | None = None
 
@@ -53,29 +41,12 @@ class TritonPythonModel(BatchedModel):
             earlier.result()
 
     def finalize(self) -> None:
-        self._decoders.shutdown()
         self._senders.shutdown()
 
     def launch(self, files: dict[str, list[Any]]) -> Launch:
-        count = len(files["SIZE"])
-        size = max(_MIN_PART, -(-count // len(self._pipelines)))
-        parts = [
-            {name: rows[start : start + size] for name, rows in files.items()}
-            for start in range(0, count, size)
-        ]
-        others = [
-            self._decoders.submit(pipeline.run, **part)
-            for pipeline, part in zip(self._pipelines[1:], parts[1:], strict=False)
-        ]
-        try:
-            first = self._pipelines[0].run(**parts[0])
-        finally:
-            wait(others)  # no pipeline may still be running when a failed batch is tried again
-        decoded = [first, *(other.result() for other in others)]
-        images = [torch.from_dlpack(image) for pixels, _ in decoded for image in pixels]
-        return self.engine.launch(
-            np.stack([np.asarray(row) for _, geometry in decoded for row in geometry]), images
-        )
+        pixels, geometry = self._pipeline.run(**files)
+        images = [torch.from_dlpack(image) for image in pixels]
+        return self.engine.launch(np.stack([np.asarray(row) for row in geometry]), images)
 
     def _start(self, batch: list[Tensors]) -> tuple[Launch, list[int]]:
         return self.launch(samples(batch)), row_counts_of(batch)

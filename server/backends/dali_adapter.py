@@ -59,9 +59,7 @@ def _stack(name: str, rows: list[Array]) -> Array:
     if len(rows) == 1:
         return rows[0][None]
     if len({tuple(row.shape) for row in rows}) > 1:
-        raise ValueError(
-            f"{name} differs in shape within one request, which the native DALI backend corrupts"
-        )
+        raise ValueError(f"{name} differs in shape within one request, which the native DALI backend corrupts")
     if isinstance(rows[0], np.ndarray):
         return np.stack(rows)
     import torch

@@ -41,9 +41,7 @@ class Engine:
         self._module._forward_pre_hooks.clear()
         fuse(self._module)
         shape = (max_batch_size, *example.shape[1:])
-        self.pixels = torch.zeros(shape, dtype=example.dtype, device=device).to(
-            memory_format=torch.channels_last
-        )
+        self.pixels = torch.zeros(shape, dtype=example.dtype, device=device).to(memory_format=torch.channels_last)
         self._geometry = torch.ones((max_batch_size, 6), device=device)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Sequence[Tensor]]] = {}
         if device.type == "cuda":

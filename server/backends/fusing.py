@@ -107,9 +107,7 @@ def convolution_relu(
         return (result if shortcut is None else result + shortcut).relu_()
     if shortcut is None:
         return torch.cudnn_convolution_relu(features, weight, bias, stride, padding, dilation, groups)
-    return torch.cudnn_convolution_add_relu(
-        features, weight, shortcut, 1, bias, stride, padding, dilation, groups
-    )
+    return torch.cudnn_convolution_add_relu(features, weight, shortcut, 1, bias, stride, padding, dilation, groups)
 
 
 def linear_relu(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -11,10 +11,7 @@ from nvidia.dali import types
 _TRITON_TYPES = {
     int(getattr(types.DALIDataType, dali)): f"TYPE_{triton}"
     for dali, triton in {
-        **{
-            name: name
-            for name in ("UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64", "BOOL")
-        },
+        **{name: name for name in ("UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64", "BOOL")},
         "FLOAT16": "FP16",
         "FLOAT": "FP32",
         "FLOAT64": "FP64",
@@ -37,21 +34,15 @@ def check_model(config: dict[str, Any], serialized: bytes, device_id: int | None
         if tensor.get("optional"):
             raise ValueError(f"{tensor['name']} is optional, which aborts the native DALI backend")
         if tensor["data_type"] == "TYPE_STRING":
-            raise ValueError(
-                f"{tensor['name']} is a string, which the native DALI backend garbles; use UINT8"
-            )
+            raise ValueError(f"{tensor['name']} is a string, which the native DALI backend garbles; use UINT8")
         if not tensor.get("reshape", {"shape": tensor["dims"]}).get("shape"):
-            raise ValueError(
-                f"{tensor['name']} is a scalar, which the native DALI backend refuses; use dims [1]"
-            )
+            raise ValueError(f"{tensor['name']} is a scalar, which the native DALI backend refuses; use dims [1]")
     inputs, outputs = read_ports(serialized, device_id)
     declared = {tensor["name"]: tensor for tensor in config["input"]}
     if sorted(declared) != (used := sorted(port.name for port in inputs)):
         raise ValueError(f"the config has the inputs {sorted(declared)}, but the pipeline uses {used}")
     if len(config["output"]) != len(outputs):
-        raise ValueError(
-            f"the config has {len(config['output'])} outputs, but the pipeline has {len(outputs)}"
-        )
+        raise ValueError(f"the config has {len(config['output'])} outputs, but the pipeline has {len(outputs)}")
     for port in inputs:
         _check_port(declared[port.name], port)
     for tensor, port in zip(config["output"], outputs, strict=True):  # matched by position, not by name
@@ -60,13 +51,9 @@ def check_model(config: dict[str, Any], serialized: bytes, device_id: int | None
 
 def _check_port(tensor: dict[str, Any], port: Port) -> None:
     if port.data_type not in (None, tensor["data_type"]):
-        raise ValueError(
-            f"{tensor['name']} is {tensor['data_type']} in the config, {port.data_type} in the pipeline"
-        )
+        raise ValueError(f"{tensor['name']} is {tensor['data_type']} in the config, {port.data_type} in the pipeline")
     if port.rank not in (None, len(tensor["dims"])):
-        raise ValueError(
-            f"{tensor['name']} has rank {len(tensor['dims'])} in the config, {port.rank} in the pipeline"
-        )
+        raise ValueError(f"{tensor['name']} has rank {len(tensor['dims'])} in the config, {port.rank} in the pipeline")
 
 
 class _Parameters(ctypes.Structure):
@@ -106,9 +93,7 @@ def read_ports(serialized: bytes, device_id: int | None) -> tuple[list[Port], li
 
     def call(function: str, *arguments: object) -> None:
         if getattr(library, function)(*arguments) < 0:
-            cause = (
-                library.daliGetLastErrorMessage().decode(errors="replace").partition("Stacktrace")[0].strip()
-            )
+            cause = library.daliGetLastErrorMessage().decode(errors="replace").partition("Stacktrace")[0].strip()
             raise ValueError(f"the native DALI backend could not load this pipeline: {cause}")
 
     def ports(count_function: str, describe_function: str) -> list[Port]:

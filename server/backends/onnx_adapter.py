@@ -50,9 +50,7 @@ class TritonPythonModel(BatchedModel):
                 parts = [np.concatenate(parts)]  # one upload
             inputs.append(joined := torch.cat([torch.as_tensor(part, device="cuda") for part in parts]))
             dtype = pb_utils.triton_string_to_numpy(declared["data_type"])
-            binding.bind_input(
-                declared["name"], "cuda", self.device_id, dtype, joined.shape, joined.data_ptr()
-            )
+            binding.bind_input(declared["name"], "cuda", self.device_id, dtype, joined.shape, joined.data_ptr())
         for name in self.output_names:
             binding.bind_output(name, "cpu")
         torch.cuda.current_stream().synchronize()

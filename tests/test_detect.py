@@ -1,0 +1,44 @@
+"""`dalidet detect`."""
+
+import json
+
+import numpy as np
+from PIL import Image
+from samples import jpeg, png
+from servers import dalidet
+
+
+def test_json_holds_what_the_api_returns(server, detector, tmp_path):
+    (tmp_path / "a b.jpg").write_bytes(jpeg())
+    expected = detector.detect(jpeg())
+    floor = float(expected.scores[4:6].mean())
+    done = dalidet("detect", tmp_path / "a b.jpg", "--url", server.grpc_url, "--json", "--min-score", floor)
+    [result] = json.loads(done.out)
+    assert done.status == 0
+    np.testing.assert_allclose([one["box_xyxy"] for one in result["detections"]], expected.boxes_xyxy[:5], atol=0.01)
+    names = [detector.class_names[number] for number in expected.class_ids[:5]]
+    assert [one["class_name"] for one in result["detections"]] == names
+
+
+def test_a_bad_file_fails_alone_and_names_stay_text(server, tmp_path):
+    (tmp_path / "[red]good.jpg").write_bytes(jpeg())
+    (tmp_path / "bad.jpg").write_bytes(b"oops")
+    done = dalidet("detect", *sorted(tmp_path.iterdir()), "--url", server.grpc_url, "--min-score", 0)
+    assert done.status == 1
+    assert done.out.count("[red]good.jpg") == 20
+    assert "bad.jpg: IMAGE: the file is not an image" in done.err
+
+
+def test_draw_marks_the_box_and_overwrites_no_picture(server, detector, tmp_path):
+    (tmp_path / "a.png").write_bytes(png(400, 500))
+    (tmp_path / "a.jpg").write_bytes(jpeg())
+    found = detector.detect(png(400, 500))
+    flags = ["--url", server.grpc_url, "--min-score", found.scores[:2].mean(), "--draw", tmp_path]
+    assert dalidet("detect", tmp_path / "a.png", tmp_path / "a.jpg", *flags).status == 0
+
+    drawn = np.asarray(Image.open(tmp_path / "a.boxes.jpg"), float)
+    rows, columns = np.nonzero(np.abs(drawn - Image.open(tmp_path / "a.png")).max(axis=2) > 50)
+    x1, _, _, y2 = found.boxes_xyxy[0]
+    assert abs(rows.max() - y2) < 4
+    assert abs(columns[rows > y2 - 6].min() - x1) < 4
+    assert Image.open(tmp_path / "a-2.boxes.jpg").size == (120, 90)

@@ -1,0 +1,137 @@
+"""Shards as people write them, replayed through the live server."""
+
+import contextlib
+import functools
+import http.server
+import json
+import tarfile
+import threading
+
+import numpy as np
+import pytest
+from samples import jpeg, members_of, npy, write_tar
+from servers import dalidet
+
+from dalidet import InputError
+from dalidet.client import replay
+
+
+@pytest.fixture
+def read(server, tmp_path):
+    """Replays shards. Gives the x1 of each sample's one box by key, and the failures by key."""
+
+    def reader(*shards):
+        replay(shards, tmp_path / "out", url=server.grpc_url, restart=True)
+        truth = json.loads((tmp_path / "out/ground_truth.json").read_text())
+        keys = {image["id"]: image["file_name"] for image in truth["images"]}
+        failures = map(json.loads, (tmp_path / "out/failures.jsonl").read_text().splitlines())
+        marks = [(keys[one["image_id"]], one["bbox"][0]) for one in truth["annotations"]]
+        return marks, {failure["key"]: failure["error"] for failure in failures}
+
+    return reader
+
+
+def sample(key, mark, image="jpg", labels="label.npy"):
+    return {f"{key}.{image}": jpeg(), f"{key}.{labels}": npy([[mark, 5, 100, 50, 1]])}
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+@pytest.mark.parametrize("form", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_every_kind_of_key_in_every_kind_of_tar(read, tmp_path, form, mode):
+    keys = ["plain", "a/b/nested", "c/nested", "with space", "cam.1", "cam.2", "v1.0/in", "写真 é", "$(id);'x'"]
+    keys += ["folder" * 20 + "/" + "long" * 20] + ["x" * 300] * (form != tarfile.USTAR_FORMAT)
+    members = {name: data for mark, key in enumerate(keys) for name, data in sample(key, mark).items()}
+    members |= sample("./dot", 50) | sample("UPPER", 51, "JPG", "NPY")
+    members |= {"._plain.jpg": b"mac", "a/b/._nested.label.npy": b"mac", "README.txt": b"words"}
+    names = np.random.default_rng(0).permutation(list(members)).tolist()  # no sample's members are adjacent
+    marks, failures = read(write_tar(tmp_path / "a.tar", {name: members[name] for name in names}, mode, form))
+    assert failures == {}
+    assert sorted(marks) == sorted([*zip(keys, range(50), strict=False), ("dot", 50), ("UPPER", 51)])
+
+
+def test_a_tar_of_a_folder_with_links(read, tmp_path):
+    (tmp_path / "set").mkdir()
+    for name, content in sample("a", 1).items():
+        (tmp_path / "set" / name).write_bytes(content)
+    (tmp_path / "set/b.jpg").hardlink_to(tmp_path / "set/a.jpg")
+    (tmp_path / "set/b.label.npy").symlink_to("a.label.npy")
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        tar.add(tmp_path / "set", ".")
+    assert read(tmp_path / "a.tar") == ([("a", 1), ("b", 1)], {})
+
+
+def test_a_key_repeated_across_shards_is_two_samples(read, tmp_path):
+    shards = [write_tar(tmp_path / f"{mark}.tar", sample("001", mark)) for mark in (1, 2)]
+    assert read(*shards) == ([("001", 1), ("001", 2)], {})
+    with pytest.raises(InputError, match=r"1\.tar is given twice"):
+        read(*shards, shards[0])
+
+
+def test_a_missing_or_ambiguous_member_is_a_failure_and_not_an_empty_image(read, tmp_path):
+    members = [*sample("good", 1).items(), ("bare.jpg", jpeg()), ("blind.npy", npy([[2, 5, 100, 50, 1]]))]
+    members += [*sample("twice", 3).items(), ("twice.jpg", jpeg()), *sample("two", 4).items(), ("two.png", jpeg())]
+    marks, failures = read(write_tar(tmp_path / "a.tar", members))
+    assert failures == {
+        "bare": "the sample has no .npy, only jpg",
+        "blind": "the sample has no image, only npy",
+        "twice": "twice.jpg is in the shard twice",
+        "two": "the sample has more than one image: jpg, png; pick one with --member",
+    }
+    assert {("good", 1), ("blind", 2), ("two", 4)} <= set(marks)
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_a_shard_cut_anywhere_is_refused_and_scores_nothing(read, labelled, tmp_path, mode):
+    whole = write_tar(tmp_path / "whole.tar", members_of(labelled), mode)
+    with tarfile.open(whole) as tar:
+        last = tar.getmembers()[-1]
+        lengths = [0, 100, 512, last.offset, last.offset + 100, last.offset_data + 9, tar.getmembers()[40].offset]
+    for length in lengths if mode == "w" else [100, 5000, -4]:
+        (tmp_path / "cut.tar").write_bytes(whole.read_bytes()[:length])
+        with pytest.raises(InputError, match=r"cut\.tar is .*cut short"):
+            read(tmp_path / "cut.tar")
+        assert not (tmp_path / "out/metrics.json").exists()
+
+
+def test_a_damaged_header_is_refused_with_the_key_before_it(read, tmp_path):
+    shard = write_tar(tmp_path / "a.tar", sample("first", 1) | sample("second", 2))
+    shard.write_bytes(shard.read_bytes().replace(b"second.jpg", b"secxnd.jpg"))
+    with pytest.raises(InputError, match=r"a\.tar is damaged after first\.label\.npy"):
+        read(shard)
+
+
+def test_the_webdataset_projects_shards_are_read_and_lack_boxes(read, data):
+    marks, failures = read(data / "shards/sample.tgz")
+    with tarfile.open(data / "shards/sample.tgz") as tar:
+        assert set(failures) == {name.partition(".")[0] for name in tar.getnames()}
+    assert (marks, set(failures.values())) == ([], {"the sample has no .npy, only cls, png"})
+    for name in ("testgz.tar", "compressed.tar"):
+        with pytest.raises(InputError, match=f"{name} holds no samples"):
+            read(data / "shards" / name)
+
+
+@contextlib.contextmanager
+def web_server(folder):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as web:
+        threading.Thread(target=web.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{web.server_port}"
+        web.shutdown()
+
+
+def test_http_urls_with_braces_keep_their_signature_out_of_the_results(read, tmp_path):
+    for mark in (1, 2):
+        write_tar(tmp_path / f"{mark}.tar.gz", sample(f"k{mark}", mark), "w:gz")
+    with web_server(tmp_path) as site:
+        assert read(site + "/{1..2}.tar.gz?signature=s3cret") == ([("k1", 1), ("k2", 2)], {})
+        assert not [path for path in (tmp_path / "out").iterdir() if b"s3cret" in path.read_bytes()]
+        with pytest.raises(InputError, match=r"3\.tar\.gz: HTTP Error 404"):
+            read(site + "/3.tar.gz")
+
+
+def test_no_name_reaches_a_shell(read, server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert read(write_tar(tmp_path / "a; touch ran {b} [c].tar", sample("k", 1))) == ([("k", 1)], {})
+    done = dalidet("replay", "pipe:touch ran", "--url", server.grpc_url, "--out", "out")
+    assert (done.status, "pipe: sources are not read" in done.err) == (2, True)
+    assert not (tmp_path / "ran").exists()
