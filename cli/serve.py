@@ -37,7 +37,7 @@ def serve(
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     ports = {"grpc_port": grpc_port, "http_port": http_port, "metrics_port": metrics_port}
     try:
-        with serving(model_repository, host=host, triton_flags=context.args, on_log=show, **ports) as server:  # type: ignore[arg-type]
+        with serving(model_repository, host=host, triton_flags=context.args, on_log=show, **ports) as server:
             ready = True
             out.print(f"Ready: gRPC {server.grpc_url}, HTTP {server.http_url}, metrics {server.metrics_url}")
             ended = os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT)

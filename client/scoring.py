@@ -147,7 +147,7 @@ def _xywh(boxes_xyxy: NDArray[np.float32]) -> Table:
 def _truth_rows(image: int, record: Record) -> Table:
     boxes = _xywh(record.targets[:, :4])
     area, crowd = record.notes.get("area"), record.notes.get("iscrowd")
-    if area is None or len(area) != len(boxes):
+    if area is None or crowd is None or len(area) != len(boxes):
         area, crowd = boxes[:, 2] * boxes[:, 3], np.zeros(len(boxes))
     return np.column_stack([np.full(len(boxes), image), boxes, area, record.targets[:, 4].tolist(), crowd])
 

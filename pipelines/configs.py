@@ -7,7 +7,7 @@ from tritonclient.grpc import model_config_pb2 as pb
 
 from dalidet.card import CARD_PARAMETER, COMPILED_BACKEND, Card
 from dalidet.pipelines.graphs import Graph
-from dalidet.pipelines.tensors import DETECTOR_INPUTS, DETECTOR_OUTPUTS, tensors_of
+from dalidet.pipelines.tensors import DETECTOR_INPUTS, DETECTOR_OUTPUTS, RELAYED_SIZE, tensors_of
 
 # Steps that move a few kilobytes a request take whatever is waiting.
 _LIGHT_BATCH_SIZE = 64
@@ -65,19 +65,24 @@ def onnx_detector_config(card: Card) -> pb.ModelConfig:
 def ensemble_config(
     card: Card, role: str, steps: Sequence[pb.ModelConfig], inputs: Sequence[str], outputs: Sequence[str]
 ) -> pb.ModelConfig:
-    """Wires `steps` by tensor name. A step's tensors that this ensemble has no use for stay unmapped."""
+    """Wires `steps` by tensor name into one chain. A step's tensors that have no use here stay unmapped.
+
+    Steps never run side by side: if one fails or its queue is full while another runs, Triton 2.51 loses count of
+    the request, and leaks it or deadlocks.
+    """
     config = _with_tensors(card, role, inputs, outputs)
     config.platform = "ensemble"
     config.parameters[CARD_PARAMETER].string_value = card.model_dump_json()
-    produced = {*inputs, *(tensor.name for step in steps for tensor in step.output)}
+    produced = {name: name for name in inputs}
     consumed = {*outputs, *(tensor.name for step in steps for tensor in step.input)}
     for step in steps:
-        config.ensemble_scheduling.step.add(
-            model_name=step.name,
-            model_version=1,
-            input_map={tensor.name: tensor.name for tensor in step.input if tensor.name in produced},
-            output_map={tensor.name: tensor.name for tensor in step.output if tensor.name in consumed},
-        )
+        wired = config.ensemble_scheduling.step.add(model_name=step.name, model_version=1)
+        wired.input_map.update({tensor.name: produced[tensor.name] for tensor in step.input if tensor.name in produced})
+        for tensor in step.output:
+            if tensor.name == RELAYED_SIZE:
+                wired.output_map[tensor.name] = produced["SIZE"] = f"SIZE_AFTER_{step.name}"
+            elif tensor.name in consumed:
+                wired.output_map[tensor.name] = produced[tensor.name] = tensor.name
     return config
 
 

@@ -10,7 +10,7 @@ from nvidia.dali.data_node import DataNode
 from dalidet.card import Card
 from dalidet.pipelines import boxes, pixels
 from dalidet.pipelines.geometry import place
-from dalidet.pipelines.tensors import Tensor, tensors_of
+from dalidet.pipelines.tensors import RELAYED_SIZE, Tensor, tensors_of
 
 _TYPES = {"UINT8": types.UINT8, "INT32": types.INT32, "FP16": types.FLOAT16, "FP32": types.FLOAT}
 
@@ -30,12 +30,12 @@ def decode_image(card: Card, image_file: DataNode, size_hw: DataNode) -> Sequenc
     return pixels.normalise(resized, card), placement.geometry()
 
 
-def decode_npy(card: Card, labels_file: DataNode) -> Sequence[DataNode]:
-    return [boxes.decode_rows(labels_file, card.limits.max_boxes)]
+def decode_npy(card: Card, labels_file: DataNode, size_hw: DataNode) -> Sequence[DataNode]:
+    return boxes.decode_rows(labels_file, card.limits.max_boxes), size_hw
 
 
 def prepare_boxes(card: Card, rows: DataNode, size_hw: DataNode) -> Sequence[DataNode]:
-    return boxes.targets_and_count(boxes.to_pixel_corners(rows, size_hw, card.label_format), rows)
+    return *boxes.targets_and_count(boxes.to_pixel_corners(rows, size_hw, card.label_format), rows), size_hw
 
 
 def prepare_canvas_boxes(card: Card, rows: DataNode, geometry: DataNode) -> Sequence[DataNode]:
@@ -46,8 +46,8 @@ def prepare_canvas_boxes(card: Card, rows: DataNode, geometry: DataNode) -> Sequ
 def graphs_of(card: Card) -> dict[str, Graph]:
     return {
         "decode_image": Graph(decode_image, ("IMAGE_FILE", "SIZE"), ("PIXELS", "GEOMETRY"), handles_pixels=True),
-        "decode_npy": Graph(decode_npy, ("LABELS_FILE",), ("ROWS",)),
-        "prepare_boxes": Graph(prepare_boxes, ("ROWS", "SIZE"), ("TARGETS", "TARGET_COUNT")),
+        "decode_npy": Graph(decode_npy, ("LABELS_FILE", "SIZE"), ("ROWS", RELAYED_SIZE)),
+        "prepare_boxes": Graph(prepare_boxes, ("ROWS", "SIZE"), ("TARGETS", "TARGET_COUNT", RELAYED_SIZE)),
         "prepare_canvas_boxes": Graph(prepare_canvas_boxes, ("ROWS", "GEOMETRY"), ("CANVAS_TARGETS", "TARGET_COUNT")),
     }
 

@@ -57,12 +57,12 @@ def models_of(card: Card) -> dict[str, Model]:
     ensembles = {
         "detect": (detecting, ["IMAGE"], DETECTOR_OUTPUTS),
         "evaluate": (
-            [*detecting, "decode_npy", "prepare_boxes"],
+            ["admit", "decode_npy", "prepare_boxes", *detecting[1:]],
             ["IMAGE", "LABELS"],
             (*DETECTOR_OUTPUTS, "TARGETS", "TARGET_COUNT"),
         ),
         "preprocess": (
-            ["admit", "decode_image", "decode_npy", "prepare_canvas_boxes"],
+            ["admit", "decode_npy", "decode_image", "prepare_canvas_boxes"],
             ["IMAGE", "LABELS"],
             ("PIXELS", "CANVAS_TARGETS", "TARGET_COUNT", "GEOMETRY"),
         ),

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from dalidet.card import Card
 
+RELAYED_SIZE = "RELAYED_SIZE"  # SIZE again, which makes the next step wait for this one
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -24,6 +26,7 @@ def tensors_of(card: Card) -> dict[str, Tensor]:
         file_bytes("IMAGE_FILE"),  # as admitted
         file_bytes("LABELS_FILE"),
         Tensor("SIZE", "INT32", (2,)),  # upright height and width
+        Tensor(RELAYED_SIZE, "INT32", (2,)),
         Tensor("PIXELS", card.precision.upper(), (3, *(card.preprocessing.canvas_hw or (-1, -1)))),
         Tensor("GEOMETRY", "FP32", (6,)),
         Tensor("ROWS", "FP32", (boxes, 5)),

@@ -77,7 +77,7 @@ def serve(
     log = _Log(process, on_log)
     try:
         log.wait_until_ready(ready_timeout_s)
-        yield Server(*(f"{address}:{port}" for port in ports.values()), pid=process.pid)
+        yield Server(**{f"{service}_url": f"{address}:{port}" for service, port in ports.items()}, pid=process.pid)
     finally:
         _stop(process, patience_s=_STOP_TIMEOUT_S if log.ready.is_set() else 0)
         log.join(5)

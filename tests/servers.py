@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -65,7 +66,7 @@ def plain_inputs(module=triton, **inputs):
 
 def plain_call(server, model, **inputs):
     with triton.InferenceServerClient(server.grpc_url) as client:
-        result = client.infer(model, plain_inputs(**inputs), client_timeout=60)
+        result = client.infer(model, plain_inputs(**inputs), client_timeout=20)
     return {output.name: result.as_numpy(output.name) for output in result.get_response().outputs}
 
 
@@ -108,6 +109,11 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except OSError:
         return False
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def clean_environment():

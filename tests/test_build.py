@@ -22,7 +22,7 @@ from dalidet.pipelines.planning import plan
 from dalidet.server.inventory import cards_in, read_configs
 
 
-def contents(folder, skip=()):
+def contents(folder, skip=(".pyc",)):
     return {
         str(path.relative_to(folder)): path.read_bytes()
         for path in sorted(folder.rglob("*"))

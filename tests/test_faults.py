@@ -123,13 +123,13 @@ def test_overload_is_refused_and_the_client_backs_off(strict, shards, baseline, 
 
     def call(_):
         try:
-            plain_call(strict, "detect", IMAGE=image)
+            plain_call(strict, "evaluate", IMAGE=image, LABELS=NO_BOXES)
         except InferenceServerException as error:
             return error.status(), "Exceeds maximum queue size" in error.message()
 
     with ThreadPoolExecutor(32) as callers:
         assert set(callers.map(call, range(96))) == {None, ("StatusCode.UNAVAILABLE", True)}
-    metrics = replay(shards, tmp_path, url=strict.grpc_url, concurrency=40)
+    metrics = replay(shards, tmp_path, url=strict.grpc_url, concurrency=40, timeout_s=10, patience_s=30)
     assert_same_result(metrics, baseline)
     assert metrics["retries"] > 0
     assert json.loads((tmp_path / "metrics.json").read_text()) == metrics

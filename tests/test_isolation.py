@@ -24,7 +24,7 @@ def patient(request, recipe, tmp_path_factory):
     )
     decoder = "decode_image" if request.param == "onnx" else "detector"
     with editing(repository / decoder) as config:
-        config.dynamic_batching.max_queue_delay_microseconds = 250_000
+        config.dynamic_batching.max_queue_delay_microseconds = 1_000_000
         config.instance_group[0].count = 1
     with started(repository, only=["evaluate", "detect"]) as server:
         yield server, decoder

@@ -1,5 +1,6 @@
 """Every generated model obeys NVIDIA's native DALI backend, and our adapter refuses what that would."""
 
+import itertools
 import re
 
 import pytest
@@ -54,6 +55,8 @@ def test_generated_models_obey_the_native_backend(opened, options, device):
 
     for ensemble in (model.config for model in models if model.config.platform == "ensemble"):
         steps = ensemble.ensemble_scheduling.step
+        for earlier, step in itertools.pairwise(steps):  # one chain, which a full queue cannot deadlock
+            assert set(earlier.output_map.values()) & set(step.input_map.values())
         used = {tensor.name for tensor in ensemble.output}
         used |= {name for step in steps for name in step.input_map.values()}
         for step in (step for step in steps if step.model_name in pipelines):
@@ -70,8 +73,8 @@ def test_generated_models_obey_the_native_backend(opened, options, device):
         (lambda config: setattr(config.input[1], "data_type", pb.TYPE_INT64), "TYPE_INT32 in the pipeline"),
         (lambda config: config.input[1].dims.append(1), "rank 2 in the config"),
         (lambda config: config.input[1].reshape.SetInParent(), "is a scalar"),
-        (lambda config: config.output.pop(), "1 outputs, but the pipeline has 2"),
-        (lambda config: config.output.reverse(), "TARGET_COUNT is TYPE_INT32 in the config"),
+        (lambda config: config.output.pop(), "2 outputs, but the pipeline has 3"),
+        (lambda config: config.output.reverse(), "SIZE is TYPE_INT32 in the config"),
     ],
 )
 def test_the_adapter_refuses_what_the_native_backend_would(opened, damage, cause):

@@ -43,7 +43,7 @@ def test_coco_keeps_every_annotation(data, tmp_path):
 
 
 def test_the_images_in_both_coco_and_yolo_pack_to_the_same_boxes(data, tmp_path):
-    coco = unpacked(pack(data / "coco", tmp_path / "coco"))
+    coco = unpacked(pack(data / "coco/instances.json", tmp_path / "coco"))
     yolo = unpacked(pack(data / "yolo/config.yaml", tmp_path / "yolo"))
     assert (len(yolo), len(coco.keys() & yolo.keys())) == (32, 7)
     for name in coco.keys() & yolo.keys():

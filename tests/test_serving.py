@@ -10,7 +10,20 @@ import urllib.request
 
 import pytest
 from samples import jpeg
-from servers import ANY_PORTS, DALIDET, ROOT, copy_of, dalidet, descendants, editing, is_running, run, started, wait_for
+from servers import (
+    ANY_PORTS,
+    DALIDET,
+    ROOT,
+    copy_of,
+    dalidet,
+    descendants,
+    editing,
+    is_listening,
+    is_running,
+    run,
+    started,
+    wait_for,
+)
 from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
 
 from dalidet import ServerError
@@ -44,6 +57,7 @@ def test_the_tritonserver_script_takes_tritons_flags(repository):
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert any(f"Started HTTPService at 127.0.0.1:{port}" in line for line in process.stderr)
+            wait_for(lambda: is_listening(port))
             with urllib.request.urlopen(f"http://127.0.0.1:{port}/v2/models/decode_npy", timeout=10) as answer:
                 assert json.load(answer)["platform"] == "dali"
         finally:

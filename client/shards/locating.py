@@ -48,9 +48,10 @@ def shown(shard: str) -> str:
 def open_plain_tar(shard: str) -> IO[bytes]:
     """A remote or compressed shard is first copied to a temporary file, so that members can be read in any order."""
     try:
-        file = (
-            _spool(urllib.request.urlopen(shard, timeout=_HTTP_TIMEOUT_S)) if is_url(shard) else Path(shard).open("rb")
-        )
+        if is_url(shard):
+            file = _spool(urllib.request.urlopen(shard, timeout=_HTTP_TIMEOUT_S))
+        else:
+            file = Path(shard).open("rb")  # noqa: SIM115
         compressed = file.read(2) == b"\x1f\x8b"
         file.seek(0)
         if not compressed:

@@ -84,7 +84,7 @@ def open_in_turn(locations: Sequence[str]) -> Iterator[Shard]:
                 yield shard
     finally:
         for unused in upcoming:
-            unused.add_done_callback(lambda opened: opened.exception() or opened.result().close())
+            unused.add_done_callback(lambda opened: None if opened.exception() else opened.result().close())
 
 
 def _open_in_background(location: str) -> Future[Shard]:

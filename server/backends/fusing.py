@@ -27,11 +27,11 @@ def fuse(module: GraphModule) -> None:
             graph.erase_node(node)
     graph.eliminate_dead_code()
     module.recompile()
-    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    module.to(memory_format=torch.channels_last)
 
 
 def _fuse_relu(relu: Node) -> None:
-    source = relu.args[0]
+    source: Any = relu.args[0]
     if _is_only_used_convolution(source):
         _replace([relu, source], convolution_relu, (None, *source.args))
     elif _only_used(source, (aten.linear.default,)) and len(source.args) == 3 and source.args[2] is not None:
