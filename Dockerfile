@@ -5,7 +5,7 @@ FROM ${TRITON_IMAGE} AS build
 ARG MODEL=facebook/detr-resnet-50
 COPY . /src
 # No [dali] extra: the pipelines must be serialized by the DALI that this image has on PYTHONPATH.
-RUN pip install --no-cache-dir --break-system-packages --ignore-installed --constraint /src/constraints.txt '/src[export]'
+RUN pip install --no-cache-dir --break-system-packages --ignore-installed --constraint /src/constraints.txt '/src[export]' onnxruntime
 RUN dalidet build --model "$MODEL" --device gpu --engine onnx --out /models
 
 FROM ${TRITON_IMAGE}

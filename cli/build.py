@@ -1,6 +1,5 @@
 """`dalidet build`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,13 @@ from dalidet.cli.console import printable
 
 
 def build(
-    model: Annotated[str | None, Option(metavar="ID_OR_PATH", help="Default: facebook/detr-resnet-50.")] = None,
+    model: Annotated[
+        str | None,
+        Option(
+            metavar="ID_OR_PATH",
+            help="A Hugging Face id or folder, or an .onnx file. Default: facebook/detr-resnet-50.",
+        ),
+    ] = None,
     device: Annotated[str | None, Option(metavar="cpu|gpu", help="Default: what this machine has.")] = None,
     out: options.Out = Path("model_repository"),
     recipe: Annotated[Path | None, Option(metavar="FILE", help="A TOML recipe; flags override it.")] = None,
@@ -31,7 +36,6 @@ def build(
 ) -> None:
     """Write a Triton model repository for a detector."""
     chosen = {key: value for key, value in locals().items() if value is not None and key not in ("out", "recipe")}
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if stdout.is_terminal else "1")
 
     from dalidet.pipelines import Recipe, build_repository
     from dalidet.server.inventory import cards_in

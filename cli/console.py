@@ -1,14 +1,18 @@
 """Printing that every command shares. Users' text is never read as markup."""
 
+import itertools
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
+
+_FAILURES_SHOWN = 5
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
@@ -21,6 +25,13 @@ def printable(text: str) -> str:
 
 def print_error(message: object) -> None:
     err.print(printable(f"error: {message}"))
+
+
+def print_failures(failures: Iterable[dict[str, str]], count: int, listed_in: Path) -> None:
+    for failure in itertools.islice(failures, _FAILURES_SHOWN):
+        print_error(f"{failure['shard']}: sample {failure['key']}: {failure['error']}")
+    if count > _FAILURES_SHOWN:
+        print_error(f"and {count - _FAILURES_SHOWN} more in {listed_in}")
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> None:

@@ -10,6 +10,7 @@ from dalidet.cli import options
 from dalidet.cli.console import out, print_error, print_table, printable
 from dalidet.client import Detections, Detector
 from dalidet.client.connection import DEFAULT_URL
+from dalidet.client.detections import CONFIDENT
 from dalidet.client.dispatch import DEFAULT_TIMEOUT_S
 from dalidet.client.drawing import draw as draw_boxes
 from dalidet.errors import InputError
@@ -19,7 +20,7 @@ def detect(
     images: Annotated[list[Path], Argument(metavar="IMAGE...", help="Image files.")],
     url: options.Url = DEFAULT_URL,
     name: options.Name = "",
-    min_score: Annotated[float, Option(min=0, max=1, metavar="S", help="Hide lower scores.")] = 0.5,
+    min_score: Annotated[float, Option(min=0, max=1, metavar="S", help="Hide lower scores.")] = CONFIDENT,
     as_json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
     draw: Annotated[Path | None, Option(metavar="DIR", help="Save each image with its boxes.")] = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT_S,

@@ -11,7 +11,7 @@ from PIL import Image
 from typer import Exit, Option, Typer
 
 from dalidet import __version__
-from dalidet.cli import build, detect, pack, replay, serve
+from dalidet.cli import build, detect, pack, replay, serve, verify
 from dalidet.cli.console import print_error, show_library_messages
 from dalidet.errors import DalidetError
 
@@ -30,6 +30,7 @@ app.command(context_settings={"allow_extra_args": True})(serve.serve)
 app.command()(detect.detect)
 app.command()(pack.pack)
 app.command()(replay.replay)
+app.command()(verify.verify)
 
 
 def _show_version(asked: bool) -> None:
@@ -45,6 +46,7 @@ def _root(version: Annotated[bool, Option("--version", callback=_show_version, i
 
 def main(arguments: Sequence[str] | None = None) -> None:
     show_library_messages()
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     Image.MAX_IMAGE_PIXELS = None  # the server's max_pixels takes its place
     try:
         app(arguments, prog_name="dalidet")

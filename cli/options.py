@@ -15,3 +15,5 @@ Classes = Annotated[
     str | None, Option(metavar="NUMBERING", help="What bare class numbers mean: coco80, coco91 or a file of names.")
 ]
 Member = Annotated[str | None, Option(metavar="NAME", help="The image to detect on, where a sample has several.")]
+MinAp = Annotated[float | None, Option(metavar="AP", help="Exit 1 below this AP, from 0 to 1.")]
+MaxP99 = Annotated[float | None, Option(metavar="MS", help="Exit 1 above this p99 latency.")]

@@ -1,6 +1,5 @@
 """`dalidet replay`."""
 
-import itertools
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,9 +9,10 @@ from typer import Exit, Option
 from dalidet import client
 from dalidet.cli import options
 from dalidet.cli.console import out as stdout
-from dalidet.cli.console import print_error, print_table, printable, progress_bar
+from dalidet.cli.console import print_failures, print_table, printable, progress_bar
 from dalidet.client.connection import DEFAULT_URL
 from dalidet.client.dispatch import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
+from dalidet.client.wording import gate_lines, points
 
 
 def replay(
@@ -23,6 +23,8 @@ def replay(
     limit: options.Limit = None,
     classes: options.Classes = None,
     member: options.Member = None,
+    min_ap: options.MinAp = None,
+    max_p99_ms: options.MaxP99 = None,
     repeat: Annotated[int, Option(min=1, metavar="N", help="Loop the data N times; the first pass is scored.")] = 1,
     concurrency: Annotated[int | None, Option(min=1, metavar="N", help="Requests in flight.")] = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT_S,
@@ -42,6 +44,8 @@ def replay(
             repeat=repeat,
             classes=classes,
             member=member,
+            min_ap=min_ap,
+            max_p99_ms=max_p99_ms,
             concurrency=concurrency,
             timeout_s=timeout,
             patience_s=patience,
@@ -49,10 +53,6 @@ def replay(
             on_progress=show,
         )
     conclude(metrics, out)
-
-
-def points(ap: float | None) -> str:
-    return "-" if ap is None else f"{100 * ap:.2f}"
 
 
 def conclude(metrics: dict[str, Any], out: Path) -> None:
@@ -72,17 +72,13 @@ def conclude(metrics: dict[str, Any], out: Path) -> None:
             for step in metrics["steps"]
         ]
         print_table(("step", "queue ms", "compute ms", "mean batch"), rows)
-    stdout.print(f"\n{metrics['samples']} samples, {metrics['failed']} failed")
+    stdout.print()
     if metrics["answered"]:
         latency = ", ".join(f"{name} {value:.1f} ms" for name, value in metrics["latency_ms"].items())
         stdout.print(f"{metrics['images_per_s']:.1f} images/s with {metrics['concurrency']} in flight; {latency}")
-    stdout.print(printable(f"Results are in {out}"))
+    for line in (*gate_lines(metrics), f"Results are in {out}; open {out / 'report.html'}"):
+        stdout.print(printable(line))
     with (out / "failures.jsonl").open(encoding="utf-8") as lines:
-        for failure in map(json.loads, itertools.islice(lines, 5)):
-            print_error(f"{failure['shard']}: sample {failure['key']}: {failure['error']}")
-    if metrics["failed"] > 5:
-        print_error(f"and {metrics['failed'] - 5} more in {out / 'failures.jsonl'}")
-    if metrics["failed_repeats"]:
-        print_error(f"the server failed {metrics['failed_repeats']} repeated requests")
-    if metrics["failed"] or metrics["failed_repeats"]:
+        print_failures(map(json.loads, lines), metrics["failed"], out / "failures.jsonl")
+    if not metrics["passed"]:
         raise Exit(1)

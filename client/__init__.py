@@ -5,5 +5,6 @@ from dalidet.client.detections import Detections, Evaluation
 from dalidet.client.detector import Detector
 from dalidet.client.packing import pack
 from dalidet.client.replaying import replay
+from dalidet.client.verification.verifying import verify
 
-__all__ = ["Access", "Detections", "Detector", "Evaluation", "pack", "replay"]
+__all__ = ["Access", "Detections", "Detector", "Evaluation", "pack", "replay", "verify"]

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Arrays = Mapping[str, NDArray[Any]]
 
+CONFIDENT = 0.5  # the score from which a detection is shown
+
 
 @dataclass(frozen=True, eq=False)
 class Detections:

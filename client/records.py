@@ -1,7 +1,9 @@
 """Turns shards into requests, and their outcomes into records: all that scoring needs of one sample."""
 
+import itertools
+import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,11 +16,16 @@ from dalidet.client.connection import Inputs
 from dalidet.client.detections import Detections, evaluation_in
 from dalidet.client.dispatch import Outcome
 from dalidet.client.shards.reading import Sample, Shard, open_in_turn
+from dalidet.client.thumbnails import Thumbnail, make_thumbnail
 from dalidet.errors import InputError, ServerError
 from dalidet.server.admit import Refusal
-from dalidet.server.admit.labels import as_rows, read_npy
+from dalidet.server.admit.labels import as_rows, encode_npy, read_npy
 
+log = logging.getLogger(__name__)
 Place = tuple[int, int]  # the shard's index among all shards, and the sample's position in it
+
+NO_LABELS = encode_npy(np.zeros((0, 5), np.float32))
+NOT_FINITE = "the detector returned NaN or infinity"
 
 
 @dataclass(frozen=True)
@@ -52,18 +59,36 @@ class Record:
 class JobReader:
     """Reads shards in order, and learns their class names and sizes on the way."""
 
-    def __init__(self, shards: dict[int, str], card: Card, member: str | None = None) -> None:
+    def __init__(
+        self, shards: dict[int, str], card: Card, member: str | None = None, *, labels_optional: bool = False
+    ) -> None:
         self.categories: Names | None = None
         self._shards = shards
         self._card = card
         self._member = member
+        self._labels_optional = labels_optional
+        self._labelled = True
         self._lengths: dict[int, int] = {}
 
     def __iter__(self) -> Iterator[Job]:
         for shard, index in zip(open_in_turn(list(self._shards.values())), self._shards, strict=True):
             self._learn(index, shard)
             for position in range(len(shard)):
-                yield read_job(shard[position], (index, position), self._card, self._member)
+                yield read_job(shard[position], (index, position), self._card, self._member, self._labelled)
+
+    def thumbnails(self, places: Iterable[Place]) -> dict[Place, Thumbnail]:
+        """Reads these images again. One that cannot be had is left out: a picture is not worth a result."""
+        found = {}
+        for index, wanted in itertools.groupby(sorted(places), key=lambda place: place[0]):
+            try:
+                with Shard(self._shards[index]) as shard:
+                    for place in wanted:
+                        found[place] = make_thumbnail(
+                            shard[place[1]].image(self._card.limits.max_file_bytes, self._member)
+                        )
+            except Exception as error:
+                log.warning("the report lacks a picture: %s", error)
+        return found
 
     def estimated_total(self) -> int:
         return round(sum(self._lengths.values()) * len(self._shards) / max(1, len(self._lengths)))
@@ -76,16 +101,19 @@ class JobReader:
                 f"{shard.name} holds xyxy labels, as every packed shard does, but the server was built for "
                 f"{self._card.label_format}; build it with --label-format xyxy"
             )
+        if self._labels_optional and not self._lengths:  # among labelled samples, one without is still a fault
+            self._labelled = any(shard[position].has_labels for position in range(len(shard)))
         self.categories = shard.categories
         self._lengths[index] = len(shard)
 
 
-def read_job(sample: Sample, place: Place, card: Card, member: str | None) -> Job:
+def read_job(sample: Sample, place: Place, card: Card, member: str | None, labelled: bool) -> Job:
     limit = card.limits.max_file_bytes
     files, notes, problem = {}, {}, None
     try:
         notes = sample.notes()
-        files["LABELS"] = sample.labels(limit)  # first, so that its objects count even if the image is missing
+        # First, so that its objects count even if the image is missing.
+        files["LABELS"] = sample.labels(limit) if labelled else NO_LABELS
         files["IMAGE"] = sample.image(limit, member)
     except InputError as error:
         problem = error
@@ -102,7 +130,7 @@ def record_of(outcome: Outcome[Job], card: Card) -> Record:
         found = evaluation.detections
         if np.isfinite(found.boxes_xyxy).all() and np.isfinite(found.scores).all():
             return Record(job.place, job.key, job.checksum, job.notes, evaluation.targets, found)
-        error = ServerError("the detector returned NaN or infinity")
+        error = ServerError(NOT_FINITE)
     targets = _missed_objects(job, card)
     return Record(
         job.place,

@@ -14,7 +14,7 @@ from dalidet.client.dispatch import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S, Dispa
 from dalidet.client.journal import open_journal
 from dalidet.client.packing import Progress
 from dalidet.client.records import Job, JobReader, record_of
-from dalidet.client.results import RESULT_FILES, Run, write_results
+from dalidet.client.results import RESULT_FILES, Gates, Run, write_results
 from dalidet.client.shards.locating import Shards, find_shards, shown
 from dalidet.client.steps import read_totals, steps_between
 from dalidet.errors import InputError
@@ -30,6 +30,8 @@ def replay(
     repeat: int = 1,
     classes: str | Path | None = None,
     member: str | None = None,
+    min_ap: float | None = None,
+    max_p99_ms: float | None = None,
     concurrency: int | None = None,
     timeout_s: float = DEFAULT_TIMEOUT_S,
     patience_s: float = DEFAULT_PATIENCE_S,
@@ -44,6 +46,7 @@ def replay(
     out, locations = Path(out), find_shards(shards)
     if repeat < 1 or (limit is not None and limit < 1):
         raise InputError("limit and repeat must be at least 1")
+    gates = Gates(min_ap, max_p99_ms)
     numbering = read_numbering(classes) if classes else None
     with ExitStack() as stack:
         connections = [stack.enter_context(closing(Connection(url, name, access)))]
@@ -81,8 +84,16 @@ def replay(
         steps = steps_between(totals, read_totals(connections, "evaluate"))
         facts = {"concurrency": pace.concurrency, "steps": steps, "server": server}
         names = [shown(location) for location in locations]
-        run = Run(card, names, numbering or reader.categories, list(journal.records()), journal.traffic(), facts)
-        metrics = write_results(run, out)
+        run = Run(
+            card,
+            names,
+            numbering or reader.categories,
+            list(journal.records()),
+            journal.traffic(),
+            facts,
+            reader.thumbnails,
+        )
+        metrics = write_results(run, gates, out)
         journal.note_facts(finished=True)
         return metrics
 

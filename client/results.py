@@ -3,7 +3,9 @@
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,14 +17,17 @@ from dalidet.card import Card
 from dalidet.client.classes import Names
 from dalidet.client.datasets import image_ids
 from dalidet.client.journal import Traffic
-from dalidet.client.records import Record
-from dalidet.client.scoring import Tables, class_warnings, score, tabulate
+from dalidet.client.records import Place, Record
+from dalidet.client.report.page import write_report
+from dalidet.client.scoring import Scores, Tables, class_warnings, score, tabulate
+from dalidet.client.thumbnails import Thumbnail
+from dalidet.errors import InputError
 from dalidet.files import publishing
 
 log = logging.getLogger(__name__)
 
 RESULTS_VERSION = 1
-RESULT_FILES = ("metrics.json", "detections.json", "ground_truth.json", "failures.jsonl")
+RESULT_FILES = ("metrics.json", "detections.json", "ground_truth.json", "failures.jsonl", "report.html")
 
 
 @dataclass(frozen=True)
@@ -35,24 +40,59 @@ class Run:
     records: Sequence[Record]
     traffic: Traffic
     facts: dict[str, Any]  # copied into metrics.json
+    thumbnails: Callable[[Sequence[Place]], dict[Place, Thumbnail]]
 
 
-def write_results(run: Run, out: Path) -> dict[str, Any]:
-    """`metrics.json` arrives last: where it exists, the other files are whole and belong to it."""
+@dataclass(frozen=True)
+class Gates:
+    min_ap: float | None = None
+    max_p99_ms: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= (self.min_ap or 0) <= 1:
+            raise InputError(
+                f"--min-ap is from 0 to 1, as ap in metrics.json is; 45 points are 0.45, not {self.min_ap:g}"
+            )
+        if not 0 <= (self.max_p99_ms or 0) < math.inf:
+            raise InputError(f"--max-p99-ms must be a positive number, not {self.max_p99_ms}")
+
+    def judge(self, ap: float | None, p99_ms: float | None) -> list[dict[str, Any]]:
+        """A figure that could not be measured misses its gate."""
+        checks = [("min_ap", self.min_ap, ap, operator.ge), ("max_p99_ms", self.max_p99_ms, p99_ms, operator.le)]
+        return [
+            {"name": name, "limit": limit, "value": value, "passed": value is not None and holds(value, limit)}
+            for name, limit, value, holds in checks
+            if limit is not None
+        ]
+
+
+@dataclass(frozen=True)
+class Summary:
+    tables: Tables
+    scores: Scores
+    image_ids: Sequence[int | str]
+    failures: list[dict[str, str]]
+    metrics: dict[str, Any]
+
+
+def summarise(run: Run, gates: Gates | None = None) -> Summary:
     tables = tabulate(run.records, run.card.class_names, run.categories)
-    scores = score(tables)
+    scores, speed = score(tables), _speed(run.traffic)
     ids, id_warnings = _image_ids(run.records)
     failures = [
         {"shard": run.shards[record.place[0]], "key": record.key, "error": record.error}
         for record in run.records
         if record.error
     ]
+    judged = (gates or Gates()).judge(scores.summary["ap"], speed["latency_ms"]["p99"])
     metrics = {
         "version": RESULTS_VERSION,
+        "passed": not failures and not speed["failed_repeats"] and all(gate["passed"] for gate in judged),
         **scores.summary,
         "samples": len(run.records),
         "failed": len(failures),
-        **_speed(run.traffic),
+        **speed,
+        "gates": judged,
         "warnings": class_warnings(tables, scores) + id_warnings + _traffic_warnings(run.traffic),
         **run.facts,
         "per_class": scores.per_class,
@@ -60,16 +100,24 @@ def write_results(run: Run, out: Path) -> dict[str, Any]:
         "build": run.card.model_dump(mode="json"),
         "client": __version__,
     }
+    return Summary(tables, scores, ids, failures, metrics)
+
+
+def write_results(run: Run, gates: Gates, out: Path) -> dict[str, Any]:
+    """`metrics.json` arrives last: where it exists, the other files are whole and belong to it."""
+    summary = summarise(run, gates)
+    tables, ids = summary.tables, summary.image_ids
     (out / "metrics.json").unlink(missing_ok=True)
     with publishing(out, last="metrics.json") as scratch:
         _write_detections(scratch / "detections.json", tables, ids)
         write_json(scratch / "ground_truth.json", _ground_truth(tables, ids, run.records), indent=None)
-        lines = (json.dumps(failure, ensure_ascii=False) + "\n" for failure in failures)
+        lines = (json.dumps(failure, ensure_ascii=False) + "\n" for failure in summary.failures)
         (scratch / "failures.jsonl").write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
-        write_json(scratch / "metrics.json", metrics)
-    for warning in metrics["warnings"]:
+        write_report(scratch / "report.html", run, summary)
+        write_json(scratch / "metrics.json", summary.metrics)
+    for warning in summary.metrics["warnings"]:
         log.warning("%s", warning)
-    return metrics
+    return summary.metrics
 
 
 def write_json(path: Path, value: object, *, indent: int | None = 2) -> None:

@@ -19,7 +19,7 @@ def admit_config(card: Card) -> pb.ModelConfig:
     config.input[1].optional = True
     # One slow file must not hold up the queue, so there are always two.
     config.instance_group.add(kind=pb.ModelInstanceGroup.KIND_CPU, count=2)
-    rules = card.limits.model_dump() | {"label_format": card.label_format}
+    rules = card.limits.model_dump() | {"label_format": card.label_format, "dali": card.libraries["dali"]}
     config.parameters["rules"].string_value = json.dumps(rules)
     return config
 

@@ -3,16 +3,23 @@
 import hashlib
 import json
 import logging
+import os
+import sys
 import warnings
+from collections.abc import Sized
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
+import onnx
 import torch
 
 from dalidet.card import Card
 from dalidet.files import cache_folder, cached
 from dalidet.pipelines import network
 from dalidet.pipelines.checkpoint import Checkpoint
+from dalidet.pipelines.onnx_models.inspection import OnnxFile
+from dalidet.pipelines.onnx_models.wrapping import wrap
 from dalidet.pipelines.tensors import DETECTOR_INPUTS, DETECTOR_OUTPUTS
 
 log = logging.getLogger(__name__)
@@ -26,17 +33,21 @@ def export_detector(checkpoint: Checkpoint, card: Card) -> Path:
         log.info("Exporting %s; later builds reuse the result", checkpoint.source)
         with cached(path.parent) as scratch, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the exporters' notes to library authors
-            save(_trace(checkpoint, card), scratch / name)
+            if isinstance(checkpoint.kind, OnnxFile):
+                onnx.save(wrap(checkpoint.kind, card), scratch / name)
+            else:
+                save(_trace(checkpoint, card), scratch / name)
     return path
 
 
 def _cache_key(checkpoint: Checkpoint, card: Card) -> str:
+    here = Path(__file__).parent
+    code = [Path(__file__), Path(network.__file__), *here.glob("families/*.py"), *here.glob("onnx_models/*.py")]
     facts = [
-        card.model_dump(include={"weights_sha256", "precision", "max_detections"}),
+        card.model_dump(include={"weights_sha256", "precision", "max_detections", "onnx", "libraries"}),
         card.preprocessing.model_dump(include={"resize", "canvas_hw"}),
-        (checkpoint.folder / "config.json").read_bytes().hex(),
-        [version(library) for library in ("torch", "transformers", "onnxscript")],
-        [Path(source).read_bytes().hex() for source in (__file__, network.__file__)],
+        [path.read_bytes().hex() for path in (*checkpoint.path.glob("config.json"), *sorted(code))],
+        version("onnxscript"),
     ]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:24]
 
@@ -48,12 +59,19 @@ def _trace(checkpoint: Checkpoint, card: Card) -> torch.export.ExportedProgram:
     example = (torch.zeros(2, 3, height, width, dtype=dtype), torch.tensor([[height, width, 1.0, 1, 0, 0]] * 2))
     free = torch.export.Dim.DYNAMIC
     pixel_axes = [0] if card.preprocessing.canvas_hw else [0, 2, 3]
-    with torch.no_grad():
-        return torch.export.export(
-            network.load_detector(checkpoint, card),
-            example,
-            dynamic_shapes=(dict.fromkeys(pixel_axes, free), {0: free}),
-        )
+    detector = network.load_detector(checkpoint, card, (height, width))
+    library_code = sys.modules[type(detector.network).__module__]
+    with (
+        torch.no_grad(),
+        mock.patch.object(library_code, "len", _symbolic_len, create=True),
+        mock.patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"),  # assertions, which ONNX cannot hold
+    ):
+        return torch.export.export(detector, example, dynamic_shapes=(dict.fromkeys(pixel_axes, free), {0: free}))
+
+
+def _symbolic_len(value: Sized) -> int:
+    """RT-DETR takes its batch size from `len`, whose plain integer would fix that size in the export."""
+    return value.shape[0] if isinstance(value, torch.Tensor) else len(value)
 
 
 def _save_program(program: torch.export.ExportedProgram, path: Path) -> None:

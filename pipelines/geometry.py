@@ -36,13 +36,12 @@ def place(size_hw: DataNode, settings: Preprocessing) -> Placement:
     elif settings.resize == "stretch":
         resized_hw = constant(settings.canvas_hw)
     else:
-        canvas_hw = constant(settings.canvas_hw)
-        ratios = canvas_hw / exact_hw
+        ratios = constant(settings.fit_hw or settings.canvas_hw) / exact_hw
         scaled_hw = exact_hw * math.min(ratios, ratios[::-1])  # DALI's reductions do not take float64
         whole_hw = math.floor(scaled_hw) if settings.rounding == "down" else _round_half_even(scaled_hw)
         resized_hw = fn.cast(math.max(whole_hw, 1), dtype=types.FLOAT)
         if settings.centred:
-            offset_xy = math.floor((canvas_hw - resized_hw) / 2)[::-1]
+            offset_xy = math.floor((constant(settings.canvas_hw) - resized_hw) / 2)[::-1]
     return Placement(original_hw, resized_hw, offset_xy)
 
 

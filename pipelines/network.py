@@ -8,43 +8,48 @@ from torch import Tensor, nn
 from dalidet.card import Card
 from dalidet.errors import InputError
 from dalidet.pipelines.checkpoint import Checkpoint
+from dalidet.pipelines.families import Family
 
 
 class Detector(nn.Module):
-    def __init__(self, network: nn.Module, card: Card) -> None:
+    def __init__(self, network: nn.Module, family: Family, card: Card) -> None:
         super().__init__()
         self.network = network
+        self.choose = family.choose
         self.max_detections = card.max_detections
         self.padded = card.preprocessing.resize == "letterbox"
+        self.masked = family.masked and self.padded
 
     def forward(self, pixels: Tensor, geometry: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        content_wh = (geometry[:, :2].flip(1) * geometry[:, 2:4]).round()
-        mask = _content_mask(pixels, content_wh) if self.padded else None
-        outputs = self.network(pixel_values=pixels, pixel_mask=mask)
-        scores, classes = outputs.logits.float().softmax(-1)[..., :-1].max(-1)
-        scores, order = scores.topk(min(self.max_detections, scores.shape[1]))
-        boxes = outputs.pred_boxes.float().gather(1, order[..., None].expand(-1, -1, 4))
-        # With its mask, DETR measures boxes against the image and not the canvas.
-        canvas_boxes = corners(boxes) * content_wh.repeat(1, 2)[:, None]
-        return finish(canvas_boxes, scores, classes.gather(1, order), geometry, self.max_detections)
+        frame_wh = (geometry[:, :2].flip(1) * geometry[:, 2:4]).round()  # what the network measures boxes against
+        mask = {"pixel_mask": _content_mask(pixels, frame_wh)} if self.masked else {}
+        if self.padded and not self.masked:
+            ones = torch.ones_like(frame_wh[:, :1])
+            frame_wh = torch.cat([ones * pixels.shape[3], ones * pixels.shape[2]], 1)
+        outputs = self.network(pixel_values=pixels, **mask)
+        scores, classes, queries = self.choose(outputs.logits.float(), self.max_detections)
+        boxes = outputs.pred_boxes.float().gather(1, queries[..., None].expand(-1, -1, 4))
+        return finish(corners(boxes) * frame_wh.repeat(1, 2)[:, None], scores, classes, geometry, self.max_detections)
 
 
-def load_detector(checkpoint: Checkpoint, card: Card) -> Detector:
+def load_detector(checkpoint: Checkpoint, card: Card, size_hw: tuple[int, int]) -> Detector:
     from transformers import AutoModelForObjectDetection
     from transformers.utils import logging
 
+    family = checkpoint.kind
+    assert isinstance(family, Family)
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     network, report = AutoModelForObjectDetection.from_pretrained(
-        checkpoint.folder, dtype=torch.float32, output_loading_info=True
+        checkpoint.path, dtype=torch.float32, output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{checkpoint.source} lacks {len(missing)} of the model's weights, such as {missing[0]}")
     network.eval().requires_grad_(False)
-    _fold_batch_norms(network)
+    _fold_batch_norms(network, size_hw)
     if card.precision == "fp16":
-        _halve(network, keep=("bbox_predictor", "class_labels_classifier"))
-    return Detector(network, card).eval()
+        _halve(network, keep=family.fp32_heads)
+    return Detector(network, family, card).eval()
 
 
 def corners(boxes_cxcywh: Tensor) -> Tensor:
@@ -77,9 +82,9 @@ def _content_mask(pixels: Tensor, content_wh: Tensor) -> Tensor:
     return rows & columns
 
 
-def _fold_batch_norms(network: nn.Module) -> None:
+def _fold_batch_norms(network: nn.Module, size_hw: tuple[int, int]) -> None:
     """Merges each batch norm into the convolution that feeds it, while the weights are still fp32."""
-    for convolution, norm in _convolution_norm_pairs(network):
+    for convolution, norm in _convolution_norm_pairs(network, size_hw):
         scale = norm.weight * (norm.running_var + getattr(norm, "eps", 1e-5)).rsqrt()
         bias = norm.bias - norm.running_mean * scale
         if convolution.bias is not None:
@@ -89,7 +94,7 @@ def _fold_batch_norms(network: nn.Module) -> None:
         norm.forward = lambda features: features
 
 
-def _convolution_norm_pairs(network: nn.Module) -> list[tuple[nn.Conv2d, Any]]:
+def _convolution_norm_pairs(network: nn.Module, size_hw: tuple[int, int]) -> list[tuple[nn.Conv2d, Any]]:
     """Found by running the network: a pair is a norm whose input is the very tensor that a convolution made."""
     pairs: list[tuple[nn.Conv2d, Any]] = []
     latest: list[Any] = [None, None]
@@ -106,7 +111,11 @@ def _convolution_norm_pairs(network: nn.Module) -> list[tuple[nn.Conv2d, Any]]:
         if type(module) in (nn.Conv2d, nn.BatchNorm2d) or type(module).__name__.endswith("FrozenBatchNorm2d")
     ]
     hooks = [module.register_forward_hook(watch) for module in watched]
-    network(pixel_values=torch.zeros(1, 3, 256, 256))
+    try:
+        network(pixel_values=torch.zeros(1, 3, *size_hw))
+    except RuntimeError as error:
+        advice = "try a larger canvas whose sides are multiples of 32"
+        raise InputError(f"the model does not run on {size_hw[0]}x{size_hw[1]} pixels ({error}); {advice}") from None
     for hook in hooks:
         hook.remove()
     uses = [module for pair in pairs for module in pair]
@@ -114,7 +123,7 @@ def _convolution_norm_pairs(network: nn.Module) -> list[tuple[nn.Conv2d, Any]]:
 
 
 def _halve(network: nn.Module, *, keep: tuple[str, ...]) -> None:
-    """Converts to fp16 but for the heads named in `keep`: fp16 can place a box edge only to half a pixel."""
+    """Converts to fp16 but for the heads named in `keep`."""
     for name, child in network.named_children():
         if name in keep:
             child.register_forward_pre_hook(lambda _, inputs: tuple(tensor.float() for tensor in inputs))

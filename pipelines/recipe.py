@@ -7,10 +7,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
-from dalidet.card import Device, Engine, LabelFormat, Precision, Resize
+from dalidet.card import Device, Engine, LabelFormat, OnnxSettings, Precision, Resize
 from dalidet.errors import InputError, explain
 
 Side = Annotated[int, Field(ge=32, le=8192)]
+
+
+def is_onnx(model: str) -> bool:
+    return model.lower().endswith(".onnx")
 
 
 class Recipe(BaseModel):
@@ -34,6 +38,7 @@ class Recipe(BaseModel):
     max_batch_size: Annotated[int, Field(ge=1, le=256)] | None = None
     instances: Annotated[int, Field(ge=1, le=16)] | None = None
     max_queue_size: PositiveInt | None = None
+    onnx: OnnxSettings | None = None
 
     def __init__(self, **options: Any) -> None:
         try:
@@ -49,8 +54,8 @@ class Recipe(BaseModel):
             options = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
             raise InputError(f"{path} is not UTF-8 TOML: {error}") from None
-        if isinstance(model := options.get("model"), str) and (path.parent / model).exists():
-            options["model"] = str(path.parent / model)
+        if isinstance(model := options.get("model"), str) and (is_onnx(model) or (path.parent / model).exists()):
+            options["model"] = str(path.parent / Path(model).expanduser())
         return cls(**(options | overrides))
 
     @field_validator("canvas", mode="before")
@@ -60,11 +65,6 @@ class Recipe(BaseModel):
             sides = re.split(r"[xX,]", str(value))
             return sides * 2 if len(sides) == 1 else sides
         return value
-
-    @field_validator("label_format", mode="before")
-    @classmethod
-    def _either_spelling(cls, value: Any) -> Any:
-        return value.replace("normalized", "normalised") if isinstance(value, str) else value
 
     @field_validator("name")
     @classmethod

@@ -7,8 +7,6 @@ from pathlib import Path
 from dalidet.card import Card
 from dalidet.errors import InputError
 from dalidet.files import scratch_beside, swap_in
-from dalidet.pipelines.checkpoint import open_checkpoint
-from dalidet.pipelines.planning import plan
 from dalidet.pipelines.recipe import Recipe
 from dalidet.server.inventory import models_of_build
 
@@ -19,11 +17,13 @@ def build_repository(recipe: Recipe, out: str | Path) -> Path:
     An earlier build of the same name is replaced; everything else in `out` stays. If this raises or is
     interrupted, `out` is as it was.
     """
+    from dalidet.pipelines.checkpoint import open_checkpoint
     from dalidet.pipelines.export import export_detector
+    from dalidet.pipelines.planning import plan
 
     out = Path(out).resolve()
     _check_target(out)
-    checkpoint = open_checkpoint(recipe.model)
+    checkpoint = open_checkpoint(recipe)
     card = plan(recipe, checkpoint)
     install(card, export_detector(checkpoint, card), out)
     return out

@@ -12,6 +12,8 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
 from dalidet.card import COMPILED_BACKEND
 from dalidet.errors import InputError, ServerError
+from dalidet.server.admit import Refusal
+from dalidet.server.admit.versions import check_dali
 from dalidet.server.inventory import card_of, read_configs
 from dalidet.server.machine import gpu_count, listen
 from dalidet.server.runtime import find_runtime
@@ -36,6 +38,7 @@ def prepare(flags: Sequence[str]) -> Command:
         _check_paths(options.model_repository)
     if on_gpu:
         _check_gpu(on_gpu, native=runtime.native)
+    _check_dali(configs)
     _check_ports(options)
 
     defaults = {f"--{service}-address": getattr(options, f"{service}_address") for service in DEFAULT_PORTS}
@@ -108,6 +111,15 @@ def _check_gpu(configs: list[ModelConfig], *, native: bool) -> None:
             )
 
 
+def _check_dali(configs: list[ModelConfig]) -> None:
+    """`admit` does the same when it loads, which covers a tritonserver that we did not start."""
+    try:
+        for built_with in {card.libraries["dali"] for config in configs if (card := card_of(config))}:
+            check_dali(built_with)
+    except Refusal as refusal:
+        raise ServerError(str(refusal)) from None
+
+
 def _check_ports(options: argparse.Namespace) -> None:
     listeners = []
     try:
@@ -132,7 +144,9 @@ def _pool_bytes(configs: list[ModelConfig]) -> int:
     total = 64 << 20
     for card in {card.name: card for config in configs if (card := card_of(config))}.values():
         settings, scheduling = card.preprocessing, card.scheduling
-        height, width = settings.canvas_hw or ((settings.edges.longest,) * 2 if settings.edges else (0, 0))
+        height, width = (
+            settings.canvas_hw or settings.fit_hw or ((settings.edges.longest,) * 2 if settings.edges else (0, 0))
+        )
         waiting = 4 * scheduling.max_batch_size * scheduling.instances
         waiting += 0 if card.engine == "compiled" else scheduling.max_queue_size
         total += waiting * 3 * height * width * (2 if card.precision == "fp16" else 4)

@@ -16,6 +16,41 @@ def save_tiny_detr(folder, seed=0):
     return folder
 
 
+def save_tiny(kind, folder):
+    """Conditional DETR, RT-DETR, RT-DETRv2, D-FINE or YOLOS, each with another kind of image processor."""
+    torch.manual_seed(0)
+    edges = {"shortest_edge": 96, "longest_edge": 160}
+    if kind == "conditional_detr":
+        config = transformers.ConditionalDetrConfig(
+            backbone_config=tiny_resnet(), num_queries=30, **tiny_transformer(), **LABELS
+        )
+        processor = transformers.ConditionalDetrImageProcessor(size={"max_height": 96, "max_width": 128})
+    elif kind == "yolos":
+        sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+        config = transformers.YolosConfig(image_size=[96, 160], num_detection_tokens=20, **sizes, **LABELS)
+        processor = transformers.YolosImageProcessor(size=edges, image_mean=[0.5] * 3, image_std=[0.4] * 3, resample=3)
+    else:
+        config = transformers.AutoConfig.for_model(kind, **tiny_real_time(kind), **LABELS)
+        padded = {"size": {"max_height": 96, "max_width": 96}, "do_pad": True, "pad_size": {"height": 96, "width": 128}}
+        sizing = padded if kind == "rt_detr_v2" else {"size": {"height": 96, "width": 128}}
+        processor = transformers.RTDetrImageProcessor(**sizing)
+    model = enliven(transformers.AutoModelForObjectDetection.from_config(config), gain=1)
+    calibrate(model).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def tiny_real_time(kind):
+    stages = {"hidden_sizes": [8, 16, 16, 16], "depths": [1] * 4, "out_indices": [2, 3, 4], "embedding_size": 8}
+    backbone = transformers.RTDetrResNetConfig(layer_type="basic", **stages)
+    if kind == "d_fine":
+        widths = {"stage_in_channels": [8, 8, 16, 16], "stage_out_channels": [8, 16, 16, 16]}
+        blocks = {"stage_mid_channels": [8] * 4, "stage_num_blocks": [1] * 4, "stage_numb_of_layers": [1] * 4}
+        backbone = transformers.HGNetV2Config(stem_channels=[3, 8, 8], **stages, **widths, **blocks)
+    channels = {"encoder_in_channels": [16] * 3, "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3}
+    return {"backbone_config": backbone, "num_queries": 20, **channels, **tiny_transformer(), "decoder_layers": 2}
+
+
 def tiny_resnet():
     return transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], layer_type="basic", out_features=["stage2"]
@@ -27,6 +62,27 @@ def tiny_transformer():
     return {"d_model": 32} | {f"{part}_{key}": size for part in ("encoder", "decoder") for key, size in sizes.items()}
 
 
+def calibrate(model):
+    """Gives each batch norm the statistics of its real input, so that the image's signal survives a deep network."""
+
+    def fit(norm, inputs):
+        norm.running_mean.copy_(inputs[0].mean((0, 2, 3)))
+        norm.running_var.copy_(inputs[0].var((0, 2, 3)) + 1e-3)
+        norm.weight.uniform_(0.7, 1.3)
+
+    norms = [module for module in model.modules() if hasattr(module, "running_var")]
+    hooks = [norm.register_forward_pre_hook(fit) for norm in norms]
+    with torch.no_grad():
+        model(pixel_values=torch.nn.functional.interpolate(torch.rand(4, 3, 4, 4), (96, 128), mode="bilinear"))
+    for hook in hooks:
+        hook.remove()
+    return model
+
+
+def _is_table(name, tensor):
+    return tensor.ndim == 2 or name.endswith(("_tokens", "position_embeddings"))
+
+
 def enliven(model, gain=1.4):
     """As initialised, a model gives every query and every image nearly the same answer, which would hide faults."""
     with torch.no_grad():
@@ -35,7 +91,7 @@ def enliven(model, gain=1.4):
                 tensor.uniform_(0.7, 1.4)
             elif name.endswith("running_mean"):
                 tensor.normal_(0, 0.2)
-            elif "embed" in name and tensor.ndim == 2 and "bbox" not in name and "class" not in name:
+            elif "embed" in name and "bbox" not in name and "class" not in name and _is_table(name, tensor):
                 tensor.normal_(0, 1)
             elif name.endswith("weight") and tensor.ndim >= 2:
                 tensor.normal_(0, gain * tensor[0].numel() ** -0.5)

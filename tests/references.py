@@ -51,14 +51,14 @@ def library_model(folder):
     return AutoModelForObjectDetection.from_pretrained(folder).eval(), AutoImageProcessor.from_pretrained(folder)
 
 
-def library_detections(folder, size_hw, **inputs):
+def library_detections(folder, size_hw, frame_hw=None, **inputs):
     """Boxes, scores and classes, best first, from the library's model and its own post-processing."""
     import torch
 
     model, processor = library_model(folder)
     with torch.no_grad():
         outputs = model(**{name: torch.as_tensor(np.array(value))[None] for name, value in inputs.items()})
-    [found] = processor.post_process_object_detection(outputs, threshold=0, target_sizes=[size_hw])
+    [found] = processor.post_process_object_detection(outputs, threshold=0, target_sizes=[frame_hw or size_hw])
     order = found["scores"].argsort(descending=True)[:100]
     boxes = found["boxes"][order].numpy().clip(0, size_hw[::-1] * 2)
     return boxes, found["scores"][order].numpy(), found["labels"][order].numpy()

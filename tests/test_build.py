@@ -33,7 +33,7 @@ def contents(folder, skip=(".pyc",)):
 def test_the_committed_repository_is_current(tmp_path):
     """If this fails, run: python pipelines/build.py --device cpu"""
     recipe = Recipe(device="cpu")
-    for model in layout.models_of(plan(recipe, open_checkpoint(recipe.model))).values():
+    for model in layout.models_of(plan(recipe, open_checkpoint(recipe))).values():
         model.write(tmp_path)
     committed, fresh = contents(ROOT / "model_repository", skip=(".onnx", ".pyc")), contents(tmp_path)
     assert sorted(committed) == sorted(fresh)
@@ -134,7 +134,7 @@ def test_xywh_labels(variants):
 
 @pytest.mark.parametrize("engine", ["onnx", "tensorrt"])
 def test_a_gpu_build_needs_no_gpu_and_never_falls_back_to_the_cpu(checkpoint, engine):
-    card = plan(Recipe(device="gpu", engine=engine), open_checkpoint(str(checkpoint)))
+    card = plan(Recipe(device="gpu", engine=engine), open_checkpoint(Recipe(model=str(checkpoint))))
     models = layout.models_of(card)
     assert card.precision == "fp16"
     assert b"mixed" in models["decode_image"].files["1/model.dali"]

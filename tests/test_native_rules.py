@@ -23,7 +23,7 @@ OPTIONS = [
 
 @pytest.fixture(scope="module")
 def opened(checkpoint):
-    return open_checkpoint(str(checkpoint))
+    return open_checkpoint(Recipe(model=str(checkpoint)))
 
 
 def as_dict(config):

@@ -6,7 +6,7 @@ import pytest
 import references
 from servers import started
 
-from dalidet.client import pack, replay
+from dalidet.client import pack, replay, verify
 from dalidet.pipelines import Recipe, build_repository
 
 
@@ -24,12 +24,23 @@ def detr(tmp_path_factory):
         yield server.grpc_url
 
 
-def test_the_default_build_scores_as_the_checkpoint_does(data, coco, detr, tmp_path):
-    metrics = replay(coco, tmp_path, url=detr, limit=16)
+def ap_of_first_16(data, detections="coco/detr-resnet-50.json"):
     truth = data / "coco/instances.json"
     first = sorted(image["id"] for image in json.loads(truth.read_text())["images"])[:16]
-    served = references.coco_stats(truth, tmp_path / "detections.json", first)[0]
-    checkpoint = references.coco_stats(truth, data / "coco/detr-resnet-50.json", first)[0]
+    return references.coco_stats(truth, data / detections, first)[0]
+
+
+def test_the_default_build_scores_as_the_checkpoint_does(data, coco, detr, tmp_path):
+    metrics = replay(coco, tmp_path, url=detr, limit=16)
     assert (metrics["samples"], metrics["failed"]) == (16, 0)
-    assert metrics["ap"] == pytest.approx(served, abs=5e-4)
-    assert served == pytest.approx(checkpoint, abs=0.03)  # sound canvases differ by up to 3 points on 16 images
+    assert metrics["ap"] == pytest.approx(ap_of_first_16(data, tmp_path / "detections.json"), abs=5e-4)
+    assert metrics["ap"] == pytest.approx(
+        ap_of_first_16(data), abs=0.03
+    )  # sound canvases differ this much on 16 images
+
+
+def test_the_default_build_passes_verify(data, coco, detr, tmp_path):
+    verdict = verify(coco, tmp_path, url=detr, limit=16)
+    assert (verdict["passed"], verdict["findings"]) == (True, [])
+    assert verdict["ap"]["reference"] == pytest.approx(ap_of_first_16(data), abs=1e-3)
+    assert verdict["agreement"]["share"] > 0.85

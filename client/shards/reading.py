@@ -111,6 +111,10 @@ class Sample:
     def key(self) -> str:
         return self.entry.key
 
+    @property
+    def has_labels(self) -> bool:
+        return any(extension(name) == "npy" for name in self.entry.members)
+
     def image(self, max_bytes: int, member: str | None = None) -> bytes:
         """The only image, or the one called `member`, with or without its extension."""
         names = [name for name in self.entry.members if is_image(name)]

@@ -11,11 +11,13 @@ from PIL import Image
 from . import Refusal
 from .images import admit_image
 from .labels import admit_labels, encode_npy
+from .versions import check_dali
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         self._rules = json.loads(json.loads(args["model_config"])["parameters"]["rules"]["string_value"])
+        check_dali(self._rules["dali"])
         Image.MAX_IMAGE_PIXELS = None  # max_pixels takes its place
         Image.init()  # loads the format plug-ins now, and not during a request
 

@@ -5,9 +5,9 @@ Pipelines and configs are generated from it, and it travels in each ensemble's c
 
 import hashlib
 import json
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, PositiveFloat
 
 from dalidet.errors import InputError
 
@@ -19,7 +19,10 @@ Device = Literal["cpu", "gpu"]
 Engine = Literal["onnx", "tensorrt", "compiled"]
 Precision = Literal["fp32", "fp16"]
 Resize = Literal["letterbox", "stretch", "checkpoint"]
-LabelFormat = Literal["xyxy", "xywh", "cxcywh", "xyxy_normalised", "xywh_normalised", "cxcywh_normalised"]
+LabelFormat = Annotated[
+    Literal["xyxy", "xywh", "cxcywh", "xyxy_normalised", "xywh_normalised", "cxcywh_normalised"],
+    BeforeValidator(lambda value: str(value).replace("normalized", "normalised")),
+]
 Triple = tuple[float, float, float]
 
 
@@ -40,7 +43,8 @@ class Preprocessing(Facts):
 
     resize: Resize
     canvas_hw: tuple[int, int] | None = None  # letterbox and stretch
-    edges: EdgeRule | None = None  # checkpoint
+    edges: EdgeRule | None = None  # the resized size, if it is not simply what fits
+    fit_hw: tuple[int, int] | None = None  # what the image is fitted into, if not the canvas
     rounding: Literal["nearest", "down"] = "nearest"
     centred: bool = False
     pad_level: int | None = None  # a grey from 0 to 255; None pads with zeros after normalisation
@@ -49,6 +53,28 @@ class Preprocessing(Facts):
     channels: Literal["rgb", "bgr"] = "rgb"
     mean: Triple = (0.0, 0.0, 0.0)  # of values from 0 to 1, in the order of `channels`
     std: Triple = (1.0, 1.0, 1.0)
+
+
+class OnnxSettings(Facts, extra="forbid"):
+    """A recipe's `[onnx]` table; docs/models.md describes each key. None leaves the choice to the head."""
+
+    head: Literal["yolo", "yolo_end_to_end", "boxes"] | None = None
+    names: list[str] | dict[int, str] | None = None
+    output: str | None = None
+    boxes: str = "boxes"
+    scores: str = "scores"
+    classes: str = "labels"
+    count: str | None = None
+    size_input: str | None = None
+    box_format: LabelFormat | None = None
+    iou: Annotated[float, Field(ge=0, le=1)] = 0.7
+    min_score: Annotated[float, Field(ge=0, lt=1)] = 0.001  # any higher would cut off the precision-recall curve
+    channels: Literal["rgb", "bgr"] | None = None
+    mean: tuple[FiniteFloat, FiniteFloat, FiniteFloat] | None = None
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    antialias: bool | None = None
+    centred: bool | None = None
+    pad_level: Annotated[int, Field(ge=0, le=255)] | None = None
 
 
 class Limits(Facts):
@@ -77,6 +103,9 @@ class Card(Facts):
     limits: Limits
     scheduling: Scheduling
     class_names: dict[int, str]
+    onnx: OnnxSettings | None = None
+    recipe: dict[str, Any] = {}  # as the user gave it
+    libraries: dict[str, str] = {}  # the versions that made the build
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -93,7 +122,9 @@ class Card(Facts):
 
     def fingerprint(self) -> str:
         """Equal for two builds that give the same answers, however they are named and scheduled."""
-        facts = self.model_dump_json(exclude={"name", "model", "scheduling"}, exclude_defaults=True)
+        facts = self.model_dump_json(
+            exclude={"name", "model", "scheduling", "recipe", "libraries"}, exclude_defaults=True
+        )
         return hashlib.sha256(facts.encode()).hexdigest()
 
 

@@ -1,0 +1,52 @@
+"""`dalidet verify`."""
+
+from typing import Annotated
+
+from typer import Exit, Option
+
+from dalidet import client
+from dalidet.cli import options
+from dalidet.cli.console import out as stdout
+from dalidet.cli.console import print_failures, printable, progress_bar
+from dalidet.client.connection import DEFAULT_URL
+from dalidet.client.dispatch import DEFAULT_TIMEOUT_S
+from dalidet.client.wording import verdict_lines
+
+
+def verify(
+    shards: options.Shards,
+    out: options.Out,
+    url: options.Url = DEFAULT_URL,
+    name: options.Name = "",
+    reference: Annotated[
+        str | None, Option(metavar="ID_OR_PATH", help="The original model. Default: the one it was built from.")
+    ] = None,
+    limit: options.Limit = None,
+    ap_floor: Annotated[
+        float, Option(min=0, max=1, metavar="SHARE", help="The share of the reference's AP to keep.")
+    ] = 0.99,
+    classes: options.Classes = None,
+    member: options.Member = None,
+    timeout: options.Timeout = DEFAULT_TIMEOUT_S,
+) -> None:
+    """Compare the served model with its checkpoint, and name the stage at fault."""
+    with progress_bar("Verifying") as show:
+        verdict = client.verify(
+            shards,
+            out,
+            url=url,
+            name=name,
+            reference=reference,
+            limit=limit,
+            ap_floor=ap_floor,
+            classes=classes,
+            member=member,
+            timeout_s=timeout,
+            on_progress=show,
+        )
+    stdout.print("PASSED" if verdict["passed"] else f"FAILED at {verdict['stage']}" if verdict["stage"] else "FAILED")
+    for line in (*verdict_lines(verdict), f"The report is {out / 'report.html'}"):
+        stdout.print(printable(line))
+    print_failures(verdict["failures"], verdict["failed"], out / "verify.json")
+    if not verdict["passed"]:
+        raise Exit(1)

@@ -1,0 +1,24 @@
+"""Small copies of images, for the report."""
+
+import io
+from typing import NamedTuple
+
+from PIL import Image
+
+from dalidet.server.admit.images import upright_rgb
+
+_LONG_SIDE = 640
+
+
+class Thumbnail(NamedTuple):
+    height: int  # of the upright original
+    width: int
+    jpeg: bytes
+
+
+def make_thumbnail(image_file: bytes) -> Thumbnail:
+    picture, file = upright_rgb(Image.open(io.BytesIO(image_file))), io.BytesIO()
+    width, height = picture.size
+    picture.thumbnail((_LONG_SIDE, _LONG_SIDE))
+    picture.save(file, "JPEG", quality=80)
+    return Thumbnail(height, width, file.getvalue())

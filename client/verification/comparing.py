@@ -1,0 +1,95 @@
+"""Runs each sample through the reference, and collects where the server departs from it."""
+
+import dataclasses
+import io
+from collections import Counter
+
+import numpy as np
+from PIL import Image
+
+from dalidet.card import Card
+from dalidet.client.classes import category_by_class
+from dalidet.client.detections import Detections
+from dalidet.client.detector import Detector
+from dalidet.client.records import NO_LABELS, NOT_FINITE, Job, Record
+from dalidet.client.verification.detection_stages import Pair, agreement, check_detections
+from dalidet.client.verification.pixel_stages import Finding, PixelCheck, framed_by_server, probe_image
+from dalidet.client.verification.reference import Framed, Reference, decode
+from dalidet.errors import InputError
+
+STAGES = ("decoding", "resize", "normalisation", "network", "box_mapping", "classes")
+
+_TRACED = 8  # samples whose served pixels also go through the reference, which doubles their cost
+
+
+class Comparison:
+    def __init__(self, detector: Detector, card: Card, reference: Reference) -> None:
+        self.reference_records: list[Record] = []
+        self.agreements: list[tuple[int, int]] = []
+        self.other_sizes = False  # the recipe's canvas is not the reference's
+        self.warnings: list[str] = []
+        self._detector, self._card, self._reference = detector, card, reference
+        self._check_pixels = PixelCheck(reference)
+        self._classes = dict.fromkeys(card.class_names, -1) | category_by_class(card.class_names, reference.class_names)
+        self._findings: list[tuple[str, Finding]] = []
+        self._traced: list[Pair] = []
+
+    def probe(self) -> None:
+        image, file = probe_image(self._card.preprocessing.canvas_hw or (500, 500)), io.BytesIO()
+        image.save(file, "BMP")
+        try:
+            self._compare_pixels("a generated test picture", file.getvalue(), image, self._reference.prepare(image))
+        except InputError as error:
+            self.warnings.append(f"the server refused a large test picture, so only your images were checked: {error}")
+
+    def add(self, job: Job, record: Record) -> None:
+        expected = record.detections
+        if prepared := self._prepare(job, record):
+            image, own = prepared
+            expected = self._reference.detect(own)
+            if record.error is None:
+                self._compare(job, record, image, own, expected)
+            elif record.error == NOT_FINITE:
+                self._compare_pixels(job.key, job.files["IMAGE"], image, own)
+                self._findings.append((job.key, Finding("network", NOT_FINITE)))
+        self.reference_records.append(dataclasses.replace(record, detections=expected))
+
+    def findings(self) -> list[dict[str, object]]:
+        """One for each stage at fault, the likeliest cause first: what spoils the pixels also spoils what follows."""
+        found = list(self._findings)
+        if late := check_detections(self._traced, self._card.precision):
+            found.append((f"the first {len(self._traced)} samples", late))
+        counts = Counter(finding.stage for _, finding in found)
+        first = {finding.stage: (key, finding.message) for key, finding in reversed(found)}
+        ranked = sorted(counts, key=lambda stage: (stage in STAGES[3:], -counts[stage]))
+        return [
+            {"stage": stage, "message": first[stage][1], "seen_on": first[stage][0], "count": counts[stage]}
+            for stage in ranked
+        ]
+
+    def _prepare(self, job: Job, record: Record) -> tuple[Image.Image, Framed] | None:
+        """A file that the server refused is in neither side's score, and is not opened: it may be huge."""
+        if job.problem or (record.error and not record.server_at_fault):
+            return None
+        try:
+            image = decode(job.files["IMAGE"])
+            return image, self._reference.prepare(image)
+        except Exception as error:  # Pillow and PyTorch raise many types, on bad bytes and on slivers
+            self.warnings.append(f"the reference cannot read {job.key}, so it is not compared: {error}")
+            return None
+
+    def _compare(self, job: Job, record: Record, image: Image.Image, own: Framed, expected: Detections) -> None:
+        classes = np.array([self._classes.get(number, number) for number in record.detections.class_ids.tolist()])
+        served = dataclasses.replace(record.detections, class_ids=classes.astype(np.int32))
+        self.agreements.append(agreement(Pair(served, expected, own.original_hw)))
+        framed = self._compare_pixels(job.key, job.files["IMAGE"], image, own)
+        if framed and len(self._traced) < _TRACED:
+            self._traced.append(Pair(served, self._reference.detect(framed), own.original_hw))
+
+    def _compare_pixels(self, key: str, file: bytes, image: Image.Image, own: Framed) -> Framed | None:
+        """The server's input to its detector, if nothing is wrong with it."""
+        framed = framed_by_server(self._detector.preprocess(file, NO_LABELS))
+        self.other_sizes |= (framed.content_hw, framed.pixels.shape) != (own.content_hw, own.pixels.shape)
+        if finding := self._check_pixels(image, framed, own):
+            self._findings.append((key, finding))
+        return None if finding else framed

@@ -1,0 +1,72 @@
+"""Checks network, box mapping and classes. The reference is given the server's own pixels, so the two must agree."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dalidet.card import Precision
+from dalidet.client.boxes import overlaps, pair_up
+from dalidet.client.detections import CONFIDENT, Detections
+from dalidet.client.verification.pixel_stages import Finding
+
+_MIN_COMPARED = 5  # an image's best detections, however low they score
+_MIN_SHARE = 0.8
+# Of a score, and of a box's edge as a share of the image's long side. fp16 needs the wider ones.
+_SCORE_TOLERANCE = {"fp32": 0.01, "fp16": 0.08}
+_BOX_TOLERANCE = {"fp32": 0.002, "fp16": 0.01}
+
+
+class Pair(NamedTuple):
+    """Two answers for one image, both in the reference's class ids."""
+
+    served: Detections
+    expected: Detections
+    size_hw: tuple[int, int]
+
+
+def check_detections(pairs: Sequence[Pair], precision: Precision) -> Finding | None:
+    rows = np.concatenate([_twins(pair, precision) for pair in pairs] or [np.zeros((0, 4))])
+    if not len(rows):
+        return None
+    whole, in_place, in_class, score_error = rows.mean(axis=0)
+    if whole >= _MIN_SHARE:
+        return None
+    share = f"on the same pixels, only {whole:.0%} of the reference's best detections are served"
+    if in_place >= _MIN_SHARE:
+        return Finding("classes", f"{share}: boxes and scores agree, but the classes do not")
+    if in_class >= _MIN_SHARE and score_error < _SCORE_TOLERANCE[precision] / 4:
+        return Finding("box_mapping", f"{share}: scores and classes agree, but the boxes lie elsewhere")
+    return Finding("network", f"{share}, and their scores differ by {score_error:.3f} on average")
+
+
+def agreement(pair: Pair) -> tuple[int, int]:
+    """How many of either side's confident detections the other side has too, and how many there are."""
+    served, expected = (_clipped(found, pair.size_hw) for found in (pair.served, pair.expected))
+    matched = total = 0
+    for one, other in ((served, expected), (expected, served)):
+        one, other = one.above(CONFIDENT), other.above(CONFIDENT / 2)  # a score near the line may fall on either side
+        fit = overlaps(one.boxes_xyxy, other.boxes_xyxy)
+        fit[(one.boxes_xyxy[:, None] == other.boxes_xyxy).all(axis=2)] = 1  # an empty box overlaps nothing
+        matched += int((pair_up(fit * (fit >= 0.5) * (one.class_ids[:, None] == other.class_ids)) >= 0).sum())
+        total += len(one)
+    return matched, total
+
+
+def _twins(pair: Pair, precision: Precision) -> np.ndarray[tuple[int, int], np.dtype[np.float64]]:
+    """For each of the reference's best: is it served whole, but for its class, but for its box; its score's error."""
+    served, expected = pair.served, _clipped(pair.expected, pair.size_hw)
+    count = min(len(expected), max(_MIN_COMPARED, len(expected.above(CONFIDENT))))
+    if len(served) and len(served.above(CONFIDENT)) == len(served):
+        count = min(count, max(len(served), _MIN_COMPARED))  # max_detections may have cut the list
+    boxes, scores, classes = expected.boxes_xyxy[:count], expected.scores[:count], expected.class_ids[:count]
+    close = np.abs(scores[:, None] - served.scores) <= _SCORE_TOLERANCE[precision]
+    in_place = np.abs(boxes[:, None] - served.boxes_xyxy).max(axis=2) <= _BOX_TOLERANCE[precision] * max(pair.size_hw)
+    in_class = classes[:, None] == served.class_ids
+    by_rank = np.abs(scores - np.pad(served.scores, (0, count))[:count])
+    found = [(close & match).any(axis=1) for match in (in_place & in_class, in_place, in_class)]
+    return np.column_stack([*found, by_rank])
+
+
+def _clipped(found: Detections, size_hw: tuple[int, int]) -> Detections:
+    return Detections(found.boxes_xyxy.clip(0, np.array(size_hw[::-1] * 2, np.float32)), found.scores, found.class_ids)

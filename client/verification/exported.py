@@ -1,0 +1,132 @@
+"""The reference for an ONNX file: the file as it is, with NumPy and Pillow around it."""
+
+import ast
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+from PIL import Image
+
+from dalidet.card import Preprocessing
+from dalidet.client.boxes import overlaps
+from dalidet.client.detections import Detections
+from dalidet.client.verification.reference import Framed, Pixels, Reference
+from dalidet.pipelines.onnx_models.inspection import OnnxFile
+
+Array = NDArray[Any]
+
+_MAX_KEPT = 300  # by NMS, as in Ultralytics
+_ULTRALYTICS = {"resize": "letterbox", "centred": True, "pad_level": 114, "antialias": False}
+_TYPES = {"float": np.float32, "double": np.float64}
+
+
+class OnnxReference(Reference):
+    """An ONNX file has no preprocessing of its own. An Ultralytics export gets that of Ultralytics, unless
+    `trust_recipe`; any other file gets what its recipe says.
+    """
+
+    def __init__(self, path: str, file: OnnxFile, *, trust_recipe: bool) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3
+        self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        self._file, self._settings, self.class_names = file, file.preprocessing, file.class_names
+        own_names = self._session.get_modelmeta().custom_metadata_map.get("names")
+        ultralytics = bool(own_names) and file.settings.head != "boxes" and not trust_recipe
+        if ultralytics:
+            self._settings = Preprocessing.model_validate({"canvas_hw": file.preprocessing.canvas_hw, **_ULTRALYTICS})
+            names = ast.literal_eval(own_names)
+            pairs = names.items() if isinstance(names, dict) else enumerate(names)
+            self.class_names = {int(number): str(name) for number, name in pairs}
+        self.facts = {
+            "model": path,
+            "weights_sha256": file.sha256,
+            "preprocessing": "that of Ultralytics" if ultralytics else "as the recipe says",
+            "libraries": {"onnxruntime": onnxruntime.__version__, "pillow": version("pillow")},
+        }
+        level = self._settings.pad_level
+        self.padding = np.zeros(3, np.float32) if level is None else self._normalise(np.full((1, 1, 3), level))[:, 0, 0]
+
+    def prepare(self, image: Image.Image) -> Framed:
+        assert self._settings.canvas_hw
+        height, width = canvas_hw = self._settings.canvas_hw
+        if self._settings.resize == "letterbox":
+            ratio = min(height / image.height, width / image.width)
+            height, width = max(1, round(image.height * ratio)), max(1, round(image.width * ratio))
+        offset = ((canvas_hw[1] - width) // 2, (canvas_hw[0] - height) // 2) if self._settings.centred else (0, 0)
+        framed = Framed(np.tile(self.padding[:, None, None], canvas_hw), image.size[::-1], (height, width), offset)
+        framed.pixels[:, *framed.region] = self.pixels_at(image, (height, width))
+        return framed
+
+    def pixels_at(self, image: Image.Image, size_hw: tuple[int, int]) -> Pixels:
+        if self._settings.antialias:
+            return self._normalise(np.asarray(image.resize(size_hw[::-1], Image.Resampling.BILINEAR)))
+        rows = _two_taps(np.asarray(image), size_hw[0])
+        return self._normalise(_two_taps(rows.swapaxes(0, 1), size_hw[1]).swapaxes(0, 1).round())
+
+    def detect(self, framed: Framed) -> Detections:
+        settings, outputs = self._file.settings, self._run(framed.pixels)
+        if settings.head == "boxes":
+            count = int(outputs[settings.count].sum()) if settings.count else None
+            boxes, scores, classes = (
+                outputs[key][:count] for key in (settings.boxes, settings.scores, settings.classes)
+            )
+        elif settings.head == "yolo_end_to_end":
+            rows = outputs[str(settings.output)]
+            boxes, scores, classes = rows[:, :4], rows[:, 4], rows[:, 5]
+        else:
+            rows = outputs[str(settings.output)]
+            rows, objectness = (rows.T, False) if len(rows) == 4 + len(self._file.class_names) else (rows, True)
+            by_class = rows[:, 4:5] * rows[:, 5:] if objectness else rows[:, 4:]
+            boxes, scores, classes = rows[:, :4], by_class.max(axis=1), by_class.argmax(axis=1)
+        boxes = _corners(boxes, settings.box_format or ("cxcywh" if settings.head == "yolo" else "xyxy"), framed)
+        order = np.argsort(-scores, kind="stable")
+        order = order[scores[order] > (settings.min_score if settings.head == "yolo" else 0)]
+        if settings.head == "yolo":
+            order = _suppress(boxes, classes, order, settings.iou)
+        inside = framed.to_original(boxes[order]).clip(0, np.array(framed.original_hw[::-1] * 2, np.float32))
+        return Detections(inside, scores[order], classes[order].astype(np.int32))
+
+    def _normalise(self, rgb: Array) -> Pixels:
+        settings = self._settings
+        values = (rgb[..., ::-1] if settings.channels == "bgr" else rgb) / 255
+        return np.asarray((values - settings.mean) / settings.std, np.float32).transpose(2, 0, 1)
+
+    def _run(self, pixels: Pixels) -> dict[str, Array]:
+        """The first image's outputs, in float32."""
+        feed = {}
+        for tensor in self._session.get_inputs():
+            value = pixels.transpose(1, 2, 0) if self._file.channels_last else pixels
+            if tensor.name == self._file.settings.size_input:
+                value = np.array(pixels.shape[:0:-1])
+            kind = tensor.type.removeprefix("tensor(").removesuffix(")")
+            value = (value.round() if "int" in kind else value).astype(_TYPES.get(kind, kind))
+            feed[tensor.name] = np.stack([value] * (self._file.fixed_batch or 1))
+        names = (tensor.name for tensor in self._session.get_outputs())
+        outputs = dict(zip(names, self._session.run(None, feed), strict=True))
+        unbatched = self._file.settings.head == "boxes" and outputs[self._file.settings.boxes].ndim == 2
+        return {name: np.asarray(rows if unbatched else rows[0], np.float32) for name, rows in outputs.items()}
+
+
+def _two_taps(pixels: Array, size: int) -> Array:
+    """OpenCV's INTER_LINEAR along the first axis."""
+    at = ((np.arange(size) + 0.5) * len(pixels) / size - 0.5).clip(0, len(pixels) - 1)
+    below, share = at.astype(int), (at % 1)[:, None, None]
+    return np.asarray(pixels[below] * (1 - share) + pixels[np.minimum(below + 1, len(pixels) - 1)] * share)
+
+
+def _corners(boxes: Array, box_format: str, framed: Framed) -> Array:
+    if not box_format.startswith("xyxy"):
+        corner = boxes[:, :2] - boxes[:, 2:] / 2 if box_format.startswith("c") else boxes[:, :2]
+        boxes = np.hstack([corner, corner + boxes[:, 2:]])
+    return boxes * (framed.pixels.shape[:0:-1] * 2) if box_format.endswith("normalised") else boxes
+
+
+def _suppress(boxes: Array, classes: Array, order: Array, iou: float) -> Array:
+    kept: list[int] = []
+    while len(order) and len(kept) < _MAX_KEPT:
+        best, order = order[0], order[1:]
+        kept.append(best)
+        order = order[(classes[order] != classes[best]) | (overlaps(boxes[[best]], boxes[order])[0] <= iou)]
+    return np.array(kept, int)

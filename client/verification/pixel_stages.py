@@ -1,0 +1,138 @@
+"""Checks decoding, resize and normalisation, on the pixels that the server gives its detector."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from dalidet.client.detections import Arrays
+from dalidet.client.verification.reference import Framed, Pixels, Reference
+
+# Mean differences, in levels of 255. Two right implementations are about 0.3 apart.
+_MAX_DIFFERENCE = 2.0
+_MAX_BIAS = 1.0
+_BORDER = 2  # pixels left out: libraries treat a filter's overhang differently
+
+
+class Finding(NamedTuple):
+    stage: str
+    message: str
+
+
+def framed_by_server(outputs: Arrays) -> Framed:
+    height, width, scale_x, scale_y, left, top = outputs["GEOMETRY"].tolist()
+    content_hw = (round(height * scale_y), round(width * scale_x))
+    return Framed(outputs["PIXELS"].astype(np.float32), (int(height), int(width)), content_hw, (int(left), int(top)))
+
+
+def probe_image(canvas_hw: tuple[int, int]) -> Image.Image:
+    """Large, colourful, finely detailed and of another shape than the canvas: it shows what a data set may hide."""
+    random = np.random.default_rng(0)
+    height, width = round(canvas_hw[0] * 2.1), round(canvas_hw[1] * 3.3)
+    colours = Image.fromarray(random.integers(50, 206, (4, 6, 3), np.uint8)).resize((width, height))
+    detail = random.integers(-40, 41, (height, width, 1), np.int16)
+    return Image.fromarray((np.asarray(colours) + detail).clip(0, 255).astype(np.uint8))
+
+
+class PixelCheck:
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+        black, white = (
+            reference.pixels_at(Image.new("RGB", (8, 8), name), (8, 8))[:, :1, :1] for name in ("black", "white")
+        )
+        self._black, self._level = black, (white - black) / 255
+        wide, tall = (reference.prepare(Image.new("RGB", size)) for size in ((300, 200), (200, 300)))
+        self._keeps_shape = wide.content_hw != tall.content_hw
+
+    def __call__(self, image: Image.Image, served: Framed, own: Framed) -> Finding | None:
+        if served.original_hw != own.original_hw:
+            sizes = f"{served.original_hw[1]} x {served.original_hw[0]}, the reference {image.width} x {image.height}"
+            return Finding("decoding", f"the server sees an image of {sizes}")
+        content = served.pixels[:, *served.region]
+        if content.shape[1:] != served.content_hw or not content.size:
+            return Finding("resize", "GEOMETRY places the image outside the canvas")
+        if shape := self._check_shape(served, own):
+            return shape
+        if min(served.content_hw) <= 2 * _BORDER:
+            return self._check_padding(served)
+        expected = self._reference.pixels_at(image, served.content_hw)
+        return _compare(self._in_levels(content), self._in_levels(expected)) or self._check_padding(served)
+
+    def _in_levels(self, pixels: Pixels) -> Pixels:
+        return np.asarray((pixels - self._black) / self._level)
+
+    def _check_shape(self, served: Framed, own: Framed) -> Finding | None:
+        """The canvas's size is the recipe's choice; whether objects keep their shape on it is the model's."""
+        rounding = 0.01 + 1 / min(served.content_hw)
+        if abs(_distortion(served) - _distortion(own)) <= rounding:
+            return None
+        if self._keeps_shape and abs(_distortion(served)) > rounding:
+            return Finding("resize", "the server stretches the image, and the reference keeps its aspect ratio")
+        if not self._keeps_shape and served.content_hw != served.pixels.shape[1:]:
+            return Finding("resize", "the server pads the image, and the reference stretches it")
+        return None
+
+    def _check_padding(self, served: Framed) -> Finding | None:
+        outside = np.ones(served.pixels.shape[1:], bool)
+        outside[served.region] = False
+        error = (served.pixels[:, outside] - self._reference.padding[:, None]) / self._level[:, 0]
+        if error.size and not (apart := np.abs(error).mean()) <= _MAX_BIAS:
+            return Finding("resize", f"the padding differs from the reference's by {apart:.0f} levels")
+        return None
+
+
+def _distortion(framed: Framed) -> float:
+    return math.log(framed.content_hw[0] * framed.original_hw[1] / (framed.content_hw[1] * framed.original_hw[0]))
+
+
+def _compare(found: Pixels, expected: Pixels) -> Finding | None:
+    """Both are in levels."""
+    found, expected = (pixels[:, _BORDER:-_BORDER, _BORDER:-_BORDER] for pixels in (found, expected))
+    if not np.isfinite(found).all():
+        return Finding("normalisation", "the pixels hold NaN or infinity")
+    apart, bias = _apart(found, expected), (found - expected).mean(axis=(1, 2))
+    if apart <= _MAX_DIFFERENCE and np.abs(bias).max() <= _MAX_BIAS:
+        return None
+    if found.std(axis=(1, 2)).max() > 0 and (colours := _explain_by_colour(found, expected, apart)):
+        return Finding("normalisation", colours)
+    if _apart(_coarse(found), _coarse(expected)) < max(_MAX_DIFFERENCE, apart / 2):
+        advice = "the resize filter or its antialiasing is not the reference's"
+        return Finding("resize", f"fine detail differs by {apart:.1f} levels on average: {advice}")
+    if _has_blank_edge(found) and not _has_blank_edge(expected) and found.std(axis=(1, 2)).max() > 0:
+        return Finding("resize", "the image does not lie where GEOMETRY says")
+    return Finding(
+        "decoding", f"the picture differs by {apart:.0f} levels on average: it is turned, mirrored or garbled"
+    )
+
+
+def _explain_by_colour(found: Pixels, expected: Pixels, apart: float) -> str | None:
+    """A fault of normalisation is the same linear map of the colour at every pixel."""
+    step = 1 + found[0].size // 50_000
+    served, own = (pixels.reshape(3, -1)[:, ::step].T.astype(float) for pixels in (found, expected))
+    terms = np.column_stack([own, np.ones(len(own))])
+    restored = np.column_stack([served, np.ones(len(own))])
+    # Fitted from the server's side, so that the residue is in the reference's levels whatever the gain.
+    residue = np.abs(restored @ np.linalg.lstsq(restored, own, rcond=None)[0] - own).mean()
+    if residue > min(_MAX_DIFFERENCE, apart / 2):
+        return None
+    mixing = np.linalg.lstsq(terms, served, rcond=None)[0]
+    if abs(mixing[2, 0]) > 3 * abs(mixing[0, 0]):
+        return "red and blue are swapped: one side is BGR and the other RGB"
+    gains, offsets = np.diag(mixing), mixing[3]
+    return (
+        f"in levels of 255, the channels are the reference's times {np.round(gains, 2).tolist()} plus "
+        f"{np.round(offsets, 1).tolist()}: mean, std or scale differ"
+    )
+
+
+def _apart(first: Pixels, second: Pixels) -> float:
+    return float(np.abs(first - second).mean())
+
+
+def _coarse(pixels: Pixels) -> Pixels:
+    return np.stack([np.asarray(Image.fromarray(plane).resize((6, 6), Image.Resampling.BOX)) for plane in pixels])
+
+
+def _has_blank_edge(pixels: Pixels) -> bool:
+    return any(np.ptp(edge, axis=1).max() == 0 for edge in (pixels[:, -1], pixels[:, :, -1]))

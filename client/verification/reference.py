@@ -1,0 +1,59 @@
+"""What verification needs of the original model."""
+
+import io
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from dalidet.client.classes import Names
+from dalidet.client.detections import Detections
+
+Pixels = NDArray[np.float32]  # CHW
+
+
+@dataclass(frozen=True)
+class Framed:
+    """A detector's input, and where in it the image lies."""
+
+    pixels: Pixels
+    original_hw: tuple[int, int]
+    content_hw: tuple[int, int]
+    offset_xy: tuple[int, int] = (0, 0)
+
+    @property
+    def region(self) -> tuple[slice, slice]:
+        (height, width), (left, top) = self.content_hw, self.offset_xy
+        return slice(top, top + height), slice(left, left + width)
+
+    def to_original(self, canvas_boxes: NDArray[np.float32]) -> NDArray[np.float32]:
+        scale_xy = np.divide(self.content_hw, self.original_hw)[::-1]
+        return np.asarray((canvas_boxes - np.tile(self.offset_xy, 2)) / np.tile(scale_xy, 2), np.float32)
+
+
+class Reference(ABC):
+    class_names: Names
+    facts: dict[str, object]  # for the record: its source, hash and libraries
+    padding: Pixels  # (3,): the value outside the image
+
+    @abstractmethod
+    def prepare(self, image: Image.Image) -> Framed:
+        """The input that the model's own preprocessing makes."""
+
+    @abstractmethod
+    def pixels_at(self, image: Image.Image, size_hw: tuple[int, int]) -> Pixels:
+        """Its own filter and normalisation, at another size and without padding."""
+
+    @abstractmethod
+    def detect(self, framed: Framed) -> Detections:
+        """The network and its own post-processing. Best first, in the original image."""
+
+
+def decode(file: bytes) -> Image.Image:
+    """As a training loader does, but that 16-bit gray is scaled where Pillow would clip it."""
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(file)))
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+    return image.convert("RGB")

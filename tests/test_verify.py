@@ -1,0 +1,231 @@
+"""`verify` passes a sound build, and names the stage of each planted fault."""
+
+import json
+import shutil
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import references
+import torch
+from detectors import CLASS_NAMES, save_tiny_detr
+from onnx_models import Grid, save_onnx
+from samples import jpeg, members_of, model_labelled, write_tar
+from servers import copy_of, dalidet, editing, started
+
+from dalidet import ServerError
+from dalidet.card import Card
+from dalidet.client import Detector, verify
+from dalidet.client.scoring import Tables
+from dalidet.client.verification.bootstrap import draw_weights, resampled_ap
+from dalidet.client.verification.gates import judge_agreement, judge_ap
+from dalidet.pipelines import Recipe, build_repository
+from dalidet.pipelines.layout import models_of
+from dalidet.server.inventory import cards_in
+
+
+def pixels_made_with(**changes):
+    """Replaces the pipeline alone: the configs still describe the sound build."""
+
+    def plant(repository, card):
+        faulty = card.model_copy(update={"preprocessing": card.preprocessing.model_copy(update=changes)})
+        (repository / "decode_image/1/model.dali").write_bytes(models_of(faulty)["decode_image"].files["1/model.dali"])
+
+    return plant
+
+
+def detector_output(name, operator, operand):
+    def plant(repository, _):
+        model = onnx.load(repository / "detector/1/model.onnx")
+        for node in model.graph.node:
+            for names in (node.input, node.output):
+                names[:] = ["sound" if one == name else one for one in names]
+        model.graph.initializer.append(onnx.numpy_helper.from_array(operand, "fault"))
+        model.graph.node.append(onnx.helper.make_node(operator, ["sound", "fault"], [name]))
+        onnx.save(model, repository / "detector/1/model.onnx")
+
+    return plant
+
+
+def boxes_left_on_the_canvas(repository, _):
+    model = onnx.load(repository / "detector/1/model.onnx")
+    nodes = [
+        onnx.helper.make_node("Constant", [], ["scale_columns"], value_ints=[2, 3, 2, 3]),
+        onnx.helper.make_node("Constant", [], ["rows"], value_ints=[-1, 1, 4]),
+        onnx.helper.make_node("Gather", ["GEOMETRY", "scale_columns"], ["flat_scale"], axis=1),
+        onnx.helper.make_node("Reshape", ["flat_scale", "rows"], ["canvas_scale"]),
+        onnx.helper.make_node("Mul", ["sound", "canvas_scale"], ["BOXES"]),
+    ]
+    for node in model.graph.node:
+        node.output[:] = ["sound" if name == "BOXES" else name for name in node.output]
+    model.graph.node.extend(nodes)
+    onnx.save(model, repository / "detector/1/model.onnx")
+
+
+FAULTS = {
+    "BGR for RGB": (pixels_made_with(channels="bgr"), "normalisation", "red and blue are swapped"),
+    "wrong mean": (pixels_made_with(mean=(0.5, 0.5, 0.5)), "normalisation", "plus [-3.8, -11.2, -24.0]"),
+    "stretch for letterbox": (pixels_made_with(resize="stretch"), "resize", "the server stretches"),
+    "swapped antialiasing": (pixels_made_with(antialias=False), "resize", "antialiasing"),
+    "wrong padding": (pixels_made_with(pad_level=0), "resize", "the padding differs"),
+    "shifted class ids": (detector_output("CLASSES", "Add", np.int32([1])), "classes", "the classes do not"),
+    "boxes not mapped back": (boxes_left_on_the_canvas, "box_mapping", "the boxes lie elsewhere"),
+    "NaN": (detector_output("SCORES", "Mul", np.float32([np.nan])), "network", "NaN"),
+}
+
+
+@pytest.fixture(scope="module")
+def workbench(repository, tmp_path_factory):
+    """A server on a copy of the repository, and a function that reloads the steps that a fault may touch."""
+    import tritonclient.grpc as triton
+
+    copy = copy_of(repository, tmp_path_factory.mktemp("faults"))
+    with started(copy, only=["detect", "evaluate", "preprocess"]) as server:
+
+        def plant(fault):
+            for step in ("decode_image/1/model.dali", "detector/1/model.onnx"):
+                if (copy / step).read_bytes() != (repository / step).read_bytes():
+                    shutil.copy(repository / step, copy / step)
+            fault(copy, cards_in(copy)[""])
+            with triton.InferenceServerClient(server.grpc_url) as client:
+                for step in ("decode_image", "detector"):
+                    client.load_model(step)
+            return server.grpc_url
+
+        yield plant
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_named(workbench, shards, tmp_path, name):
+    fault, stage, cause = FAULTS[name]
+    done = dalidet("verify", shards, "--url", workbench(fault), "--limit", 6, "--out", tmp_path)
+    verdict = json.loads((tmp_path / "verify.json").read_text())
+    assert (done.status, verdict["passed"], verdict["stage"]) == (1, False, stage), done.out
+    assert [finding["stage"] for finding in verdict["findings"]] == [stage]
+    assert done.out.startswith(f"FAILED at {stage}\n")
+    assert cause in done.out
+    assert f"<h1>Failed at {stage}</h1>" in (tmp_path / "report.html").read_text()
+
+
+def test_a_sound_build_passes_on_its_own_canvas_and_records_its_origin(server, shards, checkpoint, tmp_path):
+    verdict = verify(shards, tmp_path, url=server.grpc_url, limit=20)
+    assert (verdict["passed"], verdict["stage"], verdict["findings"], verdict["warnings"]) == (True, None, [], [])
+    assert verdict["build"]["weights_sha256"] == verdict["reference"]["weights_sha256"]
+    assert verdict["build"]["recipe"]["model"] == str(checkpoint)
+    assert {"dali", "torch", "transformers"} <= verdict["build"]["libraries"].keys()
+    assert (verdict["server"]["version"], len(verdict["data"]["fingerprint"])) == ("2.51.0", 64)
+
+
+def test_other_weights_are_a_fault_of_the_network(server, shards, tmp_path):
+    other = save_tiny_detr(tmp_path / "other", seed=1)
+    verdict = verify(shards, tmp_path, url=server.grpc_url, limit=6, reference=other)
+    assert verdict["stage"] == "network"
+    assert "not the files that the server was built from" in verdict["warnings"][0]
+
+
+@pytest.fixture(scope="module")
+def yolo(tmp_path_factory):
+    folder, broken = tmp_path_factory.mktemp("yolo"), Grid("raw")
+    broken.cells.bias.data[5:] = torch.nan
+    builds = {
+        "sound": {"model": save_onnx(folder / "sound.onnx", "raw")},
+        "bgr": {"model": folder / "sound.onnx", "onnx": {"channels": "bgr"}},
+        "nan": {"model": save_onnx(folder / "nan.onnx", "raw", model=broken)},
+    }
+    for name, options in builds.items():
+        build_repository(Recipe(**options | {"name": name, "model": str(options["model"])}), folder / "repository")
+    wanted = [f"{name}_{role}" for name in ("sound", "bgr") for role in ("detect", "evaluate", "preprocess")]
+    with started(folder / "repository", only=[*wanted, "nan_detect"]) as server:
+        yield server.grpc_url, folder
+
+
+def test_a_yolo_export_passes_with_labels_and_without(yolo, tmp_path):
+    with Detector(yolo[0], name="sound") as detector:
+        samples = model_labelled(detector, 12)
+    verdict = verify(write_tar(tmp_path / "a.tar", members_of(samples)), tmp_path, url=yolo[0], name="sound")
+    assert verdict["passed"]
+    assert verdict["ap"]["served"] == pytest.approx(verdict["ap"]["reference"], abs=0.02)
+
+    bare = write_tar(tmp_path / "b.tar", {f"{key}.jpg": image for key, (image, _) in samples.items()})
+    done = dalidet("verify", bare, "--url", yolo[0], "--name", "sound", "--out", tmp_path)
+    verdict = json.loads((tmp_path / "verify.json").read_text())
+    assert (done.status, verdict["ap"], verdict["warnings"]) == (0, None, [])
+    assert verdict["agreement"]["share"] > 0.95
+
+
+def test_a_yolo_recipe_is_held_to_ultralytics_unless_it_is_the_reference(yolo, shards, tmp_path):
+    url, folder = yolo
+    assert verify(shards, tmp_path, url=url, name="bgr", limit=3)["stage"] == "normalisation"
+    (folder / "meant.toml").write_text('model = "sound.onnx"\n[onnx]\nchannels = "bgr"')
+    assert verify(shards, tmp_path, url=url, name="bgr", limit=3, reference=folder / "meant.toml")["passed"]
+
+
+def test_nms_does_not_hide_nan(yolo):
+    with Detector(yolo[0], name="nan") as detector:
+        assert np.isnan(detector.detect(jpeg()).scores).any()
+
+
+def random_tables(images, missed_share, seed=0):
+    random = np.random.default_rng(seed)
+    count = 5 * images
+    where, classes = np.sort(random.integers(0, images, count)), random.integers(0, 4, count)
+    boxes = random.uniform(20, 200, (count, 4))
+    truth = np.column_stack([where, boxes, boxes[:, 2] * boxes[:, 3], classes, random.random(count) < 0.1])
+    found = np.column_stack([where, boxes + random.normal(0, 4, boxes.shape), random.random(count), classes])
+    found[random.random(count) < missed_share, 1] += 500
+    return Tables(images, dict(enumerate("abcd")), frozenset(range(4)), truth, found)
+
+
+def test_a_resample_scores_as_pycocotools_scores_the_repeated_images():
+    tables, weights = random_tables(12, 0.3), draw_weights(12)[:4]
+    for drawn, ap in zip(weights, resampled_ap(tables, weights), strict=True):
+        images = list(enumerate(np.repeat(range(12), drawn), 1))
+        truth, found = (
+            [(new, row) for new, old in images for row in rows[rows[:, 0] == old].tolist()]
+            for rows in (tables.truth, tables.found)
+        )
+        labels = {
+            "images": [{"id": new} for new, _ in images],
+            "categories": [{"id": number} for number in range(4)],
+            "annotations": [
+                {
+                    "id": index,
+                    "image_id": new,
+                    "bbox": row[1:5],
+                    "area": row[5],
+                    "category_id": row[6],
+                    "iscrowd": row[7],
+                }
+                for index, (new, row) in enumerate(truth, 1)
+            ],
+        }
+        results = [{"image_id": new, "bbox": row[1:5], "score": row[5], "category_id": row[6]} for new, row in found]
+        assert ap == pytest.approx(references.coco_stats(labels, results)[0], abs=1e-9)
+
+
+def test_a_drop_fails_only_when_the_images_suffice_to_confirm_it():
+    few, many = (judge_ap(random_tables(count, 0.14), random_tables(count, 0.1), 0.99) for count in (16, 600))
+    assert few["served"] < 0.99 * few["reference"]
+    assert (few["passed"], many["passed"]) == (True, False)
+    assert many["smallest_detectable_drop"] < many["reference"] - many["served"]
+    assert few["smallest_detectable_drop"] > few["reference"] - few["served"]
+    assert [judge_agreement([(1, 2), (2, 2), (0, 1)] * count)["passed"] for count in (2, 40)] == [True, False]
+
+
+def test_another_dali_is_refused_before_any_traffic(repository, tmp_path):
+    mine = copy_of(repository, tmp_path)
+    with editing(mine / "admit") as config:  # what a tritonserver started by other means relies on
+        rules = config.parameters["rules"]
+        rules.string_value = json.dumps(json.loads(rules.string_value) | {"dali": "1.53.0"})
+    both = rf"built with DALI 1\.53\.0, but this server has DALI {sys.modules['nvidia.dali'].__version__}"
+    with pytest.raises(ServerError, match=f"failed to load 'admit'.*{both}"), started(mine, only=["admit"]):
+        pass
+    with editing(mine / "detect") as config:
+        card = Card.parse(config.parameters["dalidet"].string_value)
+        assert card.class_names == CLASS_NAMES
+        older = card.model_copy(update={"libraries": {"dali": "1.53.0"}})
+        config.parameters["dalidet"].string_value = older.model_dump_json()
+    with pytest.raises(ServerError, match=f"^the pipelines were {both}"), started(mine):
+        pass
