@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sets up, builds DETR, serves it, replays a few photos, draws the detections and stops.
+# Sets up, builds DETR, serves it, draws its detections on a few photos, replays and verifies them, and stops.
 # Everything goes to the folder given, by default out/demo.
 set -euo pipefail
 root=$(dirname "$(readlink -f "$0")")/..
@@ -30,6 +30,7 @@ cat server.log
 step dalidet detect photos/astronaut.png photos/chelsea.png photos/coffee.png photos/motorcycle_left.png \
   --url "$url" --min-score 0.9 --draw pictures
 step dalidet replay shards --url "$url" --out results --restart
+step dalidet verify shards --url "$url" --out verification
 
 echo
 echo "The boxes are model-labelled by the checkpoint itself, so this AP shows agreement with it, not accuracy."
