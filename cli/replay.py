@@ -23,6 +23,9 @@ def replay(
     limit: options.Limit = None,
     classes: options.Classes = None,
     member: options.Member = None,
+    ensemble: Annotated[
+        str, Option(metavar="NAME", help="sample sends whole samples through that ensemble, and scores nothing.")
+    ] = "evaluate",
     min_ap: options.MinAp = None,
     max_p99_ms: options.MaxP99 = None,
     repeat: Annotated[int, Option(min=1, metavar="N", help="Loop the data N times; the first pass is scored.")] = 1,
@@ -44,6 +47,7 @@ def replay(
             repeat=repeat,
             classes=classes,
             member=member,
+            ensemble=ensemble,
             min_ap=min_ap,
             max_p99_ms=max_p99_ms,
             concurrency=concurrency,

@@ -18,6 +18,7 @@ from dalidet.errors import InputError, ServerError
 DEFAULT_URL = "127.0.0.1:8001"
 Inputs = Mapping[str, bytes | NDArray[Any]]  # one sample, without the batch axis
 
+_ENSEMBLES = ("detect", "evaluate", "sample", "preprocess")
 _QUESTION_TIMEOUT_S = 10.0
 _CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", -1),
@@ -86,7 +87,14 @@ class Connection:
         return answer.result().config
 
     def card(self) -> Card:
-        return card_in(self.config())
+        """Every ensemble carries it, and a server may have loaded only some."""
+        for role in _ENSEMBLES:
+            error = (answer := self.ask_config(role)).exception()
+            if error is None:
+                return card_in(answer.result().config)
+            if not _is_unknown_model(error):
+                break
+        raise ServerError(self.describe(error))
 
     def version(self) -> str:
         return str(self._ask(self._stub.ServerMetadata, service_pb2.ServerMetadataRequest()).version)
@@ -98,7 +106,7 @@ class Connection:
         details = self.details(error)
         if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
             return f"{self.url} refused the credentials: {details}"
-        if "unknown model" in details or error.code() == grpc.StatusCode.NOT_FOUND:
+        if _is_unknown_model(error):
             return f"{self.url} serves no model called {prefixed(self.name, role)}; is --name that of the build?"
         return (
             f"no Triton gRPC service answers at {self.url} ({details}); start one with: dalidet serve "
@@ -132,6 +140,10 @@ def outputs_in(response: Any) -> dict[str, NDArray[Any]]:
         tensor.name: np.frombuffer(raw, triton_to_np_dtype(tensor.datatype)).reshape(tensor.shape[1:])
         for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True)
     }
+
+
+def _is_unknown_model(error: grpc.RpcError) -> bool:
+    return "unknown model" in (error.details() or "") or error.code() == grpc.StatusCode.NOT_FOUND
 
 
 def _open_channel(url: str, access: Access) -> grpc.Channel:

@@ -1,6 +1,6 @@
 """The client for single images."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -8,6 +8,8 @@ from typing import Self
 from dalidet.client.connection import DEFAULT_URL, Access, Connection, Inputs
 from dalidet.client.detections import Arrays, Detections, Evaluation, detections_in, evaluation_in
 from dalidet.client.dispatch import DEFAULT_TIMEOUT_S, Dispatcher, Pace, default_concurrency
+from dalidet.client.records import sample_inputs
+from dalidet.client.shards.samples import Sample
 from dalidet.errors import DalidetError, InputError
 
 File = bytes | str | Path
@@ -75,13 +77,24 @@ class Detector:
         """The outputs of the `preprocess` ensemble by name, without the batch axis."""
         return self._call("preprocess", IMAGE=image, LABELS=labels)
 
+    def sample(self, members: Mapping[str, File], *, seed: int = 0) -> Arrays:
+        """The outputs of the `sample` ensemble for a sample's members, named as in a shard: `RGB.webp`, `label.npy`."""
+        files = self._read(**members)
+        if isinstance(files, InputError):
+            raise files
+        sample = Sample("", files, lambda name, _: files[name])
+        return self._send("sample", sample_inputs(sample, self._card, seed))
+
     def _call(self, role: str, **files: File) -> Arrays:
-        [outcome] = Dispatcher([self._connection], self._card, role, self._pace).run([(None, self._read(**files))])
+        return self._send(role, self._read(**files))
+
+    def _send(self, role: str, inputs: Inputs | InputError) -> Arrays:
+        [outcome] = Dispatcher([self._connection], self._card, role, self._pace).run([(None, inputs)])
         if outcome.error:
             raise outcome.error
         return outcome.outputs
 
-    def _read(self, **files: File) -> Inputs | InputError:
+    def _read(self, /, **files: File) -> dict[str, bytes] | InputError:
         limit = self._card.limits.max_file_bytes
         inputs = {}
         for name, file in files.items():

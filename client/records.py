@@ -15,16 +15,19 @@ from dalidet.client.classes import Names
 from dalidet.client.connection import Inputs
 from dalidet.client.detections import Detections, evaluation_in
 from dalidet.client.dispatch import Outcome
-from dalidet.client.shards.reading import Sample, Shard, open_in_turn
+from dalidet.client.shards.reading import Shard, open_in_turn
+from dalidet.client.shards.samples import Sample
 from dalidet.client.thumbnails import Thumbnail, make_thumbnail
 from dalidet.errors import InputError, ServerError
 from dalidet.server.admit import Refusal
 from dalidet.server.admit.labels import as_rows, encode_npy, read_npy
+from dalidet.server.admit.samples import stack_files
 
 log = logging.getLogger(__name__)
 Place = tuple[int, int]  # the shard's index among all shards, and the sample's position in it
 
 NO_LABELS = encode_npy(np.zeros((0, 5), np.float32))
+NO_SAMPLE_ENSEMBLE = "the server has no sample ensemble; build it from a recipe with a [sample] table"
 NOT_FINITE = "the detector returned NaN or infinity"
 
 
@@ -34,7 +37,7 @@ class Job:
 
     place: Place
     key: str
-    files: dict[str, bytes]
+    files: dict[str, Any]
     notes: dict[str, Any]
     problem: InputError | None
     checksum: int
@@ -60,12 +63,19 @@ class JobReader:
     """Reads shards in order, and learns their class names and sizes on the way."""
 
     def __init__(
-        self, shards: dict[int, str], card: Card, member: str | None = None, *, labels_optional: bool = False
+        self,
+        shards: dict[int, str],
+        card: Card,
+        member: str | None = None,
+        *,
+        ensemble: str = "evaluate",
+        labels_optional: bool = False,
     ) -> None:
         self.categories: Names | None = None
         self._shards = shards
         self._card = card
         self._member = member
+        self._ensemble = ensemble
         self._labels_optional = labels_optional
         self._labelled = True
         self._lengths: dict[int, int] = {}
@@ -74,7 +84,7 @@ class JobReader:
         for shard, index in zip(open_in_turn(list(self._shards.values())), self._shards, strict=True):
             self._learn(index, shard)
             for position in range(len(shard)):
-                yield read_job(shard[position], (index, position), self._card, self._member, self._labelled)
+                yield self._read(shard[position], (index, position))
 
     def thumbnails(self, places: Iterable[Place]) -> dict[Place, Thumbnail]:
         """Reads these images again. One that cannot be had is left out: a picture is not worth a result."""
@@ -82,10 +92,7 @@ class JobReader:
         for index, wanted in itertools.groupby(sorted(places), key=lambda place: place[0]):
             try:
                 with Shard(self._shards[index]) as shard:
-                    for place in wanted:
-                        found[place] = make_thumbnail(
-                            shard[place[1]].image(self._card.limits.max_file_bytes, self._member)
-                        )
+                    found |= {place: make_thumbnail(self._image(shard[place[1]])) for place in wanted}
             except Exception as error:
                 log.warning("the report lacks a picture: %s", error)
         return found
@@ -106,41 +113,54 @@ class JobReader:
         self.categories = shard.categories
         self._lengths[index] = len(shard)
 
+    def _read(self, sample: Sample, place: Place) -> Job:
+        files: dict[str, Any] = {}
+        notes, problem = {}, None
+        try:
+            notes = sample.notes()
+            if self._ensemble == "sample":
+                files = sample_inputs(sample, self._card, zlib.crc32(sample.key.encode()), self._member)
+            else:
+                # First, so that its objects count even if the image is missing.
+                files["LABELS"] = sample.labels(self._card.limits.max_file_bytes) if self._labelled else NO_LABELS
+                files["IMAGE"] = self._image(sample)
+        except InputError as error:
+            problem = error
+        checksum = zlib.crc32(repr(notes).encode())
+        for data in files.values():
+            checksum = zlib.crc32(data, checksum)
+        return Job(place, sample.key, files, notes, problem, checksum)
 
-def read_job(sample: Sample, place: Place, card: Card, member: str | None, labelled: bool) -> Job:
-    limit = card.limits.max_file_bytes
-    files, notes, problem = {}, {}, None
-    try:
-        notes = sample.notes()
-        # First, so that its objects count even if the image is missing.
-        files["LABELS"] = sample.labels(limit) if labelled else NO_LABELS
-        files["IMAGE"] = sample.image(limit, member)
-    except InputError as error:
-        problem = error
-    checksum = zlib.crc32(repr(notes).encode())
-    for data in files.values():
-        checksum = zlib.crc32(data, checksum)
-    return Job(place, sample.key, files, notes, problem, checksum)
+    def _image(self, sample: Sample) -> bytes:
+        limit = self._card.limits.max_file_bytes
+        return sample.image(limit, self._member) if self._member else sample.key_image(limit, self._card.sample)
 
 
-def record_of(outcome: Outcome[Job], card: Card) -> Record:
+def sample_inputs(sample: Sample, card: Card, seed: int, member: str | None = None) -> dict[str, Any]:
+    """A request to the `sample` ensemble."""
+    if card.sample is None:
+        raise InputError(NO_SAMPLE_ENSEMBLE)
+    inputs = sample.files(card.limits.max_file_bytes, card.sample, member)
+    if card.sample.clip:
+        inputs["FRAMES"] = stack_files(inputs["FRAMES"])
+    if not -(2**63) <= seed < 2**63:
+        raise InputError(f"a seed is a signed 64-bit integer, not {seed}")
+    return inputs | ({"SEED": np.array([seed], np.int64)} if card.sample.augment else {})
+
+
+def record_of(outcome: Outcome[Job], card: Card, *, scored: bool = True) -> Record:
     job, error = outcome.tag, outcome.error
-    if error is None:
+    targets, found = np.zeros((0, 5), np.float32), Detections.empty()
+    if scored and error is None:
         evaluation = evaluation_in(outcome.outputs)
-        found = evaluation.detections
-        if np.isfinite(found.boxes_xyxy).all() and np.isfinite(found.scores).all():
-            return Record(job.place, job.key, job.checksum, job.notes, evaluation.targets, found)
-        error = ServerError(NOT_FINITE)
-    targets = _missed_objects(job, card)
-    return Record(
-        job.place,
-        job.key,
-        job.checksum,
-        job.notes,
-        targets,
-        error=str(error),
-        server_at_fault=isinstance(error, ServerError),
-    )
+        if np.isfinite(evaluation.detections.boxes_xyxy).all() and np.isfinite(evaluation.detections.scores).all():
+            targets, found = evaluation.targets, evaluation.detections
+        else:
+            error = ServerError(NOT_FINITE)
+    if scored and error:
+        targets = _missed_objects(job, card)
+    cause, server_at_fault = str(error) if error else None, isinstance(error, ServerError)
+    return Record(job.place, job.key, job.checksum, job.notes, targets, found, cause, server_at_fault)
 
 
 def _missed_objects(job: Job, card: Card) -> NDArray[np.float32]:

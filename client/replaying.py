@@ -13,7 +13,7 @@ from dalidet.client.connection import DEFAULT_URL, Access, Connection
 from dalidet.client.dispatch import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S, Dispatcher, Pace, default_concurrency
 from dalidet.client.journal import open_journal
 from dalidet.client.packing import Progress
-from dalidet.client.records import Job, JobReader, record_of
+from dalidet.client.records import NO_SAMPLE_ENSEMBLE, Job, JobReader, record_of
 from dalidet.client.results import RESULT_FILES, Gates, Run, write_results
 from dalidet.client.shards.locating import Shards, find_shards, shown
 from dalidet.client.steps import read_totals, steps_between
@@ -30,6 +30,7 @@ def replay(
     repeat: int = 1,
     classes: str | Path | None = None,
     member: str | None = None,
+    ensemble: str = "evaluate",
     min_ap: float | None = None,
     max_p99_ms: float | None = None,
     concurrency: int | None = None,
@@ -51,6 +52,10 @@ def replay(
     with ExitStack() as stack:
         connections = [stack.enter_context(closing(Connection(url, name, access)))]
         card = connections[0].card()
+        if ensemble not in ("evaluate", "sample"):
+            raise InputError(f"--ensemble is evaluate or sample, not {ensemble}")
+        if ensemble == "sample" and card.sample is None:
+            raise InputError(NO_SAMPLE_ENSEMBLE)
         pace = Pace(concurrency or default_concurrency(card), timeout_s, patience_s)
         server = {"version": connections[0].version(), "urls": [url]}
 
@@ -58,31 +63,31 @@ def replay(
         identity = {
             "model settings or weights": card.fingerprint(),
             "data": resuming.describe_shards(locations),
-            "options": [limit, member],
+            "options": [limit, member, ensemble],
         }
         resuming.begin(journal, identity, out, restart=restart)
         for stale in RESULT_FILES:
             (out / stale).unlink(missing_ok=True)
 
-        reader = JobReader(dict(enumerate(locations)), card, member)
+        reader = JobReader(dict(enumerate(locations)), card, member, ensemble=ensemble)
         jobs = itertools.chain(
             resuming.unsent(itertools.islice(reader, limit), journal, out), _repeats(reader, limit, repeat)
         )
-        totals = read_totals(connections, "evaluate")
-        outcomes = Dispatcher(connections, card, "evaluate", pace).run(job.work() for job in jobs)
+        totals = read_totals(connections, ensemble)
+        outcomes = Dispatcher(connections, card, ensemble, pace).run(job.work() for job in jobs)
         try:
             for done, outcome in enumerate(outcomes, len(journal) + 1):
                 journal.unsaved.note(outcome, repeat=not outcome.tag.counts)
                 if outcome.tag.counts:
-                    journal.add(record_of(outcome, card))
+                    journal.add(record_of(outcome, card, scored=ensemble == "evaluate"))
                 journal.save_if_due()
                 if on_progress:
                     on_progress(done, repeat * min(reader.estimated_total(), limit or 2**62))
         finally:
             journal.save()
 
-        steps = steps_between(totals, read_totals(connections, "evaluate"))
-        facts = {"concurrency": pace.concurrency, "steps": steps, "server": server}
+        steps = steps_between(totals, read_totals(connections, ensemble))
+        facts = {"ensemble": ensemble, "concurrency": pace.concurrency, "steps": steps, "server": server}
         names = [shown(location) for location in locations]
         run = Run(
             card,

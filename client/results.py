@@ -84,6 +84,7 @@ def summarise(run: Run, gates: Gates | None = None) -> Summary:
         for record in run.records
         if record.error
     ]
+    warnings = class_warnings(tables, scores) + id_warnings + _traffic_warnings(run.traffic)
     judged = (gates or Gates()).judge(scores.summary["ap"], speed["latency_ms"]["p99"])
     metrics = {
         "version": RESULTS_VERSION,
@@ -93,7 +94,7 @@ def summarise(run: Run, gates: Gates | None = None) -> Summary:
         "failed": len(failures),
         **speed,
         "gates": judged,
-        "warnings": class_warnings(tables, scores) + id_warnings + _traffic_warnings(run.traffic),
+        "warnings": [] if run.facts["ensemble"] == "sample" else warnings,
         **run.facts,
         "per_class": scores.per_class,
         "data": {"shards": list(run.shards), "fingerprint": data_fingerprint(run.records)},

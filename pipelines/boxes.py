@@ -3,13 +3,16 @@
 Rows are padded before any arithmetic: DALI's operators return wrong shapes when a whole batch has no boxes.
 """
 
-from nvidia.dali import fn, math, types
+from collections.abc import Callable
+
+from nvidia.dali import fn, math, newaxis, types
 from nvidia.dali.data_node import DataNode
 
 from dalidet.card import LabelFormat
-from dalidet.pipelines.geometry import select
+from dalidet.pipelines.geometry import constant, select
 
 PADDING = -1.0
+_MIN_SIDE = 1e-3  # in pixels: what rounding leaves of a box that only touches a crop
 
 
 def decode_rows(encoded: DataNode, max_boxes: int) -> DataNode:
@@ -32,6 +35,33 @@ def to_pixel_corners(rows: DataNode, size_hw: DataNode, label_format: LabelForma
 
 def onto_canvas(boxes_xyxy: DataNode, geometry: DataNode) -> DataNode:
     return boxes_xyxy * _twice(geometry[2:4]) + _twice(geometry[4:6])
+
+
+def cut_to_region(canvas_boxes: DataNode, region: DataNode) -> tuple[DataNode, DataNode]:
+    """The boxes, with their corners in order after a flip and clipped to `region`; and which still have an area."""
+    first, second = (
+        math.clamp(corner, region[:2], region[2:]) for corner in (canvas_boxes[:, :2], canvas_boxes[:, 2:])
+    )
+    low, high = math.min(first, second), math.max(first, second)
+    return fn.cat(low, high, axis=1), fn.reductions.min(high - low, axes=[1]) > _MIN_SIDE
+
+
+def closing_ranks(keep: DataNode, max_rows: int) -> Callable[[DataNode], DataNode]:
+    """A function that moves the kept rows of an (n, k) table to its top, in order, and pads the rest.
+
+    DALI cannot gather rows, so this multiplies by an (n, n) matrix with a 1 where a row moves.
+    """
+    kept = fn.cast(keep, dtype=types.FLOAT)
+    index = constant(range(max_rows))[: kept.shape()[0]]
+    rank = fn.reductions.sum((index[:, newaxis] > index) * kept, axes=[1])
+    moves = (index[:, newaxis] == rank) * kept
+    empty = 1 - fn.reductions.sum(moves, axes=[1], keep_dims=True)
+    return lambda table: fn.reductions.sum(moves[:, :, newaxis] * table, axes=[1]) + empty * PADDING
+
+
+def pad_rows(table: DataNode, rows: int, padding: float) -> DataNode:
+    """Exactly `rows` rows; what is cut off must be padding."""
+    return fn.slice(table, start=[0], shape=[rows], axes=[0], out_of_bounds_policy="pad", fill_values=padding)
 
 
 def targets_and_count(boxes_xyxy: DataNode, rows: DataNode) -> tuple[DataNode, DataNode]:

@@ -1,13 +1,13 @@
 """Triton's model configs, as protobuf messages generated from the card."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from tritonclient.grpc import model_config_pb2 as pb
 
 from dalidet.card import CARD_PARAMETER, COMPILED_BACKEND, Card
 from dalidet.pipelines.graphs import Graph
-from dalidet.pipelines.tensors import DETECTOR_INPUTS, DETECTOR_OUTPUTS, RELAYED_SIZE, tensors_of
+from dalidet.pipelines.tensors import DETECTOR_INPUTS, DETECTOR_OUTPUTS, RELAYED_SIZE, Tensors, named, sample_tensors
 
 # Steps that move a few kilobytes a request take whatever is waiting.
 _LIGHT_BATCH_SIZE = 64
@@ -15,11 +15,21 @@ _DECODE_THREADS = {"gpu": "4", "cpu": "2"}
 
 
 def admit_config(card: Card) -> pb.ModelConfig:
-    config = _step(card, "admit", "python", ("IMAGE", "LABELS"), ("IMAGE_FILE", "SIZE", "LABELS_FILE"))
+    inputs, outputs = named(card, "IMAGE", "LABELS"), named(card, "IMAGE_FILE", "SIZE", "LABELS_FILE")
+    config = _admission(card, "admit", inputs, outputs, card.admission_rules())
     config.input[1].optional = True
+    return config
+
+
+def admit_sample_config(card: Card) -> pb.ModelConfig:
+    files, admitted, _ = sample_tensors(card)
+    return _admission(card, "admit_sample", files, admitted, card.admission_rules(whole_sample=True))
+
+
+def _admission(card: Card, role: str, inputs: Tensors, outputs: Tensors, rules: dict[str, object]) -> pb.ModelConfig:
+    config = _step(card, role, "python", inputs, outputs)
     # One slow file must not hold up the queue, so there are always two.
     config.instance_group.add(kind=pb.ModelInstanceGroup.KIND_CPU, count=2)
-    rules = card.limits.model_dump() | {"label_format": card.label_format, "dali": card.libraries["dali"]}
     config.parameters["rules"].string_value = json.dumps(rules)
     return config
 
@@ -40,14 +50,16 @@ def dali_config(card: Card, role: str, graph: Graph) -> pb.ModelConfig:
 
 
 def compiled_detector_config(card: Card) -> pb.ModelConfig:
-    config = _step(card, "detector", COMPILED_BACKEND, ("IMAGE_FILE", "SIZE"), DETECTOR_OUTPUTS)
+    config = _step(
+        card, "detector", COMPILED_BACKEND, named(card, "IMAGE_FILE", "SIZE"), named(card, *DETECTOR_OUTPUTS)
+    )
     _place_on_device(config, card)
     config.parameters["num_threads"].string_value = _DECODE_THREADS[card.device]
     return config
 
 
 def onnx_detector_config(card: Card) -> pb.ModelConfig:
-    config = _step(card, "detector", "onnxruntime", DETECTOR_INPUTS, DETECTOR_OUTPUTS)
+    config = _step(card, "detector", "onnxruntime", named(card, *DETECTOR_INPUTS), named(card, *DETECTOR_OUTPUTS))
     for tensor in config.input:
         tensor.allow_ragged_batch = False  # the native backend would flatten a ragged input
     _place_on_device(config, card)
@@ -63,7 +75,7 @@ def onnx_detector_config(card: Card) -> pb.ModelConfig:
 
 
 def ensemble_config(
-    card: Card, role: str, steps: Sequence[pb.ModelConfig], inputs: Sequence[str], outputs: Sequence[str]
+    card: Card, role: str, steps: Sequence[pb.ModelConfig], inputs: Tensors, outputs: Tensors
 ) -> pb.ModelConfig:
     """Wires `steps` by tensor name into one chain. A step's tensors that have no use here stay unmapped.
 
@@ -73,8 +85,8 @@ def ensemble_config(
     config = _with_tensors(card, role, inputs, outputs)
     config.platform = "ensemble"
     config.parameters[CARD_PARAMETER].string_value = card.model_dump_json()
-    produced = {name: name for name in inputs}
-    consumed = {*outputs, *(tensor.name for step in steps for tensor in step.input)}
+    produced = {tensor.name: tensor.name for tensor in inputs}
+    consumed = {tensor.name for tensors in (outputs, *(step.input for step in steps)) for tensor in tensors}
     for step in steps:
         wired = config.ensemble_scheduling.step.add(model_name=step.name, model_version=1)
         wired.input_map.update({tensor.name: produced[tensor.name] for tensor in step.input if tensor.name in produced})
@@ -86,7 +98,7 @@ def ensemble_config(
     return config
 
 
-def _step(card: Card, role: str, backend: str, inputs: Iterable[str], outputs: Iterable[str]) -> pb.ModelConfig:
+def _step(card: Card, role: str, backend: str, inputs: Tensors, outputs: Tensors) -> pb.ModelConfig:
     config = _with_tensors(card, role, inputs, outputs)
     config.backend = backend  # `runtime` stays unset, so a native library wins wherever there is one
     config.dynamic_batching.default_queue_policy.max_queue_size = card.scheduling.max_queue_size
@@ -95,12 +107,11 @@ def _step(card: Card, role: str, backend: str, inputs: Iterable[str], outputs: I
     return config
 
 
-def _with_tensors(card: Card, role: str, inputs: Iterable[str], outputs: Iterable[str]) -> pb.ModelConfig:
-    tensors = tensors_of(card)
+def _with_tensors(card: Card, role: str, inputs: Tensors, outputs: Tensors) -> pb.ModelConfig:
     config = pb.ModelConfig(name=card.model_name(role), max_batch_size=card.scheduling.max_batch_size)
-    for declared, names in ((config.input, inputs), (config.output, outputs)):
-        for name in names:
-            declared.add(name=name, data_type=f"TYPE_{tensors[name].dtype}", dims=tensors[name].dims)
+    for declared, tensors in ((config.input, inputs), (config.output, outputs)):
+        for tensor in tensors:
+            declared.add(name=tensor.name, data_type=f"TYPE_{tensor.dtype}", dims=tensor.dims)
     return config
 
 

@@ -15,16 +15,24 @@ from dalidet.card import EdgeRule, Preprocessing
 
 @dataclass(frozen=True)
 class Placement:
-    """Each field is a float32 (2,) node."""
+    """Each node is a float32 (2,)."""
 
     original_hw: DataNode
     resized_hw: DataNode
     offset_xy: DataNode
+    window_yx: tuple[DataNode, DataNode] | None = None  # the start and end of a crop; reversed along a mirrored axis
 
     def geometry(self) -> DataNode:
         """The GEOMETRY tensor: original height and width, scale x and y, offset x and y."""
-        scale_hw = self.resized_hw / self.original_hw
-        return fn.cat(self.original_hw, scale_hw[::-1], self.offset_xy)
+        if self.window_yx is None:
+            return fn.cat(self.original_hw, (self.resized_hw / self.original_hw)[::-1], self.offset_xy)
+        start, end = self.window_yx
+        scale_yx = self.resized_hw / (end - start)
+        return fn.cat(self.original_hw, scale_yx[::-1], self.offset_xy - (start * scale_yx)[::-1])
+
+    def region(self) -> DataNode:
+        """The REGION tensor: the corners of the picture on the canvas."""
+        return fn.cat(self.offset_xy, self.offset_xy + self.resized_hw[::-1])
 
 
 def place(size_hw: DataNode, settings: Preprocessing) -> Placement:

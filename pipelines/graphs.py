@@ -10,24 +10,31 @@ from nvidia.dali.data_node import DataNode
 from dalidet.card import Card
 from dalidet.pipelines import boxes, pixels
 from dalidet.pipelines.geometry import place
-from dalidet.pipelines.tensors import RELAYED_SIZE, Tensor, tensors_of
+from dalidet.pipelines.samples import prepare_sample
+from dalidet.pipelines.tensors import RELAYED_SIZE, Tensors, named, sample_tensors
 
-_TYPES = {"UINT8": types.UINT8, "INT32": types.INT32, "FP16": types.FLOAT16, "FP32": types.FLOAT}
+_TYPES = {name: getattr(types, name) for name in ("UINT8", "UINT16", "INT32", "INT64")}
+_TYPES |= {"FP16": types.FLOAT16, "FP32": types.FLOAT}
 
 
 @dataclass(frozen=True)
 class Graph:
     define: Callable[..., Sequence[DataNode]]
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
+    inputs: Tensors
+    outputs: Tensors
     handles_pixels: bool = False
+
+    def nodes(self, card: Card) -> Sequence[DataNode]:
+        """Its outputs, in the pipeline that is being defined."""
+        sources = [
+            fn.external_source(name=one.name, dtype=_TYPES[one.dtype], ndim=len(one.dims)) for one in self.inputs
+        ]
+        return self.define(card, *sources)
 
 
 def decode_image(card: Card, image_file: DataNode, size_hw: DataNode) -> Sequence[DataNode]:
     placement = place(size_hw, card.preprocessing)
-    image = pixels.decode(image_file, card)
-    resized = pixels.resize(image, placement, card.preprocessing)
-    return pixels.normalise(resized, card), placement.geometry()
+    return pixels.onto_canvas(pixels.decode(image_file, card), placement, card), placement.geometry()
 
 
 def decode_npy(card: Card, labels_file: DataNode, size_hw: DataNode) -> Sequence[DataNode]:
@@ -44,17 +51,33 @@ def prepare_canvas_boxes(card: Card, rows: DataNode, geometry: DataNode) -> Sequ
 
 
 def graphs_of(card: Card) -> dict[str, Graph]:
-    return {
-        "decode_image": Graph(decode_image, ("IMAGE_FILE", "SIZE"), ("PIXELS", "GEOMETRY"), handles_pixels=True),
-        "decode_npy": Graph(decode_npy, ("LABELS_FILE", "SIZE"), ("ROWS", RELAYED_SIZE)),
-        "prepare_boxes": Graph(prepare_boxes, ("ROWS", "SIZE"), ("TARGETS", "TARGET_COUNT", RELAYED_SIZE)),
-        "prepare_canvas_boxes": Graph(prepare_canvas_boxes, ("ROWS", "GEOMETRY"), ("CANVAS_TARGETS", "TARGET_COUNT")),
+    wiring: list[tuple[Callable[..., Sequence[DataNode]], Sequence[str], Sequence[str]]] = [
+        (decode_image, ("IMAGE_FILE", "SIZE"), ("PIXELS", "GEOMETRY")),
+        (decode_npy, ("LABELS_FILE", "SIZE"), ("ROWS", RELAYED_SIZE)),
+        (prepare_boxes, ("ROWS", "SIZE"), ("TARGETS", "TARGET_COUNT", RELAYED_SIZE)),
+        (prepare_canvas_boxes, ("ROWS", "GEOMETRY"), ("CANVAS_TARGETS", "TARGET_COUNT")),
+    ]
+    graphs = {
+        define.__name__: Graph(define, named(card, *inputs), named(card, *outputs), define is decode_image)
+        for define, inputs, outputs in wiring
     }
+    return graphs | ({"prepare_sample": sample_graph(card)} if card.sample else {})
+
+
+def sample_graph(card: Card) -> Graph:
+    _, inputs, outputs = sample_tensors(card)
+    if card.sample and card.sample.augment:
+        inputs += named(card, "SEED")
+
+    def define(card: Card, *sources: DataNode) -> Sequence[DataNode]:
+        nodes = prepare_sample(card, {tensor.name: node for tensor, node in zip(inputs, sources, strict=True)})
+        return [nodes[tensor.name] for tensor in outputs]
+
+    return Graph(define, inputs, outputs, handles_pixels=True)
 
 
 def serialize(graph: Graph, card: Card) -> bytes:
     """The same bytes on every machine, with or without a GPU."""
-    tensors = tensors_of(card)
     dali_trace.set_tracing(enabled=False)  # a trace would store this machine's source paths
     pipeline = Pipeline(
         batch_size=card.scheduling.max_batch_size,
@@ -62,13 +85,9 @@ def serialize(graph: Graph, card: Card) -> bytes:
         device_id=None,
         seed=0,
         exec_dynamic=False,  # the native backend's executor: this refuses what it could not run
-        output_dtype=[_TYPES[tensors[name].dtype] for name in graph.outputs],
-        output_ndim=[len(tensors[name].dims) for name in graph.outputs],
+        output_dtype=[_TYPES[tensor.dtype] for tensor in graph.outputs],
+        output_ndim=[len(tensor.dims) for tensor in graph.outputs],
     )
     with pipeline:
-        pipeline.set_outputs(*graph.define(card, *(source(tensors[name]) for name in graph.inputs)))
+        pipeline.set_outputs(*graph.nodes(card))
     return bytes(pipeline.serialize())
-
-
-def source(tensor: Tensor) -> DataNode:
-    return fn.external_source(name=tensor.name, dtype=_TYPES[tensor.dtype], ndim=len(tensor.dims))

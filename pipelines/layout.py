@@ -10,7 +10,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from dalidet.card import Card
 from dalidet.pipelines import configs
 from dalidet.pipelines.graphs import graphs_of, serialize
-from dalidet.pipelines.tensors import DETECTOR_OUTPUTS
+from dalidet.pipelines.tensors import DETECTOR_OUTPUTS, named, sample_tensors
 from dalidet.pipelines.warmup import warm_with_photos, warm_with_zeros
 
 _ADMIT_ENTRY = b'''"""Triton's entry point to the admission rules beside it."""
@@ -67,7 +67,13 @@ def models_of(card: Card) -> dict[str, Model]:
             ("PIXELS", "CANVAS_TARGETS", "TARGET_COUNT", "GEOMETRY"),
         ),
     }
-    for role, (steps, inputs, outputs) in ensembles.items():
+    wiring = {role: (steps, named(card, *ins), named(card, *outs)) for role, (steps, ins, outs) in ensembles.items()}
+    if card.sample:
+        models["admit_sample"] = Model(configs.admit_sample_config(card), _admission_files())
+        inputs, _, outputs = sample_tensors(card)
+        seed = named(card, "SEED") if card.sample.augment else []
+        wiring["sample"] = (["admit_sample", "prepare_sample"], inputs + seed, outputs)
+    for role, (steps, inputs, outputs) in wiring.items():
         step_configs = [models[step].config for step in steps]
         models[role] = Model(configs.ensemble_config(card, role, step_configs, inputs, outputs))
     return models

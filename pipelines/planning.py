@@ -18,6 +18,8 @@ def plan(recipe: Recipe, checkpoint: Checkpoint) -> Card:
     device: Device = recipe.device or ("gpu" if gpu_count() else "cpu")
     kind = checkpoint.kind
     preprocessing = _preprocessing(recipe, checkpoint)
+    if recipe.sample and not preprocessing.canvas_hw:
+        raise InputError("the [sample] options need a fixed canvas; set resize to letterbox or stretch")
     engine = _engine(recipe.engine, device, kind, fixed_shape=preprocessing.canvas_hw is not None)
     return Card(
         name=recipe.name,
@@ -33,6 +35,7 @@ def plan(recipe: Recipe, checkpoint: Checkpoint) -> Card:
         scheduling=_scheduling(recipe, device, engine, _batch_size(recipe, preprocessing, kind)),
         class_names=checkpoint.class_names,
         onnx=kind.settings if isinstance(kind, OnnxFile) else None,
+        sample=recipe.sample,
         recipe=recipe.model_dump(mode="json", exclude_defaults=True),
         libraries=_libraries(kind),
     )

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError,
 
 from dalidet.card import Device, Engine, LabelFormat, OnnxSettings, Precision, Resize
 from dalidet.errors import InputError, explain
+from dalidet.sample_settings import SampleSettings
 
 Side = Annotated[int, Field(ge=32, le=8192)]
 
@@ -39,6 +40,7 @@ class Recipe(BaseModel):
     instances: Annotated[int, Field(ge=1, le=16)] | None = None
     max_queue_size: PositiveInt | None = None
     onnx: OnnxSettings | None = None
+    sample: SampleSettings | None = None
 
     def __init__(self, **options: Any) -> None:
         try:

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 from detectors import save_tiny_detr
+from onnx_models import save_onnx
+from sample_cases import SAMPLES
 from samples import members_of, model_labelled, write_tar
 from servers import started
 
@@ -76,3 +78,14 @@ def shards(labelled, tmp_path_factory):
 def baseline(server, shards, tmp_path_factory):
     """The metrics of an undisturbed replay."""
     return replay(shards, tmp_path_factory.mktemp("baseline"), url=server.grpc_url)
+
+
+@pytest.fixture(scope="session")
+def sample_repository(tmp_path_factory):
+    """A build for each recipe in `sample_cases`, around a small YOLO."""
+    folder = tmp_path_factory.mktemp("samples")
+    shared = {"model": str(save_onnx(folder / "yolo.onnx", "raw")), "label_format": "xyxy_normalised"}
+    for name, settings in SAMPLES.items():
+        recipe = Recipe(name=name, sample=settings, onnx={"antialias": True}, max_batch_size=8, **shared)
+        build_repository(recipe, folder / "repository")
+    return folder / "repository"

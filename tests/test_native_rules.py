@@ -6,6 +6,7 @@ import re
 import pytest
 from google.protobuf import json_format
 from nvidia.dali import Pipeline, fn, types
+from sample_cases import SAMPLES
 from tritonclient.grpc import model_config_pb2 as pb
 
 from dalidet.pipelines import Recipe
@@ -18,6 +19,7 @@ OPTIONS = [
     {},
     {"resize": "stretch", "label_format": "cxcywh_normalised", "name": "a-b_1"},
     {"resize": "checkpoint", "label_format": "xywh"},
+    *({"canvas": (64, 96), "sample": settings} for settings in SAMPLES.values()),
 ]
 
 

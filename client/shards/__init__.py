@@ -1,6 +1,7 @@
 """Reads and writes WebDataset shards."""
 
 SHARD_VERSION = 1
+MAX_JSON_BYTES = 1 << 24
 
 # The first member of a packed shard. WebDataset skips names of this form.
 HEADER_NAME = "__dalidet__"

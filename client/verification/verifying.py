@@ -121,6 +121,7 @@ def _serve_all(
         if on_progress:
             on_progress(len(records), 2 * min(reader.estimated_total(), limit or 2**62))
     facts = {
+        "ensemble": "evaluate",
         "concurrency": pace.concurrency,
         "steps": steps_between(totals, read_totals([connection], "evaluate")),
         "server": {"version": connection.version(), "urls": [connection.url]},

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, PositiveFloat
 
 from dalidet.errors import InputError
+from dalidet.sample_settings import SampleSettings
 
 CARD_VERSION = 1
 CARD_PARAMETER = "dalidet"
@@ -104,6 +105,7 @@ class Card(Facts):
     scheduling: Scheduling
     class_names: dict[int, str]
     onnx: OnnxSettings | None = None
+    sample: SampleSettings | None = None
     recipe: dict[str, Any] = {}  # as the user gave it
     libraries: dict[str, str] = {}  # the versions that made the build
 
@@ -119,6 +121,10 @@ class Card(Facts):
 
     def model_name(self, role: str) -> str:
         return prefixed(self.name, role)
+
+    def admission_rules(self, *, whole_sample: bool = False) -> dict[str, Any]:
+        rules = self.limits.model_dump() | {"label_format": self.label_format, "dali": self.libraries["dali"]}
+        return rules | ({"sample": self.sample.model_dump()} if whole_sample and self.sample else {})
 
     def fingerprint(self) -> str:
         """Equal for two builds that give the same answers, however they are named and scheduled."""

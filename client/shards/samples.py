@@ -1,0 +1,112 @@
+"""One sample's members, and which of them feeds which input of an ensemble."""
+
+import json
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from dalidet.client.shards import MAX_JSON_BYTES, SHARD_VERSION
+from dalidet.client.shards.grouping import extension, is_image
+from dalidet.errors import InputError
+from dalidet.sample_settings import SampleSettings
+
+_PREFERRED_LABELS = ("label.npy", "labels.npy", "npy")
+_CLASS_LISTS = {"CLASS_IDS": "classes.npy", "BOX_CLASS_IDS": "box_classes.npy"}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Each method raises `InputError` if the member is missing, ambiguous or too large."""
+
+    key: str
+    members: Collection[str]  # what follows the key, such as label.npy
+    read: Callable[[str, int], bytes]  # a member, if it has at most so many bytes
+    packed: bool = False
+    repeated: str | None = None  # a file that is in the shard twice
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self._label_names())
+
+    def image(self, max_bytes: int, member: str | None = None) -> bytes:
+        """The only image, or the one called `member`, with or without its extension."""
+        if not member:
+            return self._one(self._picture_names(), "image", "; pick one with --member", max_bytes)
+        wanted = member.lower()
+        names = [name for name in self.members if is_image(name) and wanted in (name.lower(), _stem(name))]
+        return self._one(names, f"image {member}", "", max_bytes)
+
+    def key_image(self, max_bytes: int, settings: SampleSettings | None) -> bytes:
+        """The image that the boxes belong to: the first camera's, or a clip's middle frame."""
+        names = self._picture_names()
+        if settings and len(names) > 1 and (settings.cameras or settings.clip):
+            return self.image(max_bytes, settings.cameras[0] if settings.cameras else names[len(names) // 2])
+        return self.image(max_bytes)
+
+    def labels(self, max_bytes: int) -> bytes:
+        return self._one(self._label_names(), ".npy", "; call the boxes label.npy", max_bytes)
+
+    def class_list(self, input_name: str, max_bytes: int) -> bytes:
+        wanted = _CLASS_LISTS[input_name]
+        return self._one([name for name in self.members if name.lower() == wanted], wanted, "", max_bytes)
+
+    def files(self, max_bytes: int, settings: SampleSettings, member: str | None = None) -> dict[str, Any]:
+        """The file for each input of the `sample` ensemble; for FRAMES, a list of them."""
+        files: dict[str, Any] = {}
+        for name in settings.file_inputs():
+            if name == "FRAMES":
+                files[name] = self._frames(max_bytes, settings)
+            elif name == "LABELS":
+                files[name] = self.labels(max_bytes)
+            elif name in _CLASS_LISTS:
+                files[name] = self.class_list(name, max_bytes)
+            else:
+                files[name] = self.image(max_bytes, "mask" if name == "MASK_IMAGE" else name[len("IMAGE_") :] or member)
+        return files
+
+    def notes(self) -> dict[str, Any]:
+        """What `pack` kept for exact scoring. Other people's JSON members are not ours to read."""
+        try:
+            data = self.read("json", MAX_JSON_BYTES) if "json" in self.members else b"{}"
+            notes = json.loads(data) if self.packed or b'"dalidet"' in data else {}
+        except (ValueError, InputError):
+            if self.packed:
+                raise InputError(f"{self.key}.json is damaged: it is not JSON") from None
+            return {}
+        return notes if isinstance(notes, dict) and notes.get("dalidet") == SHARD_VERSION else {}
+
+    def _frames(self, max_bytes: int, settings: SampleSettings) -> list[bytes]:
+        assert settings.clip
+        names, limit = self._picture_names(), settings.clip.max_frames
+        if not 1 <= len(names) <= limit:
+            raise InputError(f"FRAMES: the clip has {len(names)} frames; it needs from 1 to {limit} (max_frames)")
+        return [self._one([name], "frame", "", max_bytes) for name in names]
+
+    def _picture_names(self) -> list[str]:
+        """Without the mask, and with frame 2 before frame 10."""
+        names = [name for name in self.members if is_image(name) and _stem(name) != "mask"]
+        return sorted(names, key=_natural) if len(names) > 1 else names
+
+    def _label_names(self) -> list[str]:
+        names = [
+            name for name in self.members if extension(name) == "npy" and name.lower() not in _CLASS_LISTS.values()
+        ]
+        return [name for name in names if name.lower() in _PREFERRED_LABELS] or names
+
+    def _one(self, names: list[str], what: str, advice: str, max_bytes: int) -> bytes:
+        if self.repeated:
+            raise InputError(f"{self.repeated} is in the shard twice")
+        if not names:
+            raise InputError(f"the sample has no {what}, only {', '.join(self.members)}")
+        if len(names) > 1:
+            raise InputError(f"the sample has more than one {what}: {', '.join(names)}{advice}")
+        return self.read(names[0], max_bytes)
+
+
+def _stem(name: str) -> str:
+    return name.lower().rpartition(".")[0]
+
+
+def _natural(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number.group().zfill(20), name)
