@@ -1,15 +1,62 @@
-# NVIDIA's Triton image with its native dali and onnxruntime backends. docs/serve.md says what is untested.
+# Two targets: production (NVIDIA's image and its native backends) and cpu (the pip route). See docs/deploy.md.
 ARG TRITON_IMAGE=nvcr.io/nvidia/tritonserver:26.06-py3
+ARG PYTHON_IMAGE=python:3.12-slim-bookworm
+# exported: build MODEL here. given: copy the folder REPOSITORY, which dalidet build wrote.
+ARG MODELS=exported
 
-FROM ${TRITON_IMAGE} AS build
+FROM scratch AS given
+ARG REPOSITORY=model_repository
+COPY ${REPOSITORY} /models
+FROM given AS cpu-given
+FROM given AS production-given
+
+
+FROM ${PYTHON_IMAGE} AS cpu-runtime
+COPY . /src
+RUN python3 -m venv /opt/dalidet \
+ && /opt/dalidet/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[server]' onnxruntime \
+ && printf '#!/bin/sh\nexec python3 -m dalidet.server "$@"\n' > /opt/dalidet/bin/tritonserver \
+ && chmod +x /opt/dalidet/bin/tritonserver
+
+FROM cpu-runtime AS cpu-exported
+ARG MODEL=facebook/detr-resnet-50
+WORKDIR /src
+RUN /opt/dalidet/bin/pip install --no-cache-dir --constraint constraints.txt '.[export]' \
+ && /opt/dalidet/bin/dalidet build --model "$MODEL" --device cpu --out /models
+
+FROM cpu-${MODELS} AS cpu-models
+
+FROM ${PYTHON_IMAGE} AS cpu
+COPY --from=cpu-runtime /opt/dalidet /opt/dalidet
+ENV PATH=/opt/dalidet/bin:$PATH DALIDET_CACHE=/opt/dalidet/cache HTTP_PORT=8000
+# Lays out the backends now, so that the container needs no writable folder but /tmp and /dev/shm.
+RUN python3 -c "from dalidet.server.runtime import find_runtime; find_runtime({'dali'})"
+COPY --from=cpu-models /models /models
+USER 10001
+EXPOSE 8000 8001 8002
+HEALTHCHECK --interval=10s --start-period=5m \
+  CMD python3 -c "import urllib.request as web; web.urlopen('http://127.0.0.1:$HTTP_PORT/v2/health/ready', timeout=5)"
+CMD ["tritonserver", "--model-repository=/models", "--http-address=0.0.0.0", "--grpc-address=0.0.0.0", "--metrics-address=0.0.0.0"]
+
+
+FROM ${TRITON_IMAGE} AS production-exported
 ARG MODEL=facebook/detr-resnet-50
 COPY . /src
-# No [dali] extra: the pipelines must be serialized by the DALI that this image has on PYTHONPATH.
-RUN pip install --no-cache-dir --break-system-packages --ignore-installed --constraint /src/constraints.txt '/src[export]' onnxruntime
-RUN dalidet build --model "$MODEL" --device gpu --engine onnx --out /models
+WORKDIR /src
+# No [dali] extra: the pipelines are serialized by the DALI that this image has on PYTHONPATH.
+RUN pip install --no-cache-dir --break-system-packages --ignore-installed --constraint constraints.txt '.[export]' onnxruntime \
+ && dalidet build --model "$MODEL" --device gpu --engine onnx --out /models
 
-FROM ${TRITON_IMAGE}
+FROM production-${MODELS} AS production-models
+
+FROM ${TRITON_IMAGE} AS production
 COPY constraints.txt /tmp/
 RUN pip install --no-cache-dir --break-system-packages --constraint /tmp/constraints.txt pillow
-COPY --from=build /models /models
+COPY --from=production-models /models /models
+ENV HTTP_PORT=8000 PYTHONDONTWRITEBYTECODE=1
+USER 10001
+EXPOSE 8000 8001 8002
+HEALTHCHECK --interval=10s --start-period=5m \
+  CMD python3 -c "import urllib.request as web; web.urlopen('http://127.0.0.1:$HTTP_PORT/v2/health/ready', timeout=5)"
+# The pool holds the pixels of a full queue; past it, Triton moves tensors through the host.
 CMD ["tritonserver", "--model-repository=/models", "--cuda-memory-pool-byte-size=0:2147483648"]

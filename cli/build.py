@@ -1,5 +1,6 @@
 """`dalidet build`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -33,16 +34,29 @@ def build(
     max_boxes: Annotated[int | None, Option(metavar="N", help="Labels for one image (default 300).")] = None,
     max_pixels: Annotated[int | None, Option(metavar="N", help="Pixels in one image (default 2^28).")] = None,
     max_file_bytes: Annotated[int | None, Option(metavar="N", help="Bytes in one file (default 2^27).")] = None,
+    new_version: Annotated[
+        bool, Option("--new-version", help="Add the build beside the live one, for dalidet rollout.")
+    ] = False,
 ) -> None:
     """Write a Triton model repository for a detector."""
-    chosen = {key: value for key, value in locals().items() if value is not None and key not in ("out", "recipe")}
+    chosen = {
+        key: value
+        for key, value in locals().items()
+        if value is not None and key not in ("out", "recipe", "new_version")
+    }
 
     from dalidet.pipelines import Recipe, build_repository
-    from dalidet.server.inventory import cards_in
+    from dalidet.pipelines.rollout import versions_of
 
     settings = Recipe.from_toml(recipe, **chosen) if recipe else Recipe(**chosen)
-    card = cards_in(build_repository(settings, out))[settings.name]
+    *_, card = versions_of(build_repository(settings, out, new_version=new_version), settings.name).values()
     canvas_hw = card.preprocessing.canvas_hw
     size = f"{card.preprocessing.resize} {canvas_hw[0]}x{canvas_hw[1]}" if canvas_hw else "the checkpoint's own sizes"
     stdout.print(printable(f"Built {card.model} for {card.device.upper()}: {card.engine}, {card.precision}, {size}."))
-    stdout.print(f"Serve it with: dalidet serve --model-repository {out}")
+    where = f"--model-repository {shlex.quote(str(out))}"
+    if new_version:
+        named = f" --name {settings.name}" * bool(settings.name)
+        stdout.print(f"It is version {card.model_version}, not yet live; clients can try it with --name {card.name}.")
+        stdout.print(f"Switch to it with: dalidet rollout {card.model_version} {where}{named} --url HOST:PORT")
+    else:
+        stdout.print(f"Serve it with: dalidet serve {where}")

@@ -24,6 +24,11 @@ def detect(
     as_json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
     draw: Annotated[Path | None, Option(metavar="DIR", help="Save each image with its boxes.")] = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT_S,
+    tls: options.Tls = False,
+    ca_file: options.CaFile = None,
+    cert_file: options.CertFile = None,
+    key_file: options.KeyFile = None,
+    header: options.Headers = None,
 ) -> None:
     """Detect objects in image files."""
     for image in images:
@@ -32,7 +37,9 @@ def detect(
                 f"{image} is a folder; name the files in it" if image.is_dir() else f"there is no file {image}"
             )
     results: list[dict[str, Any]] = []
-    with Detector(url, name=name, timeout_s=timeout) as detector:
+    with Detector(
+        url, name=name, timeout_s=timeout, access=options.access(tls, ca_file, cert_file, key_file, header)
+    ) as detector:
         taken = {image.resolve() for image in images}
         for image, answer in zip(images, detector.detect_many(images), strict=True):
             if not isinstance(answer, Detections):

@@ -11,11 +11,13 @@ from PIL import Image
 from typer import Exit, Option, Typer
 
 from dalidet import __version__
-from dalidet.cli import build, detect, pack, replay, serve, verify
+from dalidet.cli import build, detect, merge, pack, replay, rollout, serve, verify
 from dalidet.cli.console import print_error, show_library_messages
 from dalidet.errors import DalidetError
 
 _EXTRAS = {
+    "docker": "docker",
+    "ray": "ray",
     "nvidia": "all",
     "onnx": "all",
     "onnxruntime": "all",
@@ -30,7 +32,9 @@ app.command(context_settings={"allow_extra_args": True})(serve.serve)
 app.command()(detect.detect)
 app.command()(pack.pack)
 app.command()(replay.replay)
+app.command()(merge.merge)
 app.command()(verify.verify)
+app.command()(rollout.rollout)
 
 
 def _show_version(asked: bool) -> None:

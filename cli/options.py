@@ -5,6 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from dalidet.client import Access
+from dalidet.client.datasets import read_text
+from dalidet.errors import InputError
+
 Name = Annotated[str, Option("--name", metavar="PREFIX", help="The name given to dalidet build, if any.")]
 Url = Annotated[str, Option("--url", metavar="HOST:PORT", help="The server's gRPC address.")]
 Timeout = Annotated[float, Option("--timeout", metavar="SECONDS", help="The deadline of each request.")]
@@ -17,3 +21,20 @@ Classes = Annotated[
 Member = Annotated[str | None, Option(metavar="NAME", help="The image to detect on, where a sample has several.")]
 MinAp = Annotated[float | None, Option(metavar="AP", help="Exit 1 below this AP, from 0 to 1.")]
 MaxP99 = Annotated[float | None, Option(metavar="MS", help="Exit 1 above this p99 latency.")]
+Tls = Annotated[bool, Option("--tls", help="Connect with TLS.")]
+CaFile = Annotated[Path | None, Option(metavar="PEM", help="Connect with TLS, and trust this authority.")]
+CertFile = Annotated[Path | None, Option(metavar="PEM", help="The client's certificate, for mutual TLS.")]
+KeyFile = Annotated[Path | None, Option(metavar="PEM", help="The key of --cert-file.")]
+Headers = Annotated[
+    list[str] | None, Option(metavar="'NAME: VALUE'", help="Sent with every request. @FILE reads one from each line.")
+]
+
+
+def access(
+    tls: bool, ca_file: Path | None, cert_file: Path | None, key_file: Path | None, headers: list[str] | None
+) -> Access:
+    texts = [read_text(Path(one[1:]).expanduser()) if one.startswith("@") else one for one in headers or []]
+    pairs = [line.partition(":") for text in texts for line in text.split("\n") if line.strip()]
+    if not all(colon for _, colon, _ in pairs):
+        raise InputError("a header is written NAME: VALUE")  # never quoted, since it may be a secret
+    return Access(tls, ca_file, cert_file, key_file, {name.strip(): value.strip() for name, _, value in pairs})

@@ -18,7 +18,10 @@ from dalidet.client.wording import gate_lines, points
 def replay(
     shards: options.Shards,
     out: options.Out,
-    url: options.Url = DEFAULT_URL,
+    url: Annotated[
+        list[str] | None,
+        Option(metavar="HOST:PORT", help=f"A server's gRPC address ({DEFAULT_URL}); repeat it for several."),
+    ] = None,
     name: options.Name = "",
     limit: options.Limit = None,
     classes: options.Classes = None,
@@ -34,14 +37,23 @@ def replay(
     patience: Annotated[
         float, Option(min=0, metavar="SECONDS", help="How long to wait for a lost or overloaded server.")
     ] = DEFAULT_PATIENCE_S,
+    part: Annotated[
+        str | None, Option(metavar="I/N", help="Replay one share, for dalidet merge; I counts from 0.")
+    ] = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Spread the shards over this Ray cluster.")] = None,
     restart: Annotated[bool, Option("--restart", help="Discard an unfinished replay in --out.")] = False,
+    tls: options.Tls = False,
+    ca_file: options.CaFile = None,
+    cert_file: options.CertFile = None,
+    key_file: options.KeyFile = None,
+    header: options.Headers = None,
 ) -> None:
     """Send shards through the server; report accuracy and speed from the same requests."""
     with progress_bar("Replaying") as show:
         metrics = client.replay(
             shards,
             out,
-            url=url,
+            url=url or DEFAULT_URL,
             name=name,
             limit=limit,
             repeat=repeat,
@@ -53,7 +65,10 @@ def replay(
             concurrency=concurrency,
             timeout_s=timeout,
             patience_s=patience,
+            part=part,
+            ray=ray,
             restart=restart,
+            access=options.access(tls, ca_file, cert_file, key_file, header),
             on_progress=show,
         )
     conclude(metrics, out)

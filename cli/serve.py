@@ -1,15 +1,14 @@
 """`dalidet serve`."""
 
-import os
 import re
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Context, Option
 
 from dalidet.cli.console import err, out, printable
-from dalidet.errors import ServerError
+from dalidet.errors import InputError, ServerError
 
 # What Triton says on any machine without a GPU driver or without NVIDIA's monitoring daemon.
 _HARMLESS = re.compile(r"CUDA driver|CudaDriverHelper|DCGM|NVML|pinned system memory|CUDA memory pool disabled")
@@ -22,26 +21,42 @@ def serve(
     grpc_port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free port.")] = 8001,
     http_port: Annotated[int, Option(min=0, max=65535, metavar="N")] = 8000,
     metrics_port: Annotated[int, Option(min=0, max=65535, metavar="N")] = 8002,
+    watch: Annotated[bool, Option("--watch", help="Take up new versions while serving.")] = False,
+    docker: Annotated[bool, Option("--docker", help="Run it in a container, on Docker or Podman.")] = False,
+    image: Annotated[
+        str | None, Option(metavar="NAME", help="For --docker. Default: dalidet:production or dalidet:cpu.")
+    ] = None,
+    network: Annotated[str | None, Option(metavar="NAME", help="For --docker, such as host.")] = None,
     verbose: Annotated[bool, Option("--verbose", help="Show Triton's whole log.")] = False,
 ) -> None:
     """Run Triton until Ctrl-C. Flags after -- go to Triton itself."""
-    from dalidet.server import serve as serving
-
+    if (image or network) and not docker:
+        raise InputError("--image and --network go with --docker")
     ready = False
 
     def show(line: str) -> None:
-        if verbose or (ready and re.match(r"[EWF]\d{4} ", line) and not _HARMLESS.search(line)):
+        if verbose or docker or (ready and re.match(r"[EWF]\d{4} ", line) and not _HARMLESS.search(line)):
             err.print(printable(line))
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
-    ports = {"grpc_port": grpc_port, "http_port": http_port, "metrics_port": metrics_port}
+    shared: dict[str, Any] = {"host": host, "watch": watch, "triton_flags": context.args, "on_log": show}
+    if docker:
+        from dalidet.server.containers import serve_in_container
+
+        ports = {"grpc": grpc_port, "http": http_port, "metrics": metrics_port}
+        serving = serve_in_container(model_repository, image=image, network=network, ports=ports, **shared)
+    else:
+        from dalidet.server import serve as serve_here
+
+        serving = serve_here(
+            model_repository, grpc_port=grpc_port, http_port=http_port, metrics_port=metrics_port, **shared
+        )
     try:
-        with serving(model_repository, host=host, triton_flags=context.args, on_log=show, **ports) as server:
+        with serving as server:
             ready = True
             out.print(f"Ready: gRPC {server.grpc_url}, HTTP {server.http_url}, metrics {server.metrics_url}")
-            ended = os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT)
-            if ended and ended.si_status:
-                raise ServerError(f"tritonserver died (status or signal {ended.si_status}); --verbose shows its log")
+            if status := server.wait():
+                raise ServerError(f"tritonserver died (status or signal {abs(status)}); --verbose shows its log")
     except KeyboardInterrupt:
         err.print("Stopped.")

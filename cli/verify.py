@@ -28,6 +28,11 @@ def verify(
     classes: options.Classes = None,
     member: options.Member = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT_S,
+    tls: options.Tls = False,
+    ca_file: options.CaFile = None,
+    cert_file: options.CertFile = None,
+    key_file: options.KeyFile = None,
+    header: options.Headers = None,
 ) -> None:
     """Compare the served model with its checkpoint, and name the stage at fault."""
     with progress_bar("Verifying") as show:
@@ -42,6 +47,7 @@ def verify(
             classes=classes,
             member=member,
             timeout_s=timeout,
+            access=options.access(tls, ca_file, cert_file, key_file, header),
             on_progress=show,
         )
     stdout.print("PASSED" if verdict["passed"] else f"FAILED at {verdict['stage']}" if verdict["stage"] else "FAILED")

@@ -3,8 +3,9 @@
 from dalidet.client.connection import Access
 from dalidet.client.detections import Detections, Evaluation
 from dalidet.client.detector import Detector
+from dalidet.client.merging import merge
 from dalidet.client.packing import pack
 from dalidet.client.replaying import replay
 from dalidet.client.verification.verifying import verify
 
-__all__ = ["Access", "Detections", "Detector", "Evaluation", "pack", "replay", "verify"]
+__all__ = ["Access", "Detections", "Detector", "Evaluation", "merge", "pack", "replay", "verify"]

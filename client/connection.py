@@ -104,10 +104,14 @@ class Connection:
 
     def describe(self, error: grpc.RpcError, role: str = "detect") -> str:
         details = self.details(error)
-        if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
+        if refuses_credentials(error):
             return f"{self.url} refused the credentials: {details}"
         if _is_unknown_model(error):
             return f"{self.url} serves no model called {prefixed(self.name, role)}; is --name that of the build?"
+        if re.search("handshake|ssl|tls", details, re.IGNORECASE):
+            return f"TLS with {self.url} failed ({details}); check --ca-file, the host's name and that it speaks TLS"
+        if re.search("socket closed|reset by peer|broken pipe", details, re.IGNORECASE):
+            return f"{self.url} closed the connection ({details}); it may need --tls, or --cert-file and --key-file"
         return (
             f"no Triton gRPC service answers at {self.url} ({details}); start one with: dalidet serve "
             "(its gRPC port is 8001, not 8000)"
@@ -140,6 +144,12 @@ def outputs_in(response: Any) -> dict[str, NDArray[Any]]:
         tensor.name: np.frombuffer(raw, triton_to_np_dtype(tensor.datatype)).reshape(tensor.shape[1:])
         for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True)
     }
+
+
+def refuses_credentials(error: grpc.RpcError) -> bool:
+    """A proxy says so with a status; Triton's own --grpc-restricted-protocol only in words."""
+    by_status = error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
+    return by_status or "This protocol is restricted" in (error.details() or "")
 
 
 def _is_unknown_model(error: grpc.RpcError) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import grpc
 
 from dalidet.card import Card
-from dalidet.client.connection import Connection, Inputs, card_in, outputs_in
+from dalidet.client.connection import Connection, Inputs, card_in, outputs_in, refuses_credentials
 from dalidet.client.detections import Arrays
 from dalidet.errors import DalidetError, InputError, ServerError
 
@@ -84,8 +84,12 @@ class _Request(Generic[Tag]):
 class Dispatcher:
     """All decisions are made on the caller's thread; gRPC's thread only reports what has finished."""
 
-    def __init__(self, connections: Sequence[Connection], card: Card, role: str, pace: Pace) -> None:
-        self._servers = [_Server(connection) for connection in connections]
+    def __init__(
+        self, connections: Sequence[Connection], card: Card, role: str, pace: Pace, absent: Sequence[Connection] = ()
+    ) -> None:
+        """A server in `absent` gets work once it answers with the model of `card`."""
+        now = time.monotonic()
+        self._servers = [_Server(one, down_since=now if one in absent else None) for one in connections]
         self._card = card
         self._role = role
         self._pace = pace
@@ -162,7 +166,7 @@ class Dispatcher:
         code, details = error.code(), server.connection.details(error)
         if code == _Code.INVALID_ARGUMENT:
             return InputError(details)
-        if code in (_Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED):
+        if refuses_credentials(error):
             raise ServerError(server.connection.describe(error))
         if "Exceeds maximum queue size" in details or code == _Code.RESOURCE_EXHAUSTED:
             request.refusals += 1
@@ -204,7 +208,9 @@ class Dispatcher:
 
     def _read_probe(self, server: _Server, call: grpc.Future) -> None:
         server.next_probe = time.monotonic() + _PROBE_INTERVAL_S
-        if call.exception() is None:
+        if error := call.exception():
+            server.cause = server.connection.details(error)
+        else:
             if card_in(call.result().config).fingerprint() != self._card.fingerprint():
                 raise ServerError(f"{server.connection.url} came back with another model")
             log.info("%s is back", server.connection.url)

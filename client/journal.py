@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from dalidet.client.detections import Detections
 from dalidet.client.dispatch import Outcome
 from dalidet.client.records import Place, Record
+from dalidet.client.thumbnails import Thumbnail
 from dalidet.errors import InputError
 
 JOURNAL_NAME = "replay.sqlite"
@@ -101,13 +102,20 @@ class Journal:
         self._database.execute("INSERT INTO traffic VALUES (?, ?, ?)", row)
         self._database.commit()
 
-    def last_place(self) -> Place | None:
-        query = "SELECT shard, position FROM samples ORDER BY shard DESC, position DESC LIMIT 1"
-        return self._database.execute(query).fetchone()  # type: ignore[no-any-return]
+    def identities(self) -> dict[Place, tuple[str, int]]:
+        """The key and checksum of each recorded sample."""
+        rows = self._database.execute("SELECT shard, position, key, checksum FROM samples")
+        return {(shard, position): (key, checksum) for shard, position, key, checksum in rows}
 
-    def identity_at(self, place: Place) -> tuple[str, int] | None:
-        query = "SELECT key, checksum FROM samples WHERE shard = ? AND position = ?"
-        return self._database.execute(query, place).fetchone()  # type: ignore[no-any-return]
+    def keep_pictures(self, pictures: dict[Place, Thumbnail]) -> dict[Place, Thumbnail]:
+        """For the report of a merge, which has no shards to read."""
+        rows = [(*place, *picture) for place, picture in pictures.items()]
+        self._database.executemany("INSERT OR REPLACE INTO pictures VALUES (?, ?, ?, ?, ?)", rows)
+        return pictures
+
+    def pictures(self) -> dict[Place, Thumbnail]:
+        rows = self._database.execute("SELECT * FROM pictures")
+        return {(shard, position): Thumbnail(*picture) for shard, position, *picture in rows}
 
     def __len__(self) -> int:
         return int(self._database.execute("SELECT count(*) FROM samples").fetchone()[0])

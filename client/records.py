@@ -3,7 +3,7 @@
 import itertools
 import logging
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,6 +70,7 @@ class JobReader:
         *,
         ensemble: str = "evaluate",
         labels_optional: bool = False,
+        wanted: Callable[[Place], bool] = lambda _: True,
     ) -> None:
         self.categories: Names | None = None
         self._shards = shards
@@ -77,18 +78,21 @@ class JobReader:
         self._member = member
         self._ensemble = ensemble
         self._labels_optional = labels_optional
+        self._wanted = wanted
         self._labelled = True
         self._lengths: dict[int, int] = {}
 
     def __iter__(self) -> Iterator[Job]:
         for shard, index in zip(open_in_turn(list(self._shards.values())), self._shards, strict=True):
             self._learn(index, shard)
-            for position in range(len(shard)):
+            positions = [position for position in range(len(shard)) if self._wanted((index, position))]
+            self._lengths[index] = len(positions)
+            for position in positions:
                 yield self._read(shard[position], (index, position))
 
     def thumbnails(self, places: Iterable[Place]) -> dict[Place, Thumbnail]:
         """Reads these images again. One that cannot be had is left out: a picture is not worth a result."""
-        found = {}
+        found: dict[Place, Thumbnail] = {}
         for index, wanted in itertools.groupby(sorted(places), key=lambda place: place[0]):
             try:
                 with Shard(self._shards[index]) as shard:
@@ -111,7 +115,6 @@ class JobReader:
         if self._labels_optional and not self._lengths:  # among labelled samples, one without is still a fault
             self._labelled = any(shard[position].has_labels for position in range(len(shard)))
         self.categories = shard.categories
-        self._lengths[index] = len(shard)
 
     def _read(self, sample: Sample, place: Place) -> Job:
         files: dict[str, Any] = {}

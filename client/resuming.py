@@ -1,16 +1,19 @@
 """Decides whether a journal can be continued, and what is left to send."""
 
+import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dalidet.client.journal import Journal
-from dalidet.client.records import Job
+from dalidet.client.records import Job, Place
 from dalidet.client.shards.locating import is_url, shown
 from dalidet.errors import InputError
 
 log = logging.getLogger(__name__)
+
+Recorded = Mapping[Place, tuple[str, int]]  # each sample's key and checksum
 
 _ADVICE = "choose another --out, or pass --restart to discard it"
 
@@ -37,15 +40,14 @@ def begin(journal: Journal, identity: dict[str, Any], out: Path, *, restart: boo
     journal.note_facts(identity=identity)
 
 
-def unsent(jobs: Iterable[Job], journal: Journal, out: Path) -> Iterator[Job]:
-    """Yields nothing until every recorded sample has been found unchanged."""
-    last, expected = journal.last_place(), len(journal)
+def unsent(jobs: Iterable[Job], recorded: Recorded, out: Path) -> Iterator[Job]:
+    """Returns once every recorded sample has been found unchanged."""
+    last, expected = max(recorded, default=None), len(recorded)
     gaps, jobs = [], iter(jobs)
     while last and (job := next(jobs, None)):
-        recorded = journal.identity_at(job.place)
-        if recorded is None:
+        if job.place not in recorded:
             gaps.append(job)
-        elif recorded == (job.key, job.checksum):
+        elif recorded[job.place] == (job.key, job.checksum):
             expected -= 1
         else:
             raise InputError(f"{out} holds an unfinished replay of other data (sample {job.key} differs); {_ADVICE}")
@@ -53,9 +55,7 @@ def unsent(jobs: Iterable[Job], journal: Journal, out: Path) -> Iterator[Job]:
             break
     if expected:
         raise InputError(f"{out} holds an unfinished replay of other data ({expected} samples are gone); {_ADVICE}")
-    journal.start_clock()
-    yield from gaps
-    yield from jobs
+    return itertools.chain(gaps, jobs)
 
 
 def _names_only(name: str, value: Any) -> Any:

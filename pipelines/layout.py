@@ -75,7 +75,8 @@ def models_of(card: Card) -> dict[str, Model]:
         wiring["sample"] = (["admit_sample", "prepare_sample"], inputs + seed, outputs)
     for role, (steps, inputs, outputs) in wiring.items():
         step_configs = [models[step].config for step in steps]
-        models[role] = Model(configs.ensemble_config(card, role, step_configs, inputs, outputs))
+        config = configs.ensemble_config(card, role, step_configs, inputs, outputs)
+        models[role] = Model(config, {f"{card.model_version}/.keep": b""})
     return models
 
 

@@ -2,30 +2,35 @@
 
 import os
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 from dalidet.card import Card
 from dalidet.errors import InputError
-from dalidet.files import scratch_beside, swap_in
+from dalidet.files import folder_lock, scratch_beside, swap_in
+from dalidet.pipelines import rollout
 from dalidet.pipelines.recipe import Recipe
-from dalidet.server.inventory import models_of_build
+from dalidet.server.inventory import cards_in, models_of_build
 
 
-def build_repository(recipe: Recipe, out: str | Path) -> Path:
+def build_repository(recipe: Recipe, out: str | Path, *, new_version: bool = False) -> Path:
     """Writes the models of `recipe` to the folder `out` and returns its absolute path.
 
-    An earlier build of the same name is replaced; everything else in `out` stays. If this raises or is
-    interrupted, `out` is as it was.
+    An earlier build of the same name is replaced or, with `new_version`, stays live with this one beside it.
+    Everything else in `out` stays. If this raises or is interrupted, `out` is as it was.
     """
     from dalidet.pipelines.checkpoint import open_checkpoint
     from dalidet.pipelines.export import export_detector
     from dalidet.pipelines.planning import plan
 
     out = Path(out).resolve()
-    _check_target(out)
+    if new_version:
+        number = max(rollout.versions_of(out, recipe.name)) + 1
+    else:
+        _check_target(out, recipe.name)
     checkpoint = open_checkpoint(recipe)
     card = plan(recipe, checkpoint)
-    install(card, export_detector(checkpoint, card), out)
+    install(rollout.as_version(card, number) if new_version else card, export_detector(checkpoint, card), out)
     return out
 
 
@@ -37,12 +42,15 @@ def install(card: Card, weights: Path, out: Path) -> None:
         for model in models.values():
             model.write(new)
         shutil.copyfile(weights, new / models["detector"].config.name / "1" / weights.name)
+        if card.version_of is not None:
+            rollout.add_version(out, card.version_of, new)
+            return
         if out.exists():
             _carry_over(out, new, replaced=models_of_build(out, card.name))
         swap_in(new, out)
 
 
-def _check_target(out: Path) -> None:
+def _check_target(out: Path, name: str) -> None:
     if out.is_mount() or Path.cwd().is_relative_to(out):
         raise InputError(
             f"a build replaces its folder in one step, which a mount point or the current folder does not "
@@ -50,6 +58,13 @@ def _check_target(out: Path) -> None:
         )
     if out.is_file():
         raise InputError(f"{out} is a file; --out names the folder to write")
+    if any(card.version_of is not None and name in (card.version_of, card.name) for card in cards_in(out).values()):
+        raise InputError(f"{out} holds versions of this build; add one with --new-version, or choose another --out")
+    try:
+        with folder_lock(out, shared=False) if out.exists() else nullcontext():
+            return
+    except BlockingIOError:
+        raise InputError(f"a server is watching {out}; build with --new-version, or stop the server") from None
 
 
 def _carry_over(old: Path, new: Path, *, replaced: set[str]) -> None:

@@ -51,7 +51,10 @@ def _clip(card: Card, clip: Clip, inputs: Nodes, placement: Placement) -> Nodes:
     whole = pixels.onto_canvas(fn.stack(*frames, axis_name="F"), placement, card, clip.layout)
     outputs = {"CLIP": whole, "FRAME_COUNT": count}
     if step := clip.slow_every:
-        outputs["SLOW_CLIP"] = whole[::step] if clip.layout == "FHWC" else whole[:, ::step]
+        # Not `whole[::step]`: on the CPU, DALI returns wrong values for a strided slice of a large tensor.
+        axis = clip.layout.index("F")
+        chosen = [whole[:, index] if axis else whole[index] for index in range(0, clip.max_frames, step)]
+        outputs["SLOW_CLIP"] = fn.stack(*chosen, axis=axis)
         outputs["SLOW_FRAME_COUNT"] = (count + (step - 1)) // step
     return outputs
 

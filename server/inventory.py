@@ -9,9 +9,9 @@ from dalidet.card import CARD_PARAMETER, Card
 from dalidet.errors import InputError
 
 
-def read_configs(repository: Path) -> dict[str, ModelConfig]:
+def read_configs(repository: Path, model: str = "*") -> dict[str, ModelConfig]:
     configs = {}
-    for path in sorted(repository.glob("*/config.pbtxt")):
+    for path in sorted(repository.glob(f"{model}/config.pbtxt")):
         try:
             configs[path.parent.name] = text_format.Parse(path.read_bytes(), ModelConfig(), allow_unknown_field=True)
         except text_format.ParseError as error:

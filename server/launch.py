@@ -31,22 +31,22 @@ class Command:
 def prepare(flags: Sequence[str]) -> Command:
     """Checks the repository, the machine and the ports. The caller's flags win over our defaults."""
     options = _parse(flags)
-    configs = [config for folder in options.model_repository for config in _checked_configs(folder)]
-    on_gpu = [config for config in configs if _needs_gpu(config)]
+    configs = [config for folder in options.model_repository for config in checked_configs(folder)]
+    on_gpu = [config for config in configs if needs_gpu(config)]
     runtime = find_runtime({config.backend for config in configs if config.backend})
     if runtime.native:
         _check_paths(options.model_repository)
     if on_gpu:
         _check_gpu(on_gpu, native=runtime.native)
     _check_dali(configs)
-    _check_ports(options)
+    check_ports(flags)
 
     defaults = {f"--{service}-address": getattr(options, f"{service}_address") for service in DEFAULT_PORTS}
     defaults["--backend-directory"] = runtime.backends
     given = {flag.partition("=")[0] for flag in flags}
     added = [f"{flag}={value}" for flag, value in defaults.items() if flag not in given]
     if on_gpu and "--cuda-memory-pool-byte-size" not in given:
-        added += [f"--cuda-memory-pool-byte-size={gpu}:{_pool_bytes(configs)}" for gpu in range(gpu_count())]
+        added += [f"--cuda-memory-pool-byte-size={gpu}:{pool_bytes(configs)}" for gpu in range(gpu_count())]
     environment = os.environ | runtime.environment | {"PYTHONDONTWRITEBYTECODE": "1"}
     return Command([str(runtime.binary), *added, *flags], environment)
 
@@ -62,7 +62,7 @@ def _parse(flags: Sequence[str]) -> argparse.Namespace:
     return options
 
 
-def _checked_configs(repository: Path) -> list[ModelConfig]:
+def checked_configs(repository: Path) -> list[ModelConfig]:
     if not repository.is_dir():
         raise InputError(f"there is no model repository at {repository}; run: dalidet build --out {repository}")
     configs = read_configs(repository)
@@ -85,7 +85,7 @@ def _check_paths(repositories: list[Path]) -> None:
             )
 
 
-def _needs_gpu(config: ModelConfig) -> bool:
+def needs_gpu(config: ModelConfig) -> bool:
     return any(group.kind == ModelInstanceGroup.KIND_GPU for group in config.instance_group)
 
 
@@ -120,8 +120,8 @@ def _check_dali(configs: list[ModelConfig]) -> None:
         raise ServerError(str(refusal)) from None
 
 
-def _check_ports(options: argparse.Namespace) -> None:
-    listeners = []
+def check_ports(flags: Sequence[str]) -> None:
+    options, listeners = _parse(flags), []
     try:
         for service in DEFAULT_PORTS:
             if getattr(options, f"allow_{service}"):
@@ -139,7 +139,7 @@ def _check_ports(options: argparse.Namespace) -> None:
             listener.close()
 
 
-def _pool_bytes(configs: list[ModelConfig]) -> int:
+def pool_bytes(configs: list[ModelConfig]) -> int:
     """Room for the pixels of a full queue. Past its pool Triton quietly moves tensors through the host."""
     total = 64 << 20
     for card in {card.name: card for config in configs if (card := card_of(config))}.values():

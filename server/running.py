@@ -2,22 +2,20 @@
 
 import contextlib
 import os
-import re
 import signal
 import subprocess
 import sys
-import threading
-import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from dalidet.errors import InputError, ServerError
+from dalidet.errors import InputError
+from dalidet.files import folder_lock
 from dalidet.server.launch import DEFAULT_PORTS, prepare
+from dalidet.server.log import Log
 from dalidet.server.machine import free_ports
 
-_STOP_TIMEOUT_S = 45.0  # Triton itself gives requests in flight 30 s
+STOP_TIMEOUT_S = 45.0  # Triton itself gives requests in flight 30 s
 
 # Asks Linux to stop the server if its owner dies, even by SIGKILL, and then becomes the server.
 _DIE_WITH_PARENT = (
@@ -33,6 +31,7 @@ class Server:
     http_url: str
     metrics_url: str
     pid: int
+    wait: Callable[[], int] = field(repr=False)  # blocks until the server has ended, and gives its exit status
 
 
 @contextlib.contextmanager
@@ -43,30 +42,36 @@ def serve(
     grpc_port: int = DEFAULT_PORTS["grpc"],
     http_port: int = DEFAULT_PORTS["http"],
     metrics_port: int = DEFAULT_PORTS["metrics"],
+    watch: bool = False,
     triton_flags: Sequence[str] = (),
     ready_timeout_s: float = 600.0,
     on_log: Callable[[str], object] | None = None,
 ) -> Iterator[Server]:
     """Starts Triton, waits until every model is ready, and stops it and its workers on the way out.
 
-    A port of 0 picks a free one. `on_log` gets each line that Triton prints.
+    A port of 0 picks a free one. With `watch` it takes up new versions. `on_log` gets each line that Triton prints.
     """
     repository = Path(model_repository)
     if repository.is_dir() and not any(repository.glob("*/config.pbtxt")):
         raise InputError(f"{repository} holds no models; run: dalidet build --out {repository}")
     host = host.strip("[]")
-    wanted = {"grpc": grpc_port, "http": http_port, "metrics": metrics_port}
-    spare = free_ports(host, list(wanted.values()).count(0))
-    ports = {service: port or spare.pop() for service, port in wanted.items()}
-    address = f"[{host}]" if ":" in host else host
-    flags = [f"--model-repository={repository}"]
-    for service, port in ports.items():
-        flags += [f"--{service}-port={port}", f"--{service}-address={address if service == 'grpc' else host}"]
-    command = prepare([*flags, *triton_flags])
+    ports = choose_ports(host, {"grpc": grpc_port, "http": http_port, "metrics": metrics_port})
+    command = prepare([f"--model-repository={repository}", *address_flags(host, ports), *triton_flags])
+    with watching(repository, watch) as flags:
+        process = _start([*command.arguments, *flags], command.environment)
+        log = Log(_lines(process), on_log)
+        try:
+            log.wait_until_ready(ready_timeout_s, process.poll)
+            yield Server(**urls_of(host, ports), pid=process.pid, wait=process.wait)
+        finally:
+            _stop(process, patience_s=STOP_TIMEOUT_S if log.ready.is_set() else 0)
+            log.join(5)
 
-    process = subprocess.Popen(
-        [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT, *command.arguments],
-        env=command.environment,
+
+def _start(arguments: list[str], environment: dict[str, str]) -> subprocess.Popen[str]:
+    return subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT, *arguments],
+        env=environment,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -74,51 +79,37 @@ def serve(
         errors="replace",
         start_new_session=True,
     )
-    log = _Log(process, on_log)
-    try:
-        log.wait_until_ready(ready_timeout_s)
-        yield Server(**{f"{service}_url": f"{address}:{port}" for service, port in ports.items()}, pid=process.pid)
-    finally:
-        _stop(process, patience_s=_STOP_TIMEOUT_S if log.ready.is_set() else 0)
-        log.join(5)
 
 
-class _Log(threading.Thread):
-    """Drains Triton's output. It opens its ports only after every model has loaded and warmed up."""
+def choose_ports(host: str, wanted: Mapping[str, int]) -> dict[str, int]:
+    spare = free_ports(host, list(wanted.values()).count(0))
+    return {service: port or spare.pop() for service, port in wanted.items()}
 
-    def __init__(self, process: subprocess.Popen[str], on_log: Callable[[str], object] | None) -> None:
-        super().__init__(daemon=True)
-        self.ready = threading.Event()
-        self._process = process
-        self._on_log = on_log
-        self._recent: deque[str] = deque(maxlen=500)
-        self.start()
 
-    def run(self) -> None:
-        assert self._process.stdout
-        with self._process.stdout as lines:
-            for line in lines:
-                self._recent.append(line.rstrip())
-                if "Started Metrics Service" in line:
-                    self.ready.set()
-                if self._on_log:
-                    self._on_log(line.rstrip())
+def address_flags(host: str, ports: Mapping[str, int]) -> list[str]:
+    flags = [f"--{service}-address={_bracketed(host) if service == 'grpc' else host}" for service in ports]
+    return flags + [f"--{service}-port={port}" for service, port in ports.items()]
 
-    def wait_until_ready(self, timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
-        while not self.ready.wait(0.05):
-            if self._process.poll() is not None:
-                self.join(2)
-                raise ServerError(f"tritonserver could not start: {self._cause()}")
-            if time.monotonic() > deadline:
-                raise ServerError(f"tritonserver was not ready after {timeout_s:g} s: {self._cause()}")
 
-    def _cause(self) -> str:
-        text = "\n".join(self._recent)
-        for pattern in (r"(failed to load '.*?)(?:\\n\\nAt:|\"$)", r"^E\d{4} .*?\] \"?(.*?)\"?$", r"(.+)\s*\Z"):
-            if found := re.search(pattern, text, re.MULTILINE):
-                return found.group(1)
-        return f"it printed nothing (exit status {self._process.poll()})"
+def urls_of(host: str, ports: Mapping[str, int]) -> dict[str, str]:
+    return {f"{service}_url": f"{_bracketed(host)}:{port}" for service, port in ports.items()}
+
+
+@contextlib.contextmanager
+def watching(repository: Path, watch: bool) -> Iterator[list[str]]:
+    """Triton's flags. The lock stops a build from replacing models that the server would reload one by one."""
+    with folder_lock(repository, shared=True) if watch else contextlib.nullcontext():
+        yield ["--model-control-mode=poll", "--repository-poll-secs=1"] if watch else []
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def _lines(process: subprocess.Popen[str]) -> Iterator[str]:
+    assert process.stdout
+    with process.stdout as lines:
+        yield from lines
 
 
 def _stop(process: subprocess.Popen[str], *, patience_s: float) -> None:

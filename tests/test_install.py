@@ -11,7 +11,7 @@ import venv
 import pytest
 from servers import ANY_PORTS, ROOT, clean_environment, run
 
-PARTS = ("cli", "client", "pipelines", "server", "src", "pyproject.toml", "README.md")
+PARTS = ("cli", "client", "loader", "pipelines", "server", "src", "pyproject.toml", "README.md")
 
 
 def source_copy(folder):

@@ -22,6 +22,7 @@ class Shard:
     def __init__(self, location: str) -> None:
         self.name = shown(location)
         self._file = open_plain_tar(location)
+        self._is_copy = self._file.name != location
         try:
             members = list_members(self._file.fileno(), self.name)
             self.categories = self._read_categories(members)
@@ -46,16 +47,25 @@ class Shard:
 
     def __getitem__(self, position: int) -> Sample:
         key, members, repeated = self._entries[position]
-        packed = self.categories is not None
-        return Sample(key, members, lambda name, limit: self.read(members[name], limit), packed, repeated)
+        packed, problem = self.categories is not None, repeated and f"{repeated} is in the shard twice"
+        return Sample(key, members, lambda name, limit: self.read(members[name], limit), packed, problem)
 
     def close(self) -> None:
         self._file.close()
 
+    def release(self) -> None:
+        """For callers that hold more shards than a process may have open files: each read then opens the file."""
+        if not self._is_copy:
+            self._file.close()
+
     def read(self, member: Member, max_bytes: int) -> bytes:
         if member.size > max_bytes:
             raise InputError(f"{member.name} has {member.size:,} bytes and the limit (max_file_bytes) is {max_bytes:,}")
-        data = os.pread(self._file.fileno(), member.size, member.offset)
+        if self._file.closed and not self._is_copy:
+            with open(self.name, "rb", buffering=0) as file:  # noqa: PTH123 - a Path costs as much as the read
+                data = os.pread(file.fileno(), member.size, member.offset)
+        else:
+            data = os.pread(self._file.fileno(), member.size, member.offset)
         if len(data) < member.size:
             raise OSError(f"{self.name} was cut short at {member.name} while it was being read")
         return data

@@ -23,7 +23,7 @@ class Sample:
     members: Collection[str]  # what follows the key, such as label.npy
     read: Callable[[str, int], bytes]  # a member, if it has at most so many bytes
     packed: bool = False
-    repeated: str | None = None  # a file that is in the shard twice
+    problem: str | None = None  # why none of it can be used
 
     @property
     def has_labels(self) -> bool:
@@ -79,6 +79,8 @@ class Sample:
     def _frames(self, max_bytes: int, settings: SampleSettings) -> list[bytes]:
         assert settings.clip
         names, limit = self._picture_names(), settings.clip.max_frames
+        if self.problem:
+            raise InputError(self.problem)
         if not 1 <= len(names) <= limit:
             raise InputError(f"FRAMES: the clip has {len(names)} frames; it needs from 1 to {limit} (max_frames)")
         return [self._one([name], "frame", "", max_bytes) for name in names]
@@ -95,8 +97,8 @@ class Sample:
         return [name for name in names if name.lower() in _PREFERRED_LABELS] or names
 
     def _one(self, names: list[str], what: str, advice: str, max_bytes: int) -> bytes:
-        if self.repeated:
-            raise InputError(f"{self.repeated} is in the shard twice")
+        if self.problem:
+            raise InputError(self.problem)
         if not names:
             raise InputError(f"the sample has no {what}, only {', '.join(self.members)}")
         if len(names) > 1:

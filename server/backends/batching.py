@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
+from dalidet.server.admit import UNDECODABLE, is_decode_error
+
 Array = Any  # a NumPy array on the host, or a PyTorch tensor on the GPU
 Tensors = dict[str, Array]
 Result = TypeVar("Result")
@@ -51,8 +53,8 @@ class BatchedModel(ABC):
 
     def failure(self, error: Exception) -> Any:
         """The response to a request that failed on its own."""
-        if "Failed to decode" in str(error) or "Failed to parse" in str(error):
-            message = "IMAGE: the file is damaged: its headers are sound, but its pixels cannot be decoded"
+        if is_decode_error(error):
+            message = f"IMAGE: {UNDECODABLE}"
             return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, pb_utils.TritonError.INVALID_ARG))
         pb_utils.Logger.log_error(f"{self.config['name']}: {error}")
         return pb_utils.InferenceResponse(error=pb_utils.TritonError(f"{self.config['name']}: {error}"))

@@ -12,7 +12,7 @@ import torch
 import triton_python_backend_utils as pb_utils
 
 from dalidet.server.backends.batching import BatchedModel, Tensors, isolating, response_of, row_counts_of, samples
-from dalidet.server.backends.dali_adapter import open_pipeline
+from dalidet.server.backends.dali_adapter import pipeline_of
 from dalidet.server.backends.engine import Engine, Launch
 
 _SENDERS = 4  # each response is a round trip to Triton's process
@@ -22,7 +22,7 @@ class TritonPythonModel(BatchedModel):
     def load(self) -> None:
         device = torch.device("cpu") if self.device_id is None else torch.device("cuda", self.device_id)
         self.engine = Engine(self.folder / "model.pt2", self.config["max_batch_size"], device)
-        self._pipeline = open_pipeline(self, (self.folder / "model.dali").read_bytes())
+        self._pipeline = pipeline_of(self, (self.folder / "model.dali").read_bytes())
         self._senders = ThreadPoolExecutor(_SENDERS)
         self._latest: Launch | None = None
 

@@ -9,13 +9,14 @@ from nvidia.dali.tensors import TensorListGPU
 
 from dalidet.server.backends.batching import Array, BatchedModel, Tensors, row_counts_of, samples
 from dalidet.server.backends.native_rules import check_model
+from dalidet.server.backends.pipeline import open_pipeline
 
 
 class TritonPythonModel(BatchedModel):
     def load(self) -> None:
         serialized = (self.folder / (self.config.get("default_model_filename") or "model.dali")).read_bytes()
         check_model(self.config, serialized, self.device_id)
-        self._pipeline = open_pipeline(self, serialized)
+        self._pipeline = pipeline_of(self, serialized)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         if any(len(request.requested_output_names()) != len(self.output_names) for request in requests):
@@ -31,17 +32,10 @@ class TritonPythonModel(BatchedModel):
         ]
 
 
-def open_pipeline(model: BatchedModel, serialized: bytes) -> Pipeline:
-    """With the dynamic executor and no prefetching, the one way in which a pipeline outlives an error."""
-    return Pipeline.deserialize(
-        serialized,
-        batch_size=model.config["max_batch_size"],
-        num_threads=int(model.parameter("num_threads", "1")),
-        device_id=model.device_id,
-        exec_dynamic=True,
-        exec_async=True,
-        exec_pipelined=True,
-        prefetch_queue_depth=1,
+def pipeline_of(model: BatchedModel, serialized: bytes) -> Pipeline:
+    threads = int(model.parameter("num_threads", "1"))
+    return open_pipeline(
+        serialized, batch_size=model.config["max_batch_size"], threads=threads, device_id=model.device_id
     )
 
 

@@ -106,6 +106,8 @@ class Card(Facts):
     class_names: dict[int, str]
     onnx: OnnxSettings | None = None
     sample: SampleSettings | None = None
+    model_version: int = 1  # of the build, in a rollout
+    version_of: str | None = None  # the name of the build that this one is a version of
     recipe: dict[str, Any] = {}  # as the user gave it
     libraries: dict[str, str] = {}  # the versions that made the build
 
@@ -129,7 +131,8 @@ class Card(Facts):
     def fingerprint(self) -> str:
         """Equal for two builds that give the same answers, however they are named and scheduled."""
         facts = self.model_dump_json(
-            exclude={"name", "model", "scheduling", "recipe", "libraries"}, exclude_defaults=True
+            exclude={"name", "model", "scheduling", "model_version", "version_of", "recipe", "libraries"},
+            exclude_defaults=True,
         )
         return hashlib.sha256(facts.encode()).hexdigest()
 

@@ -63,6 +63,23 @@ def swap_in(new: Path, target: Path) -> None:
 
 
 @contextmanager
+def folder_lock(folder: Path, *, shared: bool) -> Iterator[None]:
+    """Raises `BlockingIOError` if an exclusive lock cannot be had at once."""
+    import fcntl  # the client alone also runs where there is none
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if isinstance(error, BlockingIOError):  # anything else is a file system, such as NFS, that cannot lock it
+                raise
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
 def publishing(folder: Path, *, last: str | None = None) -> Iterator[Path]:
     """A folder to write files in. They move to `folder` once all are on disk, the one named `last` at the end."""
     with scratch_beside(folder / "partial") as scratch:

@@ -1,0 +1,53 @@
+"""`dalidet rollout`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dalidet.cli import options
+from dalidet.cli.console import out, print_table
+from dalidet.client.awaiting import check_reachable, wait_for_version
+from dalidet.errors import InputError
+from dalidet.pipelines import rollout as versions
+from dalidet.server.inventory import cards_in
+
+
+def rollout(
+    version: Annotated[int | None, Argument(metavar="[VERSION]", help="Without it, the versions are listed.")] = None,
+    model_repository: Annotated[Path, Option(metavar="DIR")] = Path("model_repository"),
+    name: options.Name = "",
+    url: Annotated[
+        list[str] | None, Option(metavar="HOST:PORT", help="Switch only once this server has loaded the version.")
+    ] = None,
+    remove: Annotated[bool, Option("--remove", help="Delete VERSION, which frees its memory on the server.")] = False,
+    timeout: Annotated[float, Option(min=0, metavar="SECONDS", help="How long to wait for the servers.")] = 300.0,
+    tls: options.Tls = False,
+    ca_file: options.CaFile = None,
+    cert_file: options.CertFile = None,
+    key_file: options.KeyFile = None,
+    header: options.Headers = None,
+) -> None:
+    """Choose the version that is served, forwards or back."""
+    repository, access = model_repository.resolve(), options.access(tls, ca_file, cert_file, key_file, header)
+    if version is None:
+        if remove:
+            raise InputError("--remove needs the number of a version")
+    elif remove:
+        versions.remove_version(repository, name, version)
+    else:
+        card = versions.find_version(repository, name, version)
+        if url:
+            check_reachable(url, name, access)
+            wait_for_version(url, card.name, card, access, timeout)
+        versions.roll_out(repository, name, version)
+        if url:
+            wait_for_version(url, name, card, access, timeout)
+        else:
+            out.print("No server was asked; with --url the switch waits until the version has loaded.")
+    known, live = versions.versions_of(repository, name), cards_in(repository)[name].model_version
+    rows = [
+        (f"{number}{' live' * (number == live)}", card.name or "-", card.model, card.weights_sha256[:12])
+        for number, card in known.items()
+    ]
+    print_table(("version", "--name", "model", "weights"), rows, text_columns=4)

@@ -1,0 +1,19 @@
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: dalidet
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: dalidet}
+  minReplicas: 2
+  maxReplicas: 16
+  metrics:
+    - type: Pods
+      pods:
+        metric: {name: triton_queue_seconds}  # defined in prometheus-adapter.values.yaml
+        target: {type: AverageValue, averageValue: 50m}  # 50 ms, about one batch
+  behavior:
+    scaleUp:  # queue time grows steeply near saturation, so the step is capped
+      policies: [{type: Percent, value: 50, periodSeconds: 60}]
+    scaleDown:
+      stabilizationWindowSeconds: 600
+      policies: [{type: Pods, value: 1, periodSeconds: 120}]

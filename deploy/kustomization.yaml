@@ -1,0 +1,15 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+labels:
+  - pairs: {app.kubernetes.io/name: dalidet}
+    includeSelectors: true
+resources:
+  - deployment.yaml
+  - services.yaml
+  - autoscaler.yaml
+  - disruption-budget.yaml
+images:
+  # Set these to the image that you pushed.
+  - name: dalidet
+    newName: dalidet
+    newTag: production

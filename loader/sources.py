@@ -1,0 +1,124 @@
+"""Where a loader's samples come from: shards, or the user's own code."""
+
+import bisect
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dalidet.card import LabelFormat
+from dalidet.client.shards.locating import Shards, find_shards
+from dalidet.client.shards.reading import Shard
+from dalidet.client.shards.samples import Sample
+from dalidet.errors import InputError
+from dalidet.loader.values import as_sample
+
+_EXPECTED = "shards, TFRecords, a sequence of samples, a generator function, or a function of an index with length="
+
+
+class Item(NamedTuple):
+    number: int  # its place in the source
+    sample: Sample
+    origin: str = ""  # the file that holds it
+
+
+class Source:
+    length: int | None = None  # None for a stream, which can only be read in order
+    label_format: LabelFormat | None = None  # where the files settle it
+    categories: dict[int, str] | None = None
+    may_fork = True
+
+    def read(self, items: Sequence[Any]) -> list[Item]:
+        """By index; a stream gets back what `stream` yielded."""
+        return list(items)
+
+    def stream(self) -> Iterator[Item]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+def open_source(source: Any, length: int | None) -> Source:
+    if isinstance(source, Source):
+        return source
+    if callable(source):
+        if length is not None:
+            return _Indexed(source, length)
+        try:
+            inspect.signature(source).bind()
+        except TypeError:
+            raise InputError("a source that takes an index needs length=, the number of samples") from None
+        return _Stream(source)
+    if isinstance(source, str | Path) or (
+        isinstance(source, list | tuple) and all(isinstance(one, str | Path) for one in source)
+    ):
+        return ShardSource(source)
+    if isinstance(source, bytes | Mapping) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
+        raise InputError(f"the source is a {type(source).__name__}; expected {_EXPECTED}")
+    if hasattr(source, "__len__") and (isinstance(source, Sequence) or not isinstance(source, Iterable)):
+        return _Indexed(source.__getitem__, len(source))
+    return _Stream(lambda: source)
+
+
+class ShardSource(Source):
+    """Lists every shard once, and then reads any sample straight from its offset."""
+
+    def __init__(self, patterns: Shards) -> None:
+        self._shards: list[Shard] = []
+        try:
+            for location in find_shards(patterns):
+                self._shards.append(shard := Shard(location))
+                shard.release()
+                if shard.categories != self._shards[0].categories:
+                    raise InputError(f"{shard.name} names its classes differently from {self._shards[0].name}")
+        except BaseException:
+            self.close()
+            raise
+        self._starts = [0, *itertools.accumulate(map(len, self._shards))]
+        self.length = self._starts[-1]
+        self.categories = self._shards[0].categories
+        self.label_format = None if self.categories is None else "xyxy"
+
+    def read(self, items: Sequence[int]) -> list[Item]:
+        found = []
+        for index in items:
+            number = bisect.bisect(self._starts, index) - 1
+            shard = self._shards[number]
+            found.append(Item(index, shard[index - self._starts[number]], shard.name))
+        return found
+
+    def close(self) -> None:
+        for shard in self._shards:
+            shard.close()
+
+
+class _Indexed(Source):
+    def __init__(self, fetch: Callable[[int], Any], length: int) -> None:
+        if length < 1:
+            raise InputError("the source has no samples")
+        self._fetch = fetch
+        self.length = length
+
+    def read(self, items: Sequence[int]) -> list[Item]:
+        return [Item(index, as_sample(self._fetch(index), str(index))) for index in items]
+
+
+class _Stream(Source):
+    may_fork = False
+
+    def __init__(self, start: Callable[[], Any]) -> None:
+        self._start = start
+        self._spent: object = None
+
+    def stream(self) -> Iterator[Item]:
+        values = self._start()
+        if isinstance(values, tuple | bytes | str | Mapping) or not isinstance(values, Iterable):
+            raise InputError(
+                f"the source returned a {type(values).__name__}, not samples to iterate; expected {_EXPECTED}"
+            )
+        if values is self._spent:
+            raise InputError("a generator lasts one epoch; pass the function that makes it")
+        self._spent = values if isinstance(values, Iterator) else None
+        return (Item(index, as_sample(value, str(index))) for index, value in enumerate(values))

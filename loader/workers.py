@@ -1,0 +1,88 @@
+"""Runs admission ahead of the decoder. It is Python, so in a thread it shares the GIL with the training loop."""
+
+import gc
+import itertools
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import TypeVar
+
+from dalidet.loader.admitting import Admission, Row
+from dalidet.loader.order import Step
+
+Pending = Callable[[], list[Row]]  # waits for a step's rows
+Value = TypeVar("Value")
+
+_admission: Admission  # in a worker process
+
+
+def ahead(values: Iterable[Value], depth: int) -> Iterator[Value]:
+    """The same values, taken from their iterator `depth` early."""
+    waiting: deque[Value] = deque()
+    for value in values:
+        waiting.append(value)
+        if len(waiting) > depth:
+            yield waiting.popleft()
+    while waiting:
+        yield waiting.popleft()
+
+
+def start_workers(stack: ExitStack, admission: Admission, count: int, in_flight: int) -> Callable[[Step], Pending]:
+    """`count` processes, or for 0 a thread, until `stack` closes. At most `in_flight` steps may be pending."""
+    if not count:
+        thread = ThreadPoolExecutor(1, "dalidet-admit")
+        stack.callback(thread.shutdown, cancel_futures=True)
+        return lambda step: thread.submit(admission.rows, step).result
+
+    # Files come back through memory files: a pipe would take the GIL for every 64 kB.
+    slots = [os.memfd_create("dalidet-batch") for _ in range(in_flight)]
+    for slot in slots:
+        stack.callback(os.close, slot)
+    # Forked, as PyTorch's workers are, so that a source need not be picklable.
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _become_worker, (admission,))
+    stack.callback(pool.shutdown, cancel_futures=True)
+    turns = itertools.cycle(slots)
+
+    def submit(step: Step) -> Pending:
+        slot = next(turns)
+        future = pool.submit(_admit_into, slot, step)
+        return lambda: _collect(slot, *future.result())
+
+    return submit
+
+
+def _become_worker(admission: Admission) -> None:
+    global _admission
+    _admission = admission
+    gc.freeze()  # collecting the parent's garbage here would call into its CUDA context
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(0)
+
+
+def _admit_into(slot: int, step: Step) -> tuple[bytes, list[int]]:
+    buffers: list[pickle.PickleBuffer] = []
+    outline = pickle.dumps(_admission.rows(step), 5, buffer_callback=buffers.append)
+    with open(slot, "wb", closefd=False) as file:
+        file.seek(0)
+        return outline, [file.write(buffer.raw()) for buffer in buffers]
+
+
+def _collect(slot: int, outline: bytes, sizes: list[int]) -> list[Row]:
+    with open(slot, "rb", closefd=False) as file:
+        file.seek(0)
+        content = memoryview(file.read(sum(sizes)))
+    spans = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    rows: list[Row] = pickle.loads(outline, buffers=[content[start:end] for start, end in spans])
+    return rows

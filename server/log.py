@@ -1,0 +1,47 @@
+"""Reads Triton's output, and tells from it when the server is ready or why it is not."""
+
+import re
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from dalidet.errors import ServerError
+
+OnLog = Callable[[str], object]
+
+
+class Log(threading.Thread):
+    """Triton opens its ports only after every model has loaded and warmed up."""
+
+    def __init__(self, lines: Iterable[str], on_log: OnLog | None) -> None:
+        super().__init__(daemon=True)
+        self.ready = threading.Event()
+        self._lines = lines
+        self._on_log = on_log
+        self._recent: deque[str] = deque(maxlen=500)
+        self.start()
+
+    def run(self) -> None:
+        for line in self._lines:
+            self._recent.append(line.rstrip())
+            if "Started Metrics Service" in line:
+                self.ready.set()
+            if self._on_log:
+                self._on_log(line.rstrip())
+
+    def wait_until_ready(self, timeout_s: float, exit_status: Callable[[], int | None]) -> None:
+        deadline = time.monotonic() + timeout_s
+        while not self.ready.wait(0.05):
+            if (status := exit_status()) is not None:
+                self.join(2)
+                raise ServerError(f"tritonserver could not start: {self._cause() or f'exit status {status}'}")
+            if time.monotonic() > deadline:
+                raise ServerError(f"tritonserver was not ready after {timeout_s:g} s: {self._cause() or 'no output'}")
+
+    def _cause(self) -> str | None:
+        text = "\n".join(self._recent)
+        for pattern in (r"(failed to load '.*?)(?:\\n\\nAt:|\"$)", r"^E\d{4} .*?\] \"?(.*?)\"?$", r"(.+)\s*\Z"):
+            if found := re.search(pattern, text, re.MULTILINE):
+                return found.group(1)
+        return None
