@@ -29,8 +29,8 @@ from dalidet.pipelines import Recipe
 CORES = len(os.sched_getaffinity(0))
 
 
-def ours(shards: list[str], card: Card, batch_size: int, *, recipe: Recipe | Path, workers: int | None) -> Batches:
-    with Loader(shards, recipe, batch_size=batch_size, shuffle=True, workers=workers) as loader:
+def ours(shards: list[str], card: Card, batch_size: int, *, recipe: Recipe | Path) -> Batches:
+    with Loader(shards, recipe, batch_size=batch_size, shuffle=True) as loader:
         for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
             yield batch.images, batch.targets
 
@@ -66,7 +66,7 @@ def main() -> None:
     recipe = options.model_repository or Recipe()
     card = card_for(recipe, "")
     contenders: dict[str, tuple[Callable[..., Batches], Iterable[dict[str, object]]]] = {
-        "dalidet": (functools.partial(ours, recipe=recipe), [{"workers": None}, {"workers": 0}]),
+        "dalidet": (functools.partial(ours, recipe=recipe), [{}]),
         "DALI's reader": (dali_reader, [{"threads": min(8, CORES)}]),
         "webdataset and Pillow": (pillow_loader, [{"normalise_on": "device"}, {"normalise_on": "workers"}]),
     }

@@ -33,18 +33,18 @@ from dalidet.server.inventory import cards_in
 CORES = len(os.sched_getaffinity(0))
 Start = Callable[..., AbstractContextManager[tuple[Target, int]]]
 
-# Name: how to start it from the compiled build and a scratch folder, and the tunings to try.
+# Name: how to start it from the compiled build and a scratch folder, and the tunings to try, likeliest first.
 CONTENDERS: dict[str, tuple[Start, list[dict[str, int]]]] = {
     "dalidet": (lambda ours, _: contenders.triton(ours), [{}]),
     "dalidet, ONNX engine": (lambda ours, _: contenders.triton(ours.with_name("onnx")), [{}]),
     "our engine, CPU preprocessing": (contenders.cpu_preprocessing, [{"threads": CORES * 3 // 4}, {"threads": CORES}]),
     "Triton, eager PyTorch": (
         contenders.triton_eager,
-        [{"instances": 2, "batch_size": 16}, {"instances": 5, "batch_size": 8}],
+        [{"instances": 5, "batch_size": 8}, {"instances": 2, "batch_size": 16}, {"instances": 8, "batch_size": 8}],
     ),
     "LitServe, eager PyTorch": (
         contenders.litserve,
-        [{"workers": 2, "batch_size": 16}, {"workers": 5, "batch_size": 8}],
+        [{"workers": 5, "batch_size": 8}, {"workers": 2, "batch_size": 16}, {"workers": 8, "batch_size": 8}],
     ),
 }
 
@@ -111,29 +111,31 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=5.0, help="the length of a run at saturation")
     parser.add_argument("--saturation", type=int, default=128, help="requests in flight at saturation")
     parser.add_argument("--only", action="append", choices=CONTENDERS, help="run this contender, not all")
+    parser.add_argument("--builds", type=Path, help="a folder with the repositories compiled and onnx, built already")
     options = parser.parse_args()
     chosen = {name: CONTENDERS[name] for name in options.only or CONTENDERS}
     options.out.mkdir(parents=True, exist_ok=True)
 
     with tempfile.TemporaryDirectory() as folder:
         photos = Photos(options.shards, Path(folder), options.images)
-        ours = build(options.model, Path(folder), ["compiled", *(["onnx"] if "dalidet, ONNX engine" in chosen else [])])
+        engines = ["compiled", *(["onnx"] if "dalidet, ONNX engine" in chosen else [])]
+        ours = options.builds / "compiled" if options.builds else build(options.model, Path(folder), engines)
         results: dict[str, Any] = {}
         report = {"machine": machine.describe(), "model": options.model, "images": len(photos.paths)}
         report |= {"mean_kilobytes": photos.mean_kilobytes(), "seconds": options.seconds, "contenders": results}
         with load_generator(list(photos.folders.values())) as load:
             bench = Bench(options, ours, photos, load)
             results["engine alone"] = [bench.engine_alone()]
-            for name, (start, tunings) in chosen.items():
-                for tuning in tunings:
-                    try:
-                        result = bench.served(name, start, tuning)
-                    except Exception as error:  # one contender's failure must not cost the others' results
-                        print(f"{name} {tuning} failed: {error!r}", file=sys.stderr)
-                        continue
-                    results.setdefault(name, []).append(result)
-                    print(name, tuning, {size: result[size][-1]["images_per_s"] for size in photos.folders}, flush=True)
-                    (options.out / "serving.json").write_text(json.dumps(report, indent=1) + "\n")
+            runs = [(turn, name, tuning) for name in chosen for turn, tuning in enumerate(chosen[name][1])]
+            for _, name, tuning in sorted(runs, key=lambda run: run[0]):  # every contender once, then the rest
+                try:
+                    result = bench.served(name, chosen[name][0], tuning)
+                except Exception as error:  # one contender's failure must not cost the others' results
+                    print(f"{name} {tuning} failed: {error!r}", file=sys.stderr)
+                    continue
+                results.setdefault(name, []).append(result)
+                print(name, tuning, {size: result[size][-1]["images_per_s"] for size in photos.folders}, flush=True)
+                (options.out / "serving.json").write_text(json.dumps(report, indent=1) + "\n")
     draw_chart(report, options.out / "serving.svg")
 
 

@@ -53,7 +53,10 @@ def to_torch(device_id: int | None) -> Convert:
             with torch.cuda.device(device_id):
                 return torch.from_dlpack(array)
         tensor = torch.from_numpy(array)
-        return tensor if device_id is None else tensor.pin_memory().to(f"cuda:{device_id}", non_blocking=True)
+        if device_id is None:
+            return tensor
+        # A copy, even if DALI's buffer is pinned: PyTorch keeps only its own until the stream has read it.
+        return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(f"cuda:{device_id}", non_blocking=True)
 
     return convert
 

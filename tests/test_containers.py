@@ -64,7 +64,8 @@ def image(request, tmp_path_factory):
 
 
 def containers_of(image):
-    return docker.from_env().containers.list(all=True, filters={"ancestor": image})
+    containers = docker.from_env().containers.list(all=True)
+    return [container for container in containers if container.attrs["Config"]["Image"].endswith(image)]
 
 
 def serve_command(repository, image):

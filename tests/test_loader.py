@@ -197,13 +197,13 @@ def test_the_training_example_learns(repository, shards):
 @pytest.mark.gpu
 def test_batches_are_safe_on_a_busy_stream(repository, shards):
     loader = Loader(shards, repository, batch_size=2)
-    expected = [batch.images.clone() for batch in loader]
+    expected = [tensor.clone() for batch in loader for tensor in (batch.images, batch.targets)]
     with torch.cuda.stream(torch.cuda.Stream()):
         late = []
         for batch in loader:  # each is dropped long before the stream gets to read it
             assert batch.images.is_cuda and batch.targets.is_cuda
             torch.cuda._sleep(30_000_000)
-            late.append(batch.images.clone())
+            late += [batch.images.clone(), batch.targets.clone()]
     torch.cuda.synchronize()
     assert all(map(torch.equal, late, expected))
 
