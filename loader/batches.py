@@ -56,7 +56,9 @@ def to_torch(device_id: int | None) -> Convert:
         if device_id is None:
             return tensor
         # A copy, even if DALI's buffer is pinned: PyTorch keeps only its own until the stream has read it.
-        return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(f"cuda:{device_id}", non_blocking=True)
+        pinned = torch.empty_like(tensor, pin_memory=True)
+        pinned.numpy()[...] = array  # `copy_` would wake a spinning thread on every core
+        return pinned.to(f"cuda:{device_id}", non_blocking=True)
 
     return convert
 

@@ -14,6 +14,7 @@ from dalidet.client.shards.samples import Sample
 from dalidet.errors import InputError
 from dalidet.loader.values import as_sample
 
+_KEPT_OPEN = 256  # a process may often have only 1,024 open files
 _EXPECTED = "shards, TFRecords, a sequence of samples, a generator function, or a function of an index with length="
 
 
@@ -70,7 +71,8 @@ class ShardSource(Source):
         try:
             for location in find_shards(patterns):
                 self._shards.append(shard := Shard(location))
-                shard.release()
+                if len(self._shards) > _KEPT_OPEN:
+                    shard.release()
                 if shard.categories != self._shards[0].categories:
                     raise InputError(f"{shard.name} names its classes differently from {self._shards[0].name}")
         except BaseException:

@@ -3,6 +3,8 @@
 This package is copied into every model repository, so it imports only NumPy, Pillow and itself.
 """
 
+UNDECODABLE = "the file is damaged: its headers are sound, but its pixels cannot be decoded"
+
 
 class Refusal(ValueError):
     """The file cannot be used; the message names the cause."""
@@ -13,3 +15,8 @@ def check_length(data: bytes, max_file_bytes: int) -> None:
         raise Refusal("the file is empty")
     if len(data) > max_file_bytes:
         raise Refusal(f"the file has {len(data):,} bytes and the limit (max_file_bytes) is {max_file_bytes:,}")
+
+
+def is_decode_error(error: Exception) -> bool:
+    """Whether DALI raised it over damage that admission cannot see."""
+    return "Failed to decode" in str(error) or "Failed to parse" in str(error)

@@ -82,7 +82,7 @@ def _rewrite(image: Image.Image) -> AdmittedImage:
 
 
 def _orientation(image: Image.Image) -> int:
-    value = image.getexif().get(ExifTags.Base.Orientation)
+    value = image.getexif().get(ExifTags.Base.Orientation, 1)
     return int(value) if value in range(1, 9) else 1
 
 
@@ -117,7 +117,7 @@ def _usual_colours(jpeg: Any) -> bool:
 
 def _jpeg_segments(data: bytes) -> tuple[list[bytes], int]:
     """The header's segments, and the offset of the first scan."""
-    segments = []
+    segments: list[bytes] = []
     position = 2
     while True:
         position = data.index(0xFF, position)

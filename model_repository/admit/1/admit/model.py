@@ -1,21 +1,25 @@
-"""The `admit` step, as a model of Triton's Python backend."""
+"""The `admit` and `admit_sample` steps, as a model of Triton's Python backend."""
 
 import json
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
-from numpy.typing import NDArray
 from PIL import Image
 
 from . import Refusal
 from .images import admit_image
 from .labels import admit_labels, encode_npy
+from .samples import Array, admit_sample, naming, stack_files
+from .versions import check_dali
+
+Arrays = dict[str, Array]
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         self._rules = json.loads(json.loads(args["model_config"])["parameters"]["rules"]["string_value"])
+        check_dali(self._rules["dali"])
         Image.MAX_IMAGE_PIXELS = None  # max_pixels takes its place
         Image.init()  # loads the format plug-ins now, and not during a request
 
@@ -25,42 +29,40 @@ class TritonPythonModel:
     def _answer(self, request: Any) -> Any:
         inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         try:
-            outputs = self._admit(inputs)
+            outputs = self._admit_sample(inputs) if "sample" in self._rules else self._admit(inputs)
         except Refusal as refusal:
             error = pb_utils.TritonError(str(refusal), pb_utils.TritonError.INVALID_ARG)
             return pb_utils.InferenceResponse(error=error)
         return pb_utils.InferenceResponse([pb_utils.Tensor(name, array) for name, array in outputs.items()])
 
-    def _admit(self, inputs: dict[str, NDArray[np.uint8]]) -> dict[str, NDArray[np.generic]]:
+    def _admit(self, inputs: Arrays) -> Arrays:
         rules = self._rules
-        name = "IMAGE"
-        try:
-            images = [
-                admit_image(file.tobytes(), max_file_bytes=rules["max_file_bytes"], max_pixels=rules["max_pixels"])
-                for file in inputs[name]
-            ]
-            outputs: dict[str, NDArray[np.generic]] = {
-                "IMAGE_FILE": _stack([image.data for image in images]),
-                "SIZE": np.array([image.size_hw for image in images], np.int32),
-            }
-            if (name := "LABELS") in inputs:
+        with naming("IMAGE"):
+            limits = {key: rules[key] for key in ("max_file_bytes", "max_pixels")}
+            images = [admit_image(file.tobytes(), **limits) for file in inputs["IMAGE"]]
+        outputs: Arrays = {
+            "IMAGE_FILE": stack_files([image.data for image in images]),
+            "SIZE": np.array([image.size_hw for image in images], np.int32),
+        }
+        if "LABELS" in inputs:
+            with naming("LABELS"):
                 limits = {key: rules[key] for key in ("label_format", "max_boxes", "max_file_bytes")}
                 labels = [
                     admit_labels(file.tobytes(), image.size_hw, **limits)
-                    for file, image in zip(inputs[name], images, strict=True)
+                    for file, image in zip(inputs["LABELS"], images, strict=True)
                 ]
-                # DALI refuses bytes after the numbers, so the files of one request get the same number of rows.
-                padded = np.full((len(labels), max(map(len, labels)), 5), -1, np.float32)
-                for target, rows in zip(padded, labels, strict=True):
-                    target[: len(rows)] = rows
-                outputs["LABELS_FILE"] = _stack([encode_npy(rows) for rows in padded])
-        except Refusal as refusal:
-            raise Refusal(f"{name}: {refusal}") from None
+            # DALI refuses bytes after the numbers, so the files of one request get the same number of rows.
+            padded = np.full((len(labels), max(map(len, labels)), 5), -1, np.float32)
+            for target, rows in zip(padded, labels, strict=True):
+                target[: len(rows)] = rows
+            outputs["LABELS_FILE"] = stack_files([encode_npy(rows) for rows in padded])
         return outputs
 
-
-def _stack(files: list[bytes]) -> NDArray[np.uint8]:
-    stacked = np.zeros((len(files), max(map(len, files))), np.uint8)
-    for row, file in zip(stacked, files, strict=True):
-        row[: len(file)] = np.frombuffer(file, np.uint8)
-    return stacked
+    def _admit_sample(self, inputs: Arrays) -> Arrays:
+        if (count := len(next(iter(inputs.values())))) != 1:
+            raise Refusal(f"the request holds {count} samples; send each on its own, and the server batches them")
+        files = {
+            name: [row.tobytes() for row in batch[0]] if name == "FRAMES" else batch[0].tobytes()
+            for name, batch in inputs.items()
+        }
+        return {name: array[None] for name, array in admit_sample(files, self._rules).items()}

@@ -1,0 +1,28 @@
+"""Refuses a DALI that may give other pixels than the one that a repository was built with."""
+
+import sys
+from importlib.metadata import distributions
+
+from . import Refusal
+
+# DALI loads another version's pipeline without a word, and skips the arguments that it does not know.
+# tests/test_nvidia_versions.py shows that these give the same pixels for our pipelines.
+_ALIKE = {"2.1", "2.4"}
+_IN_NVIDIAS_IMAGE = "/opt/tritonserver/backends/dali/wheel/dali"
+
+
+def installed_dali() -> str | None:
+    for found in distributions(path=[*sys.path, _IN_NVIDIAS_IMAGE]):
+        if found.name.replace("_", "-").startswith("nvidia-dali-cuda"):
+            return found.version
+    return None
+
+
+def check_dali(built_with: str) -> None:
+    running = installed_dali() or built_with
+    series = {".".join(version.split(".")[:2]) for version in (built_with, running)}
+    if len(series) > 1 and not series <= _ALIKE:
+        raise Refusal(
+            f"the pipelines were built with DALI {built_with}, but this server has DALI {running}, which may decode, "
+            f"turn or resize differently; build again here, or install DALI {built_with}"
+        )
