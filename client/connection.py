@@ -111,7 +111,8 @@ class Connection:
         if re.search("handshake|ssl|tls", details, re.IGNORECASE):
             return f"TLS with {self.url} failed ({details}); check --ca-file, the host's name and that it speaks TLS"
         if re.search("socket closed|reset by peer|broken pipe", details, re.IGNORECASE):
-            return f"{self.url} closed the connection ({details}); it may need --tls, or --cert-file and --key-file"
+            advice = "it may need --tls or --cert-file, or be the HTTP port (the gRPC port is 8001, not 8000)"
+            return f"{self.url} closed the connection ({details}); {advice}"
         return (
             f"no Triton gRPC service answers at {self.url} ({details}); start one with: dalidet serve "
             "(its gRPC port is 8001, not 8000)"

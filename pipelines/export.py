@@ -1,12 +1,14 @@
 """Exports the detector once for each set of weights and options, into the cache."""
 
+import gc
 import hashlib
 import json
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
@@ -31,13 +33,24 @@ def export_detector(checkpoint: Checkpoint, card: Card) -> Path:
     path = cache_folder() / "exports" / f"{_cache_key(checkpoint, card)}-{name[6:]}" / name
     if not path.exists():
         log.info("Exporting %s; later builds reuse the result", checkpoint.source)
-        with cached(path.parent) as scratch, warnings.catch_warnings():
+        with cached(path.parent) as scratch, warnings.catch_warnings(), _rare_collections():
             warnings.simplefilter("ignore")  # the exporters' notes to library authors
             if isinstance(checkpoint.kind, OnnxFile):
                 onnx.save(wrap(checkpoint.kind, card), scratch / name)
             else:
                 save(_trace(checkpoint, card), scratch / name)
     return path
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """The exporters make millions of small objects, and lose a fifth of their time to the garbage collector."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _cache_key(checkpoint: Checkpoint, card: Card) -> str:

@@ -3,4 +3,6 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
-exec .venv/bin/python -m pytest --numprocesses 2 --dist loadfile "$@"
+# Three workers fill two cores, since a test often waits for a server to stop. Spinning threads would only hinder.
+export OMP_WAIT_POLICY=PASSIVE
+exec .venv/bin/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder "$@"

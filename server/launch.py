@@ -14,11 +14,12 @@ from dalidet.card import COMPILED_BACKEND
 from dalidet.errors import InputError, ServerError
 from dalidet.server.admit import Refusal
 from dalidet.server.admit.versions import check_dali
-from dalidet.server.inventory import card_of, read_configs
+from dalidet.server.inventory import card_of, cards_in, models_of_build, read_configs
 from dalidet.server.machine import gpu_count, listen
 from dalidet.server.runtime import find_runtime
 
 DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
+_AUTO_COMPLETE_FLAGS = {"--disable-auto-complete-config", "--strict-model-config"}
 _MODEL_FILES = {"dali": "model.dali", "onnxruntime": "model.onnx", COMPILED_BACKEND: "model.pt2"}
 
 
@@ -47,6 +48,8 @@ def prepare(flags: Sequence[str]) -> Command:
     added = [f"{flag}={value}" for flag, value in defaults.items() if flag not in given]
     if on_gpu and "--cuda-memory-pool-byte-size" not in given:
         added += [f"--cuda-memory-pool-byte-size={gpu}:{pool_bytes(configs)}" for gpu in range(gpu_count())]
+    if not runtime.native and not given & _AUTO_COMPLETE_FLAGS and all(map(_is_all_ours, options.model_repository)):
+        added.append("--disable-auto-complete-config")  # it starts every Python model twice, and ours are complete
     environment = os.environ | runtime.environment | {"PYTHONDONTWRITEBYTECODE": "1"}
     return Command([str(runtime.binary), *added, *flags], environment)
 
@@ -74,6 +77,11 @@ def checked_configs(repository: Path) -> list[ModelConfig]:
                 f"{repository / name} has no {what} ({wanted} is missing); run: dalidet build --out {repository}"
             )
     return list(configs.values())
+
+
+def _is_all_ours(repository: Path) -> bool:
+    ours = {model for name in cards_in(repository) for model in models_of_build(repository, name)}
+    return all(folder.name in ours for folder in repository.iterdir() if folder.is_dir())
 
 
 def _check_paths(repositories: list[Path]) -> None:

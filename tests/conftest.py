@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 from pathlib import Path
@@ -13,8 +14,14 @@ from dalidet.client import Detector, replay
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.server.machine import gpu_count
 
+# So that the workers end together.
+LONGEST_FIRST = ["test_real_weights.py", "test_families.py", "test_build.py", "test_verify.py", "test_install.py"]
+
+gc.set_threshold(100_000)  # with PyTorch loaded, every full collection is slow
+
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [*LONGEST_FIRST, item.path.name].index(item.path.name))
     for item in items:
         if item.get_closest_marker("gpu") and not gpu_count():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

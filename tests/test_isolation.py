@@ -7,7 +7,7 @@ import pytest
 import references
 import tritonclient.grpc as triton
 from samples import NO_BOXES, UNDECODABLE, boxes, jpeg, npy
-from servers import editing, executions, plain_inputs, started
+from servers import editing, executions, plain_inputs, started, wait_for
 
 from dalidet import InputError
 from dalidet.client import Detections, Detector
@@ -24,7 +24,7 @@ def patient(request, recipe, tmp_path_factory):
     )
     decoder = "decode_image" if request.param == "onnx" else "detector"
     with editing(repository / decoder) as config:
-        config.dynamic_batching.max_queue_delay_microseconds = 1_000_000
+        config.dynamic_batching.max_queue_delay_microseconds = 15_000_000
         config.instance_group[0].count = 1
     with started(repository, only=["evaluate", "detect"]) as server:
         yield server, decoder
@@ -64,7 +64,8 @@ def test_one_bad_request_among_seven_good_ones(patient, alone, bad, cause, reach
     server, decoder = patient
     requests = [(image, npy(boxes(index, seed=index))) for index, image in enumerate(GOOD)]
     before = executions(server, decoder)
-    answers = send_together(server, [*requests[:5], bad, *requests[5:]])
+    filler = [] if reaches_dali else requests[:1]  # takes the place in the batch of a request that is refused early
+    answers = send_together(server, [*requests[:5], bad, *requests[5:], *filler])[:8]
 
     refusal = answers.pop(5)
     assert cause in refusal.message()
@@ -72,7 +73,7 @@ def test_one_bad_request_among_seven_good_ones(patient, alone, bad, cause, reach
     for index, answer in enumerate(answers):
         references.assert_same_detections(detections_of(answer), alone[index], pixels=1, score=5e-3)
         np.testing.assert_array_equal(answer.as_numpy("TARGETS")[0, :index], boxes(index, seed=index))
-    assert (executions(server, decoder) - before).tolist() == [7 + reaches_dali, 1]
+    wait_for(lambda: (executions(server, decoder) - before).tolist() == [8, 1], 10)  # counted after the answer
 
 
 def test_an_answer_does_not_depend_on_its_batch_mates(patient):
@@ -84,5 +85,5 @@ def test_an_answer_does_not_depend_on_its_batch_mates(patient):
 
 def test_the_client_reports_undecodable_pixels_as_the_files_fault(patient):
     with Detector(patient[0].grpc_url) as detector:
-        answers = list(detector.detect_many([GOOD[0], UNDECODABLE, GOOD[1]]))
-    assert [type(answer) for answer in answers] == [Detections, InputError, Detections]
+        answers = list(detector.detect_many([GOOD[0], UNDECODABLE, *GOOD[1:]]))
+    assert [type(answer) for answer in answers] == [Detections, InputError, *[Detections] * 6]

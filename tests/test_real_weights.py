@@ -1,9 +1,13 @@
 """facebook/detr-resnet-50 on the first 16 COCO images, from `pack` to pycocotools."""
 
+import itertools
 import json
 
+import numpy as np
 import pytest
 import references
+from pycocotools import mask
+from scipy.optimize import linear_sum_assignment
 from servers import started
 
 from dalidet.client import pack, replay, verify
@@ -30,17 +34,43 @@ def ap_of_first_16(data, detections="coco/detr-resnet-50.json"):
     return references.coco_stats(truth, data / detections, first)[0]
 
 
-def test_the_default_build_scores_as_the_checkpoint_does(data, coco, detr, tmp_path):
-    metrics = replay(coco, tmp_path, url=detr, limit=16)
+@pytest.fixture(scope="module")
+def replayed(coco, detr, tmp_path_factory):
+    out = tmp_path_factory.mktemp("replayed")
+    return replay(coco, out, url=detr, limit=16), out / "detections.json"
+
+
+def share_matched(first, second):
+    """Of each side's detections that score 0.5, those paired with one of the other's that scores 0.25."""
+    images, matched, total = {one["image_id"] for one in first}, 0, 0
+    for image, (ours, theirs) in itertools.product(images, [(first, second), (second, first)]):
+        ours, theirs = (
+            [one for one in side if one["image_id"] == image and one["score"] >= least]
+            for side, least in ((ours, 0.5), (theirs, 0.25))
+        )
+        fit = [
+            [
+                a["category_id"] == b["category_id"] and mask.iou([a["bbox"]], [b["bbox"]], [0])[0, 0] >= 0.5
+                for b in theirs
+            ]
+            for a in ours
+        ]
+        fit = np.reshape(fit, (len(ours), len(theirs)))
+        matched, total = matched + fit[linear_sum_assignment(fit, maximize=True)].sum(), total + len(ours)
+    return matched / total
+
+
+def test_the_default_build_scores_as_the_checkpoint_does(data, replayed):
+    metrics, detections = replayed
     assert (metrics["samples"], metrics["failed"]) == (16, 0)
-    assert metrics["ap"] == pytest.approx(ap_of_first_16(data, tmp_path / "detections.json"), abs=5e-4)
-    assert metrics["ap"] == pytest.approx(
-        ap_of_first_16(data), abs=0.03
-    )  # sound canvases differ this much on 16 images
+    assert metrics["ap"] == pytest.approx(ap_of_first_16(data, detections), abs=5e-4)
+    assert metrics["ap"] == pytest.approx(ap_of_first_16(data), abs=0.03)  # as sound canvases differ on 16 images
 
 
-def test_the_default_build_passes_verify(data, coco, detr, tmp_path):
+def test_the_default_build_passes_verify(data, coco, detr, replayed, tmp_path):
     verdict = verify(coco, tmp_path, url=detr, limit=16)
-    assert (verdict["passed"], verdict["findings"]) == (True, [])
+    assert (verdict["passed"], verdict["findings"], verdict["agreement"]["passed"]) == (True, [], True)
     assert verdict["ap"]["reference"] == pytest.approx(ap_of_first_16(data), abs=1e-3)
-    assert verdict["agreement"]["share"] > 0.85
+    sides = [json.loads(path.read_text()) for path in (replayed[1], data / "coco/detr-resnet-50.json")]
+    # verify pairs greedily, which finds a few pairs fewer than the best assignment.
+    assert verdict["agreement"]["share"] == pytest.approx(share_matched(*sides), abs=0.02)
