@@ -15,7 +15,7 @@ from dalidet.pipelines import Recipe, build_repository
 from dalidet.server.machine import gpu_count
 
 # So that the workers end together.
-LONGEST_FIRST = ["test_real_weights.py", "test_families.py", "test_build.py", "test_verify.py", "test_install.py"]
+LONGEST_FIRST = ["test_families.py", "test_real_weights.py", "test_build.py", "test_verify.py", "test_install.py"]
 
 gc.set_threshold(100_000)  # with PyTorch loaded, every full collection is slow
 

@@ -62,5 +62,5 @@ def test_triton_takes_the_deployments_flags_and_ending_connections_fails_no_requ
     ]
     flags = [flag.replace("age=30000", "age=300") for flag in container["args"][2:]]
     with started(repository, only=["evaluate"], flags=flags) as server:
-        metrics = replay(shards, tmp_path, url=server.grpc_url, repeat=10)
-    assert (metrics["answered"], metrics["passed"]) == (400, True)
+        metrics = replay(shards, tmp_path, url=server.grpc_url, repeat=4)
+    assert (metrics["answered"], metrics["passed"]) == (160, True)

@@ -20,6 +20,7 @@ class TritonPythonModel(BatchedModel):
         if self.device_id is None:
             threads = int(self.parameter("intra_op_thread_count", "0")) or len(os.sched_getaffinity(0))
             self._options.intra_op_num_threads = threads
+            self._options.add_session_config_entry("session.force_spinning_stop", "1")  # other steps need the cores
             self._session = onnxruntime.InferenceSession(self._path, self._options, ["CPUExecutionProvider"])
             return
         self._options.intra_op_num_threads = 1
