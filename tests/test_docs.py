@@ -1,0 +1,57 @@
+"""The manual's Python examples run, and its links and flags exist."""
+
+import re
+
+import pytest
+import typer
+from samples import jpeg
+from servers import ROOT, dalidet, started
+
+from dalidet.cli.main import app
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def run_examples(page, url=""):
+    for code in blocks(page, "python"):
+        exec(code.replace("127.0.0.1:8001", url).replace("Detector()", f"Detector({url!r})"), {})
+
+
+def test_calling_and_loading(server, repository, shards, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photo.jpg").write_bytes(jpeg())
+    (tmp_path / "shards").symlink_to(shards)
+    (tmp_path / "model_repository").symlink_to(repository)
+    run_examples("serve.md", server.grpc_url)
+    run_examples("loader.md")
+    printed = capsys.readouterr().out
+    assert "CLASSES [" in printed
+    assert printed.count("torch.Size([16, 3, 128, 128]) torch.Size([16, 300, 5])") == 4
+
+
+def test_richer_samples(checkpoint, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cameras.toml").write_text(blocks("samples.md", "toml")[0])
+    assert dalidet("build", "--recipe", "cameras.toml", "--out", "cameras", "--model", checkpoint).status == 0
+    with started(tmp_path / "cameras", only=["sample"]) as server:
+        run_examples("samples.md", server.grpc_url)
+    assert "'PIXELS_LWIR': (3, 128, 128)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_flags_exist(page):
+    text, commands = page.read_text(), typer.main.get_command(app).commands
+    for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            assert anchor in [title.lower().replace(" ", "-") for title in re.findall(r"## (.*)", target.read_text())]
+    for command, rest in re.findall(
+        r"^dalidet (\w+)([^#\n]*)", "".join(re.findall(r"```sh\n(.*?)```", text, re.S)), re.M
+    ):
+        known = {flag for parameter in commands[command].params for flag in parameter.opts}
+        assert set(re.findall(r"--[\w-]+", rest.partition(" -- ")[0])) <= known
