@@ -46,8 +46,10 @@ def build(
     }
 
     from dalidet.pipelines import Recipe, build_repository
-    from dalidet.pipelines.rollout import versions_of
+    from dalidet.pipelines.rollout import live_recipe, versions_of
 
+    if new_version and not recipe:
+        chosen = live_recipe(out.resolve(), name or "") | chosen
     settings = Recipe.from_toml(recipe, **chosen) if recipe else Recipe(**chosen)
     *_, card = versions_of(build_repository(settings, out, new_version=new_version), settings.name).values()
     canvas_hw = card.preprocessing.canvas_hw

@@ -31,15 +31,14 @@ def detect(
     header: options.Headers = None,
 ) -> None:
     """Detect objects in image files."""
+    access = options.access(tls, ca_file, cert_file, key_file, header)
     for image in images:
         if not image.is_file():
             raise InputError(
                 f"{image} is a folder; name the files in it" if image.is_dir() else f"there is no file {image}"
             )
     results: list[dict[str, Any]] = []
-    with Detector(
-        url, name=name, timeout_s=timeout, access=options.access(tls, ca_file, cert_file, key_file, header)
-    ) as detector:
+    with Detector(url, name=name, timeout_s=timeout, access=access) as detector:
         taken = {image.resolve() for image in images}
         for image, answer in zip(images, detector.detect_many(images), strict=True):
             if not isinstance(answer, Detections):

@@ -21,6 +21,7 @@ def rollout(
         list[str] | None, Option(metavar="HOST:PORT", help="Switch only once this server has loaded the version.")
     ] = None,
     remove: Annotated[bool, Option("--remove", help="Delete VERSION, which frees its memory on the server.")] = False,
+    force: Annotated[bool, Option("--force", help="Switch although callers must send other inputs.")] = False,
     timeout: Annotated[float, Option(min=0, metavar="SECONDS", help="How long to wait for the servers.")] = 300.0,
     tls: options.Tls = False,
     ca_file: options.CaFile = None,
@@ -37,6 +38,8 @@ def rollout(
         versions.remove_version(repository, name, version)
     else:
         card = versions.find_version(repository, name, version)
+        if not force:
+            versions.check_same_interface(repository, name, card)
         if url:
             check_reachable(url, name, access)
             wait_for_version(url, card.name, card, access, timeout)

@@ -39,6 +39,8 @@ def serve(
             err.print(printable(line))
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # unless under nohup
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     shared: dict[str, Any] = {"host": host, "watch": watch, "triton_flags": context.args, "on_log": show}
     if docker:

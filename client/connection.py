@@ -48,6 +48,8 @@ class Access:
             # gRPC would quote a bad header, secret and all, in its own error.
             if not re.fullmatch(r"[A-Za-z0-9_.-]+", name) or not re.fullmatch(r"[ -~]*", value):
                 raise InputError("a header needs a name of letters, digits and _ . - and a printable ASCII value")
+            if not value or name.lower().endswith("-bin"):
+                raise InputError("a header needs a text value; on a command line, put quotes around 'NAME: VALUE'")
 
 
 class Connection:

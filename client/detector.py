@@ -51,7 +51,7 @@ class Detector:
 
     @property
     def class_names(self) -> dict[int, str]:
-        """The name of each of the model's class ids."""
+        """The name of each class id, in the version of the model that answered last."""
         return dict(self._card.class_names)
 
     def detect(self, image: File) -> Detections:
@@ -64,6 +64,7 @@ class Detector:
         early: dict[int, Detections | DalidetError] = {}
         due = 0
         for outcome in Dispatcher([self._connection], self._card, "detect", self._pace).run(work):
+            self._follow(outcome.model_version)
             early[outcome.tag] = outcome.error or detections_in(outcome.outputs)
             while due in early:
                 yield early.pop(due)
@@ -92,7 +93,12 @@ class Detector:
         [outcome] = Dispatcher([self._connection], self._card, role, self._pace).run([(None, inputs)])
         if outcome.error:
             raise outcome.error
+        self._follow(outcome.model_version)
         return outcome.outputs
+
+    def _follow(self, version: str) -> None:
+        if version and version != str(self._card.model_version):
+            self._card = self._connection.card()
 
     def _read(self, /, **files: File) -> dict[str, bytes] | InputError:
         limit = self._card.limits.max_file_bytes

@@ -28,6 +28,7 @@ _MAX_ERRORS = 4
 # A sample that is in flight at this many crashes may be their cause.
 _MAX_OUTAGES = 8
 _PROBE_INTERVAL_S = 0.25
+_OTHER_MODEL = "came back with another model"
 _Code = grpc.StatusCode
 _GONE = {_Code.UNAVAILABLE, _Code.CANCELLED, _Code.NOT_FOUND}
 
@@ -68,7 +69,7 @@ class _Server:
     in_flight: int = 0
     down_since: float | None = None
     next_probe: float = 0.0
-    cause: str = ""
+    cause: str = ""  # why it is down; empty while it has not been asked yet
 
 
 @dataclass(eq=False)
@@ -79,6 +80,7 @@ class _Request(Generic[Tag]):
     errors: int = 0
     outages: int = 0
     refusals: int = 0
+    tried: list[_Server] = field(default_factory=list)
 
 
 class Dispatcher:
@@ -139,7 +141,9 @@ class Dispatcher:
             alive = [server for server in self._servers if server.down_since is None]
             if not alive:
                 return
-            self._send(heapq.heappop(self._waiting)[2], min(alive, key=lambda server: server.in_flight))
+            # A server that fails everything at once is always the least busy, so a retry goes elsewhere.
+            request = heapq.heappop(self._waiting)[2]
+            self._send(request, min(alive, key=lambda server: (request.tried.count(server), server.in_flight)))
 
     def _send(self, request: _Request[Any], server: _Server) -> None:
         def report(call: grpc.Future) -> None:
@@ -147,6 +151,7 @@ class Dispatcher:
             self._events.put(lambda: self._settle(request, server, call, ended))
 
         request.started = request.started or time.monotonic()
+        request.tried.append(server)
         server.in_flight += 1
         call = server.connection.infer(self._role, request.inputs, self._pace.timeout_s)
         self._calls.add(call)
@@ -196,7 +201,9 @@ class Dispatcher:
     def _probe_lost_servers(self) -> None:
         now = time.monotonic()
         lost = [(server, server.down_since) for server in self._servers if server.down_since is not None]
-        if len(lost) == len(self._servers) and all(now - since > self._pace.patience_s for _, since in lost):
+        if len(lost) == len(self._servers) and all(
+            server.cause and now - since > self._pace.patience_s for server, since in lost
+        ):
             causes = "; ".join(f"{server.connection.url}: {server.cause}" for server, _ in lost)
             raise ServerError(f"no server has answered for {self._pace.patience_s:g} s ({causes})")
         for server, _ in lost:
@@ -209,12 +216,16 @@ class Dispatcher:
     def _read_probe(self, server: _Server, call: grpc.Future) -> None:
         server.next_probe = time.monotonic() + _PROBE_INTERVAL_S
         if error := call.exception():
+            server.down_since = server.down_since if server.cause else time.monotonic()
             server.cause = server.connection.details(error)
-        else:
-            if card_in(call.result().config).fingerprint() != self._card.fingerprint():
-                raise ServerError(f"{server.connection.url} came back with another model")
+        elif card_in(call.result().config).fingerprint() == self._card.fingerprint():
             log.info("%s is back", server.connection.url)
-            server.down_since = None
+            server.down_since, server.cause = None, ""
+        elif server.cause != _OTHER_MODEL:
+            server.cause = _OTHER_MODEL
+            if all(one.cause == _OTHER_MODEL for one in self._servers):
+                raise ServerError(f"{server.connection.url} {_OTHER_MODEL}")
+            log.warning("%s %s, and gets no work", server.connection.url, _OTHER_MODEL)
 
 
 def _backoff_s(tries: int) -> float:

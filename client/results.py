@@ -84,8 +84,9 @@ def summarise(run: Run, gates: Gates | None = None) -> Summary:
         for record in run.records
         if record.error
     ]
-    warnings = class_warnings(tables, scores) + id_warnings + _traffic_warnings(run.traffic)
-    judged = (gates or Gates()).judge(scores.summary["ap"], speed["latency_ms"]["p99"])
+    changed = _version_warnings(run.traffic, run.card)
+    warnings = class_warnings(tables, scores) + id_warnings + changed
+    judged = (gates or Gates()).judge(None if changed else scores.summary["ap"], speed["latency_ms"]["p99"])
     metrics = {
         "version": RESULTS_VERSION,
         "passed": not failures and not speed["failed_repeats"] and all(gate["passed"] for gate in judged),
@@ -145,9 +146,12 @@ def _speed(traffic: Traffic) -> dict[str, Any]:
     }
 
 
-def _traffic_warnings(traffic: Traffic) -> list[str]:
-    versions = [f"{count} by {name}" for name, count in sorted(traffic.counts.items()) if name.startswith("version")]
-    return [f"the model changed during the replay: answers were {', '.join(versions)}"] if len(versions) > 1 else []
+def _version_warnings(traffic: Traffic, card: Card) -> list[str]:
+    versions = {name: count for name, count in sorted(traffic.counts.items()) if name.startswith("version")}
+    if set(versions) <= {f"version {card.model_version}"}:
+        return []
+    answers = ", ".join(f"{count} by {name}" for name, count in versions.items())
+    return [f"the model changed during the replay, so its AP is no one model's: answers were {answers}"]
 
 
 def _image_ids(records: Sequence[Record]) -> tuple[Sequence[int | str], list[str]]:

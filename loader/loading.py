@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from numbers import Integral
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -61,6 +62,9 @@ class Loader:
         _check_choice("targets", targets, "padded", "dicts")
         _check_choice("on_error", on_error, "raise", "skip")
         _check_choice("framework", framework, "torch", "dlpack")
+        for option, value in {"rank": rank, "world_size": world_size, "seed": seed, "workers": workers or 0}.items():
+            if not isinstance(value, Integral):
+                raise InputError(f"{option} must be a whole number, not {value!r}")
         if not 0 <= rank < world_size or min(seed, workers or 0) < 0:
             raise InputError("rank counts from 0 to world_size - 1, and seed and workers cannot be negative")
         self._batch_size = _batch_size(batch_size, balance)
@@ -80,7 +84,9 @@ class Loader:
         if not card.sample.boxes and (self._as_dicts or (balance and not card.sample.image_classes)):
             raise InputError('targets="dicts" needs boxes, and balance needs boxes or image_classes')
         if self._source.length is None and (shuffle or balance):
-            raise InputError("a generator is read in order; to shuffle or balance, pass a sequence or length=")
+            raise InputError(
+                "a generator is read in order; to shuffle or balance, pass a sequence or a function of an index"
+            )
         if workers and not self._source.may_fork:
             raise InputError("generators and TFRecords are read in this process; leave out workers")
 
@@ -175,7 +181,7 @@ def _batch_size(wanted: int | None, balance: tuple[int, int] | None) -> int:
     if balance is not None:
         if np.shape(balance) != (2,) or min(balance) < 1 or wanted not in (None, math.prod(balance)):
             raise InputError("balance is (classes, samples of each), and batch_size, if given, is their product")
-        return math.prod(balance)
-    if not isinstance(wanted, int) or wanted < 1:
-        raise InputError(f"batch_size must be a whole number of at least 1, not {wanted}")
-    return wanted
+        return int(math.prod(balance))
+    if wanted is None or not isinstance(wanted, Integral) or wanted < 1:
+        raise InputError(f"batch_size must be a whole number of at least 1, not {wanted!r}")
+    return int(wanted)

@@ -3,6 +3,7 @@
 import bisect
 import inspect
 import itertools
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,20 +46,19 @@ def open_source(source: Any, length: int | None) -> Source:
     if isinstance(source, Source):
         return source
     if callable(source):
-        if length is not None:
-            return _Indexed(source, length)
         try:
-            inspect.signature(source).bind()
+            inspect.signature(source).bind(*[0] * (length is not None))
         except TypeError:
-            raise InputError("a source that takes an index needs length=, the number of samples") from None
-        return _Stream(source)
+            raise InputError("a function of an index needs length=, and a generator function takes none") from None
+        return _Stream(source) if length is None else _Indexed(source, length)
     if isinstance(source, str | Path) or (
         isinstance(source, list | tuple) and all(isinstance(one, str | Path) for one in source)
     ):
         return ShardSource(source)
     if isinstance(source, bytes | Mapping) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
         raise InputError(f"the source is a {type(source).__name__}; expected {_EXPECTED}")
-    if hasattr(source, "__len__") and (isinstance(source, Sequence) or not isinstance(source, Iterable)):
+    streams = any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)  # its __getitem__ only raises
+    if hasattr(source, "__len__") and hasattr(source, "__getitem__") and not streams:
         return _Indexed(source.__getitem__, len(source))
     return _Stream(lambda: source)
 
@@ -68,11 +68,12 @@ class ShardSource(Source):
 
     def __init__(self, patterns: Shards) -> None:
         self._shards: list[Shard] = []
+        self._copies = tempfile.TemporaryDirectory()
         try:
             for location in find_shards(patterns):
                 self._shards.append(shard := Shard(location))
                 if len(self._shards) > _KEPT_OPEN:
-                    shard.release()
+                    shard.release(Path(self._copies.name, str(len(self._shards))))
                 if shard.categories != self._shards[0].categories:
                     raise InputError(f"{shard.name} names its classes differently from {self._shards[0].name}")
         except BaseException:
@@ -94,6 +95,7 @@ class ShardSource(Source):
     def close(self) -> None:
         for shard in self._shards:
             shard.close()
+        self._copies.cleanup()
 
 
 class _Indexed(Source):

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from dalidet.client.shards.grouping import extension, is_image
 from dalidet.client.shards.samples import Sample
 from dalidet.errors import InputError
+from dalidet.server.admit.images import upright_rgb
 from dalidet.server.admit.labels import encode_npy
 
 _EXPECTED = '(image, labels), (key, image, labels) or a dict of members such as {"jpg": ..., "label.npy": ...}'
@@ -26,6 +27,8 @@ def as_sample(value: Any, default_key: str) -> Sample:
     key = value.get("__key__", value.get("key", default_key))
     if not isinstance(key, str | int | np.integer | Path):
         return unreadable(default_key, f"the key is {_described(key)}; expected {_EXPECTED}")
+    if "boxes" in value:
+        return unreadable(str(key), "the source returned boxes apart; expected labels of (n, 5): a box, then its class")
     members = {_ALIASES.get(name, str(name)): content for name, content in value.items()}
     try:
         files = {name: _file(name, one) for name, one in members.items() if is_image(name) or extension(name) == "npy"}
@@ -48,8 +51,13 @@ def _file(name: str, content: Any) -> bytes:
             return Path(content).read_bytes()
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read {str(content)[:200]}: {getattr(error, 'strerror', error)}") from None
+    if isinstance(content, Image.Image):
+        try:
+            content = ImageOps.exif_transpose(content) if name.startswith("mask.") else upright_rgb(content)
+        except (OSError, ValueError, SyntaxError) as error:  # Pillow decodes only now
+            raise InputError(f"the Pillow image cannot be used: {error}") from None
     try:
-        array = np.asarray(content.convert("RGB") if _is_photo(name, content) else content)
+        array = np.asarray(content)
     except (TypeError, ValueError, RuntimeError):  # ragged, or a tensor on a GPU
         array = np.asarray(None)
     if is_image(name):
@@ -57,10 +65,6 @@ def _file(name: str, content: Any) -> bytes:
     if array.dtype.kind not in "iuf":
         raise InputError(f"{name} is {_described(content)}; expected an array of numbers, or a .npy file's bytes")
     return encode_npy(array)
-
-
-def _is_photo(name: str, content: Any) -> bool:
-    return isinstance(content, Image.Image) and not name.startswith("mask.")
 
 
 def _image_file(name: str, array: Any, content: Any) -> bytes:

@@ -5,13 +5,17 @@ import itertools
 import multiprocessing
 import os
 import pickle
+import random
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import TypeVar
+
+import numpy as np
 
 from dalidet.loader.admitting import Admission, Row
 from dalidet.loader.order import Step
@@ -61,6 +65,8 @@ def _become_worker(admission: Admission) -> None:
     global _admission
     _admission = admission
     gc.freeze()  # collecting the parent's garbage here would call into its CUDA context
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # OpenMP's threads are gone after a fork, and waiting for them hangs
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
@@ -72,11 +78,20 @@ def _exit_with_parent() -> None:
 
 
 def _admit_into(slot: int, step: Step) -> tuple[bytes, list[int]]:
+    _reseed(step[0].seed if step[0] else 0)
     buffers: list[pickle.PickleBuffer] = []
     outline = pickle.dumps(_admission.rows(step), 5, buffer_callback=buffers.append)
     with open(slot, "wb", closefd=False) as file:
         file.seek(0)
         return outline, [file.write(buffer.raw()) for buffer in buffers]
+
+
+def _reseed(seed: int) -> None:
+    """Otherwise a source that draws random numbers would get the same ones in every worker and epoch."""
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
 
 
 def _collect(slot: int, outline: bytes, sizes: list[int]) -> list[Row]:

@@ -8,6 +8,7 @@ Everything here changes single model folders, since a watching server reloads wh
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
@@ -19,11 +20,31 @@ from dalidet.server.inventory import card_of, cards_in, models_of_build, read_co
 
 
 def versions_of(repository: Path, name: str) -> dict[int, Card]:
+    if repository.is_mount():
+        raise InputError(f"versions are prepared beside the repository, so {repository} must not be a mount point")
     cards = cards_in(repository)
     if name not in cards:
         raise InputError(f"{repository} has no build{f' called {name}' * bool(name)}; make one with dalidet build")
     versions = {card.model_version: card for card in cards.values() if card.version_of == name}
     return dict(sorted(versions.items())) or {1: cards[name]}
+
+
+def live_recipe(repository: Path, name: str) -> dict[str, Any]:
+    """The options that the live version was built with."""
+    versions_of(repository, name)
+    live = cards_in(repository)[name]
+    return live.recipe | {"model": live.model}
+
+
+def check_same_interface(repository: Path, name: str, card: Card) -> None:
+    live = cards_in(repository)[name]
+    changes = ["label_format"] * (card.label_format != live.label_format)
+    changes += ["[sample] table"] * (live.sample is not None and card.sample != live.sample)
+    if changes:
+        raise InputError(
+            f"version {card.model_version} has another {' and '.join(changes)} than the live one, which its callers "
+            "rely on; pass --force if they are ready"
+        )
 
 
 def as_version(card: Card, number: int) -> Card:

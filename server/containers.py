@@ -11,7 +11,7 @@ import docker
 from dalidet.card import COMPILED_BACKEND
 from dalidet.errors import InputError, ServerError
 from dalidet.server.launch import DEFAULT_PORTS, check_ports, checked_configs, needs_gpu, pool_bytes
-from dalidet.server.log import Log, OnLog
+from dalidet.server.log import Log, OnLog, ready_line
 from dalidet.server.running import STOP_TIMEOUT_S, Server, address_flags, choose_ports, urls_of, watching
 
 _SHARED_MEMORY = "2g"  # Triton's Python models exchange tensors there, and an engine's default is 64 MB
@@ -45,7 +45,7 @@ def serve_in_container(
         stack.callback(_remove, container)
         try:
             container.start()
-            log = Log(_lines(container.logs(stream=True, follow=True)), on_log)
+            log = Log(_lines(container.logs(stream=True, follow=True)), ready_line(triton_flags), on_log)
             log.wait_until_ready(ready_timeout_s, lambda: None if log.is_alive() else _wait(container))
         except (docker.errors.APIError, ServerError) as error:
             cause = str(getattr(error, "explanation", error))

@@ -4,20 +4,32 @@ import re
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-from dalidet.errors import ServerError
+from dalidet.errors import InputError, ServerError
 
 OnLog = Callable[[str], object]
+
+
+_STARTED = {"metrics": "Started Metrics Service", "http": "Started HTTPService", "grpc": "Started GRPCInferenceService"}
+
+
+def ready_line(flags: Sequence[str]) -> str:
+    """What Triton prints when it has opened the last of its ports."""
+    text, off = " ".join(flags), r"[= ](?i:false|off|0)\b"
+    if found := re.search(rf"--log-file|--log-info{off}", text):
+        raise InputError(f"dalidet serve reads Triton's log, which {found[0]} hides; use scripts/tritonserver")
+    return next((line for name, line in _STARTED.items() if not re.search(f"--allow-{name}{off}", text)), "Started ")
 
 
 class Log(threading.Thread):
     """Triton opens its ports only after every model has loaded and warmed up."""
 
-    def __init__(self, lines: Iterable[str], on_log: OnLog | None) -> None:
+    def __init__(self, lines: Iterable[str], last_line: str, on_log: OnLog | None) -> None:
         super().__init__(daemon=True)
         self.ready = threading.Event()
         self._lines = lines
+        self._last_line = last_line
         self._on_log = on_log
         self._recent: deque[str] = deque(maxlen=500)
         self.start()
@@ -25,7 +37,7 @@ class Log(threading.Thread):
     def run(self) -> None:
         for line in self._lines:
             self._recent.append(line.rstrip())
-            if "Started Metrics Service" in line:
+            if self._last_line in line:
                 self.ready.set()
             if self._on_log:
                 self._on_log(line.rstrip())

@@ -12,7 +12,7 @@ from pathlib import Path
 from dalidet.errors import InputError
 from dalidet.files import folder_lock
 from dalidet.server.launch import DEFAULT_PORTS, prepare
-from dalidet.server.log import Log
+from dalidet.server.log import Log, ready_line
 from dalidet.server.machine import free_ports
 
 STOP_TIMEOUT_S = 45.0  # Triton itself gives requests in flight 30 s
@@ -57,9 +57,10 @@ def serve(
     host = host.strip("[]")
     ports = choose_ports(host, {"grpc": grpc_port, "http": http_port, "metrics": metrics_port})
     command = prepare([f"--model-repository={repository}", *address_flags(host, ports), *triton_flags])
+    last_line = ready_line(triton_flags)
     with watching(repository, watch) as flags:
         process = _start([*command.arguments, *flags], command.environment)
-        log = Log(_lines(process), on_log)
+        log = Log(_lines(process), last_line, on_log)
         try:
             log.wait_until_ready(ready_timeout_s, process.poll)
             yield Server(**urls_of(host, ports), pid=process.pid, wait=process.wait)
@@ -97,9 +98,12 @@ def urls_of(host: str, ports: Mapping[str, int]) -> dict[str, str]:
 
 @contextlib.contextmanager
 def watching(repository: Path, watch: bool) -> Iterator[list[str]]:
-    """Triton's flags. The lock stops a build from replacing models that the server would reload one by one."""
+    """Triton's flags. The lock stops a build from replacing models that the server would reload one by one.
+
+    Strict readiness would take the server out of service over a version that is not live and cannot load.
+    """
     with folder_lock(repository, shared=True) if watch else contextlib.nullcontext():
-        yield ["--model-control-mode=poll", "--repository-poll-secs=1"] if watch else []
+        yield ["--model-control-mode=poll", "--repository-poll-secs=1", "--strict-readiness=false"] if watch else []
 
 
 def _bracketed(host: str) -> str:

@@ -34,6 +34,7 @@ if __name__ == "__main__":
             for _ in range(2):
                 cluster.add_node(num_cpus=1, num_gpus=0, object_store_memory=100 << 20, include_dashboard=False)
         command = [DALIDET, "replay", shards, "--url", url, "--out", out, "--ray", cluster.address, "--repeat", "10"]
+        command += ["--patience", "0"]
         with subprocess.Popen(command) as client:
             worker = wait_for(lambda: sending_worker() or client.poll() is not None)
             assert client.poll() is None, "the replay ended before a worker could be killed"

@@ -49,7 +49,9 @@ def test_links_and_flags_exist(page):
         target = page.parent / name if name else page
         assert target.exists(), name
         if anchor:
-            assert anchor in [title.lower().replace(" ", "-") for title in re.findall(r"## (.*)", target.read_text())]
+            assert anchor in [
+                title.lower().replace(".", "").replace(" ", "-") for title in re.findall(r"## (.*)", target.read_text())
+            ]
     for command, rest in re.findall(
         r"^dalidet (\w+)([^#\n]*)", "".join(re.findall(r"```sh\n(.*?)```", text, re.S)), re.M
     ):

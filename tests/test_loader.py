@@ -157,7 +157,11 @@ def test_a_bad_sample_raises_with_its_key_or_is_skipped(repository, labelled, tm
 
 def test_more_shards_than_open_files(repository, tmp_path):
     for index in range(600):
-        write_tar(tmp_path / f"{index:03d}.tar", {f"{index}.jpg": jpeg(8, 8), f"{index}.npy": npy([])})
+        write_tar(
+            tmp_path / f"{index:03d}.tar",
+            {f"{index}.jpg": jpeg(8, 8), f"{index}.npy": npy([])},
+            "w:gz" if index % 9 else "w",
+        )
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (500, limits[1]))
     try:
@@ -214,6 +218,7 @@ def test_batches_are_safe_on_a_busy_stream(repository, shards):
         ({}, "batch_size must be"),
         ({"batch_size": 4, "balance": (2, 3)}, "their product"),
         ({"batch_size": 1, "rank": 2, "world_size": 2}, "rank counts from 0"),
+        ({"batch_size": 1, "rank": "0"}, "rank must be a whole number, not '0'"),
         ({"batch_size": 1, "targets": "list"}, "'padded' or 'dicts'"),
         ({"batch_size": 1, "device": "cuda:99"}, 'pass device="cpu"'),
         ({"batch_size": 1, "name": "other"}, "no build called 'other'"),

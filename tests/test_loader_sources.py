@@ -2,13 +2,14 @@
 
 import gzip
 import io
+import random
 import struct
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
-from samples import boxes, members_of, png, write_tar
+from PIL import ExifTags, Image
+from samples import boxes, encode, members_of, png, write_tar
 
 from dalidet import InputError
 from dalidet.loader import Loader, TFRecords
@@ -44,8 +45,15 @@ class Photos(torch.utils.data.Dataset):
     def __len__(self):
         return len(PAIRS)
 
+    def __iter__(self):
+        raise AssertionError("a data set with indices is read by them")
+
     def __getitem__(self, index):
-        return Image.open(io.BytesIO(PAIRS[index][0])), torch.from_numpy(PAIRS[index][1])
+        assert (torch.ones(999, 999) * 2).any()  # large enough for OpenMP, which a fork breaks
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = 6
+        turned = encode(Image.open(io.BytesIO(PAIRS[index][0])).transpose(Image.ROTATE_90), exif=exif)
+        return Image.open(io.BytesIO(turned)), torch.from_numpy(PAIRS[index][1])
 
 
 @pytest.mark.parametrize(
@@ -56,8 +64,9 @@ class Photos(torch.utils.data.Dataset):
         (strided, {}),
         (one_reused_buffer, {}),
         (Photos(), {}),
+        (Photos(), {"workers": 2}),
     ],
-    ids=["list", "callable", "strided", "reused buffer", "data set"],
+    ids=["list", "callable", "strided", "reused buffer", "data set", "data set in workers"],
 )
 def test_own_sources_match_shards_in_every_epoch(repository, expected, source, options):
     loader = Loader(source, repository, batch_size=3, **options)
@@ -71,6 +80,14 @@ def test_ranks_share_a_generator_and_a_spent_one_is_no_empty_epoch(repository):
     assert keys == [[["k0", "k1", "k2"], ["k6"]], [["k3", "k4", "k5"], [""]]]
     with pytest.raises(InputError, match="a generator lasts one epoch"):
         iter(loaders[0])
+
+
+def test_workers_draw_other_random_numbers_in_each_step_and_epoch(repository):
+    def draw(index):
+        return f"{random.random()} {np.random.rand()} {torch.rand(1).item()}", *PAIRS[0]
+
+    loader = Loader(draw, repository, length=4, batch_size=1, workers=2)
+    assert len({number for _ in range(2) for batch in loader for number in batch.keys[0].split()}) == 24
 
 
 def test_a_mask_may_be_an_array(repository):
@@ -94,8 +111,10 @@ def test_a_mask_may_be_an_array(repository):
         (("a", png(), np.zeros((2, 4))), r"sample a: LABELS: the labels have shape \(2, 4\); expected \(n, 5\)"),
         (("missing.jpg", boxes(1)), "cannot read missing.jpg"),
         ({"pixels": png()}, r"a dict of \['pixels'\]; expected"),
+        ({"image": png(), "boxes": np.ones((5, 4)), "labels": np.ones(5)}, "returned boxes apart"),
+        ((Image.open(io.BytesIO(png()[:300])), boxes(1)), "sample 0: the Pillow image cannot be used"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_wrong_return_value_says_what_was_expected(repository, value, cause):
     with pytest.raises(InputError, match=cause):

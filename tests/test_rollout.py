@@ -8,9 +8,10 @@ from onnx_models import save_onnx
 from samples import jpeg, members_of, write_tar
 from servers import copy_of, dalidet, plain_call, wait_for
 
-from dalidet.client import replay
+from dalidet.client import Detector, replay
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.server import serve
+from dalidet.server.inventory import cards_in
 
 IMAGE = jpeg()
 
@@ -49,19 +50,23 @@ def test_forward_and_back_during_a_replay(recipe, tmp_path):
         serve(repository, grpc_port=0, http_port=0, metrics_port=0, watch=True) as server,
         ThreadPoolExecutor() as pool,
     ):
-        old = answer(server)
+        old, client = answer(server), Detector(server.grpc_url)
         caller, replayer = pool.submit(call_plainly), pool.submit(replay_until_stopped)
         try:
             assert "a server is watching" in dalidet("build", *second).err
             assert "version 2, not yet live" in dalidet("build", *second, "--new-version").out
             assert "2 live" in roll(2).out
-            new = answer(server, "v2_detect")
+            new, cards = answer(server, "v2_detect"), cards_in(repository)
+            client.detect(IMAGE)
+            assert client.class_names == cards["v2"].class_names != cards["v1"].class_names
+            assert cards["v2"].scheduling.max_batch_size == recipe.max_batch_size  # inherited
             assert "version 2 is live" in roll(2, "--remove").err
             assert "1 live" in roll(1).out
             assert roll(2, "--remove").status == 0
             assert "holds versions of this build" in dalidet("build", *second).err
         finally:
             stop.set()
+            client.close()
         caller.result()
         results = replayer.result()
 
@@ -81,14 +86,17 @@ def test_forward_and_back_during_a_replay(recipe, tmp_path):
 
 def test_a_version_that_the_server_has_not_loaded_does_not_go_live(repository, server, tmp_path):
     copy = copy_of(repository, tmp_path)
-    build_repository(Recipe(model=str(save_onnx(tmp_path / "yolo.onnx", "raw"))), copy, new_version=True)
+    build_repository(
+        Recipe(model=str(save_onnx(tmp_path / "yolo.onnx", "raw")), label_format="xywh"), copy, new_version=True
+    )
     where = ["--model-repository", copy]
-    done = dalidet("rollout", 2, *where, "--url", server.grpc_url, "--timeout", 0.3)
+    assert "has another label_format" in dalidet("rollout", 2, *where).err
+    done = dalidet("rollout", 2, "--force", *where, "--url", server.grpc_url, "--timeout", 0.3)
     assert (done.status, "has not taken up version 2" in done.err) == (2, True)
     assert "1 live" in dalidet("rollout", *where).out
     assert "no version 3, only 1, 2" in dalidet("rollout", 3, *where).err
 
-    assert dalidet("rollout", 2, *where).status == dalidet("rollout", 1, "--remove", *where).status == 0
+    assert dalidet("rollout", 2, "--force", *where).status == dalidet("rollout", 1, "--remove", *where).status == 0
     assert {path.name for path in copy.iterdir() if not path.name.startswith("v2_")} == {
         "detect",
         "evaluate",

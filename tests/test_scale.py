@@ -6,11 +6,14 @@ import os
 import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import pytest
 from samples import jpeg, members_of, write_tar
 from servers import dalidet, executions, run, started
+from tritonclient.grpc import InferenceServerClient, service_pb2_grpc
 
 from dalidet import InputError
 from dalidet.client import merge, replay
@@ -97,6 +100,25 @@ def test_two_servers_with_one_killed_midway_and_a_third_that_never_answers(
     assert metrics["retries"] > 0
 
 
+def test_a_server_that_fails_every_request_costs_no_sample(server, shards, baseline, tmp_path):
+    class Sick(service_pb2_grpc.GRPCInferenceServiceServicer):
+        def ModelConfig(self, request, context):
+            with InferenceServerClient(server.grpc_url) as healthy:
+                return healthy.get_model_config(request.name)
+
+        def ModelInfer(self, request, context):
+            context.abort(grpc.StatusCode.INTERNAL, "CUDA error")
+
+    sick = grpc.server(ThreadPoolExecutor(2))
+    service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(Sick(), sick)
+    port = sick.add_insecure_port("127.0.0.1:0")
+    sick.start()
+    try:
+        assert_same(replay(shards, tmp_path, url=[server.grpc_url, f"127.0.0.1:{port}"]), baseline)
+    finally:
+        sick.stop(0)
+
+
 def test_a_two_node_ray_cluster_with_a_worker_killed(server, shards, baseline, tmp_path):
     done = run(sys.executable, Path(__file__).with_name("ray_cluster.py"), shards, server.grpc_url, tmp_path)
     assert done.status == 0, done.out + done.err
@@ -121,12 +143,13 @@ def test_tls_and_a_header_whose_secret_is_written_nowhere(repository, shards, ba
     (tmp_path / "headers").write_bytes(b"\xef\xbb\xbfTriton-Grpc-Protocol-Token: s3cr3t-right\r\n\r\n")
     (tmp_path / "a.jpg").write_bytes(jpeg())
     tls, header = ["--ca-file", cert, "--cert-file", cert, "--key-file", key], ["--header", f"@{tmp_path}/headers"]
-    flags.append("--grpc-restricted-protocol=inference:token=s3cr3t-right")
+    flags += ["--grpc-restricted-protocol=inference:token=s3cr3t-right", "--allow-metrics=false", "--allow-http=0"]
     with started(repository, only=["detect", "evaluate"], flags=flags) as server:
         refusals = {
             "it may need --tls": header,
             "TLS with": ["--tls", *header],
             "refused the credentials": [*tls, "--header", "triton-grpc-protocol-token: s3cr3t-wrong"],
+            "put quotes around": [*tls, "--header", "token:", "s3cr3t-right"],
             "NAME: VALUE": [*tls, "--header", "s3cr3t-right"],
         }
         for cause, options in refusals.items():

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from types import TracebackType
 from typing import Self
 
@@ -22,7 +24,7 @@ class Shard:
     def __init__(self, location: str) -> None:
         self.name = shown(location)
         self._file = open_plain_tar(location)
-        self._is_copy = self._file.name != location
+        self._path: str | Path | None = None  # once released
         try:
             members = list_members(self._file.fileno(), self.name)
             self.categories = self._read_categories(members)
@@ -53,16 +55,23 @@ class Shard:
     def close(self) -> None:
         self._file.close()
 
-    def release(self) -> None:
-        """For callers that hold more shards than a process may have open files: each read then opens the file."""
-        if not self._is_copy:
-            self._file.close()
+    def release(self, spare: Path) -> None:
+        """For callers that hold more shards than a process may have open files: each read then opens the file.
+
+        The nameless copy of a remote or compressed shard moves to `spare`.
+        """
+        self._path = self.name if self._file.name == self.name else spare
+        if self._path == spare:
+            with spare.open("wb") as copy:
+                self._file.seek(0)
+                shutil.copyfileobj(self._file, copy)
+        self._file.close()
 
     def read(self, member: Member, max_bytes: int) -> bytes:
         if member.size > max_bytes:
             raise InputError(f"{member.name} has {member.size:,} bytes and the limit (max_file_bytes) is {max_bytes:,}")
-        if self._file.closed and not self._is_copy:
-            with open(self.name, "rb", buffering=0) as file:  # noqa: PTH123 - a Path costs as much as the read
+        if self._path:
+            with open(self._path, "rb", buffering=0) as file:  # noqa: PTH123 - a Path costs as much as the read
                 data = os.pread(file.fileno(), member.size, member.offset)
         else:
             data = os.pread(self._file.fileno(), member.size, member.offset)
