@@ -27,7 +27,7 @@ def decode(encoded: DataNode, card: Card) -> DataNode:
 
 
 def onto_canvas(image: DataNode, placement: Placement, card: Card, layout: str = "CHW") -> DataNode:
-    """An HWC image or FHWC frames: resized, normalised and padded to the canvas."""
+    """An HWC image: resized, normalised and padded to the canvas."""
     settings = card.preprocessing
     return fn.crop_mirror_normalize(
         _resize(image, placement, _INTERPOLATIONS[settings.interpolation], antialias=settings.antialias),

@@ -47,14 +47,13 @@ def _images(card: Card, settings: SampleSettings, inputs: Nodes, placement: Plac
 def _clip(card: Card, clip: Clip, inputs: Nodes, placement: Placement) -> Nodes:
     """A short clip repeats its last frame. The decoder would take all rows for one file, so each has its own."""
     files, count = inputs["ADMITTED_FRAMES"], inputs["ADMITTED_COUNT"]
-    frames = [pixels.decode(files[math.min(count[0] - 1, index)], card) for index in range(clip.max_frames)]
-    whole = pixels.onto_canvas(fn.stack(*frames, axis_name="F"), placement, card, clip.layout)
-    outputs = {"CLIP": whole, "FRAME_COUNT": count}
+    decoded = (pixels.decode(files[math.min(count[0] - 1, index)], card) for index in range(clip.max_frames))
+    frames = [pixels.onto_canvas(image, placement, card, clip.layout.replace("F", "")) for image in decoded]
+    along = {"axis": clip.layout.index("F"), "axis_name": "F"}
+    outputs = {"CLIP": fn.stack(*frames, **along), "FRAME_COUNT": count}
     if step := clip.slow_every:
-        # Not `whole[::step]`: on the CPU, DALI returns wrong values for a strided slice of a large tensor.
-        axis = clip.layout.index("F")
-        chosen = [whole[:, index] if axis else whole[index] for index in range(0, clip.max_frames, step)]
-        outputs["SLOW_CLIP"] = fn.stack(*chosen, axis=axis)
+        # Not a slice of CLIP: on the CPU, DALI returns wrong values for a strided slice of a large tensor.
+        outputs["SLOW_CLIP"] = fn.stack(*frames[::step], **along)
         outputs["SLOW_FRAME_COUNT"] = (count + (step - 1)) // step
     return outputs
 

@@ -23,7 +23,8 @@ def answer(server, model="detect"):
 def test_forward_and_back_during_a_replay(recipe, tmp_path):
     repository = build_repository(recipe, tmp_path / "repository")
     # Other weights, another canvas and another normalisation: any mixture would give a third answer, or fail.
-    second = ["--model", save_onnx(tmp_path / "yolo.onnx", "raw"), "--out", repository]
+    yolo = save_onnx(tmp_path / "yolo.onnx", "raw", metadata={"names": str(list("abcde")), "imgsz": "[64, 96]"})
+    second = ["--model", yolo, "--out", repository]
     shard = write_tar(tmp_path / "a.tar", members_of({str(key): (jpeg(seed=key), []) for key in range(8)}))
     answers, stop = [], threading.Event()
 
