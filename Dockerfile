@@ -1,14 +1,7 @@
 # Two targets: production (NVIDIA's image and its native backends) and cpu (the pip route). See docs/deploy.md.
 ARG TRITON_IMAGE=nvcr.io/nvidia/tritonserver:26.06-py3
 ARG PYTHON_IMAGE=python:3.12-slim-bookworm
-# exported: build MODEL here. given: copy the folder REPOSITORY, which dalidet build wrote.
-ARG MODELS=exported
-
-FROM scratch AS given
-ARG REPOSITORY=model_repository
-COPY ${REPOSITORY} /models
-FROM given AS cpu-given
-FROM given AS production-given
+# Either copies the built repository at REPOSITORY or, without one, exports MODEL.
 
 
 FROM ${PYTHON_IMAGE} AS cpu-runtime
@@ -18,13 +11,14 @@ RUN python3 -m venv /opt/dalidet \
  && printf '#!/bin/sh\nexec python3 -m dalidet.server "$@"\n' > /opt/dalidet/bin/tritonserver \
  && chmod +x /opt/dalidet/bin/tritonserver
 
-FROM cpu-runtime AS cpu-exported
+FROM cpu-runtime AS cpu-models
+ARG REPOSITORY
 ARG MODEL=facebook/detr-resnet-50
 WORKDIR /src
-RUN /opt/dalidet/bin/pip install --no-cache-dir --constraint constraints.txt '.[export]' \
- && /opt/dalidet/bin/dalidet build --model "$MODEL" --device cpu --out /models
-
-FROM cpu-${MODELS} AS cpu-models
+RUN if [ -n "$REPOSITORY" ]; then cp -r "$REPOSITORY" /models; else \
+      /opt/dalidet/bin/pip install --no-cache-dir --constraint constraints.txt '.[export]' \
+      && /opt/dalidet/bin/dalidet build --model "$MODEL" --device cpu --out /models; \
+    fi && chmod -R a+rX /models
 
 FROM ${PYTHON_IMAGE} AS cpu
 COPY --from=cpu-runtime /opt/dalidet /opt/dalidet
@@ -39,15 +33,16 @@ HEALTHCHECK --interval=10s --start-period=5m \
 CMD ["tritonserver", "--model-repository=/models", "--http-address=0.0.0.0", "--grpc-address=0.0.0.0", "--metrics-address=0.0.0.0"]
 
 
-FROM ${TRITON_IMAGE} AS production-exported
+FROM ${TRITON_IMAGE} AS production-models
+ARG REPOSITORY
 ARG MODEL=facebook/detr-resnet-50
 COPY . /src
 WORKDIR /src
 # No [dali] extra: the pipelines are serialized by the DALI that this image has on PYTHONPATH.
-RUN pip install --no-cache-dir --break-system-packages --ignore-installed --constraint constraints.txt '.[export]' onnxruntime \
- && dalidet build --model "$MODEL" --device gpu --engine onnx --out /models
-
-FROM production-${MODELS} AS production-models
+RUN if [ -n "$REPOSITORY" ]; then cp -r "$REPOSITORY" /models; else \
+      pip install --no-cache-dir --break-system-packages --ignore-installed --constraint constraints.txt '.[export]' onnxruntime \
+      && dalidet build --model "$MODEL" --device gpu --engine onnx --out /models; \
+    fi && chmod -R a+rX /models
 
 FROM ${TRITON_IMAGE} AS production
 COPY constraints.txt /tmp/

@@ -57,7 +57,7 @@ def image(request, tmp_path_factory):
     shutil.copytree(request.getfixturevalue("repository"), context / "built")
     for name in ("Dockerfile", "constraints.txt"):
         shutil.copy(ROOT / name, context)
-    arguments = {"PYTHON_IMAGE": base, "MODELS": "given", "REPOSITORY": "built"}
+    arguments = {"PYTHON_IMAGE": base, "REPOSITORY": "built"}
     options = {"target": "cpu", "tag": "dalidet:test", "buildargs": arguments, "network_mode": "host"}
     docker.from_env(timeout=1800).images.build(path=str(context), **options)
     return "dalidet:test"
