@@ -58,7 +58,9 @@ def build(
     where = f"--model-repository {shlex.quote(str(out))}"
     if new_version:
         named = f" --name {settings.name}" * bool(settings.name)
-        stdout.print(f"It is version {card.model_version}, not yet live; clients can try it with --name {card.name}.")
+        stdout.print(
+            f"It is version {card.model_version}, not yet live; once it has loaded, try it with --name {card.name}."
+        )
         stdout.print(f"Switch to it with: dalidet rollout {card.model_version} {where}{named} --url HOST:PORT")
     else:
         stdout.print(f"Serve it with: dalidet serve {where}")

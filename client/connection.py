@@ -109,7 +109,8 @@ class Connection:
         if refuses_credentials(error):
             return f"{self.url} refused the credentials: {details}"
         if _is_unknown_model(error):
-            return f"{self.url} serves no model called {prefixed(self.name, role)}; is --name that of the build?"
+            advice = "check --name or, if it is a new version, let the server finish loading it"
+            return f"{self.url} serves no model called {prefixed(self.name, role)}; {advice}"
         if re.search("handshake|ssl|tls", details, re.IGNORECASE):
             return f"TLS with {self.url} failed ({details}); check --ca-file, the host's name and that it speaks TLS"
         if re.search("socket closed|reset by peer|broken pipe", details, re.IGNORECASE):
