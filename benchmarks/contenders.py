@@ -14,7 +14,7 @@ from pathlib import Path
 from load import Target
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from dalidet.pipelines.layout import Model
+from dalidet.pipelines.model import Model
 from dalidet.server import serve
 from dalidet.server.inventory import cards_in, read_configs
 from dalidet.server.machine import free_ports

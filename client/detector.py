@@ -2,20 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from types import TracebackType
-from typing import Self
 
 from dalidet.client.connection import DEFAULT_URL, Access, Connection, Inputs
 from dalidet.client.detections import Arrays, Detections, Evaluation, detections_in, evaluation_in
 from dalidet.client.dispatch import DEFAULT_TIMEOUT_S, Dispatcher, Pace, default_concurrency
 from dalidet.client.records import sample_inputs
 from dalidet.client.shards.samples import Sample
+from dalidet.closing import Closing
 from dalidet.errors import DalidetError, InputError
 
 File = bytes | str | Path
 
 
-class Detector:
+class Detector(Closing):
     """A served detector. Methods take a file's bytes or its path, and may be called from several threads.
 
     A refused file raises `InputError`, and a server that does not answer `ServerError`. Each try has the deadline
@@ -37,14 +36,6 @@ class Detector:
         except DalidetError:
             self.close()
             raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self.close()
 
     def close(self) -> None:
         self._connection.close()

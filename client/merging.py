@@ -66,9 +66,10 @@ def _read(folder: Path) -> _Part:
 def _check(parts: Sequence[_Part]) -> None:
     if not parts:
         raise InputError("no parts were given")
-    for part in parts:
+    expected = _shared(parts[0])
+    for part in parts[1:]:
         for name, value in _shared(part).items():
-            if value != _shared(parts[0])[name]:
+            if value != expected[name]:
                 raise InputError(
                     f"{parts[0].folder} and {part.folder} are not parts of one replay: their {name} differ"
                 )

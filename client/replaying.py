@@ -79,7 +79,8 @@ def replay(
             )
             metrics = write_results(run, gates, out)
             ending = {"card": card.model_dump_json(), "shards": run.shards, "categories": run.categories}
-            journal.note_facts(finished=ending | {"facts": facts, "time": ended, "glimpses": glimpses(locations)})
+            contents = glimpses(locations) if share.count > 1 else None  # only other parts are compared with it
+            journal.note_facts(finished=ending | {"facts": facts, "time": ended, "glimpses": contents})
             return metrics
 
 

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from numbers import Integral
 from pathlib import Path
-from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 
+from dalidet.closing import Closing
 from dalidet.errors import InputError
 from dalidet.loader import order
 from dalidet.loader.admitting import Admission, Row
@@ -30,7 +30,7 @@ _GPU_LANES = 3  # pipelines, so that one's work on the host overlaps another's o
 _GPU_WORKERS = 6  # one admits about 1,500 photos a second
 
 
-class Loader:
+class Loader(Closing):
     """Batches of `source`, preprocessed as `recipe` serves them. Each loop over it is one epoch.
 
     `recipe` is a model repository, a recipe file or a `Recipe`. docs/loader.md describes the options.
@@ -102,14 +102,6 @@ class Loader:
         )
         self._by_class = self._admission.indices_by_class(self._meet_bad) if balance else {}
         self._never_drawn = list(self.skipped)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self.close()
 
     def close(self) -> None:
         """Removes the temporary copies of remote and compressed shards."""

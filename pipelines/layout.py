@@ -1,15 +1,11 @@
 """Which models a build has, and the files of each."""
 
-from dataclasses import dataclass, field
 from importlib.resources import files
-from pathlib import Path
-
-from google.protobuf import text_format
-from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from dalidet.card import Card
 from dalidet.pipelines import configs
 from dalidet.pipelines.graphs import graphs_of, serialize
+from dalidet.pipelines.model import Model, ensemble
 from dalidet.pipelines.tensors import DETECTOR_OUTPUTS, named, sample_tensors
 from dalidet.pipelines.warmup import warm_with_photos, warm_with_zeros
 
@@ -19,21 +15,6 @@ from admit.model import TritonPythonModel
 
 __all__ = ["TritonPythonModel"]
 '''
-
-
-@dataclass(frozen=True)
-class Model:
-    config: ModelConfig
-    files: dict[str, bytes] = field(default_factory=lambda: {"1/.keep": b""})  # git drops an empty folder
-
-    def write(self, repository: Path) -> None:
-        folder = repository / self.config.name
-        for name, content in self.files.items():
-            path = folder / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
-        text = text_format.MessageToString(self.config, use_short_repeated_primitives=True)
-        (folder / "config.pbtxt").write_text(text, encoding="utf-8")
 
 
 def models_of(card: Card) -> dict[str, Model]:
@@ -76,7 +57,7 @@ def models_of(card: Card) -> dict[str, Model]:
     for role, (steps, inputs, outputs) in wiring.items():
         step_configs = [models[step].config for step in steps]
         config = configs.ensemble_config(card, role, step_configs, inputs, outputs)
-        models[role] = Model(config, {f"{card.model_version}/.keep": b""})
+        models[role] = ensemble(config, card.model_version)
     return models
 
 

@@ -10,29 +10,34 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from dalidet.card import CARD_PARAMETER, Card, prefixed
 from dalidet.errors import InputError
 from dalidet.files import scratch_beside, swap_in
+from dalidet.pipelines.model import ensemble
 from dalidet.server.inventory import card_of, cards_in, models_of_build, read_configs
 
 
-def versions_of(repository: Path, name: str) -> dict[int, Card]:
+def _cards(repository: Path, name: str) -> dict[str, Card]:
+    """Of every build in a repository that can hold versions of the one called `name`."""
     if repository.is_mount():
         raise InputError(f"versions are prepared beside the repository, so {repository} must not be a mount point")
     cards = cards_in(repository)
     if name not in cards:
         raise InputError(f"{repository} has no build{f' called {name}' * bool(name)}; make one with dalidet build")
+    return cards
+
+
+def versions_of(repository: Path, name: str) -> dict[int, Card]:
+    cards = _cards(repository, name)
     versions = {card.model_version: card for card in cards.values() if card.version_of == name}
     return dict(sorted(versions.items())) or {1: cards[name]}
 
 
 def live_recipe(repository: Path, name: str) -> dict[str, Any]:
     """The options that the live version was built with."""
-    versions_of(repository, name)
-    live = cards_in(repository)[name]
+    live = _cards(repository, name)[name]
     return live.recipe | {"model": live.model}
 
 
@@ -108,10 +113,7 @@ def _write_ensembles(repository: Path, source: Card, target: Card, folder: Path)
     for config in _ensembles(repository, source.name):
         config.name = target.model_name(config.name.removeprefix(source.model_name("")))
         config.parameters[CARD_PARAMETER].string_value = target.model_dump_json()
-        version = folder / config.name / str(target.model_version)  # Triton reports this number with each answer
-        version.mkdir(parents=True)
-        (version / ".keep").touch()
-        (version.parent / "config.pbtxt").write_text(text_format.MessageToString(config), encoding="utf-8")
+        ensemble(config, target.model_version).write(folder)
 
 
 def _steps_first(configs: Iterable[ModelConfig]) -> list[str]:

@@ -68,7 +68,7 @@ def container_options(
     on_gpu, shares_network = any(map(needs_gpu, configs)), network == "host"
     inside = ports if shares_network else DEFAULT_PORTS
     flags = ["--model-repository=/models", *address_flags(host if shares_network else "0.0.0.0", inside)]
-    options = {
+    options: dict[str, Any] = {
         "image": image or f"dalidet:{'production' if on_gpu else 'cpu'}",
         "command": ["tritonserver", *flags],
         "mounts": [docker.types.Mount("/models", str(repository.resolve()), "bind", read_only=True)],
@@ -78,9 +78,8 @@ def container_options(
         "ports": {} if shares_network else {f"{inside[service]}/tcp": (host, port) for service, port in ports.items()},
     }
     if on_gpu:
-        pool = f"--cuda-memory-pool-byte-size=0:{pool_bytes(configs)}"
-        gpus = docker.types.DeviceRequest(count=1, capabilities=[["gpu"]])
-        options |= {"command": ["tritonserver", *flags, pool], "device_requests": [gpus]}
+        options["command"].append(f"--cuda-memory-pool-byte-size=0:{pool_bytes(configs)}")
+        options["device_requests"] = [docker.types.DeviceRequest(count=1, capabilities=[["gpu"]])]
     return options
 
 

@@ -26,11 +26,11 @@ def card_of(config: ModelConfig) -> Card | None:
     return Card.parse(config.parameters[CARD_PARAMETER].string_value)
 
 
-def models_of_build(repository: Path, name: str) -> set[str]:
-    """The ensembles of the build called `name`, and their steps."""
+def models_of_build(repository: Path, name: str | None = None) -> set[str]:
+    """The ensembles of the build called `name`, or of every build, and their steps."""
     models = set()
     for model, config in read_configs(repository).items():
-        if (card := card_of(config)) and card.name == name:
+        if (card := card_of(config)) and name in (None, card.name):
             models |= {model, *(step.model_name for step in config.ensemble_scheduling.step)}
     return models
 

@@ -14,7 +14,7 @@ from dalidet.card import COMPILED_BACKEND
 from dalidet.errors import InputError, ServerError
 from dalidet.server.admit import Refusal
 from dalidet.server.admit.versions import check_dali
-from dalidet.server.inventory import card_of, cards_in, models_of_build, read_configs
+from dalidet.server.inventory import card_of, models_of_build, read_configs
 from dalidet.server.machine import gpu_count, listen
 from dalidet.server.runtime import find_runtime
 
@@ -80,7 +80,7 @@ def checked_configs(repository: Path) -> list[ModelConfig]:
 
 
 def _is_all_ours(repository: Path) -> bool:
-    ours = {model for name in cards_in(repository) for model in models_of_build(repository, name)}
+    ours = models_of_build(repository)
     return all(folder.name in ours for folder in repository.iterdir() if folder.is_dir())
 
 

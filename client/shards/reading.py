@@ -7,18 +7,17 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from types import TracebackType
-from typing import Self
 
 from dalidet.client.shards import HEADER_NAME, MAX_JSON_BYTES, SHARD_VERSION
 from dalidet.client.shards.grouping import group
 from dalidet.client.shards.locating import open_plain_tar, shown
 from dalidet.client.shards.members import Member, list_members
 from dalidet.client.shards.samples import Sample
+from dalidet.closing import Closing
 from dalidet.errors import InputError
 
 
-class Shard:
+class Shard(Closing):
     """Raises `InputError` for a shard that is cut, damaged or without samples. Reading is thread-safe."""
 
     def __init__(self, location: str) -> None:
@@ -35,14 +34,6 @@ class Shard:
         except BaseException:
             self.close()
             raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self.close()
 
     def __len__(self) -> int:
         return len(self._entries)

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from . import Refusal, check_length
-from .images import admit_image
-from .labels import admit_labels, encode_npy, read_npy
+from .images import AdmittedImage, admit_image
+from .labels import Rows, admit_labels, encode_npy, read_npy
 
 Array = NDArray[Any]
 Files = Mapping[str, Any]  # bytes by input name; FRAMES is a sequence of them
@@ -26,8 +26,7 @@ def admit_sample(files: Files, rules: Mapping[str, Any]) -> dict[str, Array]:
     height, width = arrays["SIZE"].tolist()
     if "LABELS" in files:
         with naming("LABELS"):
-            limits = {key: rules[key] for key in ("label_format", "max_boxes", "max_file_bytes")}
-            rows = admit_labels(files["LABELS"], (height, width), **limits)
+            rows = labels_under(rules, files["LABELS"], (height, width))
         # A last row of padding: DALI's operators return wrong shapes when a whole batch has no boxes.
         arrays["LABELS_FILE"] = as_bytes(encode_npy(np.concatenate([rows, np.full((1, 5), -1, np.float32)])))
     if "MASK_IMAGE" in files:
@@ -40,6 +39,14 @@ def admit_sample(files: Files, rules: Mapping[str, Any]) -> dict[str, Array]:
         with naming("BOX_CLASS_IDS"):
             arrays["BOX_LISTS"] = _class_lists(files["BOX_CLASS_IDS"], len(rows), settings["box_classes"], rules)
     return arrays
+
+
+def image_under(rules: Mapping[str, Any], file: bytes) -> AdmittedImage:
+    return admit_image(file, max_file_bytes=rules["max_file_bytes"], max_pixels=rules["max_pixels"])
+
+
+def labels_under(rules: Mapping[str, Any], file: bytes, size_hw: tuple[int, int]) -> Rows:
+    return admit_labels(file, size_hw, **{key: rules[key] for key in ("label_format", "max_boxes", "max_file_bytes")})
 
 
 @contextlib.contextmanager
@@ -66,7 +73,7 @@ def _images(files: Files, rules: Mapping[str, Any]) -> dict[str, Array]:
     arrays: dict[str, Array] = {}
     for name in [f"IMAGE_{camera}" for camera in rules["sample"]["cameras"]] or ["IMAGE"]:
         with naming(name):
-            image = admit_image(files[name], max_file_bytes=rules["max_file_bytes"], max_pixels=rules["max_pixels"])
+            image = image_under(rules, files[name])
         arrays[f"ADMITTED_{name}"] = as_bytes(image.data)
         arrays.setdefault("SIZE", np.array(image.size_hw, np.int32))  # the first camera's
     return arrays
@@ -79,7 +86,7 @@ def _frames(files: list[bytes], rules: Mapping[str, Any]) -> dict[str, Array]:
     frames = []
     for index, file in enumerate(files):
         with naming(f"FRAMES: frame {index}"):
-            frames.append(admit_image(file, max_file_bytes=rules["max_file_bytes"], max_pixels=rules["max_pixels"]))
+            frames.append(image_under(rules, file))
             (height, width), first_hw = frames[-1].size_hw, frames[0].size_hw
             if (height, width) != first_hw:
                 raise Refusal(f"it is {width} x {height} pixels, and frame 0 is {first_hw[1]} x {first_hw[0]}")

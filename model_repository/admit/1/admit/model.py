@@ -8,9 +8,8 @@ import triton_python_backend_utils as pb_utils
 from PIL import Image
 
 from . import Refusal
-from .images import admit_image
-from .labels import admit_labels, encode_npy
-from .samples import Array, admit_sample, naming, stack_files
+from .labels import encode_npy
+from .samples import Array, admit_sample, image_under, labels_under, naming, stack_files
 from .versions import check_dali
 
 Arrays = dict[str, Array]
@@ -38,17 +37,15 @@ class TritonPythonModel:
     def _admit(self, inputs: Arrays) -> Arrays:
         rules = self._rules
         with naming("IMAGE"):
-            limits = {key: rules[key] for key in ("max_file_bytes", "max_pixels")}
-            images = [admit_image(file.tobytes(), **limits) for file in inputs["IMAGE"]]
+            images = [image_under(rules, file.tobytes()) for file in inputs["IMAGE"]]
         outputs: Arrays = {
             "IMAGE_FILE": stack_files([image.data for image in images]),
             "SIZE": np.array([image.size_hw for image in images], np.int32),
         }
         if "LABELS" in inputs:
             with naming("LABELS"):
-                limits = {key: rules[key] for key in ("label_format", "max_boxes", "max_file_bytes")}
                 labels = [
-                    admit_labels(file.tobytes(), image.size_hw, **limits)
+                    labels_under(rules, file.tobytes(), image.size_hw)
                     for file, image in zip(inputs["LABELS"], images, strict=True)
                 ]
             # DALI refuses bytes after the numbers, so the files of one request get the same number of rows.
