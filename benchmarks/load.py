@@ -69,7 +69,10 @@ def _drive(target: Target, folder: Path, lanes: range, end: float) -> list[tuple
         return spans
 
     with ThreadPoolExecutor(len(lanes)) as threads:
-        return [span for spans in threads.map(lane, lanes) for span in spans]
+        try:
+            return [span for spans in threads.map(lane, lanes) for span in spans]
+        except Exception as error:  # gRPC's own cannot be pickled
+            raise RuntimeError(repr(error)) from None
 
 
 def _preload(folders: list[Path]) -> None:

@@ -1,20 +1,18 @@
 """Reads a step's samples and passes them through the server's admission."""
 
-import io
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from dalidet.card import Card
-from dalidet.client.records import NO_LABELS
 from dalidet.client.shards.samples import Sample
 from dalidet.errors import InputError
 from dalidet.loader.order import Draw, Step
 from dalidet.loader.sources import Item, Source
+from dalidet.pipelines.warmup import blank_sample
 from dalidet.server.admit import Refusal
 from dalidet.server.admit.labels import as_rows, encode_npy, read_npy
 from dalidet.server.admit.samples import Array, admit_sample
@@ -45,7 +43,7 @@ class Admission:
         self._max_bytes = card.limits.max_file_bytes
         self._member = member
         self._drop_crowds = drop_crowds
-        self.padding = Row(inputs=admit_sample(self._blank_files(), self._rules), is_padding=True)
+        self.padding = Row(inputs=blank_sample(card), is_padding=True)
 
     def rows(self, step: Step) -> list[Row]:
         draws = [draw for draw in step if draw]
@@ -86,12 +84,3 @@ class Admission:
     def _wanted(self, labels: bytes, notes: dict[str, Any]) -> bytes:
         crowds = np.flatnonzero(notes.get("iscrowd", ())) if self._drop_crowds else ()
         return encode_npy(np.delete(as_rows(read_npy(labels)), crowds, axis=0)) if len(crowds) else labels
-
-    def _blank_files(self) -> dict[str, Any]:
-        image, mask = io.BytesIO(), io.BytesIO()
-        Image.new("RGB", (1, 1), "gray").save(image, "BMP")
-        Image.new("I;16", (1, 1), max(0, self._settings.mask_padding)).save(mask, "PNG")
-        no_ids = encode_npy(np.zeros(0))
-        others = {"LABELS": NO_LABELS, "CLASS_IDS": no_ids, "BOX_CLASS_IDS": no_ids, "MASK_IMAGE": mask.getvalue()}
-        files = others | {"FRAMES": [image.getvalue()]}
-        return {name: files.get(name, image.getvalue()) for name in self._settings.file_inputs()}

@@ -11,6 +11,7 @@ from nvidia.dali.tensors import TensorListGPU
 from dalidet.card import Card
 from dalidet.loader.admitting import Row
 from dalidet.pipelines.graphs import sample_graph, serialize
+from dalidet.pipelines.warmup import blank_sample
 from dalidet.server.admit import UNDECODABLE, is_decode_error
 from dalidet.server.backends.pipeline import open_pipeline
 
@@ -30,6 +31,9 @@ class Decoder:
         serialized = serialize(self._graph, card)
         for _ in range(lanes):
             self._idle.put(open_pipeline(serialized, batch_size=batch_size, threads=threads, device_id=device_id))
+        if device_id is not None:
+            for _ in range(lanes):  # they take turns; pipelines/warmup.py says why each must start with a full batch
+                self._run([Row(inputs=blank_sample(card))] * batch_size)
 
     def decode(self, rows: list[Row], stand_in: Row | None) -> Decoded:
         """A bad row gives its place to `stand_in` or, without one, leaves the batch."""

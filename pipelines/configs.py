@@ -84,6 +84,7 @@ def ensemble_config(
     """
     config = _with_tensors(card, role, inputs, outputs)
     config.platform = "ensemble"
+    config.max_batch_size = min(config.max_batch_size, *(step.max_batch_size for step in steps))
     config.parameters[CARD_PARAMETER].string_value = card.model_dump_json()
     produced = {tensor.name: tensor.name for tensor in inputs}
     consumed = {tensor.name for tensors in (outputs, *(step.input for step in steps)) for tensor in tensors}

@@ -1,13 +1,16 @@
 """Which models a build has, and the files of each."""
 
+import math
 from importlib.resources import files
+
+import numpy as np
 
 from dalidet.card import Card
 from dalidet.pipelines import configs
 from dalidet.pipelines.graphs import graphs_of, serialize
 from dalidet.pipelines.model import Model, ensemble
 from dalidet.pipelines.tensors import DETECTOR_OUTPUTS, named, sample_tensors
-from dalidet.pipelines.warmup import warm_with_photos, warm_with_zeros
+from dalidet.pipelines.warmup import blank_sample, photo_inputs, warm_with, warm_with_zeros
 
 _ADMIT_ENTRY = b'''"""Triton's entry point to the admission rules beside it."""
 
@@ -28,12 +31,10 @@ def models_of(card: Card) -> dict[str, Model]:
     else:
         models["detector"] = Model(configs.onnx_detector_config(card))
         detecting = ["admit", "decode_image", "detector"]
+    if card.sample:
+        models["prepare_sample"].config.max_batch_size = _sample_batch_size(card)
     if card.device == "gpu":
-        for model in (models[role] for role in detecting):
-            if model.config.backend != "onnxruntime":
-                model.files.update(warm_with_photos(model.config))
-            elif card.preprocessing.canvas_hw:
-                warm_with_zeros(model.config)
+        _add_warmup(card, models)
 
     ensembles = {
         "detect": (detecting, ["IMAGE"], DETECTOR_OUTPUTS),
@@ -59,6 +60,28 @@ def models_of(card: Card) -> dict[str, Model]:
         config = configs.ensemble_config(card, role, step_configs, inputs, outputs)
         models[role] = ensemble(config, card.model_version)
     return models
+
+
+def _sample_batch_size(card: Card) -> int:
+    """Fewer samples where each has many pictures: 32 clips of 64 frames would be 13 GB of pixels."""
+    assert card.sample
+    pictures = card.sample.clip.max_frames if card.sample.clip else len(card.sample.image_inputs())
+    return min(card.scheduling.max_batch_size, math.ceil(4 * card.scheduling.max_batch_size / pictures))
+
+
+def _add_warmup(card: Card, models: dict[str, Model]) -> None:
+    photo = photo_inputs(card)
+    inputs = {"decode_image": photo}
+    if "IMAGE" in photo:
+        inputs["admit"] = photo
+    if card.sample:
+        inputs["prepare_sample"] = blank_sample(card) | {"SEED": np.zeros(1, np.int64)}
+    if card.engine == "compiled":
+        inputs["detector"] = photo
+    elif card.preprocessing.canvas_hw:
+        warm_with_zeros(models["detector"].config)
+    for role, sample in inputs.items():
+        models[role].files.update(warm_with(models[role].config, sample))
 
 
 def _admission_files() -> dict[str, bytes]:

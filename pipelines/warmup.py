@@ -1,30 +1,60 @@
-"""Requests that Triton runs through a GPU build before it reports ready, so that there is no slow start."""
+"""The first batches of a GPU pipeline, which run before any user's.
+
+They prevent a slow start. And nvImageCodec sizes the hardware JPEG decoder's share by the first batch that it sees:
+after a small one, the rest of every larger batch goes to a slower decoder that rounds differently.
+"""
 
 import io
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from PIL import Image
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-_SIZE_HW = (1080, 1920)
+from dalidet.card import Card
+from dalidet.server.admit.labels import encode_npy
+from dalidet.server.admit.samples import Array, admit_sample, as_bytes
+
+_PHOTO_HW = (1080, 1920)
+_BLANK_SIDE = 64
 
 
-def warm_with_photos(config: ModelConfig) -> dict[str, bytes]:
-    """A full batch of large photos grows every buffer of a step that takes files. Returns the files it names."""
-    photo = io.BytesIO()
-    detail = Image.effect_mandelbrot(_SIZE_HW[::-1], (-0.76, 0.08, -0.72, 0.11), 200)
-    detail.convert("RGB").save(photo, "JPEG", quality=90)
-    files = {}
+def photo_inputs(card: Card) -> dict[str, Array]:
+    """A large photo grows every buffer of a step that takes files. Without IMAGE where admission would refuse it."""
+    detail = Image.effect_mandelbrot(_PHOTO_HW[::-1], (-0.76, 0.08, -0.72, 0.11), 200)
+    file = as_bytes(_encoded(detail.convert("RGB"), "JPEG", quality=90))
+    fits = file.size <= card.limits.max_file_bytes and np.prod(_PHOTO_HW) <= card.limits.max_pixels
+    inputs: dict[str, Array] = {"IMAGE_FILE": file, "SIZE": np.array(_PHOTO_HW, np.int32)}
+    return inputs | {"IMAGE": file} if fits else inputs
+
+
+def blank_sample(card: Card) -> dict[str, Array]:
+    """A gray sample with no objects, as admitted."""
+    assert card.sample
+    size, no_ids = (_BLANK_SIDE, _BLANK_SIDE), encode_npy(np.zeros(0))
+    image = _encoded(Image.new("RGB", size, "gray"), "JPEG")
+    others = {
+        "FRAMES": [image],
+        "LABELS": encode_npy(np.zeros((0, 5), np.float32)),
+        "MASK_IMAGE": _encoded(Image.new("I;16", size, max(0, card.sample.mask_padding)), "PNG"),
+        "CLASS_IDS": no_ids,
+        "BOX_CLASS_IDS": no_ids,
+    }
+    rules = card.admission_rules(whole_sample=True) | {"max_file_bytes": 2**20, "max_pixels": 2**20}
+    return admit_sample({name: others.get(name, image) for name in card.sample.file_inputs()}, rules)
+
+
+def warm_with(config: ModelConfig, inputs: Mapping[str, Array]) -> dict[str, bytes]:
+    """Full batches of one sample, then single ones. Returns the files that the config names."""
+    required = [tensor for tensor in config.input if not tensor.optional]
     for size in sorted({config.max_batch_size, 1}, reverse=True):
         sample = config.model_warmup.add(name=f"batch of {size}", batch_size=size, count=3)
-        for tensor in config.input:
-            if not tensor.optional:
-                content = np.array(_SIZE_HW, "<i4").tobytes() if tensor.name == "SIZE" else photo.getvalue()
-                files[f"warmup/{tensor.name}"] = content
-                entry = sample.inputs[tensor.name]
-                entry.data_type, entry.input_data_file = tensor.data_type, tensor.name
-                entry.dims.extend(len(content) if dim == -1 else dim for dim in tensor.dims)
-    return files
+        for tensor in required:
+            entry = sample.inputs[tensor.name]
+            entry.data_type, entry.input_data_file = tensor.data_type, tensor.name
+            entry.dims.extend(inputs[tensor.name].shape)
+    return {f"warmup/{tensor.name}": inputs[tensor.name].tobytes() for tensor in required}
 
 
 def warm_with_zeros(config: ModelConfig) -> None:
@@ -35,3 +65,9 @@ def warm_with_zeros(config: ModelConfig) -> None:
             entry = sample.inputs[tensor.name]
             entry.data_type, entry.zero_data = tensor.data_type, True
             entry.dims.extend(tensor.dims)
+
+
+def _encoded(image: Image.Image, kind: str, **options: Any) -> bytes:
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()

@@ -8,16 +8,22 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import webdataset
+from onnx_models import save_onnx
 from PIL import Image
-from sample_cases import CAMERAS, SAMPLES, assert_sample, members_for
+from sample_cases import CAMERAS, LISTS, SAMPLES, assert_sample, members_for
 from samples import encode, jpeg, npy, picture, png, write_tar
 from servers import copy_of, dalidet, editing, executions, plain_call, started
 from tritonclient.utils import InferenceServerException
 
 from dalidet import InputError
 from dalidet.client import Detector, replay
-from dalidet.pipelines import Recipe
+from dalidet.pipelines import Recipe, build_repository
+from dalidet.pipelines.checkpoint import open_checkpoint
+from dalidet.pipelines.layout import models_of
+from dalidet.pipelines.model import Model
+from dalidet.pipelines.planning import plan
 from dalidet.server.admit.samples import stack_files
+from dalidet.server.inventory import read_configs
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +86,23 @@ def test_a_box_still_encloses_its_objects_pixels_over_200_seeds(clients):
     assert len(np.unique(geometries, axis=0)) == 199  # seeds 13 and 160 round to the same whole-pixel crop
     assert 75 < (geometries[:, 2] < 0).sum() < 125
     assert {outputs["TARGET_COUNT"][0] for outputs in answers} >= {2, 3}
+
+
+def test_a_gpu_builds_warm_up_runs_under_small_limits_and_starts_with_a_full_batch(tmp_path):
+    sample = SAMPLES["film"] | LISTS | {"clip": {"max_frames": 6}}
+    recipe = Recipe(model=str(save_onnx(tmp_path / "yolo.onnx", "raw")), sample=sample, max_pixels=99, max_batch_size=3)
+    repository = build_repository(recipe.model_copy(update={"device": "cpu"}), tmp_path / "repository")
+    first_batches = {}
+    for role, model in models_of(plan(recipe.model_copy(update={"device": "gpu"}), open_checkpoint(recipe))).items():
+        if model.config.model_warmup:
+            config = read_configs(repository)[role]
+            config.ClearField("model_warmup")
+            config.model_warmup.extend(model.config.model_warmup)
+            Model(config, {name: file for name, file in model.files.items() if "warmup" in name}).write(repository)
+            first_batches[role] = (config.model_warmup[0].batch_size, config.max_batch_size)
+    assert first_batches == {"decode_image": (3, 3), "prepare_sample": (2, 2), "detector": (3, 3)}
+    with started(repository, only=["detect", "sample"]) as server:  # a warm-up that fails stops the start
+        assert plain_call(server, "detect", IMAGE=jpeg(9, 9))["COUNT"].shape == (1, 1)
 
 
 def test_every_bit_of_the_seed_counts(clients):

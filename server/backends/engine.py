@@ -71,6 +71,7 @@ class Engine:
         """Sizes 1, 2, 3, 4, 6, 8, 12 and so on; largest first, so that the smaller graphs fit in its memory."""
         steps = (factor << power for factor in (1, 3) for power in range(9))
         sizes = sorted({min(size, max_batch_size) for size in steps}, reverse=True)
+        torch.backends.cudnn.allow_tf32 = False  # it would round fp32 convolutions to fp16's ten bits
         torch.cuda.synchronize()
         torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
         for size in sizes:

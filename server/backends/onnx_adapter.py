@@ -61,6 +61,7 @@ class TritonPythonModel(BatchedModel):
     def _cuda_session(self) -> onnxruntime.InferenceSession:
         cuda = {
             "device_id": self.device_id,
+            "use_tf32": 0,  # it would round fp32 layers to fp16's ten bits
             "cudnn_conv_algo_search": _CUDNN_SEARCHES[self.parameter("cudnn_conv_algo_search", "0")],
         }
         session = onnxruntime.InferenceSession(self._path, self._options, [("CUDAExecutionProvider", cuda)])
