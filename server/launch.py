@@ -51,6 +51,9 @@ def prepare(flags: Sequence[str]) -> Command:
     if not runtime.native and not given & _AUTO_COMPLETE_FLAGS and all(map(_is_all_ours, options.model_repository)):
         added.append("--disable-auto-complete-config")  # it starts every Python model twice, and ours are complete
     environment = os.environ | runtime.environment | {"PYTHONDONTWRITEBYTECODE": "1"}
+    if any(config.backend == COMPILED_BACKEND for config in on_gpu):
+        # With CUDA's 8 queues, some of the decoder's streams share the engine's and wait for its whole batch.
+        environment.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     return Command([str(runtime.binary), *added, *flags], environment)
 
 

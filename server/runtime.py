@@ -48,7 +48,10 @@ def _pip_runtime() -> Runtime:
     if int(version("numpy").partition(".")[0]) >= 2:
         raise ServerError("this tritonserver garbles tensors under NumPy 2; run: pip install 'numpy<2'")
     home = Path(spec.origin).parent / "tritonserver"
-    libraries = [home.parents[1] / "nvidia_pytriton.libs", _libpython_folder(), os.environ.get("LD_LIBRARY_PATH")]
+    libpython = _libpython_folder()
+    # The system's own folder is searched anyway. Named here, its cuDNN would take the place of PyTorch's newer one.
+    own_python = None if sys.base_prefix == "/usr" else libpython
+    libraries = [home.parents[1] / "nvidia_pytriton.libs", own_python, os.environ.get("LD_LIBRARY_PATH")]
     environment = {
         "LD_LIBRARY_PATH": ":".join(str(folder) for folder in libraries if folder),
         # The stub ignores PYTHONPATH and takes its packages from the first python3 on PATH.

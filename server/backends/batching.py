@@ -44,7 +44,7 @@ class BatchedModel(ABC):
     def answer(self, run: Callable[[list[Tensors]], list[Tensors]], requests: list[Any]) -> list[Any]:
         """`run` gives each request's outputs for its inputs; every tensor has its request's batch axis."""
         responses = []
-        for _, outcome in isolating(run, requests):
+        for _, outcome in isolating(lambda group: run([*map(inputs_of, group)]), requests):
             if isinstance(outcome, Exception):
                 responses.append(self.failure(outcome))
             else:
@@ -71,12 +71,12 @@ class BatchedModel(ABC):
 
 
 def isolating(
-    step: Callable[[list[Tensors]], Result], requests: list[Any]
+    step: Callable[[list[Any]], Result], requests: list[Any]
 ) -> Iterator[tuple[list[Any], Result | Exception]]:
     """Runs `step` on all requests together or, if that fails, on each alone. Only a lone request gets an error."""
     outcome: Result | Exception
     try:
-        outcome = step([_read(request) for request in requests])
+        outcome = step(requests)
     except Exception as error:
         outcome = error
     if isinstance(outcome, Exception) and len(requests) > 1:
@@ -99,7 +99,7 @@ def samples(batch: list[Tensors]) -> dict[str, list[Array]]:
     return {name: [sample for inputs in batch for sample in inputs[name]] for name in batch[0]}
 
 
-def _read(request: Any) -> Tensors:
+def inputs_of(request: Any) -> Tensors:
     return {tensor.name(): tensor.as_numpy() if tensor.is_cpu() else _on_gpu(tensor) for tensor in request.inputs()}
 
 

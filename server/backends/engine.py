@@ -30,7 +30,7 @@ class Launch:
 
 
 class Engine:
-    """Belongs to one thread, whose CUDA stream it sets. Without a GPU it runs the same fused graph step by step."""
+    """For one thread at a time, on its own CUDA stream. Without a GPU it runs the same fused graph step by step."""
 
     def __init__(self, path: Path, max_batch_size: int, device: torch.device) -> None:
         with warnings.catch_warnings():
@@ -44,14 +44,20 @@ class Engine:
         self.pixels = torch.zeros(shape, dtype=example.dtype, device=device).to(memory_format=torch.channels_last)
         self._geometry = torch.ones((max_batch_size, 6), device=device)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Sequence[Tensor]]] = {}
-        if device.type == "cuda":
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        if self._stream is not None:
             self._capture(max_batch_size)
 
-    def launch(self, geometry: NDArray[Any], images: Sequence[Tensor] = ()) -> Launch:
-        """Queues one batch behind the last and returns at once. Without CHW `images` it runs `pixels` as they are."""
+    def use_on_this_thread(self) -> None:
+        """Any thread but the one that made the engine calls this before its first launch."""
+        if self._stream is not None:
+            torch.cuda.set_stream(self._stream)
+
+    def launch(self, geometry: NDArray[Any], images: Tensor | None = None) -> Launch:
+        """Queues one batch behind the last and returns at once. Without NCHW `images` it runs `pixels` as they are."""
         rows = len(geometry)
-        for slot, image in zip(self.pixels, images, strict=False):
-            slot.copy_(image)
+        if images is not None:
+            self.pixels[:rows].copy_(images)
         if not self._graphs:
             self._geometry[:rows] = torch.from_numpy(geometry)
             return Launch(self._forward(rows), None)
@@ -73,7 +79,7 @@ class Engine:
         sizes = sorted({min(size, max_batch_size) for size in steps}, reverse=True)
         torch.backends.cudnn.allow_tf32 = False  # it would round fp32 convolutions to fp16's ten bits
         torch.cuda.synchronize()
-        torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+        self.use_on_this_thread()
         for size in sizes:
             self._forward(size)  # cuDNN plans each size on first sight, which a capture forbids
         torch.cuda.synchronize()
