@@ -27,6 +27,7 @@ from load import Load, Target, caller, load_generator
 from photos import Photos
 
 from dalidet.client import replay
+from dalidet.client.shards.locating import find_shards
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.server.inventory import cards_in
 
@@ -88,11 +89,14 @@ class Bench:
         return run | {"cpu_s_per_image": round((machine.cpu_seconds(pid) - before) / run["requests"], 6)}
 
     def _replayed(self, target: Target, images_per_s: float, out: Path) -> dict[str, Any]:
-        count = len(self.photos.paths)
-        repeat = max(1, round(2 * self.options.seconds * images_per_s / count))
-        metrics = replay(self.options.shards, out, url=target.address, limit=count, repeat=repeat)
+        """Copies of the shard, because `repeat` would spare the client its journal."""
+        copies = max(1, round(2 * self.options.seconds * images_per_s / len(self.photos.paths)))
+        shard = Path(find_shards(self.options.shards)[0]).resolve()
+        for number in range(copies):
+            (out / f"{number:04d}.tar").symlink_to(shard)
+        metrics = replay(out, out / "results", url=target.address, limit=copies * len(self.photos.paths))
         kept = ("ap", "failed", "answered", "images_per_s", "concurrency", "latency_ms", "steps")
-        return {"repeat": repeat} | {key: metrics[key] for key in kept}
+        return {"copies": copies} | {key: metrics[key] for key in kept}
 
 
 def build(model: str, scratch: Path, engines: list[str]) -> Path:
