@@ -1,5 +1,6 @@
 """One gRPC channel to one server. It uses `tritonclient`'s messages directly, which saves two copies a request."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -145,9 +146,14 @@ def card_in(config: Any) -> Card:
 def outputs_in(response: Any) -> dict[str, NDArray[Any]]:
     """The tensors of a one-sample response, without the batch axis."""
     return {
-        tensor.name: np.frombuffer(raw, triton_to_np_dtype(tensor.datatype)).reshape(tensor.shape[1:])
+        tensor.name: np.ndarray(tensor.shape[1:], _dtype(tensor.datatype), raw)
         for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True)
     }
+
+
+@functools.cache
+def _dtype(datatype: str) -> np.dtype[Any]:
+    return np.dtype(triton_to_np_dtype(datatype))
 
 
 def refuses_credentials(error: grpc.RpcError) -> bool:

@@ -43,7 +43,7 @@ class Evaluation:
 
 
 def detections_in(outputs: Arrays) -> Detections:
-    count = outputs["COUNT"][0]
+    count = outputs["COUNT"].item()
     return Detections(outputs["BOXES"][:count], outputs["SCORES"][:count], outputs["CLASSES"][:count])
 
 

@@ -63,6 +63,7 @@ class Journal:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         self.unsaved = Traffic()
+        self._rows: list[tuple[Any, ...]] = []  # samples added since the last save
         self._saved_at = time.monotonic()
 
     def fact(self, name: str) -> Any:
@@ -88,8 +89,7 @@ class Journal:
         found = record.detections
         arrays = (record.targets, found.boxes_xyxy, found.scores, found.class_ids)
         row = (*record.place, record.key, record.checksum, record.error, record.server_at_fault)
-        values = (*row, json.dumps(record.notes), *(values.tobytes() for values in arrays))
-        self._database.execute("INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+        self._rows.append((*row, json.dumps(record.notes), *(values.tobytes() for values in arrays)))
 
     def save_if_due(self) -> None:
         if time.monotonic() - self._saved_at >= _SAVE_INTERVAL_S:
@@ -98,7 +98,8 @@ class Journal:
     def save(self) -> None:
         now, traffic = time.monotonic(), self.unsaved
         row = (now - self._saved_at, json.dumps(traffic.counts), traffic.latencies_ms.tobytes())
-        self._saved_at, self.unsaved = now, Traffic()
+        samples, self._rows, self._saved_at, self.unsaved = self._rows, [], now, Traffic()
+        self._database.executemany("INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", samples)
         self._database.execute("INSERT INTO traffic VALUES (?, ?, ?)", row)
         self._database.commit()
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from dalidet.card import Card
@@ -29,6 +30,8 @@ Place = tuple[int, int]  # the shard's index among all shards, and the sample's 
 NO_LABELS = encode_npy(np.zeros((0, 5), np.float32))
 NO_SAMPLE_ENSEMBLE = "the server has no sample ensemble; build it from a recipe with a [sample] table"
 NOT_FINITE = "the detector returned NaN or infinity"
+
+_NO_TARGETS, _NO_DETECTIONS = np.zeros((0, 5), np.float32), Detections.empty()
 
 
 @dataclass(frozen=True)
@@ -129,10 +132,10 @@ class JobReader:
                 files["IMAGE"] = self._image(sample)
         except InputError as error:
             problem = error
-        checksum = zlib.crc32(repr(notes).encode())
+        checksum = xxhash.xxh3_64(repr(notes).encode())
         for data in files.values():
-            checksum = zlib.crc32(data, checksum)
-        return Job(place, sample.key, files, notes, problem, checksum)
+            checksum.update(data)
+        return Job(place, sample.key, files, notes, problem, checksum.intdigest() >> 1)  # SQLite's integers are signed
 
     def _image(self, sample: Sample) -> bytes:
         limit = self._card.limits.max_file_bytes
@@ -153,7 +156,7 @@ def sample_inputs(sample: Sample, card: Card, seed: int, member: str | None = No
 
 def record_of(outcome: Outcome[Job], card: Card, *, scored: bool = True) -> Record:
     job, error = outcome.tag, outcome.error
-    targets, found = np.zeros((0, 5), np.float32), Detections.empty()
+    targets, found = _NO_TARGETS, _NO_DETECTIONS
     if scored and error is None:
         evaluation = evaluation_in(outcome.outputs)
         if np.isfinite(evaluation.detections.boxes_xyxy).all() and np.isfinite(evaluation.detections.scores).all():
@@ -171,7 +174,7 @@ def _missed_objects(job: Job, card: Card) -> NDArray[np.float32]:
     try:
         rows = as_rows(read_npy(job.files.get("LABELS", b"")))
     except Refusal:
-        return np.zeros((0, 5), np.float32)
+        return _NO_TARGETS
     rows = np.nan_to_num(rows, nan=-1.0).clip(-1e4, 2**24)
     layout, _, normalised = card.label_format.partition("_")
     extent = np.abs(rows[:, 2:4] - rows[:, :2] if layout == "xyxy" else rows[:, 2:4])

@@ -39,8 +39,7 @@ class Sample:
 
     def key_image(self, max_bytes: int, settings: SampleSettings | None) -> bytes:
         """The image that the boxes belong to: the first camera's, or a clip's middle frame."""
-        names = self._picture_names()
-        if settings and len(names) > 1 and (settings.cameras or settings.clip):
+        if settings and (settings.cameras or settings.clip) and len(names := self._picture_names()) > 1:
             return self.image(max_bytes, settings.cameras[0] if settings.cameras else names[len(names) // 2])
         return self.image(max_bytes)
 
