@@ -59,9 +59,11 @@ def cpu_preprocessing(ours: Path, scratch: Path, *, threads: int) -> Started:
 
 
 @contextmanager
-def litserve(ours: Path, scratch: Path, *, workers: int, batch_size: int) -> Started:
+def litserve(ours: Path, scratch: Path, *, workers: int, batch_size: int, wait_ms: int) -> Started:
     [port] = free_ports("127.0.0.1", 1)
-    arguments = [ALTERNATIVES / "litserve_eager.py", cards_in(ours)[""].model, port, workers, batch_size]
+    card = cards_in(ours)[""]
+    accelerator = "cuda" if card.device == "gpu" else "cpu"
+    arguments = [ALTERNATIVES / "litserve_eager.py", card.model, accelerator, port, workers, batch_size, wait_ms]
     with (scratch / "log").open("w") as log:
         command = [sys.executable, *map(str, arguments)]
         process = subprocess.Popen(command, cwd=scratch, stdout=log, stderr=log, start_new_session=True)
@@ -69,9 +71,12 @@ def litserve(ours: Path, scratch: Path, *, workers: int, batch_size: int) -> Sta
         deadline = time.monotonic() + 180
         while not _healthy(port):
             if process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"LitServe did not start: {(scratch / 'log').read_text()[-1500:]}")
+                raise RuntimeError("LitServe did not start")
             time.sleep(0.2)
         yield Target("http", f"127.0.0.1:{port}"), process.pid
+    except Exception:
+        print((scratch / "log").read_text()[-3000:], file=sys.stderr)
+        raise
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

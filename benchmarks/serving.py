@@ -38,14 +38,21 @@ Start = Callable[..., AbstractContextManager[tuple[Target, int]]]
 CONTENDERS: dict[str, tuple[Start, list[dict[str, int]]]] = {
     "dalidet": (lambda ours, _: contenders.triton(ours), [{}]),
     "dalidet, ONNX engine": (lambda ours, _: contenders.triton(ours.with_name("onnx")), [{}]),
-    "our engine, CPU preprocessing": (contenders.cpu_preprocessing, [{"threads": CORES * 3 // 4}, {"threads": CORES}]),
+    "our engine, CPU preprocessing": (
+        contenders.cpu_preprocessing,
+        [{"threads": CORES * 3 // 4}, {"threads": CORES // 2}],
+    ),
     "Triton, eager PyTorch": (
         contenders.triton_eager,
-        [{"instances": 5, "batch_size": 8}, {"instances": 2, "batch_size": 16}, {"instances": 8, "batch_size": 8}],
+        [{"instances": 8, "batch_size": 8}, {"instances": 12, "batch_size": 4}, {"instances": 5, "batch_size": 16}],
     ),
     "LitServe, eager PyTorch": (
         contenders.litserve,
-        [{"workers": 5, "batch_size": 8}, {"workers": 2, "batch_size": 16}, {"workers": 8, "batch_size": 8}],
+        [
+            {"workers": 8, "batch_size": 8, "wait_ms": 20},
+            {"workers": 12, "batch_size": 4, "wait_ms": 10},
+            {"workers": 5, "batch_size": 16, "wait_ms": 40},
+        ],
     ),
 }
 
@@ -70,7 +77,6 @@ class Bench:
             names = cards_in(self.ours)[""].class_names
             result["ap"] = self.photos.ap(lambda file: caller(target)(file), names, self.options.saturation // 2)
             for size, folder in self.photos.folders.items():
-                self.load.measure(target, folder, self.options.saturation, seconds / 4)  # warm-up
                 plan = [(self.options.saturation, seconds), (8, seconds / 3), (1, seconds / 3)]
                 result[size] = [self._timed(target, pid, folder, *step) for step in plan][::-1]
             if name.startswith("dalidet"):
@@ -84,6 +90,8 @@ class Bench:
         return {"tuning": {}, "ap": None, "coco": runs, "1080p": runs, "peak_gpu_mib": round(max(memory))}
 
     def _timed(self, target: Target, pid: int, folder: Path, concurrency: int, seconds: float) -> dict[str, float]:
+        # Each concurrency brings new batch shapes, which eager PyTorch runs slowly the first time in each process.
+        self.load.measure(target, folder, concurrency, self.options.seconds)
         before = machine.cpu_seconds(pid)
         run = self.load.measure(target, folder, concurrency, seconds)
         return run | {"cpu_s_per_image": round((machine.cpu_seconds(pid) - before) / run["requests"], 6)}
@@ -125,8 +133,10 @@ def main() -> None:
         engines = ["compiled", *(["onnx"] if "dalidet, ONNX engine" in chosen else [])]
         ours = options.builds / "compiled" if options.builds else build(options.model, Path(folder), engines)
         results: dict[str, Any] = {}
+        failures: list[str] = []
         report = {"machine": machine.describe(), "model": options.model, "images": len(photos.paths)}
-        report |= {"mean_kilobytes": photos.mean_kilobytes(), "seconds": options.seconds, "contenders": results}
+        report |= {"mean_kilobytes": photos.mean_kilobytes(), "seconds": options.seconds}
+        report |= {"contenders": results, "failures": failures}
         with load_generator(list(photos.folders.values())) as load:
             bench = Bench(options, ours, photos, load)
             results["engine alone"] = [bench.engine_alone()]
@@ -135,12 +145,14 @@ def main() -> None:
                 try:
                     result = bench.served(name, chosen[name][0], tuning)
                 except Exception as error:  # one contender's failure must not cost the others' results
-                    print(f"{name} {tuning} failed: {error!r}", file=sys.stderr)
-                    continue
-                results.setdefault(name, []).append(result)
-                print(name, tuning, {size: result[size][-1]["images_per_s"] for size in photos.folders}, flush=True)
+                    failures.append(f"{name} {tuning} failed: {error!r}")
+                    print(failures[-1], file=sys.stderr)
+                else:
+                    results.setdefault(name, []).append(result)
+                    print(name, tuning, {size: result[size][-1]["images_per_s"] for size in photos.folders}, flush=True)
                 (options.out / "serving.json").write_text(json.dumps(report, indent=1) + "\n")
     draw_chart(report, options.out / "serving.svg")
+    sys.exit(1 if failures else 0)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""LitServe with batching around the eager detector: `litserve_eager.py CHECKPOINT PORT WORKERS BATCH_SIZE`."""
+"""LitServe with batching around the eager detector.
+
+litserve_eager.py CHECKPOINT cpu|cuda PORT WORKERS BATCH_SIZE WAIT_MS
+"""
 
 import base64
 import io
@@ -32,7 +35,9 @@ class Api(litserve.LitAPI):
 
 
 if __name__ == "__main__":
-    port, workers, batch_size = map(int, sys.argv[2:])
-    api = Api(max_batch_size=batch_size, batch_timeout=0.002)
-    server = litserve.LitServer(api, devices=1, workers_per_device=workers, timeout=30)
+    port, workers, batch_size, wait_ms = map(int, sys.argv[3:])
+    # The wait also bounds the time for taking requests off a full queue, so a short one starves the batches.
+    api = Api(max_batch_size=batch_size, batch_timeout=wait_ms / 1000)
+    # Left to choose, LitServe takes the CPU unless this process has imported torch.
+    server = litserve.LitServer(api, accelerator=sys.argv[2], devices=1, workers_per_device=workers, timeout=30)
     server.run("127.0.0.1", port, log_level="warning", generate_client_file=False)
