@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import distributions
@@ -43,7 +44,10 @@ def cpu_seconds(pid: int) -> float:
 
 @contextmanager
 def gpu_memory_mib() -> Iterator[list[float]]:
-    """Samples of the card's memory in use beyond what was in use at the start, ten a second."""
+    """Samples of the card's memory in use beyond what was in use at the start, ten a second.
+
+    It ends when that memory is free: a killed process holds it for seconds, which would hide the next one's.
+    """
     samples, stop = [0.0], threading.Event()
     if not gpu_count():
         yield samples
@@ -51,15 +55,21 @@ def gpu_memory_mib() -> Iterator[list[float]]:
     card = _gpu()
     baseline = pynvml.nvmlDeviceGetMemoryInfo(card).used
 
+    def added_mib() -> float:
+        return float(pynvml.nvmlDeviceGetMemoryInfo(card).used - baseline) / 2**20
+
     def watch() -> None:
         while not stop.wait(0.1):
-            samples.append((pynvml.nvmlDeviceGetMemoryInfo(card).used - baseline) / 2**20)
+            samples.append(added_mib())
 
     threading.Thread(target=watch, daemon=True).start()
     try:
         yield samples
     finally:
         stop.set()
+        deadline = time.monotonic() + 20
+        while added_mib() > 100 and time.monotonic() < deadline:
+            time.sleep(0.1)
 
 
 def _gpu() -> object:

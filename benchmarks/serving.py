@@ -2,10 +2,12 @@
 
     python benchmarks/serving.py SHARDS [--out benchmarks/results]
 
-SHARDS is a folder from `dalidet pack`. An alternative runs with each of its tunings, and the fastest stands for it.
+SHARDS is a folder from `dalidet pack`. An alternative runs with each of its tunings, and the fastest at saturation
+stands for it; a tuning that is already beaten there skips the lower concurrencies.
 """
 
 import argparse
+import functools
 import json
 import os
 import subprocess
@@ -64,8 +66,8 @@ class Bench:
     photos: Photos
     load: Load
 
-    def served(self, name: str, start: Start, tuning: dict[str, int]) -> dict[str, Any]:
-        seconds, coco = self.options.seconds, self.photos.folders["coco"]
+    def served(self, name: str, tuning: dict[str, int], earlier: list[dict[str, Any]]) -> dict[str, Any]:
+        start, coco = CONTENDERS[name][0], self.photos.folders["coco"]
         began = time.monotonic()
         with (
             tempfile.TemporaryDirectory() as scratch,
@@ -77,8 +79,12 @@ class Bench:
             names = cards_in(self.ours)[""].class_names
             result["ap"] = self.photos.ap(lambda file: caller(target)(file), names, self.options.saturation // 2)
             for size, folder in self.photos.folders.items():
-                plan = [(self.options.saturation, seconds), (8, seconds / 3), (1, seconds / 3)]
-                result[size] = [self._timed(target, pid, folder, *step) for step in plan][::-1]
+                # Eager PyTorch runs each shape slowly the first time in each process, and COCO's photos have many.
+                warm_up_s = self.options.warm_up if "eager" in name and size == "coco" else self.options.seconds
+                timed = functools.partial(self._timed, target, pid, folder, warm_up_s)
+                result[size] = [full := timed(self.options.saturation)]
+                if all(full["images_per_s"] > rival[size][-1]["images_per_s"] for rival in earlier):
+                    result[size][:0] = [timed(8), timed(1)][::-1]
             if name.startswith("dalidet"):
                 result["replay"] = self._replayed(target, result["coco"][-1]["images_per_s"], Path(scratch))
             return result | {"peak_gpu_mib": round(max(memory))}
@@ -89,11 +95,10 @@ class Bench:
             runs = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=300).stdout)
         return {"tuning": {}, "ap": None, "coco": runs, "1080p": runs, "peak_gpu_mib": round(max(memory))}
 
-    def _timed(self, target: Target, pid: int, folder: Path, concurrency: int, seconds: float) -> dict[str, float]:
-        # Each concurrency brings new batch shapes, which eager PyTorch runs slowly the first time in each process.
-        self.load.measure(target, folder, concurrency, self.options.seconds)
+    def _timed(self, target: Target, pid: int, folder: Path, warm_up_s: float, concurrency: int) -> dict[str, float]:
+        self.load.measure(target, folder, concurrency, warm_up_s)
         before = machine.cpu_seconds(pid)
-        run = self.load.measure(target, folder, concurrency, seconds)
+        run = self.load.measure(target, folder, concurrency, self.options.seconds)
         return run | {"cpu_s_per_image": round((machine.cpu_seconds(pid) - before) / run["requests"], 6)}
 
     def _replayed(self, target: Target, images_per_s: float, out: Path) -> dict[str, Any]:
@@ -120,7 +125,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
     parser.add_argument("--model", default=Recipe().model)
     parser.add_argument("--images", type=int, default=200, help="how many of the first shard's images to use")
-    parser.add_argument("--seconds", type=float, default=5.0, help="the length of a run at saturation")
+    parser.add_argument("--seconds", type=float, default=5.0, help="the length of a run, and of its warm-up")
+    parser.add_argument("--warm-up", type=float, default=18.0, help="seconds of warm-up for eager PyTorch on COCO")
     parser.add_argument("--saturation", type=int, default=128, help="requests in flight at saturation")
     parser.add_argument("--only", action="append", choices=CONTENDERS, help="run this contender, not all")
     parser.add_argument("--builds", type=Path, help="a folder with the repositories compiled and onnx, built already")
@@ -135,7 +141,7 @@ def main() -> None:
         results: dict[str, Any] = {}
         failures: list[str] = []
         report = {"machine": machine.describe(), "model": options.model, "images": len(photos.paths)}
-        report |= {"mean_kilobytes": photos.mean_kilobytes(), "seconds": options.seconds}
+        report |= {"mean_kilobytes": photos.mean_kilobytes(), "seconds": options.seconds, "warm_up_s": options.warm_up}
         report |= {"contenders": results, "failures": failures}
         with load_generator(list(photos.folders.values())) as load:
             bench = Bench(options, ours, photos, load)
@@ -143,7 +149,7 @@ def main() -> None:
             runs = [(turn, name, tuning) for name in chosen for turn, tuning in enumerate(chosen[name][1])]
             for _, name, tuning in sorted(runs, key=lambda run: run[0]):  # every contender once, then the rest
                 try:
-                    result = bench.served(name, chosen[name][0], tuning)
+                    result = bench.served(name, tuning, results.get(name, []))
                 except Exception as error:  # one contender's failure must not cost the others' results
                     failures.append(f"{name} {tuning} failed: {error!r}")
                     print(failures[-1], file=sys.stderr)
