@@ -46,15 +46,11 @@ CONTENDERS: dict[str, tuple[Start, list[dict[str, int]]]] = {
     ),
     "Triton, eager PyTorch": (
         contenders.triton_eager,
-        [{"instances": 8, "batch_size": 8}, {"instances": 12, "batch_size": 4}, {"instances": 5, "batch_size": 16}],
+        [{"instances": 8, "batch_size": 8}, {"instances": 12, "batch_size": 4}],
     ),
     "LitServe, eager PyTorch": (
         contenders.litserve,
-        [
-            {"workers": 8, "batch_size": 8, "wait_ms": 20},
-            {"workers": 12, "batch_size": 4, "wait_ms": 10},
-            {"workers": 5, "batch_size": 16, "wait_ms": 40},
-        ],
+        [{"workers": 8, "batch_size": 8, "wait_ms": 20}, {"workers": 12, "batch_size": 4, "wait_ms": 10}],
     ),
 }
 
