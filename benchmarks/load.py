@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import machine
 import numpy as np
 
 from dalidet.client.connection import Connection, outputs_in
@@ -84,20 +85,32 @@ class Load:
     def __init__(self, pool: ProcessPoolExecutor) -> None:
         self._pool = pool
 
-    def measure(self, target: Target, folder: Path, concurrency: int, seconds: float) -> dict[str, float]:
-        """Each lane sends its next request when the last is answered, until `seconds` have passed."""
-        end = time.monotonic() + seconds
+    def measure(
+        self, target: Target, pid: int, folder: Path, concurrency: int, *, warm_up_s: float, seconds: float
+    ) -> dict[str, float]:
+        """Each lane sends its next request when the last is answered.
+
+        The answers within `seconds` after the warm-up count. The load does not pause between the two, since
+        filling and draining the queues would count against a server with long latencies.
+        """
+        start = time.monotonic() + warm_up_s
+        end = start + seconds
         shares = [range(first, concurrency, PROCESSES) for first in range(min(PROCESSES, concurrency))]
         work = [self._pool.submit(_drive, target, folder, lanes, end) for lanes in shares]
-        spans = np.array([span for share in work for span in share.result()])
-        latencies_ms = 1000 * (spans[:, 1] - spans[:, 0])
-        return {
-            "concurrency": concurrency,
-            "requests": len(spans),
-            "images_per_s": round(len(spans) / float(spans.max() - spans.min()), 2),
-            "p50_ms": round(float(np.percentile(latencies_ms, 50)), 2),
-            "p99_ms": round(float(np.percentile(latencies_ms, 99)), 2),
-        }
+        cpu_at_start, cpu_at_end = (_cpu_seconds_at(moment, pid) for moment in (start, end))
+        spans = [span for share in work for span in share.result()]
+        latencies_ms = [1000 * (answered - sent) for sent, answered in spans if start <= answered < end]
+        count = len(latencies_ms)
+        run = {"concurrency": concurrency, "requests": count, "images_per_s": round(count / seconds, 2)}
+        if count:
+            run |= {f"p{rank}_ms": round(float(np.percentile(latencies_ms, rank)), 2) for rank in (50, 99)}
+            run["cpu_s_per_image"] = round((cpu_at_end - cpu_at_start) / count, 6)
+        return run
+
+
+def _cpu_seconds_at(moment: float, pid: int) -> float:
+    time.sleep(max(0.0, moment - time.monotonic()))
+    return machine.cpu_seconds(pid)
 
 
 @contextmanager

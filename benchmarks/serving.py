@@ -40,10 +40,7 @@ Start = Callable[..., AbstractContextManager[tuple[Target, int]]]
 CONTENDERS: dict[str, tuple[Start, list[dict[str, int]]]] = {
     "dalidet": (lambda ours, _: contenders.triton(ours), [{}]),
     "dalidet, ONNX engine": (lambda ours, _: contenders.triton(ours.with_name("onnx")), [{}]),
-    "our engine, CPU preprocessing": (
-        contenders.cpu_preprocessing,
-        [{"threads": CORES * 3 // 4}, {"threads": CORES // 2}],
-    ),
+    "our engine, CPU preprocessing": (contenders.cpu_preprocessing, [{"threads": CORES * 3 // 4}]),
     "Triton, eager PyTorch": (
         contenders.triton_eager,
         [{"instances": 8, "batch_size": 8}, {"instances": 12, "batch_size": 4}],
@@ -71,13 +68,14 @@ class Bench:
             start(self.ours, Path(scratch), **tuning) as (target, pid),
         ):
             result: dict[str, Any] = {"tuning": tuning, "start_s": round(time.monotonic() - began, 1)}
-            result["first_second"] = self.load.measure(target, coco, self.options.saturation, 1.0)
+            measure = functools.partial(self.load.measure, target, pid)
+            result["first_second"] = measure(coco, self.options.saturation, warm_up_s=0.0, seconds=1.0)
             names = cards_in(self.ours)[""].class_names
             result["ap"] = self.photos.ap(lambda file: caller(target)(file), names, self.options.saturation // 2)
             for size, folder in self.photos.folders.items():
                 # Eager PyTorch runs each shape slowly the first time in each process, and COCO's photos have many.
-                warm_up_s = self.options.warm_up if "eager" in name and size == "coco" else self.options.seconds
-                timed = functools.partial(self._timed, target, pid, folder, warm_up_s)
+                warm_up_s = self.options.warm_up if "eager" in name and size == "coco" else self.options.seconds / 2
+                timed = functools.partial(measure, folder, warm_up_s=warm_up_s, seconds=self.options.seconds)
                 result[size] = [full := timed(self.options.saturation)]
                 if all(full["images_per_s"] > rival[size][-1]["images_per_s"] for rival in earlier):
                     result[size][:0] = [timed(8), timed(1)][::-1]
@@ -90,12 +88,6 @@ class Bench:
         with machine.gpu_memory_mib() as memory:
             runs = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=300).stdout)
         return {"tuning": {}, "ap": None, "coco": runs, "1080p": runs, "peak_gpu_mib": round(max(memory))}
-
-    def _timed(self, target: Target, pid: int, folder: Path, warm_up_s: float, concurrency: int) -> dict[str, float]:
-        self.load.measure(target, folder, concurrency, warm_up_s)
-        before = machine.cpu_seconds(pid)
-        run = self.load.measure(target, folder, concurrency, self.options.seconds)
-        return run | {"cpu_s_per_image": round((machine.cpu_seconds(pid) - before) / run["requests"], 6)}
 
     def _replayed(self, target: Target, images_per_s: float, out: Path) -> dict[str, Any]:
         """Copies of the shard, because `repeat` would spare the client its journal."""
@@ -121,7 +113,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
     parser.add_argument("--model", default=Recipe().model)
     parser.add_argument("--images", type=int, default=200, help="how many of the first shard's images to use")
-    parser.add_argument("--seconds", type=float, default=5.0, help="the length of a run, and of its warm-up")
+    parser.add_argument("--seconds", type=float, default=5.0, help="the length of a run; half as much warms it up")
     parser.add_argument("--warm-up", type=float, default=18.0, help="seconds of warm-up for eager PyTorch on COCO")
     parser.add_argument("--saturation", type=int, default=128, help="requests in flight at saturation")
     parser.add_argument("--only", action="append", choices=CONTENDERS, help="run this contender, not all")
