@@ -5,30 +5,31 @@ import sys
 from pathlib import Path
 from typing import Any
 
-_SIZES = {"coco": "COCO JPEGs", "1080p": "1920 x 1080 JPEGs"}
-
 
 def draw_chart(report: dict[str, Any], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 2.9), layout="constrained")
-    names = list(report["contenders"])
-    colours = [
-        "#2f6fde" if name.startswith("dalidet") else "#d5d9e0" if "alone" in name else "#8b93a1" for name in names
-    ]
-    for axes, (size, title) in zip(figure.subplots(1, 2, sharex=True, sharey=True), _SIZES.items(), strict=True):
-        rates = [max(run[size][-1]["images_per_s"] for run in report["contenders"][name]) for name in names]
-        axes.bar_label(axes.barh(names, rates, color=colours), fmt="{:,.0f}", padding=3)
-        axes.set(title=title, xticks=[], ylim=(len(names) - 0.5, -0.5))
-        axes.margins(x=0.15)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-        axes.tick_params(left=False)
-    figure.suptitle(
-        f"Images a second at saturation: {report['model']}, {report['machine']['gpu'] or 'CPU'}", fontsize=11
-    )
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    axes, models = figure.subplots(), report["models"]
+    bars = {"dalidet": (-0.2, "#2f6fde"), "its own library behind a server": (0.2, "#8b93a1")}
+    for label, (shift, colour) in bars.items():
+        rates = [_best(model["servers"], ours=label == "dalidet") for model in models.values()]
+        places = [place + shift for place in range(len(models))]
+        axes.bar_label(axes.barh(places, rates, 0.38, color=colour, label=label), fmt="{:,.0f}", padding=3, fontsize=9)
+    axes.set(xticks=[], yticks=range(len(models)), yticklabels=list(models), ylim=(len(models) - 0.5, -0.5))
+    axes.margins(x=0.08)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.tick_params(left=False)
+    axes.legend(loc="lower right", frameon=False)
+    axes.set_title(f"COCO JPEGs to boxes, images a second: {report['machine']['gpu'] or 'CPU'}", fontsize=11)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "dalidet"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def _best(servers: list[dict[str, Any]], *, ours: bool) -> float:
+    wanted = [one for one in servers if (one["server"] == "dalidet" if ours else "dalidet" not in one["server"])]
+    return max((one["coco"]["images_per_s"] for one in wanted), default=0)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Starts each way of serving the detector. Every one listens on loopback and is stopped by its process id."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -26,12 +27,20 @@ ALTERNATIVES = Path(__file__).with_name("alternatives")
 
 @contextmanager
 def triton(repository: Path, *flags: str) -> Started:
-    with serve(repository, grpc_port=0, http_port=0, metrics_port=0, triton_flags=flags, ready_timeout_s=180) as server:
+    with serve(
+        repository,
+        grpc_port=0,
+        http_port=0,
+        metrics_port=0,
+        triton_flags=flags,
+        ready_timeout_s=600,
+        on_log=_show_errors,
+    ) as server:
         yield Target("grpc", server.grpc_url), server.pid
 
 
 @contextmanager
-def triton_eager(ours: Path, scratch: Path, *, instances: int, batch_size: int) -> Started:
+def triton_eager(ours: Path, checkpoint: str, scratch: Path, *, instances: int, batch_size: int) -> Started:
     configs = read_configs(ours)
     config = ModelConfig(name="detect", backend="python", max_batch_size=batch_size)
     config.input.extend(configs["detect"].input)
@@ -39,31 +48,36 @@ def triton_eager(ours: Path, scratch: Path, *, instances: int, batch_size: int) 
     config.output.extend(configs["detect"].output)
     config.dynamic_batching.SetInParent()
     config.instance_group.add(kind=configs["detector"].instance_group[0].kind, count=instances)
-    config.parameters["checkpoint"].string_value = cards_in(ours)[""].model
-    sources = {"1/model.py": "triton_eager.py", "1/eager.py": "eager.py"}
+    config.parameters["checkpoint"].string_value = checkpoint
+    sources = {
+        "1/model.py": "triton_eager.py",
+        "1/eager.py": "eager.py",
+        "1/ultralytics_predict.py": "ultralytics_predict.py",
+    }
     Model(config, {name: (ALTERNATIVES / source).read_bytes() for name, source in sources.items()}).write(scratch)
     with triton(scratch) as started:
         yield started
 
 
 @contextmanager
-def cpu_preprocessing(ours: Path, scratch: Path, *, threads: int) -> Started:
+def cpu_preprocessing(ours: Path, checkpoint: str, scratch: Path, *, threads: int) -> Started:
     repository = Path(shutil.copytree(ours, scratch / "repository"))
     config = read_configs(ours)["detector"]
     config.backend = "python"
-    config.parameters["threads"].string_value = str(threads)
-    config.parameters["preprocessing"].string_value = cards_in(ours)[""].preprocessing.model_dump_json()
-    Model(config, {"1/model.py": (ALTERNATIVES / "cpu_preprocessing.py").read_bytes()}).write(repository)
+    settings = [f"THREADS={threads}", f"PREPROCESSING={cards_in(ours)[''].preprocessing.model_dump_json()}"]
+    command = ["env", *settings, sys.executable, str(ALTERNATIVES / "cpu_preprocessing.py")]
+    entry = "from dalidet.server.backends.compiled_adapter import TritonPythonModel\n"
+    Model(config, {"1/model.py": f"{entry}TritonPythonModel.command = {command!r}\n".encode()}).write(repository)
     with triton(repository, "--model-control-mode=explicit", "--load-model=detect") as started:
         yield started
 
 
 @contextmanager
-def litserve(ours: Path, scratch: Path, *, workers: int, batch_size: int, wait_ms: int) -> Started:
+def litserve(ours: Path, checkpoint: str, scratch: Path, *, workers: int, batch_size: int, wait_ms: int) -> Started:
     [port] = free_ports("127.0.0.1", 1)
     card = cards_in(ours)[""]
     accelerator = "cuda" if card.device == "gpu" else "cpu"
-    arguments = [ALTERNATIVES / "litserve_eager.py", card.model, accelerator, port, workers, batch_size, wait_ms]
+    arguments = [ALTERNATIVES / "litserve_eager.py", checkpoint, accelerator, port, workers, batch_size, wait_ms]
     with (scratch / "log").open("w") as log:
         command = [sys.executable, *map(str, arguments)]
         process = subprocess.Popen(command, cwd=scratch, stdout=log, stderr=log, start_new_session=True)
@@ -81,6 +95,11 @@ def litserve(ours: Path, scratch: Path, *, workers: int, batch_size: int, wait_m
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def _show_errors(line: str) -> None:
+    if re.match(r"E\d{4} ", line) and "CUDA driver" not in line:
+        print(line[:600], file=sys.stderr)
 
 
 def _healthy(port: int) -> bool:

@@ -1,4 +1,4 @@
-"""The limit: the compiled engine on tensors that are already on the GPU. Prints JSON."""
+"""The limit: the compiled engine on full batches of pixels that are on the GPU already. Prints their rates."""
 
 import json
 import sys
@@ -10,38 +10,46 @@ import torch
 
 from dalidet.inventory import cards_in
 from dalidet.server.engines.compiled import Engine
+from dalidet.server.engines.network import Layout, Shape
 
 
-def measure(engine: Engine, size: int, seconds: float, *, back_to_back: bool) -> dict[str, float]:
-    geometry = np.tile(np.float32([480, 640, 1.6, 1.6, 0, 0]), (size, 1))
-    stamps, cpu_start, earlier = [time.monotonic()], time.process_time(), None
-    while stamps[-1] - stamps[0] < seconds:
-        launch = engine.launch(geometry)
-        (earlier if back_to_back and earlier else launch).result()
+def open_engine(repository: Path) -> tuple[Engine, torch.device]:
+    card = cards_in(repository)[""]
+    layout = Layout(card.scheduling.max_batch_size, card.shapes_hw or (card.preprocessing.canvas_hw,))
+    device = torch.device("cuda:0" if card.device == "gpu" else "cpu")
+    return Engine(
+        repository / "detector/1/model.pt2", layout, device, lambda line: print(line, file=sys.stderr)
+    ), device
+
+
+def images_per_s(engine: Engine, device: torch.device, size: int, shape_hw: Shape, seconds: float) -> float:
+    # Not zeros, on which a GPU draws less power and so runs faster.
+    pixels = torch.rand(size, *shape_hw, 3, device=device).half()
+    geometry = np.tile(np.float32([*shape_hw, 1, 1, 0, 0]), (size, 1))
+    earlier, batches, began = engine.launch(pixels, geometry, shape_hw), 1, time.monotonic()
+    while time.monotonic() - began < seconds:
+        launch, batches = engine.launch(pixels, geometry, shape_hw), batches + 1
+        earlier.result()
         earlier = launch
-        stamps.append(time.monotonic())
-    assert earlier
     earlier.result()
-    images, batch_ms = size * (len(stamps) - 1), 1000 * np.diff(stamps)
-    return {
-        "concurrency": size,
-        "requests": images,
-        "images_per_s": round(images / (time.monotonic() - stamps[0]), 2),
-        "p50_ms": round(float(np.percentile(batch_ms, 50)), 2),
-        "p99_ms": round(float(np.percentile(batch_ms, 99)), 2),
-        "cpu_s_per_image": round((time.process_time() - cpu_start) / images, 6),
-    }
+    return size * batches / (time.monotonic() - began)
 
 
 def main(repository: Path, seconds: float) -> None:
-    card = cards_in(repository)[""]
-    largest = card.scheduling.max_batch_size
-    engine = Engine(
-        repository / "detector/1/model.pt2", largest, torch.device("cuda:0" if card.device == "gpu" else "cpu")
-    )
-    engine.pixels.normal_()  # a GPU draws less power on zeros, and so runs faster
-    runs = [measure(engine, min(size, largest), seconds / 2, back_to_back=False) for size in (1, 8)]
-    print(json.dumps([*runs, measure(engine, largest, seconds, back_to_back=True)]))
+    """It measures when it is sent a line, so that several can get ready side by side."""
+    engine, device = open_engine(repository)
+    engine.batch_sizes = {shape: sizes[-1:] for shape, sizes in engine.batch_sizes.items()}
+    engine.capture()
+    print("ready", flush=True)
+    sys.stdin.readline()
+    shapes = engine.layout.shapes_hw
+    rates = {
+        f"{shape[0]}x{shape[1]}": round(
+            images_per_s(engine, device, *engine.batch_sizes[shape], shape, seconds / len(shapes))
+        )
+        for shape in shapes
+    }
+    print(json.dumps(rates))
 
 
 if __name__ == "__main__":

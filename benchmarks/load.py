@@ -7,6 +7,7 @@ import io
 import itertools
 import multiprocessing
 import os
+import queue
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -14,13 +15,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import grpc
 import machine
 import numpy as np
+from tritonclient.grpc import service_pb2
 
 from dalidet.client.detections import Detections, detections_in
 from dalidet.client.rpc.connection import Connection, outputs_in
 
-PROCESSES = max(1, min(4, len(os.sched_getaffinity(0)) // 2))
+PROCESSES = max(1, min(5, len(os.sched_getaffinity(0)) // 2))
 _TIMEOUT_S = 20
 
 
@@ -58,6 +61,8 @@ def read_files(folder: Path) -> list[bytes]:
 
 def _drive(target: Target, folder: Path, lanes: range, end: float) -> list[tuple[float, float]]:
     """The start and end of every request that the lanes sent."""
+    if target.protocol == "grpc":
+        return _drive_grpc(target.address, folder, lanes, end)
     files = read_files(folder)
 
     def lane(number: int) -> list[tuple[float, float]]:
@@ -76,9 +81,51 @@ def _drive(target: Target, folder: Path, lanes: range, end: float) -> list[tuple
             raise RuntimeError(repr(error)) from None
 
 
+@functools.cache
+def _requests(folder: Path) -> list[bytes]:
+    messages = [
+        service_pb2.ModelInferRequest(model_name="detect", raw_input_contents=[one]) for one in read_files(folder)
+    ]
+    for message in messages:
+        message.inputs.add(name="IMAGE", datatype="UINT8", shape=(1, len(message.raw_input_contents[0])))
+    return [message.SerializeToString() for message in messages]
+
+
+@functools.cache
+def _infer(address: str) -> grpc.UnaryUnaryMultiCallable:
+    channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+    parse = service_pb2.ModelInferResponse.FromString
+    return channel.unary_unary("/inference.GRPCInferenceService/ModelInfer", response_deserializer=parse)
+
+
+def _drive_grpc(address: str, folder: Path, lanes: range, end: float) -> list[tuple[float, float]]:
+    """One thread keeps all the lanes busy, with requests that are serialized already."""
+    infer, answered, spans = _infer(address), queue.SimpleQueue(), []
+    requests = itertools.islice(itertools.cycle(_requests(folder)), lanes[0] * 37, None)
+
+    def start() -> None:
+        began = time.monotonic()
+        call = infer.future(next(requests), _TIMEOUT_S)
+        call.add_done_callback(lambda _: answered.put((call, began, time.monotonic())))
+
+    for _ in lanes:
+        start()
+    in_flight = len(lanes)
+    while in_flight:
+        call, began, ended = answered.get()
+        if error := call.exception():
+            raise RuntimeError(repr(error))  # gRPC's own cannot be pickled
+        spans.append((began, ended))
+        if ended < end:
+            start()
+        else:
+            in_flight -= 1
+    return spans
+
+
 def _preload(folders: list[Path]) -> None:
     for folder in folders:
-        read_files(folder)
+        _requests(folder)
 
 
 class Load:

@@ -15,7 +15,7 @@ import pynvml
 
 from dalidet.machine import gpu_count
 
-_LIBRARIES = r"nvidia-dali.*|nvidia-pytriton|onnxruntime.*|torch|transformers|litserve|webdataset|pillow"
+_LIBRARIES = r"nvidia-(dali.*|pytriton)|onnxruntime.*|torch|transformers|litserve|ultralytics.*|webdataset|pillow"
 
 
 def describe() -> dict[str, object]:

@@ -1,22 +1,23 @@
-"""dalidet beside the alternatives: one card, one set of weights, the same JPEGs.
+"""Each model's default build beside its alternatives: one card, the same weights, the same JPEGs.
 
-    python benchmarks/serving.py SHARDS [--out benchmarks/results]
+    python benchmarks/serving.py SHARDS WEIGHTS [--out benchmarks/results]
 
-SHARDS is a folder from `dalidet pack`. An alternative runs with each of its tunings, and the fastest at saturation
-stands for it; a tuning that is already beaten there skips the lower concurrencies.
+SHARDS is a folder from `dalidet pack`. WEIGHTS holds Ultralytics' exports yolov8n.onnx and yolo26n.onnx. All models
+are first built and compiled side by side; then one server runs at a time.
 """
 
 import argparse
+import base64
 import functools
 import json
-import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
@@ -25,128 +26,194 @@ from typing import Any
 import contenders
 import machine
 from chart import draw_chart
-from load import Load, Target, caller, load_generator
+from load import Load, Target, caller, load_generator, read_files
+from models import MODELS, prepare
 from photos import Photos
 
 from dalidet.client import replay
+from dalidet.client.runs.journal import open_journal
 from dalidet.data.store import find_shards
 from dalidet.inventory import cards_in
+from dalidet.machine import core_count
 from dalidet.pipelines import Recipe, build_repository
 
-CORES = len(os.sched_getaffinity(0))
 Start = Callable[..., AbstractContextManager[tuple[Target, int]]]
+Result = dict[str, Any]
 
-# Name: how to start it from the compiled build and a scratch folder, and the tunings to try, likeliest first.
-CONTENDERS: dict[str, tuple[Start, list[dict[str, int]]]] = {
-    "dalidet": (lambda ours, _: contenders.triton(ours), [{}]),
-    "dalidet, ONNX engine": (lambda ours, _: contenders.triton(ours.with_name("onnx")), [{}]),
-    "our engine, CPU preprocessing": (contenders.cpu_preprocessing, [{"threads": CORES * 3 // 4}]),
-    "Triton, eager PyTorch": (
-        contenders.triton_eager,
-        [{"instances": 8, "batch_size": 8}, {"instances": 12, "batch_size": 4}],
-    ),
-    "LitServe, eager PyTorch": (
-        contenders.litserve,
-        [{"workers": 8, "batch_size": 8, "wait_ms": 20}, {"workers": 12, "batch_size": 4, "wait_ms": 10}],
-    ),
+HEADLINE, ALSO_AT_1080P = "YOLOv8n", "DETR-R50"
+STARTS: dict[str, Start] = {
+    "dalidet": lambda ours, *_: contenders.triton(ours),
+    "Triton Python model": contenders.triton_eager,
+    "LitServe": contenders.litserve,
+    "dalidet without DALI": contenders.cpu_preprocessing,
 }
+# The model's own library behind a server, with the tunings to try.
+ALTERNATIVES: list[tuple[str, str, dict[str, int]]] = [
+    ("YOLOv8n", "Triton Python model", {"instances": 14, "batch_size": 16}),
+    ("DETR-R50", "LitServe", {"workers": 12, "batch_size": 4, "wait_ms": 10}),
+    ("YOLO26n", "Triton Python model", {"instances": 14, "batch_size": 16}),
+    ("YOLO11m", "Triton Python model", {"instances": 14, "batch_size": 16}),
+    ("RT-DETRv2-R50", "Triton Python model", {"instances": 10, "batch_size": 16}),
+    ("D-FINE-X", "Triton Python model", {"instances": 10, "batch_size": 16}),
+    ("YOLOv8n", "Triton Python model", {"instances": 8, "batch_size": 32}),
+    ("YOLOv8n", "dalidet without DALI", {"threads": 12}),
+]
+
+
+@dataclass(frozen=True)
+class Built:
+    repository: Path
+    checkpoint: str  # for the alternatives
+    seconds: dict[str, float]
+
+
+def build(name: str, weights: Path, scratch: Path) -> Built:
+    """As `dalidet build --model X` with no other flag, and then the first start, which compiles."""
+    model, checkpoint = prepare(MODELS[name], weights, scratch / name)
+    began = time.monotonic()
+    repository = build_repository(Recipe(model=model), scratch / name / "repository")
+    built = time.monotonic()
+    with contenders.triton(repository):
+        seconds = {"build_s": round(built - began, 1), "first_start_s": round(time.monotonic() - built, 1)}
+    print(name, seconds, flush=True)
+    return Built(repository, checkpoint, seconds)
 
 
 @dataclass(frozen=True)
 class Bench:
     options: argparse.Namespace
-    ours: Path
     photos: Photos
     load: Load
 
-    def served(self, name: str, tuning: dict[str, int], earlier: list[dict[str, Any]]) -> dict[str, Any]:
-        start, coco = CONTENDERS[name][0], self.photos.folders["coco"]
-        began = time.monotonic()
+    def served(self, name: str, built: Built, server: str, tuning: dict[str, int]) -> Result:
+        began, seconds, ours = time.monotonic(), self.options.seconds, server == "dalidet"
         with (
             tempfile.TemporaryDirectory() as scratch,
             machine.gpu_memory_mib() as memory,
-            start(self.ours, Path(scratch), **tuning) as (target, pid),
+            STARTS[server](built.repository, built.checkpoint, Path(scratch), **tuning) as (target, pid),
         ):
-            result: dict[str, Any] = {"tuning": tuning, "start_s": round(time.monotonic() - began, 1)}
+            result: Result = {"server": server, "tuning": tuning, "start_s": round(time.monotonic() - began, 1)}
             measure = functools.partial(self.load.measure, target, pid)
-            result["first_second"] = measure(coco, self.options.saturation, warm_up_s=0.0, seconds=1.0)
-            names = cards_in(self.ours)[""].class_names
-            result["ap"] = self.photos.ap(lambda file: caller(target)(file), names, self.options.saturation // 2)
-            for size, folder in self.photos.folders.items():
-                # Eager PyTorch runs each shape slowly the first time in each process, and COCO's photos have many.
-                warm_up_s = self.options.warm_up if "eager" in name and size == "coco" else self.options.seconds / 2
-                timed = functools.partial(measure, folder, warm_up_s=warm_up_s, seconds=self.options.seconds)
-                result[size] = [full := timed(self.options.saturation)]
-                if all(full["images_per_s"] > rival[size][-1]["images_per_s"] for rival in earlier):
-                    result[size][:0] = [timed(8), timed(1)][::-1]
-            if name.startswith("dalidet"):
-                result["replay"] = self._replayed(target, result["coco"][-1]["images_per_s"], Path(scratch))
+            # Eager PyTorch is slow on each new shape in each process, and DETR's processor gives many.
+            warm_up_s = seconds * (0.1 if server.startswith("dalidet") else 1.6 if name == ALSO_AT_1080P else 0.4)
+            coco, large = self.photos.folders.values()
+            window_s = seconds if ours else seconds / 2
+            result["coco"] = measure(coco, self.options.saturation, warm_up_s=warm_up_s, seconds=window_s)
+            result["alone"] = measure(coco, 1, warm_up_s=seconds / 50, seconds=seconds / 8)
+            if MODELS[name].trained:
+                names = cards_in(built.repository)[""].class_names
+                result["ap"] = self.photos.ap(lambda file: caller(target)(file), names, self.options.saturation // 4)
+            if ours:
+                if name == ALSO_AT_1080P:
+                    result["1080p"] = measure(large, self.options.saturation, warm_up_s=warm_up_s, seconds=seconds)
+                if name == HEADLINE:
+                    result["perf_analyzer"] = self._by_perf_analyzer(target, Path(scratch))
+                result["replay"] = self._replayed(target, result["coco"]["images_per_s"], Path(scratch))
             return result | {"peak_gpu_mib": round(max(memory))}
 
-    def engine_alone(self) -> dict[str, Any]:
-        command = [sys.executable, Path(__file__).with_name("engine_alone.py"), self.ours, str(self.options.seconds)]
-        with machine.gpu_memory_mib() as memory:
-            runs = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=300).stdout)
-        return {"tuning": {}, "ap": None, "coco": runs, "1080p": runs, "peak_gpu_mib": round(max(memory))}
-
-    def _replayed(self, target: Target, images_per_s: float, out: Path) -> dict[str, Any]:
-        """Copies of the shard, because `repeat` would spare the client its journal."""
-        copies = max(1, round(2 * self.options.seconds * images_per_s / len(self.photos.paths)))
+    def _replayed(self, target: Target, images_per_s: float, out: Path) -> Result:
+        """Copies of the shard, because `repeat` would spare the client its journal. It stops before it scores."""
+        count = round(0.7 * self.options.seconds * images_per_s)
         shard = Path(find_shards(self.options.shards)[0]).resolve()
-        for number in range(copies):
+        for number in range(count // len(self.photos.paths) + 2):
             (out / f"{number:04d}.tar").symlink_to(shard)
-        metrics = replay(out, out / "results", url=target.address, limit=copies * len(self.photos.paths))
-        kept = ("ap", "failed", "answered", "images_per_s", "concurrency", "latency_ms", "steps")
-        return {"copies": copies} | {key: metrics[key] for key in kept}
+
+        def stop_at_the_end(done: int, _: int) -> None:
+            if done == count:
+                raise InterruptedError
+
+        with suppress(InterruptedError):
+            replay(out, out / "results", url=target.address, on_progress=stop_at_the_end)
+        with open_journal(out / "results", create=False) as journal:
+            traffic, samples = journal.traffic(), len(journal)
+        answered = len(traffic.latencies_ms)
+        return {"answered": answered, "failed": samples - answered, "images_per_s": round(answered / traffic.seconds)}
+
+    def _by_perf_analyzer(self, target: Target, scratch: Path) -> float:
+        files = read_files(self.photos.folders["coco"])
+        data = [
+            {"IMAGE": {"content": {"b64": base64.b64encode(file).decode()}, "shape": [len(file)]}} for file in files
+        ]
+        (scratch / "data.json").write_text(json.dumps({"data": data}))
+        command = ["perf_analyzer", "-m", "detect", "-i", "grpc", "-u", target.address, "--async"]
+        command += ["--input-data", str(scratch / "data.json"), "--concurrency-range", str(self.options.saturation)]
+        command += ["--measurement-interval", str(round(self.options.seconds * 200)), "--stability-percentage", "90"]
+        printed = subprocess.run(command, capture_output=True, text=True, timeout=60 + 5 * self.options.seconds)
+        if not (found := re.search(r"Throughput: ([\d.]+)", printed.stdout)):
+            raise RuntimeError(f"perf_analyzer gave no throughput: {(printed.stdout + printed.stderr)[-400:]}")
+        return float(found[1])
 
 
-def build(model: str, scratch: Path, engines: list[str]) -> Path:
-    with ProcessPoolExecutor(2, get_context("spawn")) as builders:
-        recipes = [Recipe(model=model, engine=engine) for engine in engines]
-        compiled, *_ = builders.map(build_repository, recipes, [scratch / engine for engine in engines])
-    return compiled
+def engines_alone(builds: dict[str, Built], seconds: float) -> Iterator[tuple[str, dict[str, int]]]:
+    script, pipes = Path(__file__).with_name("engine_alone.py"), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with machine.gpu_memory_mib(), ExitStack() as stack:
+        processes = {
+            name: stack.enter_context(
+                subprocess.Popen([sys.executable, script, built.repository, str(seconds)], **pipes)
+            )
+            for name, built in builds.items()
+        }
+        for process in processes.values():
+            process.stdout.readline()
+        for name, process in processes.items():
+            yield name, json.loads(process.communicate(b"\n", timeout=60 + seconds)[0])
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shards")
+    parser.add_argument("weights", type=Path)
+    parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
+    parser.add_argument("--only", action="append", choices=MODELS, help="run this model, not all")
+    parser.add_argument("--images", type=int, default=200, help="how many of the first shard's images to use")
+    parser.add_argument("--seconds", type=float, default=10.0, help="the length of a run at saturation")
+    parser.add_argument("--saturation", type=int, default=256, help="requests in flight at saturation")
+    parser.add_argument("--scratch", type=Path, help="keep the models and their builds in this folder")
+    return parser.parse_args()
+
+
+def build_all(names: list[str], weights: Path, scratch: Path, failures: list[str]) -> dict[str, Built]:
+    with ProcessPoolExecutor(max(1, core_count() // 2), get_context("spawn")) as builders:
+        futures = {name: builders.submit(build, name, weights.resolve(), scratch) for name in names}
+    failures += [f"{name} was not built: {one.exception()!r}" for name, one in futures.items() if one.exception()]
+    return {name: future.result() for name, future in futures.items() if not future.exception()}
+
+
+def measure_all(bench: Bench, builds: dict[str, Built], report: Result) -> None:
+    """Saves the report after each step. One server's failure does not cost the others' results."""
+    options, results = bench.options, report["models"]
+    for name, built in builds.items():
+        card = cards_in(built.repository)[""]
+        results[name] = {"trained": MODELS[name].trained, "engine": card.engine, "precision": card.precision}
+        results[name] |= {"max_batch_size": card.scheduling.max_batch_size, **built.seconds, "servers": []}
+    compiled = {name: built for name, built in builds.items() if results[name]["engine"] == "compiled"}
+    for name, rates in engines_alone(compiled, options.seconds / 5):
+        results[name]["engine_alone"] = rates
+    for name, server, tuning in [*((name, "dalidet", {}) for name in builds), *ALTERNATIVES]:
+        if name in builds:
+            try:
+                results[name]["servers"].append(result := bench.served(name, builds[name], server, tuning))
+                print(name, json.dumps(result), flush=True)
+            except Exception as error:
+                report["failures"].append(f"{name} on {server} {tuning} failed: {error!r}")
+                print(report["failures"][-1], file=sys.stderr)
+            (options.out / "serving.json").write_text(json.dumps(report, indent=1) + "\n")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("shards")
-    parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
-    parser.add_argument("--model", default=Recipe().model)
-    parser.add_argument("--images", type=int, default=200, help="how many of the first shard's images to use")
-    parser.add_argument("--seconds", type=float, default=5.0, help="the length of a run; half as much warms it up")
-    parser.add_argument("--warm-up", type=float, default=18.0, help="seconds of warm-up for eager PyTorch on COCO")
-    parser.add_argument("--saturation", type=int, default=128, help="requests in flight at saturation")
-    parser.add_argument("--only", action="append", choices=CONTENDERS, help="run this contender, not all")
-    parser.add_argument("--builds", type=Path, help="a folder with the repositories compiled and onnx, built already")
-    options = parser.parse_args()
-    chosen = {name: CONTENDERS[name] for name in options.only or CONTENDERS}
+    options = parse_options()
     options.out.mkdir(parents=True, exist_ok=True)
-
     with tempfile.TemporaryDirectory() as folder:
         photos = Photos(options.shards, Path(folder), options.images)
-        engines = ["compiled", *(["onnx"] if "dalidet, ONNX engine" in chosen else [])]
-        ours = options.builds / "compiled" if options.builds else build(options.model, Path(folder), engines)
-        results: dict[str, Any] = {}
-        failures: list[str] = []
-        report = {"machine": machine.describe(), "model": options.model, "images": len(photos.paths)}
-        report |= {"mean_kilobytes": photos.mean_kilobytes(), "seconds": options.seconds, "warm_up_s": options.warm_up}
-        report |= {"contenders": results, "failures": failures}
+        report = {"machine": machine.describe(), "images": len(photos.paths), "seconds": options.seconds}
+        report |= {"mean_kilobytes": photos.mean_kilobytes(), "models": {}, "failures": []}
+        builds = build_all(
+            options.only or list(MODELS), options.weights, options.scratch or Path(folder), report["failures"]
+        )
         with load_generator(list(photos.folders.values())) as load:
-            bench = Bench(options, ours, photos, load)
-            results["engine alone"] = [bench.engine_alone()]
-            runs = [(turn, name, tuning) for name in chosen for turn, tuning in enumerate(chosen[name][1])]
-            for _, name, tuning in sorted(runs, key=lambda run: run[0]):  # every contender once, then the rest
-                try:
-                    result = bench.served(name, tuning, results.get(name, []))
-                except Exception as error:  # one contender's failure must not cost the others' results
-                    failures.append(f"{name} {tuning} failed: {error!r}")
-                    print(failures[-1], file=sys.stderr)
-                else:
-                    results.setdefault(name, []).append(result)
-                    print(name, tuning, {size: result[size][-1]["images_per_s"] for size in photos.folders}, flush=True)
-                (options.out / "serving.json").write_text(json.dumps(report, indent=1) + "\n")
+            measure_all(Bench(options, photos, load), builds, report)
     draw_chart(report, options.out / "serving.svg")
-    sys.exit(1 if failures else 0)
+    sys.exit(1 if report["failures"] else 0)
 
 
 if __name__ == "__main__":

@@ -42,6 +42,9 @@ def replay(
         str | None, Option(metavar="I/N", help="Replay one share, for dalidet merge; I counts from 0.")
     ] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Spread the shards over this Ray cluster.")] = None,
+    processes: Annotated[
+        int | None, Option(min=1, metavar="N", help="Processes that send. Default: up to 6 for a GPU server.")
+    ] = None,
     restart: Annotated[bool, Option("--restart", help="Discard an unfinished replay in --out.")] = False,
     tls: options.Tls = False,
     ca_file: options.CaFile = None,
@@ -68,6 +71,7 @@ def replay(
             patience_s=patience,
             part=part,
             ray=ray,
+            processes=processes,
             restart=restart,
             access=options.access(tls, ca_file, cert_file, key_file, header),
             on_progress=show,

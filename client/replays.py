@@ -16,13 +16,19 @@ from dalidet.client.rpc.statistics import read_totals, steps_between
 from dalidet.client.runs.jobs import NO_SAMPLE_ENSEMBLE
 from dalidet.client.runs.journal import JOURNAL_NAME, Identity, Journal, Sent, open_journal
 from dalidet.client.runs.parts import Part, glimpses, load_together
+from dalidet.client.runs.processes import Workers
 from dalidet.client.runs.run import Conditions, Run, Servers
 from dalidet.client.runs.send import Plan, send
 from dalidet.data.classes import Names, read_numbering
 from dalidet.data.shard import SharedClasses
-from dalidet.data.store import Shards, find_shards, is_url, shown
+from dalidet.data.store import Shards, find_shards, is_plain_tar, is_url, shown
 from dalidet.errors import InputError
 from dalidet.interfaces import Progress
+from dalidet.machine import core_count
+
+_MAX_PROCESSES = 6
+_SAMPLES_PER_PROCESS = 1000  # about a second's work, which is what a process takes to start
+_IN_FLIGHT_PER_PROCESS = 16
 
 
 def replay(
@@ -43,6 +49,7 @@ def replay(
     patience_s: float = DEFAULT_PATIENCE_S,
     part: str | None = None,
     ray: str | None = None,
+    processes: int | None = None,
     restart: bool = False,
     access: Access | None = None,
     on_progress: Progress | None = None,
@@ -52,7 +59,7 @@ def replay(
     The options are those of `dalidet replay`. An interrupted replay resumes when it is called again.
     """
     out, locations, urls = Path(out), find_shards(shards), [url] if isinstance(url, str) else list(url)
-    _check(limit, repeat, ensemble, on_ray=bool(ray))
+    _check(limit, repeat, ensemble, processes, on_ray=bool(ray))
     gates, share = Gates(min_ap, max_p99_ms), Part.parse(part or "0/1", len(locations))
     numbering = read_numbering(classes) if classes else None
     own = {index: locations[index] for index in share.shards()}
@@ -69,6 +76,9 @@ def replay(
             totals, show = read_totals(fleet.connections, ensemble), on_progress or (lambda *_: None)
             if ray:
                 categories = _send_on_ray(ray, plan, own, sent, journal, urls, access, show)
+            elif (count := _process_count(processes, plan, own)) > 1:
+                with Workers(count, plan, urls, access) as workers:
+                    categories = _send_by_workers(workers, plan, own, sent, journal, show)
             else:
                 categories = _send_here(fleet, plan, own, sent, journal, show)
             ended, steps = time.time(), steps_between(totals, read_totals(fleet.connections, ensemble))
@@ -106,9 +116,11 @@ def merge(
     return summary.metrics.as_json()
 
 
-def _check(limit: int | None, repeat: int, ensemble: str, *, on_ray: bool) -> None:
+def _check(limit: int | None, repeat: int, ensemble: str, processes: int | None, *, on_ray: bool) -> None:
     if repeat < 1 or (limit is not None and limit < 1):
         raise InputError("limit and repeat must be at least 1")
+    if processes is not None and (processes < 1 or on_ray):
+        raise InputError("--processes must be at least 1, and does not go with --ray")
     if ensemble not in ("evaluate", "sample"):
         raise InputError(f"--ensemble is evaluate or sample, not {ensemble}")
     if limit and on_ray:
@@ -133,6 +145,37 @@ def _send_here(
 
     with journal.timed():
         send(jobs, journal, plan, fleet.connections, absent=fleet.absent, on_done=on_done)
+    return reader.classes.categories
+
+
+def _process_count(wanted: int | None, plan: Plan, shards: Mapping[int, str]) -> int:
+    """By default, several only where the server is a GPU and the replay is long enough to repay their start."""
+    if wanted is None and plan.card.device != "gpu":
+        return 1
+    if not all(map(is_plain_tar, shards.values())):
+        if (wanted or 1) > 1:
+            raise InputError("--processes needs shards that are local and not compressed")
+        return 1
+    if wanted is None:
+        reader = plan.reader(shards)
+        next(reader.tickets(), None)
+        worthwhile = plan.estimated_total(reader) // _SAMPLES_PER_PROCESS
+        wanted = min(_MAX_PROCESSES, core_count() // 2, worthwhile, plan.pace.concurrency // _IN_FLIGHT_PER_PROCESS)
+    return min(wanted, plan.pace.concurrency)
+
+
+def _send_by_workers(
+    workers: Workers, plan: Plan, shards: Mapping[int, str], sent: Sent, journal: Journal, show: Progress
+) -> Names | None:
+    reader, done = plan.reader(shards), len(sent.samples)
+    tickets = plan.tickets(reader, sent, portable=True)
+    with journal.timed():
+        for report in workers.send(tickets):
+            journal.take_all(report.tally.records, report.tally.traffic)
+            total = plan.estimated_total(reader)
+            for count in range(done + 1, done + report.done + 1):
+                show(count, total)
+            done += report.done
     return reader.classes.categories
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +23,7 @@ from dalidet.loader.batches import Batch, Convert, make_batch, to_torch
 from dalidet.loader.decoder import Decoded, Decoder
 from dalidet.loader.sources import ShardSource, open_source
 from dalidet.loader.workers import Pending, ahead, start_workers
-from dalidet.machine import gpu_count
+from dalidet.machine import core_count, gpu_count
 from dalidet.pipelines import Recipe
 from dalidet.sample_settings import SampleSettings
 
@@ -94,7 +93,7 @@ class Loader(Resource):
         if workers and not self._source.may_fork:
             raise InputError("generators are read in this process; leave out workers")
 
-        cores, on_gpu = len(os.sched_getaffinity(0)), device_id is not None
+        cores, on_gpu = core_count(), device_id is not None
         fast = on_gpu and isinstance(self._source, ShardSource)
         self._workers = workers if workers is not None else min(_GPU_WORKERS, cores // 2) if fast else 0
         self._lanes = _GPU_LANES if on_gpu else 1
@@ -207,7 +206,7 @@ def adapted(
     """`sample` replaces single keys of the build's `[sample]` table."""
     settings = Recipe(sample=(card.sample or SampleSettings()).model_dump() | dict(sample or {})).sample
     changes: dict[str, Any] = {"sample": settings, "label_format": label_format or card.label_format}
-    changes |= {"device": "cpu", "precision": "fp32"} if device_id is None else {"device": "gpu"}
+    changes |= {"device": "cpu", "pixel_precision": "fp32"} if device_id is None else {"device": "gpu"}
     return card.model_copy(update=changes)
 
 

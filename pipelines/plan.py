@@ -1,73 +1,142 @@
 """Settles what a recipe leaves open, from the checkpoint and the machine."""
 
+import logging
+import math
 from importlib.metadata import version
 
-from dalidet import __version__
-from dalidet.card import Card, Device, Limits, Scheduling
-from dalidet.engines import ENGINES
+from dalidet import __version__, machine
+from dalidet.card import Card, Device, Limits, Precision, Scheduling
+from dalidet.engines import ENGINES, Engine
 from dalidet.errors import InputError
-from dalidet.machine import gpu_count
-from dalidet.pipelines.models import Source
+from dalidet.pipelines.models import NoProgram, Source
 from dalidet.pipelines.recipe import Recipe
 
+log = logging.getLogger(__name__)
+
 _CPU_BATCH_SIZE = 4
+_GPU_BYTES_PER_PIXEL = {"fp16": 220, "fp32": 440}  # of the canvas, for each image of a batch: DETR's, the largest
+_STRIDE = 32  # of the coarsest feature map
+_SHORT_SIDES = (9 / 16, 2 / 3, 3 / 4)  # of video, of a camera's photo and of a phone's
 
 
 def plan(recipe: Recipe, source: Source) -> Card:
-    device: Device = recipe.device or ("gpu" if gpu_count() else "cpu")
+    device: Device = recipe.device or ("gpu" if machine.gpu_count() else "cpu")
     if recipe.sample and not source.preprocessing.canvas_hw:
         raise InputError("the [sample] options need a fixed canvas; set resize to letterbox or stretch")
-    engine = _engine(recipe.engine, device, source)
     if device == "cpu" and recipe.precision == "fp16":
         raise InputError("fp16 needs a GPU build; a CPU build runs in fp32")
+    engine, precision = _engine_and_precision(recipe, device, source)
+    pixel_type = (source.own_precision or precision) if device == "gpu" else "fp32"
     return Card(
         name=recipe.name,
         model=source.name,
         weights_sha256=source.weights_sha256,
         device=device,
         engine=engine,
-        precision=source.precision(recipe.precision, device),
+        precision=precision,
+        pixel_precision=None if pixel_type == precision else pixel_type,
+        shapes_hw=_shapes(source) if ENGINES[engine].runs_program else (),
         preprocessing=source.preprocessing,
         label_format=recipe.label_format,
         max_detections=recipe.max_detections,
         limits=Limits(max_file_bytes=recipe.max_file_bytes, max_pixels=recipe.max_pixels, max_boxes=recipe.max_boxes),
-        scheduling=_scheduling(recipe, device, engine, source),
+        scheduling=_scheduling(recipe, device, ENGINES[engine], precision, source),
         class_names=source.class_names,
         onnx=source.onnx,
         sample=recipe.sample,
         recipe=recipe.model_dump(mode="json", exclude_defaults=True),
-        libraries=_libraries(source),
+        libraries=_libraries(source, ENGINES[engine]),
     )
 
 
-def _libraries(source: Source) -> dict[str, str]:
+def _libraries(source: Source, engine: Engine) -> dict[str, str]:
     import nvidia.dali
 
-    return {"dalidet": __version__, "dali": nvidia.dali.__version__} | {one: version(one) for one in source.libraries}
+    used = (*source.libraries, "torch") if engine.runs_program else source.libraries
+    return {"dalidet": __version__, "dali": nvidia.dali.__version__} | {name: version(name) for name in used}
 
 
-def _engine(wanted: str | None, device: Device, source: Source) -> str:
+def _engine_and_precision(recipe: Recipe, device: Device, source: Source) -> tuple[str, Precision]:
     fixed_canvas = source.preprocessing.canvas_hw is not None
-    if wanted is None:
-        # A GPU build on a machine without one is meant for elsewhere, so it gets the portable engine.
-        runs_here = device == "gpu" and fixed_canvas and gpu_count()
-        return "compiled" if runs_here and source.prefers_compiled else "onnx"
-    source.check_engine(wanted)
-    if ENGINES[wanted].needs_fixed_canvas and not fixed_canvas:
-        raise InputError(f"the {wanted} engine needs a fixed canvas; use letterbox or stretch, or the onnx engine")
-    if ENGINES[wanted].needs_gpu and device == "cpu":
-        raise InputError(f"the {wanted} engine needs a GPU build")
-    return wanted
+    # A GPU build on a machine without one is meant for elsewhere, so it gets the portable engine.
+    name = recipe.engine or ("compiled" if device == "gpu" and fixed_canvas and machine.gpu_count() else "onnx")
+    if ENGINES[name].needs_fixed_canvas and not fixed_canvas:
+        raise InputError(f"the {name} engine needs a fixed canvas; use letterbox or stretch, or the onnx engine")
+    if ENGINES[name].needs_gpu and device == "cpu":
+        raise InputError(f"the {name} engine needs a GPU build")
+    usual: Precision = "fp16" if device == "gpu" else "fp32"
+    if ENGINES[name].runs_program:
+        try:
+            return name, _checked_precision(source, recipe.precision or usual, may_widen=not recipe.precision)
+        except NoProgram as cause:
+            if recipe.engine:
+                raise InputError(f"{source.name} cannot be compiled: {cause}; build with --engine onnx") from None
+            log.warning("%s gets the onnx engine, which is several times slower: %s", source.name, cause)
+            name = "onnx"
+    if source.own_precision is None:
+        return name, recipe.precision or usual
+    own = source.own_precision if device == "gpu" else "fp32"
+    if recipe.precision not in (None, own):
+        raise InputError(f"the {name} engine keeps an ONNX file's precision, and this file's input is {own}")
+    return name, own
 
 
-def _scheduling(recipe: Recipe, device: Device, engine: str, source: Source) -> Scheduling:
-    on_gpu, batch_size = device == "gpu", source.batch_size(recipe.max_batch_size)
-    if source.preprocessing.canvas_hw is None:
-        if (batch_size or 1) > 1:
+def _checked_precision(source: Source, precision: Precision, *, may_widen: bool) -> Precision:
+    """`precision` or, if the model agrees with itself only there and that is allowed, fp32."""
+    source.check_program("fp32")
+    if precision == "fp16":
+        try:
+            source.check_program("fp16")
+        except NoProgram as cause:
+            if not may_widen:
+                raise
+            log.warning("%s runs in fp32, which is several times slower: %s", source.name, cause)
+            return "fp32"
+    return precision
+
+
+def _shapes(source: Source) -> tuple[tuple[int, int], ...]:
+    """For a model that masks: the canvas cut down to a few usual aspect ratios, and last the whole of it."""
+    settings = source.preprocessing
+    if not (source.masks_padding and settings.resize == "letterbox" and settings.canvas_hw):
+        return ()
+    height, width = settings.canvas_hw
+    if height % _STRIDE or width % _STRIDE:
+        return ()
+
+    def short_side(long_side: int, share: float) -> int:
+        return max(2, math.ceil(long_side * share / _STRIDE)) * _STRIDE
+
+    wide = {(min(height, short_side(width, share)), width) for share in _SHORT_SIDES}
+    tall = {(height, min(width, short_side(height, share))) for share in _SHORT_SIDES[1:]}
+    shapes = sorted(wide | tall | {(height, width)}, key=lambda shape: (math.prod(shape), shape))
+    return tuple(shapes) if len(shapes) > 1 else ()
+
+
+def _scheduling(recipe: Recipe, device: Device, engine: Engine, precision: Precision, source: Source) -> Scheduling:
+    wanted, canvas_hw = recipe.max_batch_size, source.preprocessing.canvas_hw
+    if canvas_hw is None:
+        if (wanted or 1) > 1:
             raise InputError("at the checkpoint's own sizes images differ in shape, so max_batch_size must be 1")
-        batch_size = 1
+        usual = 1
+    elif source.fixed_batch and not engine.runs_program:
+        if (wanted or 1) > source.fixed_batch:
+            raise InputError(f"the model's input has a fixed batch of {source.fixed_batch}, not {wanted}")
+        usual = source.fixed_batch
+    elif device == "gpu":
+        usual = _fitting_batch_size(engine.gpu_batch_size, math.prod(canvas_hw) * _GPU_BYTES_PER_PIXEL[precision])
+    else:
+        usual = _CPU_BATCH_SIZE
     return Scheduling(
-        max_batch_size=batch_size or (ENGINES[engine].gpu_batch_size if on_gpu else _CPU_BATCH_SIZE),
+        max_batch_size=wanted or usual,
         instances=recipe.instances or 1,  # processes take a GPU in turns, which costs more than it overlaps
-        max_queue_size=recipe.max_queue_size or (256 if on_gpu else 64),
+        max_queue_size=recipe.max_queue_size or (256 if device == "gpu" else 64),
     )
+
+
+def _fitting_batch_size(size: int, bytes_per_image: int) -> int:
+    """Halved until a batch takes at most half of this machine's GPU, which leaves room for a second version."""
+    memory = machine.gpu_memory_bytes()
+    while memory and size > 1 and size * bytes_per_image > memory / 2:
+        size //= 2
+    return size

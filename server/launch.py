@@ -51,9 +51,6 @@ def prepare(flags: Sequence[str]) -> Command:
     if not runtime.native and not given & _AUTO_COMPLETE_FLAGS and all(map(_is_all_ours, options.model_repository)):
         added.append("--disable-auto-complete-config")  # it starts every Python model twice, and ours are complete
     environment = os.environ | runtime.environment | {"PYTHONDONTWRITEBYTECODE": "1"}
-    if on_gpu and any(ENGINES[card.engine].decodes for card in cards_of(configs)):
-        # With CUDA's 8 queues, some of the decoder's streams share the engine's and wait for its whole batch.
-        environment.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     return Command([str(runtime.binary), *added, *flags], environment)
 
 
@@ -162,6 +159,9 @@ def pool_bytes(configs: list[ModelConfig]) -> int:
             settings.canvas_hw or settings.fit_hw or ((settings.edges.longest,) * 2 if settings.edges else (0, 0))
         )
         waiting = 4 * scheduling.max_batch_size * scheduling.instances
-        waiting += 0 if ENGINES[card.engine].decodes else scheduling.max_queue_size
-        total += waiting * 3 * height * width * (2 if card.precision == "fp16" else 4)
+        if not ENGINES[card.engine].decodes:
+            waiting += scheduling.max_queue_size
+        elif not card.sample:
+            continue  # its pixels never leave their process
+        total += waiting * 3 * height * width * (2 if card.pixel_type == "fp16" else 4)
     return total

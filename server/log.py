@@ -1,13 +1,16 @@
 """Reads Triton's output, and tells from it when the server is ready or why it is not."""
 
+import logging
 import re
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
+from dalidet.engines import PROGRESS_MARK
 from dalidet.errors import InputError, ServerError
 
+log = logging.getLogger(__name__)
 OnLog = Callable[[str], object]
 
 
@@ -32,23 +35,27 @@ class Log(threading.Thread):
         self._last_line = last_line
         self._on_log = on_log
         self._recent: deque[str] = deque(maxlen=500)
+        self._progressed = time.monotonic()
         self.start()
 
     def run(self) -> None:
         for line in self._lines:
             self._recent.append(line.rstrip())
+            if PROGRESS_MARK in line:
+                self._progressed = time.monotonic()
+                log.info("%s", line.partition(PROGRESS_MARK)[2].rstrip().removesuffix('"'))
             if self._last_line in line:
                 self.ready.set()
             if self._on_log:
                 self._on_log(line.rstrip())
 
     def wait_until_ready(self, timeout_s: float, exit_status: Callable[[], int | None]) -> None:
-        deadline = time.monotonic() + timeout_s
+        """The time counts from the last sign of progress, so a long compilation does not use it up."""
         while not self.ready.wait(0.05):
             if (status := exit_status()) is not None:
                 self.join(2)
                 raise ServerError(f"tritonserver could not start: {self._cause() or f'exit status {status}'}")
-            if time.monotonic() > deadline:
+            if time.monotonic() > self._progressed + timeout_s:
                 raise ServerError(f"tritonserver was not ready after {timeout_s:g} s: {self._cause() or 'no output'}")
 
     def _cause(self) -> str | None:

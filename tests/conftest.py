@@ -16,6 +16,8 @@ from dalidet.pipelines import Recipe, build_repository
 
 # So that the workers end together.
 LONGEST_FIRST = [
+    "test_fp16.py",
+    "test_import.py",
     "test_families.py",
     "test_real_weights.py",
     "test_build.py",
@@ -26,6 +28,7 @@ LONGEST_FIRST = [
 
 pytest_plugins = ["skips"]
 
+os.environ.setdefault("DALIDET_INDUCTOR", "0")  # a minute for each model; the tests of compiling turn it on
 gc.set_threshold(100_000)  # with PyTorch loaded, every full collection is slow
 
 
@@ -34,6 +37,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not gpu_count():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("slow") and not os.environ.get("DALIDET_TEST_SLOW"):
+            item.add_marker(pytest.mark.skip(reason="DALIDET_TEST_SLOW is not set"))
         if item.get_closest_marker("no_gpu") and gpu_count():
             item.add_marker(pytest.mark.skip(reason="needs a machine without a GPU"))
 

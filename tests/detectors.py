@@ -16,8 +16,12 @@ def save_tiny_detr(folder, seed=0):
     return folder
 
 
-def save_tiny(kind, folder):
-    """Conditional DETR, RT-DETR, RT-DETRv2, D-FINE or YOLOS, each with another kind of image processor."""
+def save_tiny(kind, folder, *, steady=False):
+    """Conditional DETR, RT-DETR, RT-DETRv2, D-FINE or YOLOS, each with another kind of image processor.
+
+    Random weights magnify rounding, in the library's own fp16 too. A `steady` model has every place as a query, so
+    that no near tie decides which are, and its layers have less gain.
+    """
     torch.manual_seed(0)
     edges = {"shortest_edge": 96, "longest_edge": 160}
     if kind == "conditional_detr":
@@ -30,11 +34,13 @@ def save_tiny(kind, folder):
         config = transformers.YolosConfig(image_size=[96, 160], num_detection_tokens=20, **sizes, **LABELS)
         processor = transformers.YolosImageProcessor(size=edges, image_mean=[0.5] * 3, image_std=[0.4] * 3, resample=3)
     else:
-        config = transformers.AutoConfig.for_model(kind, **tiny_real_time(kind), **LABELS)
+        config = transformers.AutoConfig.for_model(
+            kind, **tiny_real_time(kind) | ({"num_queries": 252} if steady else {}), **LABELS
+        )
         padded = {"size": {"max_height": 96, "max_width": 96}, "do_pad": True, "pad_size": {"height": 96, "width": 128}}
         sizing = padded if kind == "rt_detr_v2" else {"size": {"height": 96, "width": 128}}
         processor = transformers.RTDetrImageProcessor(**sizing)
-    model = enliven(transformers.AutoModelForObjectDetection.from_config(config), gain=1)
+    model = enliven(transformers.AutoModelForObjectDetection.from_config(config), gain=0.7 if steady else 1)
     calibrate(model).save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
@@ -62,18 +68,18 @@ def tiny_transformer():
     return {"d_model": 32} | {f"{part}_{key}": size for part in ("encoder", "decoder") for key, size in sizes.items()}
 
 
-def calibrate(model):
+def calibrate(model, size_hw=(96, 128)):
     """Gives each batch norm the statistics of its real input, so that the image's signal survives a deep network."""
 
     def fit(norm, inputs):
         norm.running_mean.copy_(inputs[0].mean((0, 2, 3)))
-        norm.running_var.copy_(inputs[0].var((0, 2, 3)) + 1e-3)
+        norm.running_var.copy_(inputs[0].var((0, 2, 3)) + inputs[0].var())  # no channel magnifies rounding
         norm.weight.uniform_(0.7, 1.3)
 
     norms = [module for module in model.modules() if hasattr(module, "running_var")]
     hooks = [norm.register_forward_pre_hook(fit) for norm in norms]
     with torch.no_grad():
-        model(pixel_values=torch.nn.functional.interpolate(torch.rand(4, 3, 4, 4), (96, 128), mode="bilinear"))
+        model(torch.nn.functional.interpolate(torch.rand(4, 3, 4, 4), size_hw, mode="bilinear"))
     for hook in hooks:
         hook.remove()
     return model

@@ -10,6 +10,16 @@ from detectors import CLASS_NAMES
 from torch import nn
 
 CANVAS_HW = (64, 96)
+PLAIN = {"head": "boxes", "names": list(CLASS_NAMES.values())}
+# By the form of the outputs: how the file is exported, and its recipe.
+CASES = {
+    "raw": ({"opset": 12}, {}),
+    "objectness": ({"batch": 1, "opset": 11}, {}),
+    "end_to_end": ({"batch": 3, "opset": 20}, {}),
+    "sized": ({}, {"resize": "stretch", "onnx": PLAIN | {"size_input": "sizes"}}),
+    "torchvision": ({"batch": 1}, {"resize": "letterbox", "onnx": PLAIN}),
+    "tensorflow": ({}, {"resize": "stretch", "onnx": PLAIN | {"count": "count", "box_format": "xyxy_normalized"}}),
+}
 
 
 class Grid(nn.Module):

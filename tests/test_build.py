@@ -189,3 +189,8 @@ def test_a_bad_option_is_named_and_nothing_is_written(checkpoint, tmp_path, flag
 def test_the_build_script_is_the_build_command(tmp_path):
     done = run(sys.executable, ROOT / "pipelines/build.py", "--device", "tpu", cwd=tmp_path)
     assert (done.status, "'cpu' or 'gpu'" in done.err) == (2, True)
+
+
+def test_the_build_script_builds(checkpoint, tmp_path):
+    done = run(sys.executable, ROOT / "pipelines/build.py", "--model", checkpoint, cwd=tmp_path)
+    assert (tmp_path / "model_repository/detect/config.pbtxt").exists(), done.err

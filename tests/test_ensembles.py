@@ -11,6 +11,8 @@ from samples import NO_BOXES, boxes, jpeg, npy, picture, png
 from servers import executions, plain_call, plain_inputs
 
 from dalidet import InputError
+from dalidet.card import shape_for
+from dalidet.inventory import cards_in
 
 SIZES = [(90, 120), (120, 90), (128, 128), (1, 1), (3, 4000), (4000, 3), (333, 517), (127, 255)]
 
@@ -50,12 +52,15 @@ def test_targets_are_what_numpy_loads(server, count):
 
 
 @pytest.mark.parametrize("size_hw", SIZES)
-def test_detections_match_pytorch(detector, checkpoint, size_hw):
+def test_detections_match_pytorch(detector, checkpoint, repository, size_hw):
     image = png(*size_hw)
     width, height = references.letterbox_size(picture(*size_hw), (128, 128))
     mask = np.zeros((128, 128), np.int64)
     mask[:height, :width] = 1
     pixels = detector.preprocess(image, NO_BOXES)["PIXELS"]
+    if shapes := cards_in(repository)[""].shapes_hw:  # the compiled engine leaves out most of the padding
+        rows, columns = shape_for(size_hw, shapes)
+        pixels, mask = pixels[:, :rows, :columns], mask[:rows, :columns]
     expected = references.library_detections(checkpoint, size_hw, pixel_values=pixels, pixel_mask=mask)
     references.assert_same_detections(detector.detect(image), expected, pixels=2e-3 * max(size_hw), score=5e-3)
 

@@ -19,7 +19,7 @@ from dalidet.pipelines import Recipe, build_repository
 def test_a_family_matches_its_library(kind, tmp_path):
     folder = save_tiny(kind, tmp_path / "checkpoint")
     processor = references.library_model(folder)[1]
-    repository = build_repository(Recipe(model=str(folder), precision="fp32"), tmp_path / "repository")
+    repository = build_repository(Recipe(model=str(folder), precision="fp32", engine="onnx"), tmp_path / "repository")
     with started(repository, only=["detect"]) as server, Detector(server.grpc_url) as detector:
         assert detector.class_names == CLASS_NAMES
         for size_hw in [(90, 120), (203, 151), (70, 333)]:

@@ -12,6 +12,7 @@ from servers import executions, plain_call
 from tritonclient.utils import InferenceServerException
 
 from dalidet import InputError
+from dalidet.admit import images
 
 # How a camera stores the upright picture, for each EXIF orientation.
 STORED = {
@@ -193,3 +194,13 @@ def test_a_huge_png_is_refused_from_its_header(detector):
 def test_a_png_named_jpg_is_read_by_its_content(detector, tmp_path):
     (tmp_path / "photo.jpg").write_bytes(png())
     assert_pixels(detector, tmp_path / "photo.jpg", Image.open(io.BytesIO(png())))
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_the_quick_look_at_a_jpeg_agrees_with_pillow(data, monkeypatch):
+    files = [path.read_bytes() for path in sorted(data.rglob("*.jp*g"))] + [make() for make in VARIANTS.values()]
+    quick = [(file, found) for file in files if (found := images.admit_plain_jpeg(file, 2**28))]
+    assert 200 < len(quick) < len(files) - 50
+    monkeypatch.setattr(images, "admit_plain_jpeg", lambda *_: None)
+    for file, found in quick:
+        assert images.admit_image(file, max_file_bytes=2**27, max_pixels=2**28) == images.AdmittedImage(*found)

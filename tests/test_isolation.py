@@ -1,13 +1,16 @@
 """A bad request hurts no other, even in the same batch."""
 
+import os
 import queue
+import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 import references
 import tritonclient.grpc as triton
 from samples import NO_BOXES, UNDECODABLE, boxes, jpeg, npy
-from servers import editing, executions, plain_inputs, started, wait_for
+from servers import descendants, editing, executions, is_running, plain_inputs, started, wait_for
 
 from dalidet import InputError
 from dalidet.client import Detections, Detector
@@ -31,8 +34,9 @@ def patient(request, recipe, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def alone(detector):
-    return [detector.detect(image) for image in GOOD]
+def alone(patient):
+    """Each image's answer in a batch of its own copies."""
+    return [detections_of(send_together(patient[0], [(image, NO_BOXES)] * 8)[0]) for image in GOOD]
 
 
 def send_together(server, requests):
@@ -64,7 +68,8 @@ def test_one_bad_request_among_seven_good_ones(patient, alone, bad, cause, reach
     server, decoder = patient
     requests = [(image, npy(boxes(index, seed=index))) for index, image in enumerate(GOOD)]
     before = executions(server, decoder)
-    filler = [] if reaches_dali else requests[:1]  # takes the place in the batch of a request that is refused early
+    # This takes the place in the batch of a request that an earlier step refuses.
+    filler = [] if reaches_dali or decoder == "detector" else requests[:1]
     answers = send_together(server, [*requests[:5], bad, *requests[5:], *filler])[:8]
 
     refusal = answers.pop(5)
@@ -87,3 +92,18 @@ def test_the_client_reports_undecodable_pixels_as_the_files_fault(patient):
     with Detector(patient[0].grpc_url) as detector:
         answers = list(detector.detect_many([GOOD[0], UNDECODABLE, *GOOD[1:]]))
     assert [type(answer) for answer in answers] == [Detections, InputError, *[Detections] * 6]
+
+
+def test_a_killed_engine_is_started_again(recipe, tmp_path):
+    repository = build_repository(recipe.model_copy(update={"engine": "compiled"}), tmp_path / "r")
+    with started(repository, only=["detect"]) as server, Detector(server.grpc_url) as detector:
+        before = detector.detect(GOOD[0])
+        [engine] = [
+            pid for pid in descendants(server.pid) if "engines.service" in Path(f"/proc/{pid}/cmdline").read_text()
+        ]
+        os.kill(engine, signal.SIGKILL)
+        wait_for(lambda: not is_running(engine))
+        for _ in range(4):  # the workers take turns
+            references.assert_same_detections(detector.detect(GOOD[0]), before, pixels=1e-3, score=1e-5)
+        processes = descendants(server.pid)
+    wait_for(lambda: not any(map(is_running, processes)))

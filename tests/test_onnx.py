@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import references
 from detectors import CLASS_NAMES
-from onnx_models import expected_detections, save_onnx, yolo_letterbox
+from onnx_models import CASES, expected_detections, save_onnx, yolo_letterbox
 from PIL import Image
 from samples import NO_BOXES, encode, picture, png
 from servers import dalidet, plain_call, started
@@ -12,24 +12,13 @@ from servers import dalidet, plain_call, started
 from dalidet.client import Detections, Detector
 from dalidet.pipelines import Recipe, build_repository
 
-PLAIN = {"head": "boxes", "names": list(CLASS_NAMES.values())}
-# By the form of the outputs: how the file is exported, and its recipe.
-CASES = {
-    "raw": ({"opset": 12}, {}),
-    "objectness": ({"batch": 1, "opset": 11}, {}),
-    "end_to_end": ({"batch": 3, "opset": 20}, {}),
-    "sized": ({}, {"resize": "stretch", "onnx": PLAIN | {"size_input": "sizes"}}),
-    "torchvision": ({"batch": 1}, {"resize": "letterbox", "onnx": PLAIN}),
-    "tensorflow": ({}, {"resize": "stretch", "onnx": PLAIN | {"count": "count", "box_format": "xyxy_normalized"}}),
-}
-
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("onnx")
     for form, (export, options) in CASES.items():
         path = save_onnx(folder / f"{form}.onnx", form, **export)
-        build_repository(Recipe(model=str(path), name=form, **options), folder / "repository")
+        build_repository(Recipe(model=str(path), name=form, engine="onnx", **options), folder / "repository")
     with started(folder / "repository", only=["raw_preprocess", *(f"{form}_detect" for form in CASES)]) as server:
         yield server, folder
 
@@ -83,8 +72,8 @@ BOXES = 'resize = "stretch"\n[onnx]\nhead = "boxes"\nnames = ["a"]\n'
         ("raw", '[onnx]\nhead = "yolo_end_to_end"', "the output output0 has shape [2, 9, 96]"),
         ("raw", '[onnx]\noutput = "out"', "output is out in the recipe, but the outputs are output0"),
         ("raw", "[onnx]\nheed = 1", "onnx.heed: Extra inputs"),
-        ("raw", 'engine = "compiled"', "needs a Hugging Face checkpoint"),
-        ("end_to_end", "max_batch_size = 8", "the input images has a fixed batch of 3"),
+        ("torchvision", 'engine = "compiled"\n' + BOXES, "cannot be compiled: it uses NonZero"),
+        ("end_to_end", 'engine = "onnx"\nmax_batch_size = 8', "the model's input has a fixed batch of 3"),
         ("torchvision", "", "its metadata has no class names"),
         ("torchvision", BOXES.partition("\n")[2], "set resize to letterbox or stretch"),
         ("sized", BOXES, "it has the inputs images, sizes"),

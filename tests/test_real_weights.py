@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 
 import numpy as np
 import pytest
@@ -68,7 +67,7 @@ def test_the_default_build_scores_as_the_checkpoint_does(data, replayed):
     assert metrics["ap"] == pytest.approx(ap_of_first_16(data), abs=0.03)  # as sound canvases differ on 16 images
 
 
-@pytest.mark.skipif(not os.environ.get("DALIDET_TEST_SLOW"), reason="DALIDET_TEST_SLOW is not set")
+@pytest.mark.slow
 def test_the_default_build_passes_verify(data, coco, detr, replayed, tmp_path):
     verdict = verify(coco, tmp_path, url=detr, limit=16)
     assert (verdict["passed"], verdict["findings"], verdict["agreement"]["passed"]) == (True, [], True)

@@ -13,6 +13,7 @@ from servers import dalidet, run
 
 from dalidet import InputError, ServerError
 from dalidet.client import replay
+from dalidet.inventory import cards_in
 from dalidet.machine import free_ports
 
 FIGURES = {"ap": 0, "ap50": 1, "ap75": 2, "ap_small": 3, "ap_medium": 4, "ar100": 8}
@@ -25,7 +26,7 @@ def assert_scored_as_pycocotools(metrics, truth, detections):
         assert (metrics[name] if metrics[name] is not None else -1) == pytest.approx(stats[index], abs=5e-4)
 
 
-def test_shards_from_the_webdataset_library_replay_without_pack(server, labelled, tmp_path):
+def test_shards_from_the_webdataset_library_replay_without_pack(server, repository, labelled, tmp_path):
     with webdataset.ShardWriter(str(tmp_path / "val-%02d.tar"), maxcount=15, verbose=0) as writer:
         for key, (image, rows) in labelled.items():
             writer.write({"__key__": key, "jpg": image, "label.npy": rows})
@@ -39,7 +40,9 @@ def test_shards_from_the_webdataset_library_replay_without_pack(server, labelled
     assert (metrics["samples"], metrics["failed"], metrics["warnings"]) == (40, 0, [])
     assert 0 < metrics["latency_ms"]["p50"] <= metrics["latency_ms"]["p95"] <= metrics["latency_ms"]["p99"]
     assert metrics["images_per_s"] == pytest.approx(40 / metrics["seconds"], rel=0.02)
-    assert {"admit", "detector", "decode_npy", "prepare_boxes"} <= {step["name"] for step in metrics["steps"]}
+    is_onnx = cards_in(repository)[""].engine == "onnx"
+    steps = ["admit", "decode_npy", "prepare_boxes"] if is_onnx else []
+    assert {*steps, "detector"} <= {step["name"] for step in metrics["steps"]}
     assert f"{100 * metrics['ap']:.2f}" in done.out
     assert "mean batch" in done.out
     assert (out / "failures.jsonl").read_text() == ""

@@ -36,7 +36,7 @@ def test_the_report_is_whole_and_users_text_stays_text(server, labelled, tmp_pat
     assert done.status == 1
     assert page.texts[0] == "Failed: not every sample was answered"
     assert not {"script", "img", "b", "link"} & {tag for tag, _ in page.tags}
-    assert {"<script>", CLASS_NAMES[4], f"{100 * metrics['ap']:.2f}", "decode_npy", "Latency"} <= set(page.texts)
+    assert {"<script>", CLASS_NAMES[4], f"{100 * metrics['ap']:.2f}", "detector", "Latency"} <= set(page.texts)
     assert any("starts with b'<b>oops</b>'" in text for text in page.texts)
     assert any(metrics["build"]["weights_sha256"] in text for text in page.texts)
     assert sum(tag == "polyline" for tag, _ in page.tags) == 3

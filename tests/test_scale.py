@@ -12,10 +12,10 @@ from pathlib import Path
 import grpc
 import pytest
 from samples import jpeg, members_of, write_tar
-from servers import dalidet, executions, run, started
+from servers import dalidet, descendants, executions, run, started
 from tritonclient.grpc import InferenceServerClient, service_pb2_grpc
 
-from dalidet import InputError
+from dalidet import InputError, ServerError
 from dalidet.client import merge, replay
 from dalidet.machine import free_ports
 
@@ -159,3 +159,40 @@ def test_tls_and_a_header_whose_secret_is_written_nowhere(repository, shards, ba
         done = dalidet("replay", shards, "--url", server.grpc_url, "--out", out, *tls, *header)
     assert_same(json.loads((out / "metrics.json").read_text()), baseline)
     assert not any(b"s3cr3t" in text for text in [(done.out + done.err).encode(), *map(Path.read_bytes, out.iterdir())])
+
+
+def test_several_processes_give_the_same_result_and_resume(server, shards, baseline, tmp_path):
+    def interrupt(done, _):
+        if done == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        replay(shards, tmp_path, url=server.grpc_url, processes=2, on_progress=interrupt)
+    counts = []
+    metrics = replay(
+        shards, tmp_path, url=server.grpc_url, processes=3, repeat=2, on_progress=lambda done, _: counts.append(done)
+    )
+    assert (metrics["samples"], metrics["failed"], metrics["answered"]) == (40, 0, 80)
+    assert counts == list(range(counts[0], 81)) and counts[0] > 3
+    assert metrics["data"]["fingerprint"] == baseline["data"]["fingerprint"]
+    assert metrics["ap"] == pytest.approx(baseline["ap"], abs=1e-6)
+
+
+def test_with_several_processes_a_fault_is_still_named(server, shards, labelled, tmp_path):
+    whole = write_tar(tmp_path / "a.tar", members_of(labelled) | {"00003.jpg": b"oops"})
+    assert replay(whole, tmp_path / "out", url=server.grpc_url, processes=2)["failed"] == 1
+    (tmp_path / "b.tar").write_bytes(whole.read_bytes()[:30_000])
+    with pytest.raises(InputError, match=r"b\.tar is cut short"):
+        replay([whole, tmp_path / "b.tar"], tmp_path / "out", url=server.grpc_url, processes=2)
+
+    def kill_a_worker(done, _):
+        if done == 1:
+            [victim, *_] = (
+                pid
+                for pid in descendants(os.getpid())
+                if b"runs.processes" in Path(f"/proc/{pid}/cmdline").read_bytes()
+            )
+            os.kill(victim, signal.SIGKILL)
+
+    with pytest.raises(ServerError, match="a sending process has died"):
+        replay(shards, tmp_path / "other", url=server.grpc_url, processes=2, repeat=50, on_progress=kill_a_worker)

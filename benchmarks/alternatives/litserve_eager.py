@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 class Api(litserve.LitAPI):
     def setup(self, device: str) -> None:
-        from eager import EagerDetector
+        from eager import open_detector
 
-        self._detect = EagerDetector(sys.argv[1], device)
+        self._detect = open_detector(sys.argv[1], device)
 
     def decode_request(self, request):  # LitServe would read annotations here as a schema
         return base64.b64decode(request["image"])

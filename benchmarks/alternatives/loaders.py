@@ -51,7 +51,7 @@ def _normalised(canvases: torch.Tensor, sizes_wh: torch.Tensor, card: Card) -> t
     result = canvases.permute(0, 3, 1, 2).contiguous().float().sub_(mean).div_(std)
     result *= torch.arange(result.shape[3], device=device) < sizes_wh[:, 0].view(-1, 1, 1, 1)
     result *= torch.arange(result.shape[2], device=device)[:, None] < sizes_wh[:, 1].view(-1, 1, 1, 1)
-    return result.half() if card.precision == "fp16" else result
+    return result.half() if card.pixel_type == "fp16" else result
 
 
 def dali_reader(shards: list[str], card: Card, batch_size: int, *, threads: int) -> Batches:

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
-from eager import EagerDetector
+from eager import open_detector
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         checkpoint = json.loads(args["model_config"])["parameters"]["checkpoint"]["string_value"]
-        self._detect = EagerDetector(checkpoint, "cuda" if args["model_instance_kind"] == "GPU" else "cpu")
+        self._detect = open_detector(checkpoint, "cuda" if args["model_instance_kind"] == "GPU" else "cpu")
 
     def execute(self, requests: list[Any]) -> list[Any]:
         responses = []

@@ -15,6 +15,7 @@ import grpc
 from dalidet.card import Card
 from dalidet.client.detections import Arrays
 from dalidet.client.rpc.connection import Connection, Inputs, card_in, outputs_in, refuses_credentials
+from dalidet.engines import ENGINES
 from dalidet.errors import DalidetError, InputError, ServerError
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ class Outcome(Generic[Tag]):
 def default_concurrency(card: Card, servers: int = 1) -> int:
     """Requests in flight: enough to fill every instance's batch with more waiting, too few to overflow a queue."""
     scheduling = card.scheduling
-    batches = scheduling.instances + (3 if card.device == "gpu" else 0)
+    batches = scheduling.instances + ((7 if ENGINES[card.engine].decodes else 3) if card.device == "gpu" else 0)
     return servers * min(max(2, scheduling.max_batch_size * batches), scheduling.max_queue_size)
 
 
@@ -219,7 +220,8 @@ class Dispatcher:
             server.down_since = server.down_since if server.cause else time.monotonic()
             server.cause, server.has_other_model = server.connection.details(error), False
         elif card_in(call.result().config).fingerprint() == self._card.fingerprint():
-            log.info("%s is back", server.connection.url)
+            if server.cause:
+                log.info("%s is back", server.connection.url)
             server.down_since, server.cause, server.has_other_model = None, "", False
         elif not server.has_other_model:
             server.cause, server.has_other_model = "came back with another model", True

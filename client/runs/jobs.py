@@ -5,7 +5,7 @@ import logging
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -25,6 +25,14 @@ NO_LABELS = encode_npy(np.zeros((0, 5), np.float32))
 NO_SAMPLE_ENSEMBLE = "the server has no sample ensemble; build it from a recipe with a [sample] table"
 
 
+class Ticket(NamedTuple):
+    """A sample that has not been read yet."""
+
+    place: Place
+    sample: Sample
+    counts: bool = True  # False for a repeat, which is only timed
+
+
 @dataclass(frozen=True)
 class Job:
     """A sample, read and ready to send unless it has a `problem`."""
@@ -35,7 +43,7 @@ class Job:
     notes: Notes
     problem: InputError | None
     checksum: int
-    counts: bool = True  # False for a repeat, which is only timed
+    counts: bool
 
 
 class JobReader:
@@ -62,12 +70,16 @@ class JobReader:
         self._lengths: dict[int, int] = {}
 
     def __iter__(self) -> Iterator[Job]:
+        return map(self.read, self.tickets())
+
+    def tickets(self, *, portable: bool = False) -> Iterator[Ticket]:
+        """Each must be read before the next is taken, unless they are `portable`; see `Shard.portable`."""
         for shard, index in zip(open_in_turn(list(self._shards.values())), self._shards, strict=True):
             self._check(shard)
             positions = [position for position in range(len(shard)) if self._wanted((index, position))]
             self._lengths[index] = len(positions)
             for position in positions:
-                yield self._read(shard[position], (index, position))
+                yield Ticket((index, position), shard.portable(position) if portable else shard[position])
 
     def thumbnails(self, places: Iterable[Place]) -> dict[Place, Thumbnail]:
         """Reads these samples' images again. One that cannot be had is left out, so as not to cost the result."""
@@ -94,7 +106,8 @@ class JobReader:
         if self._labels_optional and not self._lengths:  # among labelled samples, one without is still a fault
             self._labelled = any(shard[position].has_labels for position in range(len(shard)))
 
-    def _read(self, sample: Sample, place: Place) -> Job:
+    def read(self, ticket: Ticket) -> Job:
+        place, sample, counts = ticket
         files: dict[str, Any] = {}
         notes: Notes = {}
         problem = None
@@ -111,7 +124,8 @@ class JobReader:
         checksum = xxhash.xxh3_64(repr(notes).encode())
         for data in files.values():
             checksum.update(data)
-        return Job(place, sample.key, files, notes, problem, checksum.intdigest() >> 1)  # SQLite's integers are signed
+        signed = checksum.intdigest() >> 1  # as SQLite's integers are
+        return Job(place, sample.key, files, notes, problem, signed, counts)
 
     def _image(self, sample: Sample) -> bytes:
         limit = self._card.limits.max_file_bytes

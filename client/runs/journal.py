@@ -1,6 +1,5 @@
 """A replay's records on disk. Each sample has one row, so a resumed or merged replay counts it once."""
 
-import itertools
 import json
 import logging
 import sqlite3
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 
 from dalidet.client.detections import Detections
 from dalidet.client.rpc.dispatcher import Outcome
-from dalidet.client.runs.jobs import Job, Place
+from dalidet.client.runs.jobs import Job, JobReader, Place
 from dalidet.client.runs.records import Error, Fault, Record, Traffic
 from dalidet.client.runs.thumbnails import Thumbnail
 from dalidet.errors import InputError
@@ -67,22 +66,18 @@ class Sent:
     def of_shard(self, index: int) -> "Sent":
         return Sent(self.folder, {place: sample for place, sample in self.samples.items() if place[0] == index})
 
-    def remaining(self, jobs: Iterable[Job]) -> Iterator[Job]:
-        """The jobs still to send. Raises `InputError`, before any is sent, if a recorded sample has changed."""
+    def check(self, reader: JobReader) -> None:
+        """Raises `InputError` if a recorded sample has changed or gone."""
         last, expected = max(self.samples, default=None), len(self.samples)
-        gaps, jobs = [], iter(jobs)
-        while last and (job := next(jobs, None)):
-            if job.place not in self.samples:
-                gaps.append(job)
-            elif self.samples[job.place] == (job.key, job.checksum):
-                expected -= 1
-            else:
-                raise _other(self.folder, f"data (sample {job.key} differs)")
-            if job.place >= last:
+        for ticket in reader.tickets() if last else ():
+            if ticket.place in self.samples:
+                job, expected = reader.read(ticket), expected - 1
+                if self.samples[ticket.place] != (job.key, job.checksum):
+                    raise _other(self.folder, f"data (sample {job.key} differs)")
+            if last and ticket.place >= last:
                 break
         if expected:
             raise _other(self.folder, f"data ({expected} samples are gone)")
-        return itertools.chain(gaps, jobs)
 
 
 class Journal:
@@ -134,14 +129,13 @@ class Journal:
         self._unsaved.note(outcome)
         if record:
             self._rows.append(_row_of(record))
-        if time.monotonic() - self._saved_at >= _SAVE_INTERVAL_S:
-            self._save()
+        self._save_if_due()
 
     def take_all(self, records: Iterable[Record], traffic: Traffic) -> None:
-        """Saves, as one, what another process has sent."""
+        """What another process has sent. It is saved whole or not at all."""
         self._rows += map(_row_of, records)
         self._unsaved.add(traffic)
-        self._save()
+        self._save_if_due()
 
     def keep_pictures(self, pictures: Mapping[Place, Thumbnail]) -> None:
         rows = [(*place, *picture) for place, picture in pictures.items()]
@@ -172,6 +166,10 @@ class Journal:
             total.seconds += seconds
             total.add(Traffic(seconds, array("f", latencies), retries, failed_repeats, versions))
         return total
+
+    def _save_if_due(self) -> None:
+        if time.monotonic() - self._saved_at >= _SAVE_INTERVAL_S:
+            self._save()
 
     def _save(self) -> None:
         now, traffic = time.monotonic(), self._unsaved

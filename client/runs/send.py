@@ -1,6 +1,5 @@
 """The send loop, which every kind of run shares: jobs go from a source to the servers, and outcomes to a sink."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from typing import Protocol
 from dalidet.card import Card
 from dalidet.client.rpc.connection import Connection
 from dalidet.client.rpc.dispatcher import Dispatcher, Outcome, Pace
-from dalidet.client.runs.jobs import Job, JobReader
+from dalidet.client.runs.jobs import Job, JobReader, Ticket
 from dalidet.client.runs.journal import Sent
 from dalidet.client.runs.parts import Part
 from dalidet.client.runs.records import Record, Traffic, record_of
@@ -56,11 +55,16 @@ class Plan:
             wanted=self.part.holds,
         )
 
-    def jobs(self, reader: JobReader, sent: Sent | None = None) -> Iterator[Job]:
+    def tickets(self, reader: JobReader, sent: Sent | None = None, *, portable: bool = False) -> Iterator[Ticket]:
         """The first pass, less what was `sent` before an interruption, and then the repeats."""
-        passes = (itertools.islice(reader, self.limit) for _ in range(self.repeat))
-        first = sent.remaining(next(passes)) if sent else next(passes)
-        return itertools.chain(first, (dataclasses.replace(job, counts=False) for jobs in passes for job in jobs))
+        if sent:
+            sent.check(reader)
+        passes = (itertools.islice(reader.tickets(portable=portable), self.limit) for _ in range(self.repeat))
+        first = (ticket for ticket in next(passes) if not sent or ticket.place not in sent.samples)
+        return itertools.chain(first, (ticket._replace(counts=False) for tickets in passes for ticket in tickets))
+
+    def jobs(self, reader: JobReader, sent: Sent | None = None) -> Iterator[Job]:
+        return map(reader.read, self.tickets(reader, sent))
 
     def estimated_total(self, reader: JobReader) -> int:
         total = reader.estimated_total()

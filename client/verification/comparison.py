@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 from PIL import Image
 
-from dalidet.card import Card
+from dalidet.card import Card, shape_for
 from dalidet.client.detections import Detections
 from dalidet.client.detector import Detector
 from dalidet.client.metrics.verdict import StageFault
@@ -82,6 +82,9 @@ class Comparison:
         self.agreements.append(agreement(Pair(served, expected, own.original_hw)))
         framed = self._compare_pixels(job.key, job.files["IMAGE"], image, own)
         if framed and len(self._traced) < _TRACED:
+            if self._card.shapes_hw:  # the rest of the padding, which the network did not see either
+                height, width = shape_for(framed.original_hw, self._card.shapes_hw)
+                framed = dataclasses.replace(framed, pixels=framed.pixels[:, :height, :width])
             self._traced.append(Pair(served, self._reference.detect(framed), own.original_hw))
 
     def _compare_pixels(self, key: str, file: bytes, image: Image.Image, own: Framed) -> Framed | None:

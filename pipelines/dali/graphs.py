@@ -9,9 +9,9 @@ from nvidia.dali.data_node import DataNode
 
 from dalidet.card import Card
 from dalidet.pipelines.dali import boxes, pixels
-from dalidet.pipelines.dali.geometry import place
+from dalidet.pipelines.dali.geometry import Placement, constant, place
 from dalidet.pipelines.dali.samples import prepare_sample
-from dalidet.pipelines.triton.tensors import RELAYED_SIZE, Tensors, named, sample_tensors
+from dalidet.pipelines.triton.tensors import LABEL_OUTPUTS, RELAYED_SIZE, Tensors, named, sample_tensors
 
 _TYPES = {name: getattr(types, name) for name in ("UINT8", "UINT16", "INT32", "INT64")}
 _TYPES |= {"FP16": types.FLOAT16, "FP32": types.FLOAT}
@@ -62,6 +62,30 @@ def graphs_of(card: Card) -> dict[str, Graph]:
         for define, inputs, outputs in wiring
     }
     return graphs | ({"prepare_sample": sample_graph(card)} if card.sample else {})
+
+
+def engine_graphs(card: Card) -> dict[str, Graph]:
+    """By file name, for an engine that runs them itself. Its pixels are HWC, in the type that the network takes."""
+    own = card.model_copy(update={"pixel_precision": None})
+
+    def resized_pixels(_: Card, image_file: DataNode, resized_hw: DataNode) -> Sequence[DataNode]:
+        size_hw = fn.cast(resized_hw, dtype=types.FLOAT)
+        placement = Placement(size_hw, size_hw, constant([0, 0]))  # without a crop, only the new size is read
+        return [pixels.onto_canvas(pixels.decode(image_file, own), placement, own, "HWC")]
+
+    def geometry(_: Card, size_hw: DataNode) -> Sequence[DataNode]:
+        return [place(size_hw, card.preprocessing).geometry()]
+
+    def labels(_: Card, labels_file: DataNode, size_hw: DataNode) -> Sequence[DataNode]:
+        return prepare_boxes(card, *decode_npy(card, labels_file, size_hw))[:2]
+
+    return {
+        "model.dali": Graph(
+            resized_pixels, named(own, "IMAGE_FILE", "SIZE"), named(own, "PIXELS"), handles_pixels=True
+        ),
+        "geometry.dali": Graph(geometry, named(card, "SIZE"), named(card, "GEOMETRY")),
+        "labels.dali": Graph(labels, named(card, "LABELS_FILE", "SIZE"), named(card, *LABEL_OUTPUTS)),
+    }
 
 
 def sample_graph(card: Card) -> Graph:

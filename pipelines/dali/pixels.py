@@ -33,7 +33,7 @@ def onto_canvas(image: DataNode, placement: Placement, card: Card, layout: str =
         _resize(image, placement, _INTERPOLATIONS[settings.interpolation], antialias=settings.antialias),
         mean=[255 * value for value in settings.mean],
         std=[255 * value for value in settings.std],
-        dtype=types.FLOAT16 if card.precision == "fp16" else types.FLOAT,
+        dtype=types.FLOAT16 if card.pixel_type == "fp16" else types.FLOAT,
         output_layout=layout,
         **_padding(placement, settings),
     )

@@ -57,12 +57,14 @@ def _rare_collections() -> Iterator[None]:
 
 
 def _cache_key(source: Source, card: Card, name: str) -> str:
-    # Whole trees, so that no file can leave the key by moving.
-    code = sorted(path for tree in ("engines", "models") for path in (Path(__file__).parents[1] / tree).rglob("*.py"))
+    # All but the trees that have no part in an export, so that no file can leave the key by moving.
+    root = Path(__file__).parents[1]
+    code = sorted(path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in ("dali", "triton"))
     facts = [
         name,
-        card.model_dump(include={"weights_sha256", "precision", "max_detections", "onnx", "libraries"}),
+        card.model_dump(include={"weights_sha256", "precision", "max_detections", "onnx", "libraries", "shapes_hw"}),
         card.preprocessing.model_dump(include={"resize", "canvas_hw"}),
+        version("torch") if ENGINES[card.engine].runs_program else None,
         source.definition,
         [path.read_bytes().hex() for path in code],
         version("onnxscript"),

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dalidet.card import Card, Device, OnnxSettings, Precision, Preprocessing
+from dalidet.card import Card, OnnxSettings, Precision, Preprocessing
 from dalidet.pipelines.recipe import Recipe
 from dalidet.plugins import definitions
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+
+
+class NoProgram(Exception):
+    """The model cannot run in PyTorch; the message says why."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,18 +29,12 @@ class Source(ABC):
     libraries: tuple[str, ...]  # whose versions the export depends on
     definition: str = ""  # whatever else it depends on, such as a config file
     onnx: OnnxSettings | None = None
-    prefers_compiled: bool = False
+    masks_padding: bool = False  # so that any amount of it will do
+    own_precision: Precision | None = None  # of a file's input, where the ONNX engine cannot change it
+    fixed_batch: int | None = None  # likewise
 
-    @abstractmethod
-    def precision(self, wanted: Precision | None, device: Device) -> Precision:
-        """Raises `InputError` if it cannot run in the one that is wanted."""
-
-    def check_engine(self, engine: str) -> None:  # noqa: B027
-        """Raises `InputError` if it cannot be exported for that engine."""
-
-    def batch_size(self, wanted: int | None) -> int | None:
-        """The model's own limit, if it has one and none is wanted. Raises `InputError` for one above it."""
-        return wanted
+    def check_program(self, precision: Precision) -> None:  # noqa: B027
+        """Raises `NoProgram` if `program` would fail, or give other answers than the model does."""
 
     @abstractmethod
     def save_onnx(self, card: Card, path: Path) -> None: ...

@@ -13,6 +13,7 @@ from dalidet.engines import ENGINES
 from dalidet.pipelines.triton.tensors import (
     DETECTOR_INPUTS,
     DETECTOR_OUTPUTS,
+    LABEL_OUTPUTS,
     RELAYED_SIZE,
     Tensors,
     named,
@@ -22,6 +23,7 @@ from dalidet.pipelines.triton.tensors import (
 # Steps that move a few kilobytes a request take whatever is waiting.
 _LIGHT_BATCH_SIZE = 64
 _DECODE_THREADS = {"gpu": "4", "cpu": "2"}
+_WORKERS_PER_ENGINE = {"gpu": 4, "cpu": 2}
 
 
 @dataclass(frozen=True)
@@ -82,11 +84,23 @@ def dali_config(card: Card, role: str, inputs: Tensors, outputs: Tensors, *, han
 def detector_config(card: Card) -> pb.ModelConfig:
     """What every engine's config starts from."""
     engine = ENGINES[card.engine]
-    inputs = named(card, "IMAGE_FILE", "SIZE") if engine.decodes else named(card, *DETECTOR_INPUTS)
-    config = _step(card, "detector", engine.backend, inputs, named(card, *DETECTOR_OUTPUTS))
+    if not engine.decodes:
+        config = _step(card, "detector", engine.backend, named(card, *DETECTOR_INPUTS), named(card, *DETECTOR_OUTPUTS))
+        _place_on_device(config, card)
+        return config
+    inputs, outputs = named(card, "IMAGE_FILE", "SIZE", "LABELS"), named(card, *DETECTOR_OUTPUTS, *LABEL_OUTPUTS)
+    config = _step(card, "detector", engine.backend, inputs, outputs)
+    config.input[1].optional = config.input[2].optional = True  # a file that comes with its SIZE has been admitted
     _place_on_device(config, card)
-    if engine.decodes:
-        config.parameters["num_threads"].string_value = _DECODE_THREADS[card.device]
+    config.instance_group[0].count *= _WORKERS_PER_ENGINE[card.device]
+    parameters = {
+        "rules": json.dumps(card.admission_rules()),
+        "shapes_hw": json.dumps(card.shapes_hw or [card.preprocessing.canvas_hw]),
+        "num_threads": _DECODE_THREADS[card.device],
+        "workers_per_engine": str(_WORKERS_PER_ENGINE[card.device]),
+    }
+    for name, value in parameters.items():
+        config.parameters[name].string_value = value
     return config
 
 
@@ -103,6 +117,7 @@ def ensemble_config(
     config.max_batch_size = min(config.max_batch_size, *(step.max_batch_size for step in steps))
     config.parameters[CARD_PARAMETER].string_value = card.model_dump_json()
     produced = {tensor.name: tensor.name for tensor in inputs}
+    produced["IMAGE_FILE"] = "IMAGE"  # unless a step admits it first
     consumed = {tensor.name for tensors in (outputs, *(step.input for step in steps)) for tensor in tensors}
     for step in steps:
         wired = config.ensemble_scheduling.step.add(model_name=step.name, model_version=1)

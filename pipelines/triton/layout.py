@@ -7,11 +7,11 @@ import numpy as np
 
 from dalidet.card import Card
 from dalidet.engines import ENGINES
-from dalidet.pipelines.dali.graphs import graphs_of, serialize
+from dalidet.pipelines.dali.graphs import engine_graphs, graphs_of, serialize
 from dalidet.pipelines.engines import builder_of
 from dalidet.pipelines.triton import configs
 from dalidet.pipelines.triton.configs import Model, ensemble
-from dalidet.pipelines.triton.tensors import DETECTOR_OUTPUTS, named, sample_tensors
+from dalidet.pipelines.triton.tensors import DETECTOR_OUTPUTS, LABEL_OUTPUTS, named, sample_tensors
 from dalidet.pipelines.triton.warmup import blank_sample, photo_inputs, warm_with, warm_with_zeros
 
 _ADMIT_ENTRY = b'''"""Triton's entry point to the admission rules beside it."""
@@ -31,9 +31,15 @@ def models_of(card: Card) -> dict[str, Model]:
     config = configs.detector_config(card)
     builder_of(card).configure(config, card)
     if ENGINES[card.engine].decodes:
-        models["detector"], detecting = Model(config, dict(models["decode_image"].files)), ["admit", "detector"]
+        pipelines = {f"1/{name}": serialize(graph, card) for name, graph in engine_graphs(card).items()}
+        models["detector"] = Model(config, pipelines)
+        detecting = evaluating = ["detector"]
+        if card.device == "gpu":  # only `preprocess` uses this step, and a second process takes a gigabyte of the GPU
+            models["decode_image"].config.parameters["on_demand"].string_value = "yes"
     else:
-        models["detector"], detecting = Model(config), ["admit", "decode_image", "detector"]
+        models["detector"] = Model(config)
+        detecting = ["admit", "decode_image", "detector"]
+        evaluating = ["admit", "decode_npy", "prepare_boxes", "decode_image", "detector"]
     if card.sample:
         models["prepare_sample"].config.max_batch_size = _sample_batch_size(card)
     if card.device == "gpu":
@@ -41,11 +47,7 @@ def models_of(card: Card) -> dict[str, Model]:
 
     ensembles = {
         "detect": (detecting, ["IMAGE"], DETECTOR_OUTPUTS),
-        "evaluate": (
-            ["admit", "decode_npy", "prepare_boxes", *detecting[1:]],
-            ["IMAGE", "LABELS"],
-            (*DETECTOR_OUTPUTS, "TARGETS", "TARGET_COUNT"),
-        ),
+        "evaluate": (evaluating, ["IMAGE", "LABELS"], (*DETECTOR_OUTPUTS, *LABEL_OUTPUTS)),
         "preprocess": (
             ["admit", "decode_npy", "decode_image", "prepare_canvas_boxes"],
             ["IMAGE", "LABELS"],
@@ -74,14 +76,12 @@ def _sample_batch_size(card: Card) -> int:
 
 def _add_warmup(card: Card, models: dict[str, Model]) -> None:
     photo = photo_inputs(card)
-    inputs = {"decode_image": photo}
+    inputs = {"detector" if ENGINES[card.engine].decodes else "decode_image": photo}
     if "IMAGE" in photo:
         inputs["admit"] = photo
     if card.sample:
         inputs["prepare_sample"] = blank_sample(card) | {"SEED": np.zeros(1, np.int64)}
-    if ENGINES[card.engine].decodes:
-        inputs["detector"] = photo
-    elif card.preprocessing.canvas_hw:
+    if card.preprocessing.canvas_hw and not ENGINES[card.engine].decodes:
         warm_with_zeros(models["detector"].config)
     for role, sample in inputs.items():
         models[role].files.update(warm_with(models[role].config, sample))

@@ -32,7 +32,7 @@ def tensors_of(card: Card) -> dict[str, Tensor]:
         file_bytes("LABELS_FILE"),
         Tensor("SIZE", "INT32", (2,)),  # upright height and width
         Tensor(RELAYED_SIZE, "INT32", (2,)),
-        Tensor("PIXELS", card.precision.upper(), (3, *(card.preprocessing.canvas_hw or (-1, -1)))),
+        Tensor("PIXELS", card.pixel_type.upper(), (3, *(card.preprocessing.canvas_hw or (-1, -1)))),
         Tensor("GEOMETRY", "FP32", (6,)),
         Tensor("ROWS", "FP32", (boxes, 5)),
         Tensor("TARGETS", "FP32", (boxes, 5)),
@@ -94,3 +94,4 @@ def _pixel_tensors(settings: SampleSettings, image: Tensor) -> list[Tensor]:
 
 DETECTOR_INPUTS = ("PIXELS", "GEOMETRY")
 DETECTOR_OUTPUTS = ("BOXES", "SCORES", "CLASSES", "COUNT")
+LABEL_OUTPUTS = ("TARGETS", "TARGET_COUNT")

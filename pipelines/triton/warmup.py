@@ -47,14 +47,14 @@ def blank_sample(card: Card) -> dict[str, Array]:
 
 def warm_with(config: ModelConfig, inputs: Mapping[str, Array]) -> dict[str, bytes]:
     """Full batches of one sample, then single ones. Returns the files that the config names."""
-    required = [tensor for tensor in config.input if not tensor.optional]
+    given = [tensor for tensor in config.input if tensor.name in inputs]
     for size in sorted({config.max_batch_size, 1}, reverse=True):
         sample = config.model_warmup.add(name=f"batch of {size}", batch_size=size, count=3)
-        for tensor in required:
+        for tensor in given:
             entry = sample.inputs[tensor.name]
             entry.data_type, entry.input_data_file = tensor.data_type, tensor.name
             entry.dims.extend(inputs[tensor.name].shape)
-    return {f"warmup/{tensor.name}": inputs[tensor.name].tobytes() for tensor in required}
+    return {f"warmup/{tensor.name}": inputs[tensor.name].tobytes() for tensor in given}
 
 
 def warm_with_zeros(config: ModelConfig) -> None:

@@ -2,18 +2,18 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from dalidet.admit import UNDECODABLE, is_decode_error
+from dalidet.admit import UNDECODABLE, Refusal, is_decode_error
+from dalidet.server.isolation import isolating
 
 Array = Any  # a NumPy array on the host, or a PyTorch tensor on the GPU
 Tensors = dict[str, Array]
-Result = TypeVar("Result")
 
 
 class BatchedModel(ABC):
@@ -23,10 +23,11 @@ class BatchedModel(ABC):
 
     def initialize(self, args: dict[str, str]) -> None:
         self.config = json.loads(args["model_config"])
+        self.instance_name = args["model_instance_name"]
         self.folder = Path(args["model_repository"]) / args["model_version"]
         self.device_id = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
         self.output_names = [output["name"] for output in self.config["output"]]
-        if self.device_id is not None:
+        if self.device_id is not None and self.uses_torch():
             import torch
 
             if not torch.cuda.is_available():
@@ -37,6 +38,10 @@ class BatchedModel(ABC):
 
     @abstractmethod
     def load(self) -> None: ...
+
+    def uses_torch(self) -> bool:
+        """Whether this process holds tensors on the GPU."""
+        return True
 
     def parameter(self, name: str, default: str) -> str:
         return str(self.config.get("parameters", {}).get(name, {}).get("string_value", default))
@@ -53,8 +58,8 @@ class BatchedModel(ABC):
 
     def failure(self, error: Exception) -> Any:
         """The response to a request that failed on its own."""
-        if is_decode_error(error):
-            message = f"IMAGE: {UNDECODABLE}"
+        if isinstance(error, Refusal) or is_decode_error(error):
+            message = str(error) if isinstance(error, Refusal) else f"IMAGE: {UNDECODABLE}"
             return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, pb_utils.TritonError.INVALID_ARG))
         pb_utils.Logger.log_error(f"{self.config['name']}: {error}")
         return pb_utils.InferenceResponse(error=pb_utils.TritonError(f"{self.config['name']}: {error}"))
@@ -70,33 +75,12 @@ class BatchedModel(ABC):
         return answers
 
 
-def isolating(
-    step: Callable[[list[Any]], Result], requests: list[Any]
-) -> Iterator[tuple[list[Any], Result | Exception]]:
-    """Runs `step` on all requests together or, if that fails, on each alone. Only a lone request gets an error."""
-    outcome: Result | Exception
-    try:
-        outcome = step(requests)
-    except Exception as error:
-        outcome = error
-    if isinstance(outcome, Exception) and len(requests) > 1:
-        for request in requests:
-            yield from isolating(step, [request])
-    else:
-        yield requests, outcome
-
-
 def response_of(tensors: Tensors) -> Any:
     return pb_utils.InferenceResponse([_write(*item) for item in tensors.items()])
 
 
 def row_counts_of(batch: list[Tensors]) -> list[int]:
     return [len(next(iter(inputs.values()))) for inputs in batch]
-
-
-def samples(batch: list[Tensors]) -> dict[str, list[Array]]:
-    """Each input as a list of samples, which may differ in shape."""
-    return {name: [sample for inputs in batch for sample in inputs[name]] for name in batch[0]}
 
 
 def inputs_of(request: Any) -> Tensors:

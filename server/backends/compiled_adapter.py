@@ -1,96 +1,194 @@
-"""The `dalidet_compiled` backend: the serialized DALI pipeline and the compiled engine in one process.
+"""The `dalidet_compiled` backend: admission and responses, around the compiled engine's own process.
 
-As two steps they would be two processes, which take the GPU in turns and lose a fifth of it in the changes. Here
-four batches overlap: Triton hands one over while the earlier ones are decoded, run and answered.
+Triton's Python backend costs a third of a millisecond for each request and each step. So a request has just this one
+step, and several of these workers feed one engine.
 """
 
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+import hashlib
+import json
+import math
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
-import torch
 import triton_python_backend_utils as pb_utils
 
-from dalidet.server.backends.batches import (
-    BatchedModel,
-    Tensors,
-    inputs_of,
-    isolating,
-    response_of,
-    row_counts_of,
-    samples,
-)
-from dalidet.server.backends.dali_adapter import pipeline_of
-from dalidet.server.engines.compiled import Engine, Launch
+from dalidet.admit import Refusal
+from dalidet.admit.images import admit_plain_jpeg, prepare_pillow
+from dalidet.admit.labels import encode_npy
+from dalidet.admit.samples import image_under, labels_under, naming
+from dalidet.admit.versions import check_dali
+from dalidet.engines import PROGRESS_MARK
+from dalidet.server.backends.batches import BatchedModel
+from dalidet.server.backends.engine_client import EngineClient, Outcome
+from dalidet.server.link import Task
 
-_SENDERS = 2  # each response is a round trip to Triton's process; more threads only crowd the GIL
+_SENDERS = 2  # each response is a round trip to Triton's process
+_ADMITTERS = 2  # for the files that Pillow must look at
+_LINGER_S = 0.004
 
 
-class _Request(NamedTuple):
-    """A copy, so that Triton's shared memory is free when `execute` returns."""
+@dataclass(eq=False, slots=True)
+class _Request:
+    """It may hold several images, which may run in different batches."""
 
-    inputs: Tensors
     sender: Any
+    answers: list[Any]  # for each image, its outputs or an exception
+    unanswered: int
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+@dataclass(eq=False, slots=True)
+class _Image:
+    request: _Request
+    row: int
+    file: Any
+    labels: bytes | None
+    size_hw: tuple[int, int] = (0, 0)  # once it is admitted
 
 
 class TritonPythonModel(BatchedModel):
+    command = ("python3", "-m", "dalidet.server.engines.service")  # the stub's own packages are that Python's
+
+    def uses_torch(self) -> bool:
+        return False
+
     def load(self) -> None:
-        device = torch.device("cpu") if self.device_id is None else torch.device("cuda", self.device_id)
-        self.engine = Engine(self.folder / "model.pt2", self.config["max_batch_size"], device)
-        self._pipeline = pipeline_of(self, (self.folder / "model.dali").read_bytes())
-        self._decoder = ThreadPoolExecutor(1, initializer=self.engine.use_on_this_thread)
-        self._senders = ThreadPoolExecutor(_SENDERS)
-        self._unfinished: deque[Future[Launch | None]] = deque()
+        self._batch_size = self.config["max_batch_size"]
+        self._rules = json.loads(self.parameter("rules", "{}"))
+        if self._rules:  # release 1's detectors get only admitted files, and no labels
+            check_dali(self._rules["dali"])
+            prepare_pillow()
+        self._outputs = [
+            (one["dims"], pb_utils.triton_string_to_numpy(one["data_type"])) for one in self.config["output"]
+        ]
+        self._admitters, self._senders = ThreadPoolExecutor(_ADMITTERS), ThreadPoolExecutor(_SENDERS)
+        self._unadmitted = threading.Semaphore(self._batch_size)
+        threads, shapes = int(self.parameter("num_threads", "1")), json.loads(self.parameter("shapes_hw", "[]"))
+        task = Task(str(self.folder), self.device_id, self._batch_size, threads, shapes)
+        self._connect = partial(EngineClient, self._engine_name(task), self.command, task, self._tell, self._on_answers)
+        self._engine: EngineClient[_Image] = self._connect()
 
     def execute(self, requests: list[Any]) -> None:
-        """Returns when the GPU starts on this batch, so that Triton collects the next one as late as it can.
-
-        After a full batch the next is likely to be waiting already, so it returns one batch sooner.
-        """
-        copies = [_Request(inputs_of(request), request.get_response_sender()) for request in requests]
-        self._unfinished.append(decoding := self._decoder.submit(self._process, copies))
-        is_full = len(requests) == self.config["max_batch_size"]
-        while len(self._unfinished) > 1 + is_full:
-            if launch := self._unfinished.popleft().result():
-                launch.result()
-        if not is_full:
-            decoding.result()
+        """Returns when there is room for more, so that an overload waits in Triton's queue, which has a limit."""
+        if not self._engine.is_connected():
+            self._tell("Starting the engine again, since its process has ended")
+            self._engine = self._connect()
+        ready = []
+        for request in requests:
+            for image in self._images_of(request):
+                if self._admit_at_once(image):
+                    ready.append(image)
+                else:
+                    self._unadmitted.acquire()
+                    self._admitters.submit(self._admit, image)
+        self._submit(ready)
+        if len(requests) < self._batch_size <= 2 * len(self._engine):
+            time.sleep(_LINGER_S)  # the engine is busy, and a few large hand-overs cost less than many small ones
+        self._engine.wait_for_fewer_than(2 * self._batch_size)
 
     def finalize(self) -> None:
-        self._decoder.shutdown()
+        self._admitters.shutdown()
+        self._engine.close()
         self._senders.shutdown()
 
-    def launch(self, files: dict[str, list[Any]]) -> Launch:
-        pixels, geometry = self._pipeline.run(**files)
-        return self.engine.launch(np.array(geometry.as_tensor()), torch.from_dlpack(pixels.as_tensor()))
+    def _engine_name(self, task: Task) -> str:
+        """The same for the workers that share an engine, and another once the model's files have changed."""
+        group = int(self.instance_name.rpartition("_")[2]) // int(self.parameter("workers_per_engine", "1"))
+        files = [(path.name, path.stat().st_ctime_ns) for path in sorted(self.folder.iterdir()) if path.is_file()]
+        return hashlib.sha256(repr((os.getppid(), group, task, files)).encode()).hexdigest()[:32]
 
-    def _process(self, requests: list[_Request]) -> Launch | None:
-        """Returns the last launch, if any request got that far."""
-        launch = None
-        for group, outcome in isolating(self._start, requests):
-            senders = [request.sender for request in group]
-            if isinstance(outcome, Exception):
-                _send(senders[0], self.failure(outcome))
-                continue
-            launch, row_counts = outcome
-            for first in range(min(_SENDERS, len(senders))):
-                self._senders.submit(self._respond, senders, launch, row_counts, first)
-        return launch
+    def _tell(self, message: str) -> None:
+        pb_utils.Logger.log_info(f"{PROGRESS_MARK}{self.config['name']}: {message}")
 
-    def _start(self, requests: list[_Request]) -> tuple[Launch, list[int]]:
-        batch = [request.inputs for request in requests]
-        return self.launch(samples(batch)), row_counts_of(batch)
+    def _images_of(self, triton_request: Any) -> list[_Image]:
+        inputs = {tensor.name(): tensor.as_numpy() for tensor in triton_request.inputs()}
+        files, labels = inputs["IMAGE_FILE"], inputs.get("LABELS")
+        request = _Request(triton_request.get_response_sender(), [None] * len(files), len(files))
+        images = [
+            _Image(request, row, files[row].data, None if labels is None else labels[row].tobytes())
+            for row in range(len(files))
+        ]
+        for image, (height, width) in zip(images, inputs.get("SIZE", ()), strict=False):
+            image.size_hw = int(height), int(width)
+        return images
 
-    def _respond(self, senders: list[Any], launch: Launch, row_counts: list[int], first: int) -> None:
-        share = slice(first, None, _SENDERS)
+    def _admit_at_once(self, image: _Image) -> bool:
+        if image.size_hw != (0, 0) or not self._rules:
+            return True
+        if len(image.file) > self._rules["max_file_bytes"]:
+            return False
+        if plain := admit_plain_jpeg(image.file, self._rules["max_pixels"]):
+            image.file, image.size_hw = plain
+        return plain is not None
+
+    def _admit(self, image: _Image) -> None:
         try:
-            responses = [response_of(tensors) for tensors in self.split(launch.result(), row_counts)[share]]
+            with naming("IMAGE"):
+                admitted = image_under(self._rules, bytes(image.file))
+            image.file, image.size_hw = admitted.data, admitted.size_hw
         except Exception as error:
-            responses = [self.failure(error) for _ in senders[share]]
-        for sender, response in zip(senders[share], responses, strict=True):
-            _send(sender, response)
+            self._answer(image, error)
+        else:
+            self._submit([image])
+            self._engine.wait_for_fewer_than(3 * self._batch_size)
+        finally:
+            self._unadmitted.release()
 
+    def _submit(self, images: list[_Image]) -> None:
+        ready, files = [], []
+        for image in images:
+            try:
+                files += [image.file, self._admitted_labels(image)]
+                ready.append(image)
+            except Refusal as refusal:
+                self._answer(image, refusal)
+            image.file = image.labels = None
+        if ready:
+            self._engine.submit(ready, files, [image.size_hw for image in ready])
 
-def _send(sender: Any, response: Any) -> None:
-    sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+    def _admitted_labels(self, image: _Image) -> bytes:
+        if image.labels is None:
+            return b""
+        with naming("LABELS"):
+            return encode_npy(labels_under(self._rules, image.labels, image.size_hw))
+
+    def _on_answers(self, images: list[_Image], outcome: Outcome) -> None:
+        if isinstance(outcome, Exception):
+            answers: list[tuple[_Image, Any]] = [(image, outcome) for image in images]
+        else:
+            outputs = []
+            for dims, dtype in self._outputs:
+                columns, outcome = outcome[:, : math.prod(dims)], outcome[:, math.prod(dims) :]
+                if columns.size:  # without labels there are no targets
+                    outputs.append(columns.astype(dtype).reshape(-1, 1, *dims))
+            answers = list(zip(images, zip(*outputs, strict=True), strict=True))
+        if len(answers) == 1 and not len(self._engine):  # waking a sender would only delay it
+            self._answer_all(answers)
+        else:
+            for first in range(min(_SENDERS, len(answers))):
+                self._senders.submit(self._answer_all, answers[first::_SENDERS])
+
+    def _answer_all(self, answers: list[tuple[_Image, Any]]) -> None:
+        for image, answer in answers:
+            self._answer(image, answer)
+
+    def _answer(self, image: _Image, answer: Any) -> None:
+        """Responds once every image of the request has its answer."""
+        request = image.request
+        with request.lock:
+            request.answers[image.row] = answer
+            request.unanswered -= 1
+            if request.unanswered:
+                return
+        if error := next((one for one in request.answers if isinstance(one, Exception)), None):
+            response = self.failure(error)
+        else:
+            outputs = answer if len(request.answers) == 1 else map(np.concatenate, zip(*request.answers, strict=True))
+            response = pb_utils.InferenceResponse(list(map(pb_utils.Tensor, self.output_names, outputs)))
+        request.sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)

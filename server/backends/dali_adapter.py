@@ -7,16 +7,30 @@ import triton_python_backend_utils as pb_utils
 from nvidia.dali import Pipeline
 from nvidia.dali.tensors import TensorListGPU
 
-from dalidet.dali_pipeline import open_pipeline
-from dalidet.server.backends.batches import Array, BatchedModel, Tensors, row_counts_of, samples
+from dalidet.dali_pipeline import open_pipeline, start_with_full_batch
+from dalidet.server.backends.batches import Array, BatchedModel, Tensors, row_counts_of
 from dalidet.server.backends.native_rules import check_model
+
+_SMALL = 10_000  # values
 
 
 class TritonPythonModel(BatchedModel):
+    """With the parameter `on_demand`, a step leaves the GPU alone until its first request, and answers on the host."""
+
+    def uses_torch(self) -> bool:
+        return not self.parameter("on_demand", "")
+
     def load(self) -> None:
+        self._on_demand = not self.uses_torch()
+        self._pipeline = None if self._on_demand else self._open()
+
+    def _open(self) -> Pipeline:
         serialized = (self.folder / (self.config.get("default_model_filename") or "model.dali")).read_bytes()
         check_model(self.config, serialized, self.device_id)
-        self._pipeline = pipeline_of(self, serialized)
+        pipeline = pipeline_of(self, serialized)
+        if self._on_demand:
+            start_with_full_batch(pipeline)
+        return pipeline
 
     def execute(self, requests: list[Any]) -> list[Any]:
         if any(len(request.requested_output_names()) != len(self.output_names) for request in requests):
@@ -25,7 +39,9 @@ class TritonPythonModel(BatchedModel):
         return self.answer(self._run, requests)
 
     def _run(self, batch: list[Tensors]) -> list[Tensors]:
-        outputs = [_samples_of(output) for output in self._pipeline.run(**samples(batch))]
+        self._pipeline = self._pipeline or self._open()
+        results = self._pipeline.run(**{name: _batch_of([one[name] for one in batch]) for name in batch[0]})
+        outputs = [_samples_of(output.as_cpu() if self._on_demand else output) for output in results]
         return [
             {name: _stack(name, rows) for name, rows in answer.items()}
             for answer in self.split(outputs, row_counts_of(batch))
@@ -39,9 +55,19 @@ def pipeline_of(model: BatchedModel, serialized: bytes) -> Pipeline:
     )
 
 
-def _samples_of(output: Any) -> list[Array]:
+def _batch_of(parts: list[Array]) -> Array:
+    """One small array where the samples have one shape, which DALI takes in a fraction of the time; else a list."""
+    if parts[0].size < _SMALL and all(
+        isinstance(one, np.ndarray) and one.shape[1:] == parts[0].shape[1:] for one in parts
+    ):
+        return np.concatenate(parts)
+    return [sample for part in parts for sample in part]
+
+
+def _samples_of(output: Any) -> Array:
+    """One array where that is possible, or else a list."""
     if not isinstance(output, TensorListGPU):
-        return [np.asarray(sample) for sample in output]
+        return np.asarray(output.as_tensor()) if output.is_dense_tensor() else [np.asarray(one) for one in output]
     import torch
 
     views = [torch.from_dlpack(sample) for sample in output]
@@ -49,7 +75,9 @@ def _samples_of(output: Any) -> list[Array]:
     return views
 
 
-def _stack(name: str, rows: list[Array]) -> Array:
+def _stack(name: str, rows: Array) -> Array:
+    if isinstance(rows, np.ndarray):
+        return rows
     if len(rows) == 1:
         return rows[0][None]
     if len({tuple(row.shape) for row in rows}) > 1:

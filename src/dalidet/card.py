@@ -5,6 +5,7 @@ Pipelines and configs are generated from it, and it travels in each ensemble's c
 
 import hashlib
 import json
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, PositiveFloat
@@ -94,7 +95,7 @@ class Card(Facts):
     weights_sha256: str
     device: Device
     engine: EngineName
-    precision: Precision
+    precision: Precision  # in which the network computes
     preprocessing: Preprocessing
     label_format: BoxFormat
     max_detections: int
@@ -103,6 +104,8 @@ class Card(Facts):
     class_names: dict[int, str]
     onnx: OnnxSettings | None = None
     sample: SampleSettings | None = None
+    pixel_precision: Precision | None = None  # the type of PIXELS, where it is not `precision`
+    shapes_hw: tuple[tuple[int, int], ...] = ()  # the parts of the canvas that the network runs on, smallest first
     model_version: int = 1  # of the build, in a rollout
     version_of: str | None = None  # the name of the build that this one is a version of
     recipe: dict[str, Any] = {}  # as the user gave it
@@ -121,6 +124,10 @@ class Card(Facts):
     def model_name(self, role: str) -> str:
         return prefixed(self.name, role)
 
+    @property
+    def pixel_type(self) -> Precision:
+        return self.pixel_precision or self.precision
+
     def admission_rules(self, *, whole_sample: bool = False) -> dict[str, Any]:
         rules = self.limits.model_dump() | {"label_format": self.label_format, "dali": self.libraries["dali"]}
         return rules | ({"sample": self.sample.model_dump()} if whole_sample and self.sample else {})
@@ -132,6 +139,14 @@ class Card(Facts):
             exclude_defaults=True,
         )
         return hashlib.sha256(facts.encode()).hexdigest()
+
+
+def shape_for(size_hw: Sequence[int], shapes_hw: Sequence[tuple[int, int]]) -> tuple[int, int]:
+    """The first of a card's shapes that holds an image of this size once it is fitted into the last."""
+    (height, width), (canvas_height, canvas_width) = size_hw, shapes_hw[-1]
+    scale = min(canvas_height / max(1, height), canvas_width / max(1, width))
+    height, width = round(height * scale), round(width * scale)
+    return next(shape for shape in shapes_hw if height <= shape[0] and width <= shape[1])
 
 
 def prefixed(name: str, role: str) -> str:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+PROGRESS_MARK = "[dalidet] "  # starts a line of Triton's log that is meant for the person who waits
+
 
 @dataclass(frozen=True)
 class Engine:
@@ -9,6 +11,7 @@ class Engine:
     adapter: str  # the module of `server/backends` that is this backend on the pip route
     model_file: str
     gpu_batch_size: int  # see docs/performance.md
+    runs_program: bool = False  # takes a PyTorch program, whose precision, batch and shapes are ours to choose
     decodes: bool = False  # runs the image pipeline in its own process
     needs_gpu: bool = False
     needs_fixed_canvas: bool = False
@@ -24,6 +27,7 @@ ENGINES = {
         "compiled_adapter",
         "model.pt2",
         32,
+        runs_program=True,
         decodes=True,
         needs_fixed_canvas=True,
         in_container=False,

@@ -29,11 +29,13 @@ def card_of(config: ModelConfig) -> Card | None:
 
 def models_of_build(repository: Path, name: str | None = None) -> set[str]:
     """The ensembles of the build called `name`, or of every build, and their steps."""
-    models = set()
-    for model, config in read_configs(repository).items():
+    configs, models = read_configs(repository), set()
+    for model, config in configs.items():
         if (card := card_of(config)) and name in (None, card.name):
             models |= {model, *(step.model_name for step in config.ensemble_scheduling.step)}
-    return models
+    # Callers may use this step, which none of the compiled engine's ensembles does.
+    spare = {model.removesuffix("decode_npy") + "prepare_boxes" for model in models if model.endswith("decode_npy")}
+    return models | (spare & configs.keys())
 
 
 def cards_in(repository: Path) -> dict[str, Card]:

@@ -1,7 +1,13 @@
 """What this machine offers."""
 
 import ctypes
+import os
 import socket
+
+
+def core_count() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def gpu_count() -> int:
@@ -14,6 +20,16 @@ def gpu_count() -> int:
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return 0
     return count.value
+
+
+def gpu_memory_bytes() -> int | None:
+    """Of the smallest GPU, since Triton loads a model onto each. None without one."""
+    sizes = []
+    for index in range(gpu_count()):
+        size = ctypes.c_size_t(0)
+        if not ctypes.CDLL("libcuda.so.1").cuDeviceTotalMem_v2(ctypes.byref(size), index):
+            sizes.append(size.value)
+    return min(sizes, default=None)
 
 
 def listen(host: str, port: int) -> socket.socket:

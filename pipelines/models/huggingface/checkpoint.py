@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dalidet.card import Card, Device, EdgeRule, Precision, Preprocessing
+from dalidet.card import Card, EdgeRule, Preprocessing
 from dalidet.errors import InputError
 from dalidet.hub import hash_weights, locate
 from dalidet.pipelines.models import Source
@@ -24,9 +24,6 @@ _INTERPOLATIONS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 class Checkpoint(Source):
     folder: Path
     family: Family
-
-    def precision(self, wanted: Precision | None, device: Device) -> Precision:
-        return wanted or ("fp16" if device == "gpu" else "fp32")
 
     def program(self, card: Card) -> torch.export.ExportedProgram:
         return trace(self.folder, self.family, card)
@@ -66,7 +63,7 @@ def open_checkpoint(recipe: Recipe) -> Checkpoint:
         preprocessing=_preprocessing(recipe, own, family),
         libraries=("onnx", "torch", "transformers"),
         definition=(folder / "config.json").read_bytes().hex(),
-        prefers_compiled=family.prefers_compiled,
+        masks_padding=family.masked and not own.canvas_hw,
         folder=folder,
         family=family,
     )

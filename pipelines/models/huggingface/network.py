@@ -9,10 +9,13 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from dalidet.card import Card
 from dalidet.errors import InputError
 from dalidet.pipelines.models.huggingface.families import Family
+from dalidet.pipelines.tracing import example_size, export_program, finish
 
 
 class Detector(nn.Module):
@@ -30,27 +33,50 @@ class Detector(nn.Module):
         if self.padded and not self.masked:
             ones = torch.ones_like(frame_wh[:, :1])
             frame_wh = torch.cat([ones * pixels.shape[3], ones * pixels.shape[2]], 1)
-        outputs = self.network(pixel_values=pixels, **mask)
+        with _Rewrites(masks_padding=self.masked):
+            outputs = self.network(pixel_values=pixels, **mask)
         scores, classes, queries = self.choose(outputs.logits.float(), self.max_detections)
         boxes = outputs.pred_boxes.float().gather(1, queries[..., None].expand(-1, -1, 4))
         return finish(corners(boxes) * frame_wh.repeat(1, 2)[:, None], scores, classes, geometry, self.max_detections)
 
 
 def trace(folder: Path, family: Family, card: Card) -> torch.export.ExportedProgram:
-    height, width = card.preprocessing.canvas_hw or (224, 288)
-    dtype = torch.float16 if card.precision == "fp16" else torch.float32
-    # A batch of one would be taken for a fixed size.
-    example = (torch.zeros(2, 3, height, width, dtype=dtype), torch.tensor([[height, width, 1.0, 1, 0, 0]] * 2))
-    free = torch.export.Dim.DYNAMIC
-    pixel_axes = [0] if card.preprocessing.canvas_hw else [0, 2, 3]
-    detector = _load(folder, family, card, (height, width))
+    detector = _load(folder, family, card, example_size(card))
     library_code = sys.modules[type(detector.network).__module__]
     with (
-        torch.no_grad(),
         mock.patch.object(library_code, "len", _symbolic_len, create=True),
         mock.patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"),  # assertions, which ONNX cannot hold
     ):
-        return torch.export.export(detector, example, dynamic_shapes=(dict.fromkeys(pixel_axes, free), {0: free}))
+        return export_program(detector, card)
+
+
+class _Rewrites(TorchFunctionMode):
+    """Changes a few of the library's calls while it is traced.
+
+    fp32 boxes may meet fp16 features: a layer computes in the type of its weights, and sampling in fp32. And since
+    padding hides the same keys from every query, attention reads only one row of its mask.
+    """
+
+    def __init__(self, *, masks_padding: bool) -> None:
+        super().__init__()
+        self._masks_padding = masks_padding
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is functional.linear:
+            args = (_typed(args[0], args[1].dtype), *args[1:])
+        elif function is functional.layer_norm and kwargs.get("weight") is not None:
+            args = (_typed(args[0], kwargs["weight"].dtype), *args[1:])
+        elif function is functional.grid_sample:
+            args = tuple(_typed(tensor, torch.float32) for tensor in args)
+        elif function is functional.scaled_dot_product_attention and self._masks_padding:
+            mask = kwargs.get("attn_mask")
+            kwargs |= {"attn_mask": None if mask is None else mask[..., :1, :]}
+        return function(*args, **kwargs)
+
+
+def _typed(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values if values.dtype == dtype else values.to(dtype)
 
 
 def _symbolic_len(value: Sized) -> int:
@@ -77,24 +103,6 @@ def _load(folder: Path, family: Family, card: Card, size_hw: tuple[int, int]) ->
 def corners(boxes_cxcywh: Tensor) -> Tensor:
     centre, extent = boxes_cxcywh[..., :2], boxes_cxcywh[..., 2:]
     return torch.cat([centre - extent / 2, centre + extent / 2], -1)
-
-
-def finish(
-    canvas_boxes: Tensor, scores: Tensor, classes: Tensor, geometry: Tensor, rows: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Maps (B, n, 4) boxes back to the original image, clips them to it and pads the outputs to `rows`."""
-    size, scale, offset = (
-        pair.repeat(1, 2)[:, None] for pair in (geometry[:, :2].flip(1), geometry[:, 2:4], geometry[:, 4:])
-    )
-    boxes = torch.minimum(((canvas_boxes - offset) / scale).clamp(min=0), size)
-    count = torch.ones_like(scores).sum(1, keepdim=True)
-    spare = rows - scores.shape[1]
-    return (
-        nn.functional.pad(boxes, (0, 0, 0, spare)),
-        nn.functional.pad(scores, (0, spare)),
-        nn.functional.pad(classes, (0, spare), value=-1).int(),
-        count.int(),
-    )
 
 
 def _content_mask(pixels: Tensor, content_wh: Tensor) -> Tensor:
@@ -145,9 +153,7 @@ def _convolution_norm_pairs(network: nn.Module, size_hw: tuple[int, int]) -> lis
 
 
 def _halve(network: nn.Module, *, keep: tuple[str, ...]) -> None:
-    """Converts to fp16 but for the heads named in `keep`."""
-    for name, child in network.named_children():
-        if name in keep:
-            child.register_forward_pre_hook(lambda _, inputs: tuple(tensor.float() for tensor in inputs))
-        else:
-            child.half()
+    """Converts to fp16, but for the heads named in `keep`, wherever they lie."""
+    for name, module in network.named_modules():
+        if not set(name.split(".")) & set(keep):
+            module._apply(lambda tensor: tensor.half() if tensor.is_floating_point() else tensor, recurse=False)

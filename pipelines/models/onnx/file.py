@@ -52,6 +52,14 @@ def open_onnx(path: Path, recipe: Recipe) -> OnnxFile:
         raise InputError(f"{path}: {error}") from None
 
 
+def open_session(model: onnx.ModelProto, *, optimise: bool = True) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
 def inputs_of(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
     weights = {tensor.name for tensor in model.graph.initializer}
     return {tensor.name: tensor for tensor in model.graph.input if tensor.name not in weights}
@@ -125,10 +133,8 @@ def _run_once(
     feed = {image.name: np.zeros(shape, dtype_of(image))}
     if settings.size_input:
         feed[settings.size_input] = np.ones((shape[0], 2), dtype_of(inputs_of(model)[settings.size_input]))
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
     try:
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        session = open_session(model)
         return {
             output.name: array for output, array in zip(session.get_outputs(), session.run(None, feed), strict=True)
         }

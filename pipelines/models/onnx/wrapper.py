@@ -15,22 +15,41 @@ _TYPES = {"FP16": onnx.TensorProto.FLOAT16, "FP32": FLOAT, "INT32": INT32}
 
 
 def wrap(file: OnnxFile, card: Card) -> onnx.ModelProto:
-    model = onnx.compose.add_prefix(file.model, _PREFIX, rename_functions=False)
-    op = Writer()
-    _feed(op, file)
-    op.nodes += model.graph.node
-    found = file.head.write(op, file.outputs, {name: _PREFIX + name for name in file.outputs.shapes})
-    found = Candidates(_corners(op, found.boxes, file), found.scores, found.classes)
+    op, pixels = Writer(), "PIXELS"
+    if file.fixed_batch and file.fixed_batch > 1:  # fill the batch with copies of its images
+        pixels = op("Gather", pixels, op("Mod", np.arange(file.fixed_batch), op.pick(op("Shape", pixels), 0, axis=0)))
+    model, found = _up_to_candidates(op, file, pixels)
     if file.head.needs_nms:
         found = _suppress(op, found, file, card.max_detections)
     if file.fixed_batch:
         images = op.cut(op("Shape", "PIXELS"), 0, 1, axis=0)
         found = Candidates(*(op("Slice", rows, [0], images, [0]) for rows in found))
     _finish(op, found, card.max_detections)
-
     tensors = tensors_of(card)
     inputs, results = ([_declare(tensors[name]) for name in names] for names in (DETECTOR_INPUTS, DETECTOR_OUTPUTS))
-    model.graph.CopyFrom(onnx.helper.make_graph(op.nodes, "detector", inputs, results, model.graph.initializer))
+    return _with_graph(model, op, inputs, results)
+
+
+def candidates_model(file: OnnxFile) -> onnx.ModelProto:
+    """From float32 PIXELS to every candidate's corners on the canvas, score and class."""
+    op = Writer()
+    model, found = _up_to_candidates(op, file, "PIXELS")
+    pixels = onnx.helper.make_tensor_value_info("PIXELS", FLOAT, ["batch", 3, *(file.preprocessing.canvas_hw or ())])
+    return _with_graph(model, op, [pixels], [onnx.ValueInfoProto(name=name) for name in found])
+
+
+def _up_to_candidates(op: Writer, file: OnnxFile, pixels: Value) -> tuple[onnx.ModelProto, Candidates[Value]]:
+    model = onnx.compose.add_prefix(file.model, _PREFIX, rename_functions=False)
+    _feed(op, file, pixels)
+    op.nodes += model.graph.node
+    found = file.head.write(op, file.outputs, {name: _PREFIX + name for name in file.outputs.shapes})
+    return model, Candidates(_corners(op, found.boxes, file), found.scores, found.classes)
+
+
+def _with_graph(
+    model: onnx.ModelProto, op: Writer, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]
+) -> onnx.ModelProto:
+    model.graph.CopyFrom(onnx.helper.make_graph(op.nodes, "detector", inputs, outputs, model.graph.initializer))
     model.ir_version = max(model.ir_version, 6)  # older ones list weights as inputs
     return model
 
@@ -39,11 +58,7 @@ def _declare(tensor: Tensor) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(tensor.name, _TYPES[tensor.dtype], ["batch", *tensor.dims])
 
 
-def _feed(op: Writer, file: OnnxFile) -> None:
-    pixels = "PIXELS"
-    if file.fixed_batch and file.fixed_batch > 1:  # fill the batch with copies of its images
-        images = op.pick(op("Shape", pixels), 0, axis=0)
-        pixels = op("Gather", pixels, op("Mod", np.arange(file.fixed_batch), images))
+def _feed(op: Writer, file: OnnxFile, pixels: Value) -> None:
     if size_input := file.settings.size_input:
         assert file.preprocessing.canvas_hw
         size = np.array([file.preprocessing.canvas_hw[::-1]], dtype_of(inputs_of(file.model)[size_input]))

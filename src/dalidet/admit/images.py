@@ -24,6 +24,10 @@ _SIGNATURES = {
 }
 _APP1, _START_OF_SCAN = 0xE1, 0xDA
 _HUFFMAN_FRAMES = {0xC0, 0xC1, 0xC2}  # baseline, extended and progressive
+# Also tables, comments and applications' blocks; not Adobe's, which may change the colours.
+_PLAIN_MARKERS = {_START_OF_SCAN, *_HUFFMAN_FRAMES, 0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)} - {0xEE}
+_ORIENTATION_SIGNS = (b"\x01\x12", b"\x12\x01", b"Orientation")  # EXIF's tag in either byte order, and XMP's
+_USUAL_SAMPLING = {b"\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x12\x11\x11", b"\x22\x11\x11"}
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,16 @@ class AdmittedImage:
     size_hw: tuple[int, int]  # upright
 
 
+def prepare_pillow() -> None:
+    """For a process that only admits."""
+    Image.MAX_IMAGE_PIXELS = None  # max_pixels takes its place
+    Image.init()  # loads the format plug-ins now, and not during a request
+
+
 def admit_image(data: bytes, *, max_file_bytes: int, max_pixels: int) -> AdmittedImage:
     check_length(data, max_file_bytes)
+    if plain := admit_plain_jpeg(data, max_pixels):
+        return AdmittedImage(bytes(plain[0]), plain[1])
     kind = _kind(data)
     try:
         image = Image.open(io.BytesIO(data), formats=[kind])
@@ -52,6 +64,37 @@ def admit_image(data: bytes, *, max_file_bytes: int, max_pixels: int) -> Admitte
         raise Refusal(f"the {kind} file is cut short or its header is damaged") from None
     except Exception as error:  # Pillow's parsers raise many types on bad bytes
         raise Refusal(f"the {kind} file is cut short or damaged: {error}") from None
+
+
+def admit_plain_jpeg(data: bytes | memoryview, max_pixels: int) -> tuple[bytes | memoryview, tuple[int, int]] | None:
+    """The file for DALI and the size of a whole, usual JPEG that has no orientation; None for any other file.
+
+    Most requests are such files, and this needs a tenth of the time that Pillow takes to open one.
+    """
+    if data[:2] != b"\xff\xd8" or data[-2:] != b"\xff\xd9":
+        return None
+    position, size_hw, pieces, kept_from = 2, None, [], 0
+    while position + 12 < len(data):
+        fill, marker, length = struct.unpack_from(">BBH", data, position)
+        end = position + 2 + length
+        if fill != 0xFF or marker not in _PLAIN_MARKERS or length < 2 or end + 2 >= len(data):
+            return None
+        if marker == _START_OF_SCAN:
+            return size_hw and (b"".join([*pieces, data[kept_from:]]) if pieces else data, size_hw)
+        if marker == _APP1:  # left out, as `_admit_jpeg` does
+            if any(sign in bytes(data[position:end]) for sign in _ORIENTATION_SIGNS):
+                return None
+            pieces.append(data[kept_from:position])
+            kept_from = end
+        elif marker in _HUFFMAN_FRAMES:
+            bits, height, width, count = struct.unpack_from(">BHHB", data, position + 4)
+            layers = bytes(data[position + 10 : end])
+            usual = layers[1::3] in _USUAL_SAMPLING and layers[::3] != b"RGB" and len(layers) == 3 * count
+            if size_hw or bits != 8 or not usual or not 0 < height * width <= max_pixels:
+                return None
+            size_hw = height, width
+        position = end
+    return None
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:

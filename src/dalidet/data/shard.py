@@ -1,12 +1,14 @@
 """A shard: a list of samples that are read straight from their offsets, and how a packed one is written."""
 
+import dataclasses
+import functools
 import io
 import json
 import os
 import shutil
 import tarfile
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -47,7 +49,14 @@ class Shard(Resource):
     def __getitem__(self, position: int) -> Sample:
         key, members, repeated = self._entries[position]
         packed, problem = self.categories is not None, repeated and f"{repeated} is in the shard twice"
-        return Sample(key, members, lambda name, limit: self.read(members[name], limit), packed, problem)
+        return Sample(key, members, functools.partial(_read_named, self._read, members), packed, problem)
+
+    def portable(self, position: int) -> Sample:
+        """The sample in a form that outlives this object and can be pickled. The shard must be `is_plain_tar`."""
+        read = functools.partial(_read_from, self.name, self.name)
+        return dataclasses.replace(
+            self[position], read=functools.partial(_read_named, read, self._entries[position].members)
+        )
 
     def close(self) -> None:
         self._file.close()
@@ -64,29 +73,43 @@ class Shard(Resource):
                 shutil.copyfileobj(self._file, copy)
         self._file.close()
 
-    def read(self, member: Member, max_bytes: int) -> bytes:
-        if member.size > max_bytes:
-            raise InputError(f"{member.name} has {member.size:,} bytes and the limit (max_file_bytes) is {max_bytes:,}")
+    def _read(self, member: Member, max_bytes: int) -> bytes:
         if self._path:
-            with open(self._path, "rb", buffering=0) as file:  # noqa: PTH123 - a Path costs as much as the read
-                data = os.pread(file.fileno(), member.size, member.offset)
-        else:
-            data = os.pread(self._file.fileno(), member.size, member.offset)
-        if len(data) < member.size:
-            raise OSError(f"{self.name} was cut short at {member.name} while it was being read")
-        return data
+            return _read_from(self._path, self.name, member, max_bytes)
+        return _read(self._file.fileno(), self.name, member, max_bytes)
 
     def _read_categories(self, members: list[Member]) -> Names | None:
         """The class names of a packed shard; None for bare numbers."""
         if not members or members[0].name != HEADER_NAME:
             return None
         try:
-            header = json.loads(self.read(members[0], MAX_JSON_BYTES))
+            header = json.loads(self._read(members[0], MAX_JSON_BYTES))
             if header["version"] > SHARD_VERSION:
                 raise InputError(f"{self.name} has the newer format {header['version']}; upgrade dalidet")
             return {int(number): name for number, name in header["categories"].items()}
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{self.name} is damaged: its {HEADER_NAME} member cannot be read") from None
+
+
+def _read_named(read: Callable[[Member, int], bytes], members: dict[str, Member], name: str, max_bytes: int) -> bytes:
+    return read(members[name], max_bytes)
+
+
+def _read_from(path: str | Path, shard: str, member: Member, max_bytes: int) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return _read(descriptor, shard, member, max_bytes)
+    finally:
+        os.close(descriptor)
+
+
+def _read(descriptor: int, shard: str, member: Member, max_bytes: int) -> bytes:
+    if member.size > max_bytes:
+        raise InputError(f"{member.name} has {member.size:,} bytes and the limit (max_file_bytes) is {max_bytes:,}")
+    data = os.pread(descriptor, member.size, member.offset)
+    if len(data) < member.size:
+        raise OSError(f"{shard} was cut short at {member.name} while it was being read")
+    return data
 
 
 class SharedClasses:

@@ -19,6 +19,7 @@ from dalidet.errors import InputError
 Shards = str | Path | Iterable[str | Path]
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz")
+_GZIP = b"\x1f\x8b"
 _HTTP_TIMEOUT_S = 60
 
 
@@ -45,6 +46,14 @@ def shown(shard: str) -> str:
     return re.sub(r"//[^/]*@", "//", shard).partition("?")[0] if is_url(shard) else shard
 
 
+def is_plain_tar(shard: str) -> bool:
+    """Whether its members can be read where they lie, by any process of this machine."""
+    if is_url(shard):
+        return False
+    with Path(shard).open("rb") as file:
+        return file.read(len(_GZIP)) != _GZIP
+
+
 def open_plain_tar(shard: str) -> IO[bytes]:
     """A remote or compressed shard is first copied to a temporary file, so that members can be read in any order."""
     try:
@@ -52,7 +61,7 @@ def open_plain_tar(shard: str) -> IO[bytes]:
             file = _spool(urllib.request.urlopen(shard, timeout=_HTTP_TIMEOUT_S))
         else:
             file = Path(shard).open("rb")  # noqa: SIM115
-        compressed = file.read(2) == b"\x1f\x8b"
+        compressed = file.read(len(_GZIP)) == _GZIP
         file.seek(0)
         if not compressed:
             return file

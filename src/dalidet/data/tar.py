@@ -6,12 +6,14 @@ detect its objects.
 
 import os
 import posixpath
+import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from dalidet.errors import InputError
 
 _BLOCK = 512
+_END = bytes(_BLOCK)
 _MAX_EXTENSION_BYTES = 1 << 20
 _FILES, _HARD_LINK, _SOFT_LINK, _SPARSE = (b"0", b"\0", b"7"), b"1", b"2", b"S"
 _PAX, _GNU_NAMES = (b"x", b"X"), {b"L": b"path", b"K": b"linkpath"}
@@ -55,9 +57,9 @@ def _walk(descriptor: int) -> Iterator[tuple[bytes, Member, bytes]]:
         header = os.pread(descriptor, _BLOCK, offset)
         if len(header) < _BLOCK:
             raise EOFError
-        if not any(header):
+        if header == _END:
             return _check_only_zeros_follow(descriptor, offset)
-        if _number(header[148:156]) != sum(header) - sum(header[148:156]) + 8 * ord(" "):
+        if _number(header[148:156]) != _sum(header) - sum(header[148:156]) + 8 * ord(" "):
             raise ValueError("wrong checksum")
         kind, size, offset = header[156:157], _number(header[124:136]), offset + _BLOCK
         if kind in _PAX or kind in _GNU_NAMES:
@@ -83,6 +85,11 @@ def _check_only_zeros_follow(descriptor: int, offset: int) -> None:
     for start in range(offset, os.fstat(descriptor).st_size, 1 << 20):
         if os.pread(descriptor, 1 << 20, start).strip(b"\0"):
             raise ValueError("data after the end")
+
+
+def _sum(header: bytes) -> int:
+    """Of its bytes, in C: the low half of Adler-32 is one more than that, and 256 bytes cannot overflow it."""
+    return (zlib.adler32(header[:256]) & 0xFFFF) + (zlib.adler32(header[256:]) & 0xFFFF) - 2
 
 
 def _number(field: bytes) -> int:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
-from PIL import Image
 
 from . import Refusal
+from .images import prepare_pillow
 from .labels import encode_npy
 from .samples import Array, admit_sample, image_under, labels_under, naming, stack_files
 from .versions import check_dali
@@ -19,8 +19,7 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         self._rules = json.loads(json.loads(args["model_config"])["parameters"]["rules"]["string_value"])
         check_dali(self._rules["dali"])
-        Image.MAX_IMAGE_PIXELS = None  # max_pixels takes its place
-        Image.init()  # loads the format plug-ins now, and not during a request
+        prepare_pillow()
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._answer(request) for request in requests]

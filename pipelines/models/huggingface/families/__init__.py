@@ -18,7 +18,6 @@ class Family:
     masked: bool = False  # takes a padding mask, and then measures boxes against the image and not the canvas
     size_multiple: int = 1  # its processor rounds sizes down to this
     fp32_heads: tuple[str, ...] = ()  # fp16 can place a box edge only to half a pixel
-    prefers_compiled: bool = False  # the compiled engine has been measured on it
 
 
 def family_of(model_type: str) -> Family:

@@ -7,5 +7,4 @@ FAMILY = Family(
     choose=best_class_by_softmax,
     masked=True,
     fp32_heads=("bbox_predictor", "class_labels_classifier"),
-    prefers_compiled=True,
 )

@@ -9,4 +9,6 @@ def _choose(logits: Tensor, limit: int) -> Choice:
     return best_pairs_by_sigmoid(logits, min(limit, logits.shape[1]))  # no more detections than queries
 
 
-FAMILY = Family(model_types=("rt_detr", "rt_detr_v2", "d_fine"), choose=_choose)
+FAMILY = Family(
+    model_types=("rt_detr", "rt_detr_v2", "d_fine"), choose=_choose, fp32_heads=("bbox_embed", "pre_bbox_head")
+)

@@ -1,0 +1,166 @@
+"""Runs the send loop in several processes of this machine, since one Python process cannot keep up with a GPU.
+
+The parent lists the shards and deals out tickets; each worker reads and sends its own. They are plain
+subprocesses, because `multiprocessing` would run the caller's script again in each.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from logging.handlers import QueueHandler
+from typing import IO, Any
+
+from dalidet.client.rpc.connection import Access
+from dalidet.client.rpc.dispatcher import Outcome
+from dalidet.client.rpc.fleet import open_connections
+from dalidet.client.runs.jobs import Job, Ticket
+from dalidet.client.runs.records import Record
+from dalidet.client.runs.send import Plan, Tally, send
+from dalidet.errors import DalidetError, ServerError
+from dalidet.interfaces import Resource
+
+_PROGRAM = f"from {__name__} import work; work()"
+_HAND = 16  # tickets dealt at a time
+_REPORT_INTERVAL_S = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What a worker has sent since its last report."""
+
+    tally: Tally
+    done: int
+    is_last: bool = False
+
+
+class Workers(Resource):
+    """They share the plan's concurrency, and are ready to send when the constructor returns."""
+
+    def __init__(self, count: int, plan: Plan, urls: Sequence[str], access: Access | None) -> None:
+        self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        try:
+            for index in range(count):
+                share = dataclasses.replace(plan.pace, concurrency=len(range(index, plan.pace.concurrency, count)))
+                self._start((dataclasses.replace(plan, pace=share), urls, access))
+            for _ in range(count):
+                self._next_report()
+        except BaseException:
+            self.close()
+            raise
+
+    def send(self, tickets: Iterator[Ticket]) -> Iterator[Report]:
+        """Yields the workers' reports until every ticket has its outcome."""
+        threading.Thread(target=self._deal, args=[tickets], daemon=True).start()
+        working = len(self._processes)
+        while working:
+            report = self._next_report()
+            working -= report.is_last
+            yield report
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.wait()
+            with contextlib.suppress(OSError):
+                assert process.stdin
+                process.stdin.close()
+
+    def _start(self, task: object) -> None:
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        # In a session of its own, so that Ctrl-C reaches only the parent.
+        process = subprocess.Popen([sys.executable, "-c", _PROGRAM], env=environment, start_new_session=True, **pipes)
+        self._processes.append(process)
+        threading.Thread(target=self._listen, args=[process.stdout], daemon=True).start()
+        _write(process.stdin, task)
+
+    def _listen(self, output: IO[bytes]) -> None:
+        with output:
+            for message in _read_all(output):
+                self._messages.put(message)
+                if isinstance(message, Report) and message.is_last:
+                    return
+        self._messages.put(ServerError("a sending process has died; run the replay again, and it resumes"))
+
+    def _deal(self, tickets: Iterator[Ticket]) -> None:
+        try:
+            for process in itertools.cycle(self._processes):
+                if not (hand := list(itertools.islice(tickets, _HAND))):
+                    break
+                _write(process.stdin, hand)
+            for process in self._processes:
+                _write(process.stdin, [])
+        except BrokenPipeError:
+            pass  # its listener says why
+        except Exception as error:
+            self._messages.put(error)
+
+    def _next_report(self) -> Report:
+        while isinstance(message := self._messages.get(), logging.LogRecord):
+            if (logger := logging.getLogger(message.name)).isEnabledFor(message.levelno):
+                logger.handle(message)
+        if isinstance(message, Exception):
+            raise message
+        return message  # type: ignore[no-any-return]
+
+
+def _write(pipe: Any, message: object) -> None:
+    pickle.dump(message, pipe)
+    pipe.flush()
+
+
+def _read_all(pipe: IO[bytes]) -> Iterator[Any]:
+    with contextlib.suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            yield pickle.load(pipe)
+
+
+class _Reporter:
+    """A worker's sink, and the queue of its log."""
+
+    def __init__(self) -> None:
+        self._tally, self._done, self._reported_at = Tally(), 0, time.monotonic()
+        self._lock = threading.Lock()
+
+    def take(self, outcome: Outcome[Job], record: Record | None) -> None:
+        self._tally.take(outcome, record)
+        self._done += 1
+        if time.monotonic() - self._reported_at > _REPORT_INTERVAL_S:
+            self.report()
+
+    def report(self, *, is_last: bool = False) -> None:
+        self.put_nowait(Report(self._tally, self._done, is_last))
+        self._tally, self._done, self._reported_at = Tally(), 0, time.monotonic()
+
+    def put_nowait(self, message: object) -> None:
+        with self._lock:
+            _write(sys.stdout.buffer, message)
+
+
+def work() -> None:
+    messages, reporter = _read_all(sys.stdin.buffer), _Reporter()
+    handler = QueueHandler(reporter)  # type: ignore[arg-type]
+    logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[handler])
+    plan, urls, access = next(messages)
+    tickets = itertools.chain.from_iterable(itertools.takewhile(bool, messages))
+    try:
+        with open_connections(urls, plan.card.name, access) as connections:
+            reporter.report()
+            # All count as absent, so that each gets work only after it has shown the replay's model.
+            send(map(plan.reader({}).read, tickets), reporter, plan, connections, absent=connections)
+        reporter.report(is_last=True)
+    except BrokenPipeError:
+        os._exit(0)  # the parent has gone
+    except (DalidetError, OSError) as error:
+        reporter.report()
+        reporter.put_nowait(error)

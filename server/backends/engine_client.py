@@ -1,0 +1,115 @@
+"""A Triton worker's end of the link to the compiled engine."""
+
+import dataclasses
+import errno
+import json
+import os
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dalidet.server.link import Images, Link, Progress, Task
+
+Tag = TypeVar("Tag")
+Outcome = NDArray[np.float32] | Exception  # one row for each tag, or what they all failed of
+
+_GONE = "the engine's process has ended"
+
+
+class EngineClient(Generic[Tag]):
+    """Workers that give the same `name` share one engine, and the first of them starts it with `command`."""
+
+    def __init__(
+        self,
+        name: str,
+        command: Sequence[str],
+        task: Task,
+        tell: Callable[[str], object],
+        on_answers: Callable[[list[Tag], Outcome], object],
+    ) -> None:
+        self._on_answers = on_answers
+        self._unanswered: dict[int, Tag] = {}
+        self._next_number = 0
+        self._answered = threading.Condition()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._link = self._connect(f"\0dalidet-{name}", command, task)
+        self._messages = iter(self._link)
+        for message, _ in self._messages:
+            if not isinstance(message, Progress):
+                break
+            tell(message.text)
+        else:
+            raise RuntimeError(_GONE)
+        if message.error:
+            self._link.close()
+            raise RuntimeError(message.error)
+        self._receiver = threading.Thread(target=self._receive, daemon=True)
+        self._receiver.start()
+
+    def __len__(self) -> int:
+        """The images that have no answer yet."""
+        return len(self._unanswered)
+
+    def is_connected(self) -> bool:
+        return self._receiver.is_alive()
+
+    def submit(self, tags: list[Tag], files: list[Any], sizes_hw: list[tuple[int, int]]) -> None:
+        """Any thread may call this. `files` are as `Images` says. Every tag reaches `on_answers` once."""
+        with self._answered:
+            numbers = list(range(self._next_number, self._next_number + len(tags)))
+            self._next_number += len(tags)
+            self._unanswered.update(zip(numbers, tags, strict=True))
+        try:
+            self._link.send(Images(numbers, [len(file) for file in files], sizes_hw), files)
+        except OSError:
+            self._deliver(numbers, RuntimeError(_GONE))
+
+    def wait_for_fewer_than(self, count: int) -> None:
+        with self._answered:
+            self._answered.wait_for(lambda: len(self) < count)
+
+    def close(self) -> None:
+        """Waits for the answers that are due."""
+        self.wait_for_fewer_than(1)
+        self._link.close()
+        self._receiver.join()
+
+    def _connect(self, address: str, command: Sequence[str], task: Task) -> Link:
+        with socket.socket(socket.AF_UNIX) as listener:
+            try:
+                listener.bind(address)
+                listener.listen()
+                is_first = True
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+                is_first = False
+            connection = socket.socket(socket.AF_UNIX)
+            if connection.connect_ex(address):  # another worker has bound it, and does not listen yet
+                connection.close()
+                time.sleep(0.01)
+                return self._connect(address, command, task)
+            if is_first:
+                # With CUDA's 8 queues, some of the decoder's streams share the engine's and wait for its whole batch.
+                environment = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"} | dict(os.environ)
+                arguments = [*command, json.dumps(dataclasses.asdict(task)), str(listener.fileno())]
+                self._process = subprocess.Popen(arguments, env=environment, pass_fds=[listener.fileno()])
+        return Link(connection)
+
+    def _receive(self) -> None:
+        for (numbers, error), data in self._messages:
+            rows = data.view(np.float32).reshape(len(numbers), -1)
+            self._deliver(numbers, rows if error is None else RuntimeError(error))
+        self._deliver(list(self._unanswered), RuntimeError(_GONE))
+
+    def _deliver(self, numbers: list[int], outcome: Outcome) -> None:
+        with self._answered:
+            tags = [self._unanswered.pop(number) for number in numbers if number in self._unanswered]
+            self._answered.notify_all()
+        self._on_answers(tags, outcome)

@@ -1,0 +1,85 @@
+"""A build's exported program as a function of the engine's buffers."""
+
+import math
+import operator
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import dalidet.nms  # noqa: F401 - a program may call it
+
+Shape = tuple[int, int]
+# From `Layout.blocks` of the pixels and (B, 6) GEOMETRY, to one float32 row of BOXES, SCORES, CLASSES and COUNT each.
+Network = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The batches that a network must take."""
+
+    max_batch_size: int
+    shapes_hw: tuple[Shape, ...]  # the largest last
+
+    @property
+    def block(self) -> int:
+        return math.gcd(32, *(side for shape in self.shapes_hw for side in shape))
+
+    def batch_sizes(self, shape_hw: Shape) -> list[int]:
+        """1, 2, 3, 4, 6, 8, 12 and so on, each with a CUDA graph that costs time at every start.
+
+        Where there are several shapes there are fewer sizes, and the whole canvas, which is rare and sets the
+        memory, gets smaller batches.
+        """
+        sizes, largest = {factor << power for factor in (1, 3) for power in range(9)}, self.max_batch_size
+        if len(self.shapes_hw) > 1:
+            sizes -= {3, 6}
+            largest -= largest // 4 if shape_hw == self.shapes_hw[-1] else 0
+        return sorted({min(size, largest) for size in sizes})
+
+    def blocks(self, images: int, shape_hw: Shape) -> tuple[int, ...]:
+        """NHWC with each side cut into blocks, so that the compiler knows that the strides divide it evenly."""
+        return images, shape_hw[0] // self.block, self.block, shape_hw[1] // self.block, self.block, 3
+
+
+class Program(torch.nn.Module):
+    """The fused program, which runs step by step. Its weights are arguments, so that Inductor's cache can hold it."""
+
+    def __init__(self, path: Path, device: torch.device) -> None:
+        from torch.export.passes import move_to_device_pass
+
+        from dalidet.server.engines.fusion import fuse
+
+        super().__init__()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about the archive's buffers being read-only
+            program = move_to_device_pass(torch.export.load(path), device)
+        self.dtype = next(node.meta["val"].dtype for node in program.graph.nodes if node.name == "pixels")
+        module = program.module(check_guards=False)
+        fuse(module)
+        self.weights, self.steps = _with_weights_as_arguments(module)
+
+    def forward(self, blocks: Tensor, geometry: Tensor) -> Tensor:
+        return self.of_all(*self.weights, blocks, geometry)[0]
+
+    def of_all(self, *tensors: Tensor) -> list[Tensor]:
+        *weights, blocks, geometry = tensors
+        pixels = blocks.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
+        return [torch.cat([output.flatten(1).float() for output in self.steps(*weights, pixels, geometry)], 1)]
+
+
+def _with_weights_as_arguments(module: torch.fx.GraphModule) -> tuple[list[Tensor], torch.fx.GraphModule]:
+    graph = torch.fx.Graph()
+    weights: list[Tensor] = []
+    copies: dict[torch.fx.Node, torch.fx.Node] = {}
+    for node in module.graph.find_nodes(op="get_attr"):
+        if isinstance(value := operator.attrgetter(node.target)(module), Tensor):
+            copies[node] = graph.placeholder(f"weight_{len(weights)}")
+            weights.append(value.detach())
+    for node in module.graph.nodes:
+        if node not in copies:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    return weights, torch.fx.GraphModule(module, graph)

@@ -1,0 +1,178 @@
+"""The process that holds one GPU's compiled engine and its DALI pipelines. It ends when its last worker has gone.
+
+As two Triton steps, decoder and network would be two processes, which take the GPU in turns.
+"""
+
+import contextlib
+import gc
+import itertools
+import json
+import os
+import queue
+import socket
+import sys
+import threading
+import traceback
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dalidet.card import shape_for
+from dalidet.server.engines.compiled import Engine, Launch
+from dalidet.server.engines.decoder import Decoder, Labeller
+from dalidet.server.engines.network import Layout, Shape
+from dalidet.server.engines.waiting import WaitingRoom
+from dalidet.server.isolation import isolating
+from dalidet.server.link import Answers, Link, Progress, Started, Task
+
+_DECODERS = 2  # on a GPU: one parses its files while the other's are decoded
+_DEPTH = 4  # batches under way on a GPU
+
+
+class _Image(NamedTuple):
+    file: NDArray[np.uint8]
+    labels: NDArray[np.uint8]
+    size_hw: tuple[int, int]
+    link: Link
+    number: int
+
+
+_Launches = list[tuple[list[_Image], Launch | Exception]]
+
+
+class Service:
+    def __init__(self, task: Task, decoder: type[Decoder]) -> None:
+        self.task, self.decoder = task, decoder
+        self._links: list[Link] = []
+        self._loaded, self._error = threading.Event(), ""
+
+    def run(self, listener: socket.socket) -> None:
+        """The first worker to connect is the one that started this process, and hears of its progress."""
+        self._welcome(listener.accept()[0])
+        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+        try:
+            self.load()
+        except Exception as error:
+            traceback.print_exc()
+            self._error = f"{type(error).__name__}: {error}"
+        self._loaded.set()
+        threading.Event().wait()
+
+    def load(self) -> None:
+        task, on_gpu = self.task, self.task.device_id is not None
+        if on_gpu and not torch.cuda.is_available():
+            raise RuntimeError(f"PyTorch {torch.__version__} cannot use this GPU; check its CUDA driver")
+        device = torch.device(f"cuda:{task.device_id}" if on_gpu else "cpu")
+        with ThreadPoolExecutor(1) as background:
+            decoders = background.submit(lambda: [self.decoder(task) for _ in range(_DECODERS if on_gpu else 1)])
+            shapes = tuple((height, width) for height, width in task.shapes_hw) or decoders.result()[0].shapes_hw
+            layout, first = Layout(task.max_batch_size, shapes), self._links[0]
+            self._engine = Engine(
+                Path(task.folder, "model.pt2"), layout, device, lambda text: first.send(Progress(text))
+            )
+        self._engine.capture()  # only now, when DALI's first allocations cannot fall into a graph
+        self._room: WaitingRoom[Shape, _Image] = WaitingRoom(self._engine.batch_sizes, _DEPTH if on_gpu else 2)
+        self._finisher = ThreadPoolExecutor(1)
+        if task.shapes_hw:  # release 1's detectors get no labels
+            self._labeller = Labeller(task)
+        self._decoders: queue.LifoQueue[Decoder] = queue.LifoQueue()
+        for decoder in decoders.result():
+            self._decoders.put(decoder)
+            threading.Thread(target=self._start_batches, daemon=True).start()
+        gc.freeze()  # with PyTorch loaded, a full collection would stop every request for a fifth of a second
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            with contextlib.suppress(PermissionError):
+                self._welcome(listener.accept()[0])
+
+    def _welcome(self, connection: socket.socket) -> None:
+        self._links.append(link := Link(connection))
+        for job in (self._greet, self._listen):
+            threading.Thread(target=job, args=[link], daemon=True).start()
+
+    def _greet(self, link: Link) -> None:
+        self._loaded.wait()
+        _send(link, Started(self._error or None))
+
+    def _listen(self, link: Link) -> None:
+        for (numbers, lengths, sizes_hw), data in link:
+            files = [data[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(lengths)])]
+            images = list(map(_Image, files[::2], files[1::2], sizes_hw, itertools.repeat(link), numbers))
+            shapes = [shape_for(size_hw, self._engine.layout.shapes_hw) for size_hw in sizes_hw]
+            if len(images) == 1 and self._room.enter_if_idle():  # waking two threads would take as long as the network
+                self._finish(self._start(shapes[0], images))
+            else:
+                self._room.add(zip(shapes, images, strict=True))
+        self._links.remove(link)
+        if not self._links:
+            os._exit(0)
+
+    def _start_batches(self) -> None:
+        while True:
+            self._finisher.submit(self._finish, self._start(*self._room.take()))
+
+    def _start(self, shape_hw: Shape, images: list[_Image]) -> _Launches:
+        """One launch or, if that fails, a launch or an error for each image."""
+
+        def start(group: list[_Image]) -> Launch:
+            self._engine.use_on_this_thread()
+            decoded = decoder.decode([image.file for image in group], [image.size_hw for image in group])
+            return self._engine.launch(*decoded, shape_hw)
+
+        decoder = self._decoders.get()
+        try:
+            return list(isolating(start, images))
+        finally:
+            self._decoders.put(decoder)
+
+    def _finish(self, launches: _Launches) -> None:
+        while launches:  # each gives its pixels back before the next batch asks for its own
+            self._answer(*launches.pop())
+        self._room.finish()
+
+    def _answer(self, images: list[_Image], launch: Launch | Exception) -> None:
+        """Decodes the labels while the GPU works, and sends each worker its own answers."""
+        rows: list[bytes] = [b""] * len(images)
+        try:
+            if isinstance(launch, Exception):
+                raise launch
+            targets, error = self._targets_of(images), None
+            rows = [row.tobytes() + targets.get(place, b"") for place, row in enumerate(launch.result())]
+        except Exception as cause:
+            error = str(cause)
+        groups: dict[tuple[Link, int], dict[int, bytes]] = defaultdict(dict)
+        for image, row in zip(images, rows, strict=True):
+            groups[image.link, len(row)][image.number] = row
+        for (link, _), own in groups.items():
+            _send(link, Answers(list(own), error), list(own.values()))
+
+    def _targets_of(self, images: list[_Image]) -> dict[int, bytes]:
+        """By place in the batch, for the images that have labels."""
+        labelled = {place: image for place, image in enumerate(images) if len(image.labels)}
+        if not labelled:
+            return {}
+        files, sizes_hw = [one.labels for one in labelled.values()], [one.size_hw for one in labelled.values()]
+        return {
+            place: row.tobytes() for place, row in zip(labelled, self._labeller.decode(files, sizes_hw), strict=True)
+        }
+
+
+def _send(link: Link, message: object, data: Sequence[bytes] = ()) -> None:
+    with contextlib.suppress(OSError):  # a worker that has gone needs no answer
+        link.send(message, data)
+
+
+def main(decoder: type[Decoder] = Decoder) -> None:
+    """The arguments are a `Task` as JSON and the descriptor of a listening socket."""
+    Service(Task(**json.loads(sys.argv[1])), decoder).run(socket.socket(fileno=int(sys.argv[2])))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""The images that wait for the compiled engine, and the choice of its next batch."""
+
+import itertools
+import threading
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+Shape = TypeVar("Shape", bound=Hashable)
+
+
+class WaitingRoom(Generic[Shape, Item]):
+    """A batch holds images of one shape: that of the one that has waited longest, so that none starves.
+
+    It is formed as late as the GPU allows, so that it is as full as it can be.
+    """
+
+    def __init__(self, batch_sizes: Mapping[Shape, Sequence[int]], depth: int) -> None:
+        """Two batches may be under way, or `depth` while a full one is waiting."""
+        self._batch_sizes, self._depth = batch_sizes, depth
+        self._full = max(sizes[-1] for sizes in batch_sizes.values())
+        self._lines: dict[Shape, deque[tuple[int, Item]]] = defaultdict(deque)
+        self._arrivals = itertools.count()
+        self._waiting = self._under_way = 0
+        self._has_work = threading.Condition()
+
+    def add(self, items: Iterable[tuple[Shape, Item]]) -> None:
+        with self._has_work:
+            for shape, item in items:
+                self._lines[shape].append((next(self._arrivals), item))
+                self._waiting += 1
+            self._wake()
+
+    def take(self) -> tuple[Shape, list[Item]]:
+        """Waits for the next batch, which is under way until `finish`."""
+        with self._has_work:
+            self._has_work.wait_for(self._may_start)
+            shape, line = min((entry for entry in self._lines.items() if entry[1]), key=lambda entry: entry[1][0][0])
+            batch = [line.popleft()[1] for _ in range(self._size(shape, len(line)))]
+            self._waiting -= len(batch)
+            self._under_way += 1
+            self._wake()
+            return shape, batch
+
+    def enter_if_idle(self) -> bool:
+        """Whether the caller may run a batch of its own, which is then under way until `finish`."""
+        with self._has_work:
+            is_idle = not (self._under_way or self._waiting)
+            self._under_way += is_idle
+            return is_idle
+
+    def finish(self) -> None:
+        with self._has_work:
+            self._under_way -= 1
+            self._wake()
+
+    def _is_busy(self) -> bool:
+        return self._waiting >= self._full
+
+    def _may_start(self) -> bool:
+        return self._waiting > 0 and self._under_way < (self._depth if self._is_busy() else 2)
+
+    def _size(self, shape: Shape, available: int) -> int:
+        """The engine pads a batch up to one of its sizes. When it is busy, that time is better given to others."""
+        sizes = self._batch_sizes[shape]
+        return max(size for size in sizes if size <= available) if self._is_busy() else min(available, sizes[-1])
+
+    def _wake(self) -> None:
+        if self._may_start():
+            self._has_work.notify()

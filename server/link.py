@@ -1,0 +1,91 @@
+"""The socket between the compiled engine's process and the Triton workers that feed it."""
+
+import os
+import pickle
+import socket
+import struct
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LENGTHS = struct.Struct("QQ")  # of the pickled message, and of the files after it
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the engine's process is started with."""
+
+    folder: str
+    device_id: int | None
+    max_batch_size: int
+    threads: int
+    shapes_hw: list[list[int]]  # empty for a repository of release 1
+
+
+class Progress(NamedTuple):
+    text: str
+
+
+class Started(NamedTuple):
+    error: str | None
+
+
+class Images(NamedTuple):
+    """Their files follow, end to end: each image and then its labels, which may be empty."""
+
+    numbers: list[int]
+    lengths: list[int]
+    sizes_hw: list[tuple[int, int]]
+
+
+class Answers(NamedTuple):
+    """Unless they failed, a float32 row for each follows: the detector's outputs, end to end."""
+
+    numbers: list[int]
+    error: str | None
+
+
+class Link:
+    """Any thread may send; one receives."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        """Messages are pickled, so the other end must be the same user's."""
+        _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if user != os.getuid():
+            connection.close()
+            raise PermissionError("the engine's socket is held by another user")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)
+        self._connection, self._turn = connection, threading.Lock()
+
+    def send(self, message: object, files: Sequence[Any] = ()) -> None:
+        pickled = pickle.dumps(message)
+        data = b"".join([_LENGTHS.pack(len(pickled), sum(map(len, files))), pickled, *files])
+        with self._turn:
+            self._connection.sendall(data)
+
+    def __iter__(self) -> Iterator[tuple[Any, NDArray[np.uint8]]]:
+        """Each message and its files, until the other end has gone."""
+        while (header := self._read(_LENGTHS.size)) is not None:
+            pickled, files = _LENGTHS.unpack(header.data)
+            if (body := self._read(pickled + files)) is None:
+                return
+            yield pickle.loads(body[:pickled].data), body[pickled:]
+
+    def close(self) -> None:
+        self._connection.shutdown(socket.SHUT_RDWR)
+
+    def _read(self, length: int) -> NDArray[np.uint8] | None:
+        data, filled = np.empty(length, np.uint8), 0
+        while filled < length:
+            try:
+                count = self._connection.recv_into(data[filled:].data, 0, socket.MSG_WAITALL)
+            except ConnectionError:
+                return None
+            if not count:
+                return None
+            filled += count
+        return data

@@ -1,0 +1,162 @@
+"""The compiled engine in fp16 through the live server: every family and head, and verify's planted faults.
+
+On a GPU these are default builds. A CPU runs the same programs in fp16 too, which `build` does not offer.
+"""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+import references
+import torch
+from detectors import save_tiny, save_tiny_detr
+from onnx_models import CASES, expected_detections, save_onnx
+from samples import jpeg, png, write_tar
+from servers import plain_call, started
+
+from dalidet.card import shape_for
+from dalidet.client import verify
+from dalidet.inventory import cards_in
+from dalidet.machine import core_count, gpu_count
+from dalidet.pipelines import Recipe
+from dalidet.pipelines.engines import export_detector
+from dalidet.pipelines.models import open_source
+from dalidet.pipelines.plan import plan
+from dalidet.pipelines.repository import install
+
+pytestmark = pytest.mark.slow
+
+FAMILIES = ["detr", "conditional_detr", "rt_detr", "rt_detr_v2", "d_fine", "yolos"]
+HEADS = [form for form in CASES if form != "torchvision"]  # whose number of rows depends on the image
+SIZES = [(90, 120), (203, 151), (70, 333)]
+LOADERS = f"--model-load-thread-count={core_count()}"
+
+
+def card_and_weights(**options):
+    recipe = Recipe(**options, max_batch_size=4, engine=None if gpu_count() else "compiled")
+    source = open_source(recipe)
+    card = plan(recipe, source)
+    if not gpu_count():
+        card = card.model_copy(update={"precision": "fp16", "pixel_precision": source.own_precision})
+    assert (card.engine, card.precision) == ("compiled", "fp16")
+    return card, export_detector(source, card)
+
+
+@pytest.fixture
+def served(name, tmp_path):
+    if name in CASES:
+        export, options = CASES[name]
+        model = save_onnx(tmp_path / f"{name}.onnx", name, **export)
+    else:
+        model = save_tiny_detr(tmp_path / name) if name == "detr" else save_tiny(name, tmp_path / name, steady=True)
+        options = {"resize": "stretch", "canvas": (96, 160)} if name == "yolos" else {}
+    install(*card_and_weights(model=str(model), name=name, **options), tmp_path / "repository")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DALIDET_INDUCTOR", os.environ.get("DALIDET_TEST_INDUCTOR", "1" if gpu_count() else "0"))
+        with started(
+            tmp_path / "repository", only=[f"{name}_detector", f"{name}_decode_image"], flags=[LOADERS]
+        ) as server:
+            yield server, tmp_path
+
+
+def pixels_and_answer(server, name, size_hw):
+    step = plain_call(server, f"{name}_decode_image", IMAGE_FILE=png(*size_hw), SIZE=np.int32([size_hw]))
+    outputs = plain_call(server, f"{name}_detector", IMAGE_FILE=png(*size_hw))
+    found = [outputs[tensor][0, : outputs["COUNT"].item()] for tensor in ("BOXES", "SCORES", "CLASSES")]
+    return step["PIXELS"][0].astype(np.float32), step["GEOMETRY"][0], found
+
+
+def assert_nearly_same(found, expected, size_hw):
+    """Rounding may swap near ties in a top-k or in NMS, so one of the ten best may lack its twin."""
+    boxes, scores, classes = (values[:10, None] for values in expected)
+    twins = (np.abs(boxes - found[0]).max(axis=2) <= 0.005 * max(size_hw)) & (np.abs(scores - found[1]) <= 0.01)
+    assert (twins & (classes == found[2])).any(axis=1).mean() >= 0.9
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_matches_its_library(served, name):
+    server, folder = served
+    card = cards_in(folder / "repository")[name]
+    for size_hw in SIZES:
+        pixels, geometry, found = pixels_and_answer(server, name, size_hw)
+        inputs, frame_hw = {"pixel_values": pixels}, None
+        if name.endswith("al_detr") or name == "detr":
+            height, width = shape_for(size_hw, card.shapes_hw)
+            mask = np.zeros((height, width), int)
+            mask[: round(size_hw[0] * geometry[3]), : round(size_hw[1] * geometry[2])] = 1
+            inputs = {"pixel_values": pixels[:, :height, :width], "pixel_mask": mask}
+        if name == "rt_detr_v2":  # trained with padding, it measures boxes against the padded image
+            frame_hw = (pixels.shape[1] / geometry[3], pixels.shape[2] / geometry[2])
+        assert_nearly_same(found, references.library_detections(folder / name, size_hw, frame_hw, **inputs), size_hw)
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_head_matches_onnx_runtime(served, name):
+    server, folder = served
+    for size_hw in SIZES:
+        pixels, geometry, found = pixels_and_answer(server, name, size_hw)
+        assert_nearly_same(found, expected_detections(folder / f"{name}.onnx", name, pixels, geometry), size_hw)
+
+
+def changed(output, operator, operand):
+    """Puts one more step before an output of the program."""
+
+    def plant(graph):
+        [end], geometry = graph.find_nodes(op="output"), graph.find_nodes(op="placeholder")[-1]
+        sound = end.args[0][output]
+        with graph.inserting_before(end):
+            value = operand(graph, geometry) if callable(operand) else operand
+            faulty = graph.call_function(operator, (sound, value))
+        faulty.meta, faulty.name, sound.name = sound.meta, sound.name, "sound"
+        end.replace_input_with(sound, faulty)
+
+    return plant
+
+
+def canvas_scale(graph, geometry):
+    scale = graph.call_function(aten.slice.Tensor, (geometry, 1, 2, 3))
+    rows = graph.call_function(aten.unsqueeze.default, (scale, 2))
+    scale.meta["val"] = geometry.meta["val"][:, 2:3]
+    rows.meta["val"] = scale.meta["val"][..., None]
+    return rows
+
+
+aten = torch.ops.aten
+FAULTS = {
+    "sound": ({}, None),
+    "bgr": ({"channels": "bgr"}, "normalisation"),
+    "mean": ({"mean": (0.5, 0.5, 0.5)}, "normalisation"),
+    "stretch": ({"resize": "stretch"}, "resize"),
+    "antialias": ({"antialias": False}, "resize"),
+    "padding": ({"pad_level": 0}, "resize"),
+    "classes": (changed(2, aten.add.Tensor, 1), "classes"),
+    "unmapped": (changed(0, aten.mul.Tensor, canvas_scale), "box_mapping"),
+    "nan": (changed(1, aten.mul.Tensor, float("nan")), "network"),
+}
+
+
+@pytest.fixture(scope="module")
+def faulty(checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    sound, weights = card_and_weights(model=str(checkpoint))
+    for name, (fault, _) in FAULTS.items():
+        card, file = sound.model_copy(update={"name": name}), shutil.copy(weights, folder)
+        if callable(fault):
+            program = torch.export.load(weights)
+            fault(program.graph)
+            torch.export.save(program, file)
+        else:
+            card = card.model_copy(update={"preprocessing": card.preprocessing.model_copy(update=fault)})
+        install(card, folder / weights.name, folder / "repository")
+    return folder / "repository", write_tar(
+        folder / "a.tar", {f"{seed}.jpg": jpeg(60 + 30 * seed, 170, seed) for seed in range(6)}
+    )
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_named(faulty, name, tmp_path):
+    repository, shard = faulty
+    with started(repository, only=[f"{name}_evaluate", f"{name}_preprocess"], flags=[LOADERS]) as server:
+        verdict = verify(shard, tmp_path, url=server.grpc_url, name=name)
+    assert (verdict["stage"], verdict["passed"]) == (FAULTS[name][1], name == "sound"), verdict["findings"]
