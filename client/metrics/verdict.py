@@ -30,6 +30,8 @@ class Origin:
     weights_sha256: str
     libraries: dict[str, str]
     preprocessing: str = "its own"
+    runner: str = ""  # what ran it
+    cannot_show: str = ""  # the faults that it would share with the server
 
 
 @dataclass(frozen=True)

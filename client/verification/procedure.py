@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-from dalidet.card import Card
 from dalidet.client.detector import Detector
 from dalidet.client.metrics.gates import MIN_IMAGES, judge_agreement, judge_ap
 from dalidet.client.metrics.scoring import tabulate
@@ -21,6 +20,7 @@ from dalidet.client.rpc.statistics import read_totals, steps_between
 from dalidet.client.runs.jobs import JobReader
 from dalidet.client.runs.run import Conditions, Run, Servers
 from dalidet.client.runs.send import Plan, Tally, send
+from dalidet.client.verification.choice import open_reference
 from dalidet.client.verification.comparison import Comparison
 from dalidet.client.verification.reference import Reference
 from dalidet.data.classes import read_numbering
@@ -61,7 +61,7 @@ def verify(
         Detector(url, name=name, timeout_s=timeout_s, access=access) as detector,
     ):
         card = fleet.card
-        original = _open_reference(card, reference)
+        original = open_reference(card, reference)
         out.mkdir(parents=True, exist_ok=True)
         for stale in ("verify.json", "report.html"):
             (out / stale).unlink(missing_ok=True)
@@ -87,24 +87,6 @@ def verify(
     for warning in verdict.warnings:
         log.warning("%s", warning)
     return verdict.as_json()
-
-
-def _open_reference(card: Card, chosen: str | Path | None) -> Reference:
-    from dalidet.pipelines.recipe import Recipe, is_onnx
-
-    model = str(chosen or card.model)
-    if not chosen and Path(model).is_absolute() and not Path(model).exists():
-        raise InputError(f"the server was built from {model}, which is not here; name a copy with --reference")
-    from_file = model.lower().endswith(".toml")
-    recipe = Recipe.from_toml(model) if from_file else Recipe(**(card.recipe if card.onnx else {}) | {"model": model})
-    if not is_onnx(recipe.model):
-        from dalidet.client.verification.pretrained import PretrainedReference
-
-        return PretrainedReference(recipe.model)
-    from dalidet.client.verification.exported import OnnxReference
-    from dalidet.pipelines.models.onnx.file import open_onnx
-
-    return OnnxReference(recipe.model, open_onnx(Path(recipe.model), recipe), trust_recipe=from_file)
 
 
 def _serve_all(fleet: Fleet, plan: Plan, reader: JobReader, show: Progress) -> tuple[Tally, Conditions]:
