@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from dalidet import client
 from dalidet.cli import options
@@ -15,7 +15,10 @@ from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S
 
 
 def verify(
-    shards: options.Shards,
+    shards: Annotated[
+        list[str],
+        Argument(metavar="SHARDS...", help="Files, folders, brace patterns or HTTP URLs; or a folder of images."),
+    ],
     out: options.Out,
     url: options.Url = DEFAULT_URL,
     name: options.Name = "",
@@ -26,6 +29,7 @@ def verify(
     ap_floor: Annotated[
         float, Option(min=0, max=1, metavar="SHARE", help="The share of the reference's AP to keep.")
     ] = 0.99,
+    strict: Annotated[bool, Option("--strict", help="Exit 1 also if the verdict is not settled.")] = False,
     classes: options.Classes = None,
     member: options.Member = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT_S,
@@ -45,6 +49,7 @@ def verify(
             reference=reference,
             limit=limit,
             ap_floor=ap_floor,
+            strict=strict,
             classes=classes,
             member=member,
             timeout_s=timeout,
@@ -52,10 +57,7 @@ def verify(
             on_progress=show,
         )
     verdict = Verdict.from_json(document)
-    if verdict.passed:
-        stdout.print("PASSED")
-    else:
-        stdout.print(f"FAILED at {verdict.stage}" if verdict.stage else "FAILED")
+    stdout.print(verdict.outcome.upper() + (f" at {verdict.stage}" if verdict.stage else ""))
     for line in (*verdict_lines(verdict), f"The report is {out / 'report.html'}"):
         stdout.print(printable(line))
     print_failures(verdict.failures, verdict.failed, out / "verify.json")

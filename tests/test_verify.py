@@ -12,15 +12,16 @@ import torch
 from detectors import CLASS_NAMES, save_tiny_detr
 from onnx_models import Grid, save_onnx
 from PIL import ImageOps
-from samples import jpeg, members_of, model_labelled, write_tar
+from samples import jpeg, members_of, model_labelled, npy, write_tar
 from servers import copy_of, dalidet, editing, started
 
 from dalidet import ServerError
 from dalidet.card import Card
-from dalidet.client import Detector, verify
+from dalidet.client import Detector, replay, verify
 from dalidet.client.metrics.bootstrap import draw_weights, resampled_ap
 from dalidet.client.metrics.gates import judge_agreement, judge_ap
 from dalidet.client.metrics.scoring import Found, Tables, Truth
+from dalidet.data.shard import write_shard
 from dalidet.inventory import cards_in
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.pipelines.triton.layout import models_of
@@ -64,6 +65,47 @@ def boxes_left_on_the_canvas(repository, _):
     onnx.save(model, repository / "detector/1/model.onnx")
 
 
+def only_the_first_row_filled(repository, _):
+    """As Ultralytics' export with `dynamic=True, nms=True` does."""
+    model = onnx.load(repository / "detector/1/model.onnx")
+    for node in model.graph.node:
+        for names in (node.input, node.output):
+            names[:] = ["sound" if name == "COUNT" else name for name in names]
+    nodes = [
+        onnx.helper.make_node("Constant", [], ["first_axis"], value_int=0),
+        onnx.helper.make_node("CumSum", ["sound", "first_axis"], ["running_count"]),
+        onnx.helper.make_node("Equal", ["sound", "running_count"], ["is_first"]),
+        onnx.helper.make_node("Cast", ["is_first"], ["first_row"], to=onnx.TensorProto.INT32),
+        onnx.helper.make_node("Mul", ["sound", "first_row"], ["COUNT"]),
+    ]
+    model.graph.node.extend(nodes)
+    onnx.save(model, repository / "detector/1/model.onnx")
+
+
+def pixels_plus_a_tenth_of(node):
+    """`node` makes `foreign` from the network's own input."""
+
+    def plant(repository, _):
+        model = onnx.load(repository / "detector/1/model.onnx")
+        for one in model.graph.node:
+            one.input[:] = ["mixed" if name == "PIXELS" else name for name in one.input]
+        nodes = [
+            onnx.helper.make_node("Constant", [], ["first_axis"], value_int=0),
+            onnx.helper.make_node("Constant", [], ["tenth"], value_float=0.1),
+            node,
+            onnx.helper.make_node("Mul", ["foreign", "tenth"], ["leak"]),
+            onnx.helper.make_node("Add", ["PIXELS", "leak"], ["mixed"]),
+        ]
+        for one in reversed(nodes):
+            model.graph.node.insert(0, one)
+        onnx.save(model, repository / "detector/1/model.onnx")
+
+    return plant
+
+
+EARLIER_ROWS = onnx.helper.make_node("CumSum", ["PIXELS", "first_axis"], ["foreign"], exclusive=1)
+NOISE = onnx.helper.make_node("RandomNormalLike", ["PIXELS"], ["foreign"], scale=5.0)
+BATCH_FAULTS = {"first row": only_the_first_row_filled, "leak": pixels_plus_a_tenth_of(EARLIER_ROWS)}
 FAULTS = {
     "BGR for RGB": (pixels_made_with(channels="bgr"), "normalisation", "red and blue are swapped"),
     "wrong mean": (pixels_made_with(mean=(0.5, 0.5, 0.5)), "normalisation", "plus [-3.8, -11.2, -24.0]"),
@@ -123,11 +165,101 @@ def test_the_stage_is_the_first_that_differs_not_the_most_frequent(workbench, la
     assert verdict["stage"] == "decoding"
 
 
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("name", BATCH_FAULTS)
+def test_answers_that_change_in_a_batch_are_named_as_such(workbench, shards, tmp_path, name):
+    done = dalidet("verify", shards, "--url", workbench(BATCH_FAULTS[name]), "--limit", 10, "--out", tmp_path)
+    verdict = json.loads((tmp_path / "verify.json").read_text())
+    assert (done.status, [finding["stage"] for finding in verdict["findings"]]) == (1, ["batching"]), done.out
+    assert done.out.startswith("FAILED at batching\n")
+    assert verdict["batching"]["differing"] >= 7
+
+
+@pytest.mark.slow
+@pytest.mark.no_gpu
+def test_a_random_model_is_not_blamed_on_batching(workbench, shards, tmp_path):
+    verdict = verify(shards, tmp_path, url=workbench(pixels_plus_a_tenth_of(NOISE)), limit=10)
+    assert verdict["stage"] == "network"
+    assert "each time it is sent alone" in verdict["findings"][0]["message"]
+
+
+@pytest.mark.slow
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("name", [*BATCH_FAULTS, "sound", "refused"])
+def test_a_yolo_in_batches_of_four(name, tmp_path):
+    recipe = Recipe(model=str(save_onnx(tmp_path / "yolo.onnx", "raw")), engine="onnx", max_batch_size=4)
+    repository = build_repository(recipe, tmp_path / "repository")
+    if name in BATCH_FAULTS:
+        BATCH_FAULTS[name](repository, None)
+    if name == "refused":
+        for role in ("evaluate", "preprocess", "detector"):
+            with editing(repository / role) as config:
+                config.max_batch_size = 1
+                del config.model_warmup[:]
+    shard = write_tar(tmp_path / "a.tar", {f"{seed}.jpg": jpeg(seed=seed) for seed in range(10)})
+    with started(repository, only=["evaluate", "preprocess"]) as server:
+        verdict = verify(shard, tmp_path, url=server.grpc_url)
+    expected = {"sound": ("passed", None, 4), "refused": ("not settled", None, 1)}.get(name, ("failed", "batching", 4))
+    assert (verdict["outcome"], verdict["stage"], verdict["batching"]["batch_size"]) == expected
+    assert any("no batch could be formed" in doubt for doubt in verdict["unsettled"]) == (name == "refused")
+
+
+def test_few_samples_are_not_settled_which_fails_only_if_strict(server, shards, tmp_path):
+    for flags, status in (([], 0), (["--strict"], 1)):
+        done = dalidet("verify", shards, "--url", server.grpc_url, "--limit", 3, "--out", tmp_path, *flags)
+        verdict, page = json.loads((tmp_path / "verify.json").read_text()), (tmp_path / "report.html").read_text()
+        assert (done.status, verdict["passed"], verdict["outcome"]) == (status, status == 0, "not settled")
+        assert done.out.startswith("NOT SETTLED\nFewer than 10 labelled samples")
+        assert "<h1>Not settled" in page
+        for text in (done.out, page):
+            assert f"The reference is {verdict['reference']['model']}" in text
+            assert "It cannot show" in text
+            assert "matches its reference" not in text
+
+
+def test_a_model_that_finds_no_labelled_object_fails_though_the_reference_agrees(server, labelled, tmp_path):
+    specks = np.float32([[1, 1, 3, 3, 0], [5, 5, 7, 7, 1]])
+    shard = write_tar(tmp_path / "a.tar", members_of({key: (image, specks) for key, (image, _) in labelled.items()}))
+    done = dalidet("verify", shard, "--url", server.grpc_url, "--limit", 10, "--out", tmp_path)
+    assert (done.status, done.out.splitlines()[0]) == (1, "FAILED at detections")
+    for words in ("finds 0 of 20 labelled objects", "AP 0.00 served, 0.00 for the reference", "head", "label_format"):
+        assert words in done.out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("logit", [-5, -30], ids=["scores near 0", "no boxes"])
+def test_two_sides_that_detect_nothing_fail(logit, tmp_path):
+    faint = Grid("raw")
+    faint.cells.weight.data[5:], faint.cells.bias.data[5:] = 0, logit
+    faint.cells.weight.data[5:, :, 0, 0] = torch.randn(5, 3) / 2
+    recipe = Recipe(model=str(save_onnx(tmp_path / "faint.onnx", "raw", model=faint)))
+    shard = write_tar(tmp_path / "a.tar", {f"{seed}.jpg": jpeg(seed=seed) for seed in range(4)})
+    with started(build_repository(recipe, tmp_path / "repository"), only=["evaluate", "preprocess"]) as server:
+        verdict = verify(shard, tmp_path, url=server.grpc_url)
+    assert (verdict["passed"], verdict["stage"]) == (False, "detections")
+    assert "neither side detects anything" in verdict["findings"][0]["message"]
+
+
+def test_unlabelled_samples_neither_hide_the_labelled_nor_count_against_them(server, labelled, tmp_path):
+    samples = dict(list(labelled.items())[:5])
+    bare = write_tar(tmp_path / "a.tar", {f"{key}.jpg": image for key, (image, _) in samples.items()})
+    members = [(key, {"jpg": image, "label.npy": npy(rows)}) for key, (image, rows) in samples.items()]
+    write_shard(packed := tmp_path / "b.tar", CLASS_NAMES, members)
+    expected = replay(packed, tmp_path / "replay", url=server.grpc_url)["ap"]
+    verdict = verify([bare, packed], tmp_path, url=server.grpc_url)
+    assert (verdict["samples"], verdict["unlabelled"], verdict["failed"]) == (10, 5, 0)
+    assert verdict["ap"]["served"] == pytest.approx(expected, abs=1e-6)
+    assert f"<dt>AP</dt><dd>{100 * expected:.2f}" in (tmp_path / "report.html").read_text()
+    assert "before any labelled sample" in verify([bare, packed], tmp_path, url=server.grpc_url, limit=1)["warnings"][0]
+
+
 def test_a_sound_build_passes_on_its_own_canvas_and_records_its_origin(server, shards, checkpoint, tmp_path):
     verdict = verify(shards, tmp_path, url=server.grpc_url, limit=20)
     assert (verdict["passed"], verdict["stage"], verdict["findings"], verdict["warnings"]) == (True, None, [], [])
     assert verdict["build"]["weights_sha256"] == verdict["reference"]["weights_sha256"]
     assert verdict["build"]["recipe"]["model"] == str(checkpoint)
+    assert (verdict["batching"]["samples"], verdict["batching"]["differing"]) == (12, 0)
+    assert verdict["batching"]["batch_size"] > 1
     assert {"dali", "torch", "transformers"} <= verdict["build"]["libraries"].keys()
     assert (verdict["server"]["version"], len(verdict["data"]["fingerprint"])) == ("2.51.0", 64)
 
@@ -169,6 +301,23 @@ def test_a_yolo_export_passes_with_labels_and_without(yolo, tmp_path):
     assert verdict["agreement"]["share"] > 0.95
 
 
+def test_a_folder_of_images_passes_and_shows_its_pixel_difference(yolo, tmp_path):
+    files = {f"day {seed % 2}/cam.{seed}.JPG": jpeg(70 + 9 * seed, 150, seed) for seed in range(10)}
+    others = {"notes.txt": b"x", ".hidden/a.jpg": b"x", "._a.jpg": b"x", "folder.jpg/empty.txt": b""}
+    for name, content in (files | others).items():
+        (tmp_path / "photos" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "photos" / name).write_bytes(content)
+    done = dalidet("verify", tmp_path / "photos", "--url", yolo[0], "--name", "sound", "--strict", "--out", tmp_path)
+    verdict = json.loads((tmp_path / "verify.json").read_text())
+    assert (done.status, done.out.splitlines()[:2]) == (0, ["PASSED", "10 samples, 0 failed"])
+    assert "day 0/cam.0.JPG" in (tmp_path / "report.html").read_text()
+    assert f"Pixels differ by {verdict['pixels']['mean']:.2f} levels of 255" in done.out
+    assert 0 < verdict["pixels"]["mean"] < 1 <= 2 * verdict["pixels"]["largest"] < 20
+
+    done = dalidet("verify", tmp_path / "photos/folder.jpg", "--url", yolo[0], "--name", "sound", "--out", tmp_path)
+    assert (done.status, "holds neither images nor" in done.err) == (2, True)
+
+
 def test_a_yolo_recipe_is_held_to_ultralytics_unless_it_is_the_reference(yolo, shards, tmp_path):
     url, folder = yolo
     assert verify(shards, tmp_path, url=url, name="bgr", limit=3)["stage"] == "normalisation"
@@ -177,8 +326,8 @@ def test_a_yolo_recipe_is_held_to_ultralytics_unless_it_is_the_reference(yolo, s
 
 
 def test_nms_does_not_hide_nan(yolo):
-    with Detector(yolo[0], name="nan") as detector:
-        assert np.isnan(detector.detect(jpeg()).scores).any()
+    with Detector(yolo[0], name="nan") as detector, pytest.raises(ServerError, match="NaN"):
+        detector.detect(jpeg())
 
 
 def random_tables(images, missed_share, seed=0):

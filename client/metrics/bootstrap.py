@@ -1,11 +1,13 @@
 """COCO's AP on many resamplings of the images, from one matching."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dalidet.client.metrics.judgement import Z_95, Interval
 from dalidet.client.metrics.scoring import Tables, evaluator_for
 
 RESAMPLES = 1000
@@ -17,6 +19,18 @@ _CELLS = 1 << 24  # of one working array
 def draw_weights(images: int) -> Weights:
     """Seeded, so that a verdict can be repeated."""
     return np.random.default_rng(0).multinomial(images, np.full(images, 1 / images), RESAMPLES).astype(np.int32)
+
+
+def interval_around(value: float, resampled: NDArray[np.float64], images: int) -> Interval:
+    """A 95% interval. Percentiles alone are too narrow on few images, as tests/interval_coverage.py shows.
+
+    So each side is the longer of the percentile's and the standard error's, widened as Student's t widens it.
+    """
+    low, high = np.nanpercentile(resampled, (2.5, 97.5))
+    student = 1 + (Z_95**2 + 1) / (4 * (images - 2))  # t over z, to within 1% from 10 images
+    below, above = np.maximum([value - low, high - value], Z_95 * np.nanstd(resampled)) * student
+    unbiased = math.sqrt(images / (images - 1))
+    return float(value - below * unbiased), float(value + above * unbiased)
 
 
 def resampled_ap(tables: Tables, weights: Weights) -> NDArray[np.float64]:

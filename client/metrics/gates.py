@@ -1,5 +1,6 @@
 """Gates on a run: fixed limits, and losses that are too large for so few images to show by chance."""
 
+import dataclasses
 import math
 import operator
 from collections.abc import Sequence
@@ -7,14 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dalidet.client.metrics.bootstrap import draw_weights, resampled_ap
+from dalidet.client.metrics.bootstrap import draw_weights, interval_around, resampled_ap
+from dalidet.client.metrics.judgement import MIN_IMAGES, Outcome, judge, share_interval
 from dalidet.client.metrics.scoring import Tables, score
 from dalidet.errors import InputError
 
 MIN_AGREEMENT = 0.8
-MIN_IMAGES = 10  # resampling fewer says too little about their spread
 
-_INTERVAL = (2.5, 97.5)
+# The rule of three. Resampling cannot show a loss that happened to spare these objects, and one of 3 in n may have.
+_UNSEEN_OBJECTS = 3
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,20 @@ class Gates:
 
 @dataclass(frozen=True)
 class ApGate:
-    """The served AP beside the reference's. The last two fields are None for fewer than `MIN_IMAGES`."""
+    """The served AP beside the reference's. There is no interval for fewer than `MIN_IMAGES`."""
 
     served: float
     reference: float
     floor: float
-    passed: bool = True
+    passed: bool = True  # False only for a confirmed loss
     difference_interval: list[float] | None = None
     smallest_detectable_drop: float | None = None
+    outcome: Outcome = "not settled"
+    samples_to_settle: int | None = None
+
+    @property
+    def allowed_loss(self) -> float:
+        return (1 - self.floor) * self.reference
 
 
 @dataclass(frozen=True)
@@ -67,7 +75,10 @@ class AgreementGate:
     share: float | None  # of either side's confident detections that the other has too
     detections: int
     floor: float
-    passed: bool
+    passed: bool = True  # False only for a confirmed loss
+    interval: list[float] | None = None
+    outcome: Outcome = "not settled"
+    samples_to_settle: int | None = None
 
 
 def judge_ap(served: Tables, reference: Tables, floor: float) -> ApGate | None:
@@ -75,28 +86,39 @@ def judge_ap(served: Tables, reference: Tables, floor: float) -> ApGate | None:
     served_ap, reference_ap = (score(tables).accuracy.ap for tables in (served, reference))
     if served_ap is None or reference_ap is None:
         return None
+    gate = ApGate(served_ap, reference_ap, floor)
     if served.images < MIN_IMAGES:
-        return ApGate(served_ap, reference_ap, floor)
-    weights = draw_weights(served.images)
-    ours, theirs = resampled_ap(served, weights), resampled_ap(reference, weights)
-    best_margin = float(np.nanpercentile(ours - floor * theirs, _INTERVAL[1]))
-    noise = max(0.0, best_margin - (served_ap - floor * reference_ap))
-    return ApGate(
-        served_ap,
-        reference_ap,
-        floor,
-        passed=bool(served_ap >= floor * reference_ap or best_margin >= 0),
-        difference_interval=np.nanpercentile(ours - theirs, _INTERVAL).tolist(),
-        smallest_detectable_drop=(1 - floor) * reference_ap + noise,
+        return gate
+    weights, difference = draw_weights(served.images), served_ap - reference_ap
+    resampled = resampled_ap(served, weights) - resampled_ap(reference, weights)
+    low, high = interval_around(difference, resampled, served.images)
+    unseen = reference_ap * min(1, _UNSEEN_OBJECTS / int((~served.truth.crowd).sum()))
+    low -= unseen
+    judged = judge(difference, (low, high), at_least=-gate.allowed_loss, samples=served.images, unseen=unseen)
+    return dataclasses.replace(
+        gate,
+        passed=judged.outcome != "failed",
+        difference_interval=[low, high],
+        smallest_detectable_drop=gate.allowed_loss + high - difference,
+        outcome=judged.outcome,
+        samples_to_settle=judged.samples_to_settle,
     )
 
 
 def judge_agreement(counts: Sequence[tuple[int, int]]) -> AgreementGate:
     """`counts` has each image's matched and confident detections."""
     matched, total = np.reshape(counts, (-1, 2)).T
-    share = float(matched.sum() / total.sum()) if total.any() else None
-    confirmed = False
-    if share is not None and share < MIN_AGREEMENT and len(total) >= MIN_IMAGES:
-        weights = draw_weights(len(total))
-        confirmed = bool(np.percentile(weights @ (matched - MIN_AGREEMENT * total), _INTERVAL[1]) < 0)
-    return AgreementGate(share, int(total.sum()), MIN_AGREEMENT, passed=not confirmed)
+    share, detections = float(matched.sum() / total.sum()) if total.any() else None, int(total.sum())
+    if share is None or len(total) < MIN_IMAGES:
+        return AgreementGate(share, detections, MIN_AGREEMENT)
+    weights = draw_weights(len(total))
+    drawn = weights @ total
+    by_images = interval_around(share, (weights @ matched)[drawn > 0] / drawn[drawn > 0], len(total))
+    # Resampling sees no doubt in a few detections that all match. Each is counted by both sides.
+    by_detections = share_interval(share * detections / 2, detections / 2)
+    low, high = np.clip([min(*by_images, *by_detections), max(*by_images, *by_detections)], 0, 1).tolist()
+    judged = judge(share, (low, high), at_least=MIN_AGREEMENT, samples=len(total))
+    passed = judged.outcome != "failed"
+    return AgreementGate(
+        share, detections, MIN_AGREEMENT, passed, [low, high], judged.outcome, judged.samples_to_settle
+    )

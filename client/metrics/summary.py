@@ -100,9 +100,10 @@ class Summary:
 
 
 def summarise(run: Run, gates: Gates | None = None) -> Summary:
-    tables = tabulate(run.records, run.card.class_names, run.categories)
+    scored = run.labelled(run.records) or run.records  # with no labels at all, the report still shows pictures
+    tables = tabulate(scored, run.card.class_names, run.categories)
     scores, speed = score(tables), _speed(run.traffic)
-    ids, id_warnings = _image_ids(run.records)
+    ids, id_warnings = _image_ids(scored)
     failures = [Failure(run.shards[one.place[0]], one.key, one.error.message) for one in run.records if one.error]
     changed = _version_warnings(run.traffic, run.card)
     warnings = class_warnings(tables, scores) + id_warnings + changed
@@ -121,7 +122,7 @@ def summarise(run: Run, gates: Gates | None = None) -> Summary:
         data=Data(list(run.shards), hashlib.sha256(identities.encode()).hexdigest()),
         build=run.card,
     )
-    return Summary(tables, scores, ids, failures, worst_images(run.records, tables), metrics)
+    return Summary(tables, scores, ids, failures, worst_images(scored, tables), metrics)
 
 
 def _speed(traffic: Traffic) -> Speed:

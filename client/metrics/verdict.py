@@ -1,13 +1,15 @@
 """What `verify.json` says."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from pydantic import TypeAdapter
 
 from dalidet.card import Card
 from dalidet.client.metrics.gates import AgreementGate, ApGate
+from dalidet.client.metrics.judgement import Outcome
+from dalidet.client.metrics.liveness import Liveness
 from dalidet.client.metrics.summary import Data, Failure
 from dalidet.client.runs.run import Servers
 
@@ -35,8 +37,32 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Batching:
+    """Of the samples that were sent again, alone and in batches."""
+
+    samples: int
+    differing: int
+    batch_size: int  # the largest that they were sent in
+    mean_batch_size_under_load: float | None
+
+    @property
+    def formed(self) -> bool:
+        """Whether any sample is known to have run in a batch; under load, most must have."""
+        return self.samples > 0 and (self.batch_size > 1 or (self.mean_batch_size_under_load or 1) >= 1.5)
+
+
+@dataclass(frozen=True)
+class PixelDifference:
+    """Between the server's pixels and the reference's, in levels of 255."""
+
+    mean: float
+    largest: float
+
+
+@dataclass(frozen=True)
 class Verdict:
-    passed: bool
+    passed: bool  # whether the exit status is 0
+    outcome: Outcome
     stage: str | None  # the first that differs
     findings: list[StageFault]
     ap: ApGate | None
@@ -50,10 +76,16 @@ class Verdict:
     data: Data
     build: Card
     client: str
+    unsettled: list[str] = field(default_factory=list)  # why, if that is the outcome
+    unlabelled: int = 0  # samples
+    liveness: Liveness | None = None
+    batching: Batching | None = None
+    pixels: PixelDifference | None = None
 
     def as_json(self) -> dict[str, Any]:
         return {"version": VERDICT_VERSION} | dataclasses.asdict(self) | {"build": self.build.model_dump(mode="json")}
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Self:
-        return TypeAdapter(cls).validate_python(document)
+        of_release_1 = {"outcome": "passed" if document["passed"] else "failed"}
+        return TypeAdapter(cls).validate_python(of_release_1 | document)

@@ -28,7 +28,8 @@ def write_report(path: Path, run: Run, summary: Summary, verdict: Verdict | None
     environment.filters |= {"points": points, "base64": lambda data: base64.b64encode(data).decode()}
     page = environment.get_template("page.html").render(
         command="verify" if verdict else "replay",
-        outcome=verdict or summary.metrics,
+        result=verdict or summary.metrics,
+        outcome=verdict.outcome if verdict else "passed" if summary.metrics.passed else "failed",
         lines=verdict_lines(verdict) if verdict else gate_lines(summary.metrics),
         metrics=summary.metrics.as_json(),
         curves=summary.scores.precision_by_recall,

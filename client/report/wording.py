@@ -1,8 +1,9 @@
 """A result in a few sentences, the same in the terminal and in the report."""
 
 from dalidet.client.detections import CONFIDENT
+from dalidet.client.metrics.gates import AgreementGate, ApGate
 from dalidet.client.metrics.summary import Metrics
-from dalidet.client.metrics.verdict import StageFault, Verdict
+from dalidet.client.metrics.verdict import Batching, Origin, StageFault, Verdict
 
 
 def points(ap: float | None) -> str:
@@ -25,22 +26,56 @@ def gate_lines(metrics: Metrics) -> list[str]:
 
 
 def verdict_lines(verdict: Verdict) -> list[str]:
-    lines = [f"{one.stage}: {one.message} (on {_where(one)})" for one in verdict.findings]
-    lines.append(f"{verdict.samples} samples, {verdict.failed} failed")
-    if ap := verdict.ap:
-        lines.append(f"AP {points(ap.served)} served, {points(ap.reference)} for the reference")
-        if interval := ap.difference_interval:
-            lines[-1] += f"; the difference lies between {points(interval[0])} and {points(interval[1])} (95%)"
-            lines.append(
-                f"With a floor of {ap.floor:.1%} of the reference, these samples could have shown a drop of "
-                f"{points(ap.smallest_detectable_drop)} points or more"
-            )
-    else:
-        lines.append("There are no labelled objects, so agreement is judged in place of AP")
-    agreement = verdict.agreement
+    """The reasons for the outcome first, then the figures, then what they were measured against."""
+    unlabelled = f", {verdict.unlabelled} without labels" if 0 < verdict.unlabelled < verdict.samples else ""
+    lines = [
+        *(f"{one.stage}: {one.message} (on {_where(one)})" for one in verdict.findings),
+        *(doubt[0].upper() + doubt[1:] for doubt in verdict.unsettled),
+        f"{verdict.samples} samples, {verdict.failed} failed{unlabelled}",
+        _ap_line(verdict.ap),
+        _agreement_line(verdict.agreement),
+    ]
+    if pixels := verdict.pixels:
+        lines.append(
+            f"Pixels differ by {pixels.mean:.2f} levels of 255 on average, and by {pixels.largest:.1f} at most"
+        )
+    if verdict.batching and verdict.batching.samples and not verdict.batching.differing:
+        lines.append(_batching_line(verdict.batching, verdict.build.scheduling.max_batch_size))
+    return [*lines, *_reference_lines(verdict.reference)]
+
+
+def _ap_line(ap: ApGate | None) -> str:
+    if ap is None:
+        return "There are no labelled objects, so agreement is judged in place of AP"
+    line = f"AP {points(ap.served)} served, {points(ap.reference)} for the reference"
+    if not (interval := ap.difference_interval):
+        return line
+    low, high = (points(round(end, 4) + 0.0) for end in interval)  # adding 0 turns -0.00 into 0.00
+    floor = f"the floor allows a loss of {points(ap.allowed_loss)}"
+    return f"{line}; the difference lies between {low} and {high} (95%), and {floor}"
+
+
+def _agreement_line(agreement: AgreementGate) -> str:
     if agreement.share is None:
-        return [*lines, f"Neither side has a detection that scores {CONFIDENT} or more"]
-    return [*lines, f"{agreement.share:.1%} of the two sides' {agreement.detections} confident detections match"]
+        return f"Neither side has a detection that scores {CONFIDENT} or more"
+    return f"{agreement.share:.1%} of the two sides' {agreement.detections} confident detections match"
+
+
+def _batching_line(batching: Batching, max_batch_size: int) -> str:
+    same = f"{batching.samples} samples sent again alone got the same answers as under load"
+    if batching.batch_size > 1:
+        return f"{same} and in batches of {batching.batch_size}"
+    if max_batch_size == 1:
+        return f"{same}; the build runs one image at a time"
+    return f"{same}, where the mean batch was {batching.mean_batch_size_under_load or 1:g}"
+
+
+def _reference_lines(origin: Origin) -> list[str]:
+    runner = f", run by {origin.runner}" if origin.runner else ""
+    return [
+        f"The reference is {origin.model}{runner}; its preprocessing is {origin.preprocessing}",
+        f"It cannot show {origin.cannot_show or 'a fault that it shares with the server'}",
+    ]
 
 
 def _where(finding: StageFault) -> str:

@@ -68,14 +68,16 @@ class Connection:
     def close(self) -> None:
         self._channel.close()
 
-    def infer(self, role: str, inputs: Inputs, timeout_s: float) -> grpc.Future:
+    def infer(self, role: str, inputs: Inputs, timeout_s: float, *, batched: bool = False) -> grpc.Future:
+        """If `batched`, the inputs are arrays that have their batch axis already."""
         request = service_pb2.ModelInferRequest(model_name=prefixed(self.name, role))
         for name, value in inputs.items():
             if isinstance(value, bytes):
                 request.inputs.add(name=name, datatype="UINT8", shape=(1, len(value)))
                 request.raw_input_contents.append(value)
             else:
-                request.inputs.add(name=name, datatype=_DATATYPES[value.dtype.name], shape=(1, *value.shape))
+                shape = value.shape if batched else (1, *value.shape)
+                request.inputs.add(name=name, datatype=_DATATYPES[value.dtype.name], shape=shape)
                 request.raw_input_contents.append(value.tobytes())
         return self._stub.ModelInfer.future(request, timeout=timeout_s, metadata=self._metadata)
 

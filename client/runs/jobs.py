@@ -5,6 +5,7 @@ import logging
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +15,10 @@ from dalidet.admit.labels import encode_npy
 from dalidet.admit.samples import stack_files
 from dalidet.card import Card
 from dalidet.client.runs.thumbnails import Thumbnail, make_thumbnail
+from dalidet.data.image_folder import ImageFolder
 from dalidet.data.sample import Notes, Sample
 from dalidet.data.shard import Shard, SharedClasses, open_in_turn
+from dalidet.data.store import is_url
 from dalidet.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -47,7 +50,10 @@ class Job:
 
 
 class JobReader:
-    """Reads shards in order, and learns their class names and sizes on the way."""
+    """Reads shards in order, and learns their class names and sizes on the way.
+
+    With `labels_optional`, a shard with no labels at all, or a folder of images, is read too and noted in `unlabelled`.
+    """
 
     def __init__(
         self,
@@ -60,13 +66,13 @@ class JobReader:
         wanted: Callable[[Place], bool] = lambda _: True,
     ) -> None:
         self.classes = SharedClasses()
+        self.unlabelled: set[int] = set()
         self._shards = shards
         self._card = card
         self._member = member
         self._ensemble = ensemble
         self._labels_optional = labels_optional
         self._wanted = wanted
-        self._labelled = True
         self._lengths: dict[int, int] = {}
 
     def __iter__(self) -> Iterator[Job]:
@@ -74,8 +80,8 @@ class JobReader:
 
     def tickets(self, *, portable: bool = False) -> Iterator[Ticket]:
         """Each must be read before the next is taken, unless they are `portable`; see `Shard.portable`."""
-        for shard, index in zip(open_in_turn(list(self._shards.values())), self._shards, strict=True):
-            self._check(shard)
+        for shard, index in zip(_open_each(self._shards.values()), self._shards, strict=True):
+            self._check(index, shard)
             positions = [position for position in range(len(shard)) if self._wanted((index, position))]
             self._lengths[index] = len(positions)
             for position in positions:
@@ -86,7 +92,8 @@ class JobReader:
         found: dict[Place, Thumbnail] = {}
         for index, wanted in itertools.groupby(sorted(places), key=lambda place: place[0]):
             try:
-                with Shard(self._shards[index]) as shard:
+                location = self._shards[index]
+                with (ImageFolder if _is_folder(location) else Shard)(location) as shard:
                     found |= {place: make_thumbnail(self._image(shard[place[1]])) for place in wanted}
             except Exception as error:
                 log.warning("the report lacks a picture: %s", error)
@@ -96,15 +103,17 @@ class JobReader:
         """The number of samples, taking the shards not yet opened to be like those that were."""
         return round(sum(self._lengths.values()) * len(self._shards) / max(1, len(self._lengths)))
 
-    def _check(self, shard: Shard) -> None:
+    def _check(self, index: int, shard: Shard | ImageFolder) -> None:
+        # In a shard with labels, a sample without is still a fault.
+        if self._labels_optional and not any(shard[position].has_labels for position in range(len(shard))):
+            self.unlabelled.add(index)
+            return
         self.classes.add(shard.name, shard.categories)
         if shard.categories is not None and self._card.label_format != "xyxy":
             raise InputError(
                 f"{shard.name} holds xyxy labels, as every packed shard does, but the server was built for "
                 f"{self._card.label_format}; build it with --label-format xyxy"
             )
-        if self._labels_optional and not self._lengths:  # among labelled samples, one without is still a fault
-            self._labelled = any(shard[position].has_labels for position in range(len(shard)))
 
     def read(self, ticket: Ticket) -> Job:
         place, sample, counts = ticket
@@ -116,8 +125,9 @@ class JobReader:
             if self._ensemble == "sample":
                 files = sample_inputs(sample, self._card, zlib.crc32(sample.key.encode()), self._member)
             else:
+                labelled = place[0] not in self.unlabelled
                 # First, so that its objects count even if the image is missing.
-                files["LABELS"] = sample.labels(self._card.limits.max_file_bytes) if self._labelled else NO_LABELS
+                files["LABELS"] = sample.labels(self._card.limits.max_file_bytes) if labelled else NO_LABELS
                 files["IMAGE"] = self._image(sample)
         except InputError as error:
             problem = error
@@ -130,6 +140,16 @@ class JobReader:
     def _image(self, sample: Sample) -> bytes:
         limit = self._card.limits.max_file_bytes
         return sample.image(limit, self._member) if self._member else sample.key_image(limit, self._card.sample)
+
+
+def _open_each(locations: Iterable[str]) -> Iterator[Shard | ImageFolder]:
+    for are_folders, group in itertools.groupby(locations, _is_folder):
+        alike = list(group)
+        yield from map(ImageFolder, alike) if are_folders else open_in_turn(alike)
+
+
+def _is_folder(location: str) -> bool:
+    return not is_url(location) and Path(location).is_dir()
 
 
 def sample_inputs(sample: Sample, card: Card, seed: int, member: str | None = None) -> dict[str, Any]:

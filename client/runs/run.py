@@ -46,6 +46,7 @@ class Run:
     traffic: Traffic
     conditions: Conditions
     pictures: Mapping[Place, Thumbnail] = field(default_factory=dict)  # of the images that the report shows
+    unlabelled: frozenset[int] = frozenset()  # the shards without labels, which only verify takes
     # What `merge` compares and adds up:
     identity: Identity | None = None
     glimpses: list[int | None] | None = None
@@ -71,6 +72,9 @@ class Run:
                 glimpses=ending["glimpses"],
                 ended=ending["time"],
             )
+
+    def labelled(self, records: Sequence[Record]) -> list[Record]:
+        return [record for record in records if record.place[0] not in self.unlabelled]
 
     def finish(self, journal: Journal) -> None:
         """Adds to the journal, which holds the records already, the rest of what `load` reads."""

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 from collections import Counter
+from statistics import fmean
 
 import numpy as np
 from PIL import Image
@@ -10,7 +11,7 @@ from PIL import Image
 from dalidet.card import Card, shape_for
 from dalidet.client.detections import Detections
 from dalidet.client.detector import Detector
-from dalidet.client.metrics.verdict import StageFault
+from dalidet.client.metrics.verdict import PixelDifference, StageFault
 from dalidet.client.runs.jobs import NO_LABELS, Job
 from dalidet.client.runs.records import Fault, Record
 from dalidet.client.verification.detection_stages import Pair, agreement, check_detections
@@ -19,7 +20,8 @@ from dalidet.client.verification.reference import Framed, Reference, decode
 from dalidet.data.classes import category_by_class
 from dalidet.errors import InputError
 
-STAGES = ("decoding", "resize", "normalisation", "network", "box_mapping", "classes")
+_PIXEL_STAGES = ("decoding", "resize", "normalisation")
+STAGES = (*_PIXEL_STAGES, "batching", "network", "box_mapping", "classes")
 
 _TRACED = 8  # samples whose served pixels also go through the reference, which doubles their cost
 
@@ -35,6 +37,7 @@ class Comparison:
         self._classes = dict.fromkeys(card.class_names, -1) | category_by_class(card.class_names, reference.class_names)
         self._findings: list[tuple[str, Finding]] = []
         self._traced: list[Pair] = []
+        self._changing: StageFault | None = None
 
     def probe(self) -> None:
         image, file = probe_image(self._card.preprocessing.canvas_hw or (500, 500)), io.BytesIO()
@@ -43,8 +46,10 @@ class Comparison:
             self._compare_pixels("a generated test picture", file.getvalue(), image, self._reference.prepare(image))
         except InputError as error:
             self.warnings.append(f"the server refused a large test picture, so only your images were checked: {error}")
+        self._check_pixels.differences.clear()  # the figures are those of the user's images
 
-    def add(self, job: Job, record: Record) -> None:
+    def add(self, job: Job, record: Record) -> tuple[int, int] | None:
+        """Returns the image's height and width, if it could be read."""
         expected = record.detections
         if prepared := self._prepare(job, record):
             image, own = prepared
@@ -55,15 +60,28 @@ class Comparison:
                 self._compare_pixels(job.key, job.files["IMAGE"], image, own)
                 self._findings.append((job.key, Finding("network", record.error.message)))
         self.reference_records.append(dataclasses.replace(record, detections=expected))
+        return prepared[1].original_hw if prepared else None
+
+    def note_changing_answers(self, fault: StageFault) -> None:
+        """The detections were compared as they came under load, so they then say nothing about the later stages."""
+        self._changing = fault
+
+    def pixel_difference(self) -> PixelDifference | None:
+        if not (each := self._check_pixels.differences):
+            return None
+        return PixelDifference(fmean(one.mean for one in each), max(one.largest for one in each))
 
     def findings(self) -> list[StageFault]:
         """One for each stage at fault, in the order of the stages: what spoils the pixels also spoils what follows."""
         found = list(self._findings)
+        if doubt := self._reference.misreading:  # which both sides share, so that they agree
+            found.append(("two test photos", Finding("box_mapping", doubt)))
         if late := check_detections(self._traced, self._card.precision):
             found.append((f"the first {len(self._traced)} samples", late))
         counts = Counter(finding.stage for _, finding in found)
         first = {finding.stage: (finding.message, key) for key, finding in reversed(found)}
-        return [StageFault(stage, *first[stage], counts[stage]) for stage in STAGES if stage in counts]
+        faults = [StageFault(stage, *first[stage], counts[stage]) for stage in STAGES if stage in counts]
+        return [*(one for one in faults if one.stage in _PIXEL_STAGES), self._changing] if self._changing else faults
 
     def _prepare(self, job: Job, record: Record) -> tuple[Image.Image, Framed] | None:
         """The picture and the reference's input. None for a file that the server refused, which may be huge."""

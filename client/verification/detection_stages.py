@@ -14,8 +14,8 @@ from dalidet.client.verification.pixel_stages import Finding
 _MIN_COMPARED = 5  # an image's best detections, however low they score
 _MIN_SHARE = 0.8
 # Of a score, and of a box's edge as a share of the image's long side. fp16 needs the wider ones.
-_SCORE_TOLERANCE = {"fp32": 0.01, "fp16": 0.08}
-_BOX_TOLERANCE = {"fp32": 0.002, "fp16": 0.01}
+SCORE_TOLERANCE = {"fp32": 0.01, "fp16": 0.08}
+BOX_TOLERANCE = {"fp32": 0.002, "fp16": 0.01}
 
 
 class Pair(NamedTuple):
@@ -45,7 +45,7 @@ def check_detections(pairs: Sequence[Pair], precision: Precision) -> Finding | N
     share = f"on the same pixels, only {whole:.0%} of the reference's best detections are served"
     if in_place >= _MIN_SHARE:
         return Finding("classes", f"{share}: boxes and scores agree, but the classes do not")
-    if in_class >= _MIN_SHARE and score_error < _SCORE_TOLERANCE[precision] / 4:
+    if in_class >= _MIN_SHARE and score_error < SCORE_TOLERANCE[precision] / 4:
         return Finding("box_mapping", f"{share}: scores and classes agree, but the boxes lie elsewhere")
     return Finding("network", f"{share}, and their scores differ by {score_error:.3f} on average")
 
@@ -63,14 +63,19 @@ def agreement(pair: Pair) -> tuple[int, int]:
     return matched, total
 
 
+def best_count(found: Detections) -> int:
+    """How many of an image's detections are compared."""
+    return min(len(found), max(_MIN_COMPARED, len(found.above(CONFIDENT))))
+
+
 def _twins(pair: Pair, precision: Precision) -> _Twins:
     served, expected = pair.served, _clipped(pair.expected, pair.size_hw)
-    count = min(len(expected), max(_MIN_COMPARED, len(expected.above(CONFIDENT))))
+    count = best_count(expected)
     if len(served) and len(served.above(CONFIDENT)) == len(served):
         count = min(count, max(len(served), _MIN_COMPARED))  # max_detections may have cut the list
     boxes, scores, classes = expected.boxes_xyxy[:count], expected.scores[:count], expected.class_ids[:count]
-    close = np.abs(scores[:, None] - served.scores) <= _SCORE_TOLERANCE[precision]
-    in_place = np.abs(boxes[:, None] - served.boxes_xyxy).max(axis=2) <= _BOX_TOLERANCE[precision] * max(pair.size_hw)
+    close = np.abs(scores[:, None] - served.scores) <= SCORE_TOLERANCE[precision]
+    in_place = np.abs(boxes[:, None] - served.boxes_xyxy).max(axis=2) <= BOX_TOLERANCE[precision] * max(pair.size_hw)
     in_class = classes[:, None] == served.class_ids
     by_rank = np.abs(scores - np.pad(served.scores, (0, count))[:count])
     whole, placed, classed = ((close & match).any(axis=1) for match in (in_place & in_class, in_place, in_class))

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from dalidet.client.detections import Arrays
+from dalidet.client.metrics.verdict import PixelDifference
 from dalidet.client.verification.reference import Framed, Pixels, Reference
 
 # Mean differences, in levels of 255. Two right implementations are about 0.3 apart.
@@ -37,6 +38,7 @@ def probe_image(canvas_hw: tuple[int, int]) -> Image.Image:
 
 class PixelCheck:
     def __init__(self, reference: Reference) -> None:
+        self.differences: list[PixelDifference] = []  # of each image whose pixels could be compared
         self._reference = reference
         black, white = (
             reference.pixels_at(Image.new("RGB", (8, 8), name), (8, 8))[:, :1, :1] for name in ("black", "white")
@@ -56,8 +58,13 @@ class PixelCheck:
             return shape
         if min(served.content_hw) <= 2 * _BORDER:
             return self._check_padding(served)
-        expected = self._reference.pixels_at(image, served.content_hw)
-        return _compare(self._in_levels(content), self._in_levels(expected)) or self._check_padding(served)
+        found, expected = (
+            self._in_levels(pixels)[:, _BORDER:-_BORDER, _BORDER:-_BORDER]
+            for pixels in (content, self._reference.pixels_at(image, served.content_hw))
+        )
+        if np.isfinite(apart := np.abs(found - expected)).all():
+            self.differences.append(PixelDifference(float(apart.mean()), float(apart.max())))
+        return _compare(found, expected) or self._check_padding(served)
 
     def _in_levels(self, pixels: Pixels) -> Pixels:
         return np.asarray((pixels - self._black) / self._level)
@@ -88,7 +95,6 @@ def _distortion(framed: Framed) -> float:
 
 def _compare(found: Pixels, expected: Pixels) -> Finding | None:
     """Names the stage that explains a difference between two CHW images, both in levels of 255."""
-    found, expected = (pixels[:, _BORDER:-_BORDER, _BORDER:-_BORDER] for pixels in (found, expected))
     if not np.isfinite(found).all():
         return Finding("normalisation", "the pixels hold NaN or infinity")
     apart, bias = _apart(found, expected), (found - expected).mean(axis=(1, 2))

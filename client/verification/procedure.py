@@ -3,14 +3,12 @@
 import dataclasses
 import logging
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from dalidet.client.detector import Detector
-from dalidet.client.metrics.gates import MIN_IMAGES, judge_agreement, judge_ap
-from dalidet.client.metrics.scoring import tabulate
-from dalidet.client.metrics.summary import Summary, summarise
-from dalidet.client.metrics.verdict import StageFault, Verdict
+from dalidet.client.metrics.summary import summarise
 from dalidet.client.report.files import write_json
 from dalidet.client.report.page import write_report
 from dalidet.client.rpc.connection import DEFAULT_URL, Access
@@ -18,13 +16,16 @@ from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S, Pace, default_concu
 from dalidet.client.rpc.fleet import Fleet, open_fleet
 from dalidet.client.rpc.statistics import read_totals, steps_between
 from dalidet.client.runs.jobs import JobReader
+from dalidet.client.runs.records import Record
 from dalidet.client.runs.run import Conditions, Run, Servers
 from dalidet.client.runs.send import Plan, Tally, send
+from dalidet.client.verification.batching import Witness, check_batching, places_to_resend
 from dalidet.client.verification.choice import open_reference
 from dalidet.client.verification.comparison import Comparison
-from dalidet.client.verification.reference import Reference
+from dalidet.client.verification.conclusion import conclude
 from dalidet.data.classes import read_numbering
-from dalidet.data.store import Shards, find_shards, shown
+from dalidet.data.image_folder import find_shards_or_images
+from dalidet.data.store import Shards, shown
 from dalidet.errors import InputError
 from dalidet.files import publishing
 from dalidet.interfaces import Progress
@@ -41,6 +42,7 @@ def verify(
     reference: str | Path | None = None,
     limit: int | None = None,
     ap_floor: float = 0.99,
+    strict: bool = False,
     classes: str | Path | None = None,
     member: str | None = None,
     timeout_s: float = DEFAULT_TIMEOUT_S,
@@ -49,9 +51,10 @@ def verify(
 ) -> dict[str, Any]:
     """Writes `verify.json` and `report.html` to `out`, and returns what `verify.json` holds.
 
-    The options are those of `dalidet verify`. A failed gate does not raise: look at `passed` and `stage`.
+    The options are those of `dalidet verify`. A failed gate does not raise: look at `outcome` and `stage`.
+    `passed` is false if the outcome is `failed` or, with `strict`, `not settled`.
     """
-    out, locations = Path(out), find_shards(shards)
+    out, locations = Path(out), find_shards_or_images(shards)
     if not 0 <= ap_floor <= 1 or (limit is not None and limit < 1):
         raise InputError("ap_floor is a share of the reference's AP, from 0 to 1, and limit must be at least 1")
     numbering = read_numbering(classes) if classes else None
@@ -71,16 +74,19 @@ def verify(
         tally, conditions = _serve_all(fleet, plan, reader, show)
         records = sorted(tally.records, key=lambda record: record.place)
         comparison = Comparison(detector, card, original)
-        comparison.probe()
-        for done, (job, record) in enumerate(zip(reader, records, strict=False), 1):
-            comparison.add(job, record)
-            show(len(records) + done, 2 * len(records))
+        witnesses = _compare_all(comparison, reader, records, show)
+        batching, fault = check_batching(witnesses, fleet.connections[0], plan, conditions.steps)
+        if fault:
+            comparison.note_changing_answers(fault)
 
-    names = [shown(location) for location in locations]
-    run = Run(card, names, numbering or reader.classes.categories, records, tally.traffic, conditions)
+    names, unlabelled = [shown(location) for location in locations], frozenset(reader.unlabelled)
+    categories = numbering or reader.classes.categories
+    run = Run(card, names, categories, records, tally.traffic, conditions, unlabelled=unlabelled)
+    if not run.labelled(records) and len(unlabelled) < len(locations):
+        comparison.warnings.append("--limit ended the run before any labelled sample; name labelled shards first")
     summary = summarise(run)
     run = dataclasses.replace(run, pictures=reader.thumbnails(summary.pictured()))
-    verdict = _verdict(run, summary, comparison, original, ap_floor)
+    verdict = conclude(run, summary, comparison, batching, original, ap_floor=ap_floor, strict=strict)
     with publishing(out, last="verify.json") as scratch:
         write_report(scratch / "report.html", run, summary, verdict)
         write_json(scratch / "verify.json", verdict.as_json())
@@ -104,41 +110,12 @@ def _serve_all(fleet: Fleet, plan: Plan, reader: JobReader, show: Progress) -> t
     return tally, Conditions(plan.ensemble, plan.pace.concurrency, steps, servers)
 
 
-def _verdict(run: Run, summary: Summary, comparison: Comparison, original: Reference, floor: float) -> Verdict:
-    categories = run.card.class_names if run.categories is None else run.categories
-    ap = judge_ap(summary.tables, tabulate(comparison.reference_records, original.class_names, categories), floor)
-    agreement = judge_agreement(comparison.agreements)
-    findings = comparison.findings()
-    if not findings and not (ap or agreement).passed:
-        findings = [_cause_of_loss(comparison, "AP" if ap else "agreement")]
-    metrics = summary.metrics
-    warnings = [*(metrics.warnings if ap else []), *comparison.warnings]
-    if original.origin.weights_sha256 != run.card.weights_sha256:
-        warnings.append("the reference's weights are not the files that the server was built from")
-    if len(run.records) < MIN_IMAGES:
-        warnings.append(f"fewer than {MIN_IMAGES} samples cannot confirm a loss, so only the stages were judged")
-    return Verdict(
-        passed=not findings and not summary.failures,
-        stage=findings[0].stage if findings else None,
-        findings=findings,
-        ap=ap,
-        agreement=agreement,
-        samples=metrics.samples,
-        failed=metrics.failed,
-        failures=summary.failures,
-        warnings=warnings,
-        reference=original.origin,
-        server=run.conditions.server,
-        data=metrics.data,
-        build=run.card,
-        client=metrics.client,
-    )
-
-
-def _cause_of_loss(comparison: Comparison, measure: str) -> StageFault:
-    """For a loss that no stage explains: the recipe's canvas where it is not the reference's, else its precision."""
-    stage, cause = "network", "the pixels are the reference's, so try --precision fp32 or a higher max_detections"
-    if comparison.other_sizes:
-        stage = "resize"
-        cause = "the canvas differs from the reference's sizes; try a larger one, or --resize checkpoint"
-    return StageFault(stage, f"{measure} is below its floor: {cause}", "all samples", 1)
+def _compare_all(comparison: Comparison, reader: JobReader, records: Sequence[Record], show: Progress) -> list[Witness]:
+    """Returns the samples to send again, which saves reading the shards once more."""
+    comparison.probe()
+    witnesses, chosen = [], places_to_resend(records)
+    for done, (record, job) in enumerate(zip(records, reader, strict=False), 1):
+        if (size_hw := comparison.add(job, record)) and record.place in chosen:
+            witnesses.append(Witness(job, record, size_hw))
+        show(len(records) + done, 2 * len(records))
+    return witnesses

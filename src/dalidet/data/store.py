@@ -41,6 +41,14 @@ def is_url(shard: str) -> bool:
     return shard.startswith(("http://", "https://"))
 
 
+def shards_in(folder: Path) -> list[str]:
+    return sorted(
+        str(file)
+        for file in folder.iterdir()
+        if file.name.lower().endswith(_SUFFIXES) and not file.name.startswith(".")
+    )
+
+
 def shown(shard: str) -> str:
     """The name for messages and results: a URL loses its password and its query, which may be a signature."""
     return re.sub(r"//[^/]*@", "//", shard).partition("?")[0] if is_url(shard) else shard
@@ -111,9 +119,6 @@ def _shards_at(name: str) -> list[str]:
     path = Path(name).resolve()
     if not path.is_dir():
         return [str(Path(name).absolute().parent.resolve() / Path(name).name)]
-    shards = sorted(
-        str(file) for file in path.iterdir() if file.name.lower().endswith(_SUFFIXES) and not file.name.startswith(".")
-    )
-    if not shards:
+    if not (shards := shards_in(path)):
         raise InputError(f"{name} holds no .tar, .tar.gz or .tgz file; dalidet pack makes them")
     return shards

@@ -1,0 +1,143 @@
+"""Checks that an image gets the same answer alone, under load and in a full batch."""
+
+import dataclasses
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tritonclient.grpc import InferResult
+
+from dalidet.card import Card, shape_for
+from dalidet.client.detections import Detections, detections_in
+from dalidet.client.metrics.verdict import Batching, StageFault
+from dalidet.client.rpc.connection import Connection
+from dalidet.client.rpc.statistics import StepTime
+from dalidet.client.runs.jobs import NO_LABELS, Job, Place
+from dalidet.client.runs.records import Fault, Record
+from dalidet.client.runs.send import Plan, Tally, send
+from dalidet.client.verification.rounding import Rounding
+
+Answer = Detections | None  # None for NaN or infinity
+
+_RESENT = 12
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+
+
+class Witness(NamedTuple):
+    """A sample to send again, with its answer under load."""
+
+    job: Job
+    record: Record
+    size_hw: tuple[int, int]
+
+
+class _Trial(NamedTuple):
+    witness: Witness
+    answer: Answer
+
+
+def places_to_resend(records: Sequence[Record]) -> set[Place]:
+    """Of answered samples, spread over the run. Not at even steps, which could all fall on one row of the batches."""
+    answered = [record.place for record in records if _is_answered(record)]
+    stretches, random = np.array_split(np.arange(len(answered)), _RESENT), np.random.default_rng(0)
+    return {answered[random.choice(stretch)] for stretch in stretches if len(stretch)}
+
+
+def check_batching(
+    witnesses: Sequence[Witness], connection: Connection, plan: Plan, load: Sequence[StepTime]
+) -> tuple[Batching, StageFault | None]:
+    """`load` has the steps of the pass that gave the witnesses their records."""
+    alone = _send_alone(witnesses, connection, plan)
+    witnesses = [one for one in witnesses if one.job.place in alone]
+    loaded = [_Trial(one, _answer_in(one.record)) for one in witnesses]
+    batched, batch_size = _send_in_batches(witnesses, connection, plan)
+    rounding = Rounding(plan.card, [*alone.values(), *(trial.answer for trial in (*loaded, *batched))])
+
+    def changed(trials: Sequence[_Trial]) -> dict[Place, Witness]:
+        """Empty unless they are more than rounding explains."""
+        apart = [one for one, answer in trials if rounding.differ(alone[one.job.place], answer, one.size_hw)]
+        return {one.job.place: one for one in apart} if rounding.too_many(len(apart), len(trials)) else {}
+
+    differing = [one for _, one in sorted((changed(loaded) | changed(batched)).items())]
+    mean_size = next((step.mean_batch_size for step in load if step.name == plan.card.model_name("detector")), None)
+    batching = Batching(len(witnesses), len(differing), batch_size, mean_size)
+    if not differing:
+        return batching, None
+    again = _send_alone(witnesses, connection, plan)
+    unsteady = changed([_Trial(one, again[one.job.place]) for one in witnesses if one.job.place in again])
+    return batching, _fault(differing, len(witnesses), unsteady=bool(unsteady))
+
+
+def _fault(differing: Sequence[Witness], resent: int, *, unsteady: bool) -> StageFault:
+    where, count = differing[0].job.key, len(differing)
+    if unsteady:
+        cause = "the model is random or keeps state, as one exported in training mode does"
+        return StageFault("network", f"an image gets another answer each time it is sent alone: {cause}", where, count)
+    message = (
+        f"{count} of {resent} images get another answer under load or in a batch than alone: the model fills only "
+        "some rows of a batch, or its images affect each other; build it with --max-batch-size 1, or export it again"
+    )
+    return StageFault("batching", message, where, count)
+
+
+def _is_answered(record: Record) -> bool:
+    return record.error is None or record.error.fault is Fault.NOT_FINITE
+
+
+def _answer_in(record: Record) -> Answer:
+    return None if record.error else record.detections
+
+
+def _send_alone(witnesses: Sequence[Witness], connection: Connection, plan: Plan) -> dict[Place, Answer]:
+    tally, pace = Tally(), dataclasses.replace(plan.pace, concurrency=1)
+    send((one.job for one in witnesses), tally, dataclasses.replace(plan, pace=pace), [connection])
+    return {record.place: _answer_in(record) for record in tally.records if _is_answered(record)}
+
+
+def _send_in_batches(witnesses: Sequence[Witness], connection: Connection, plan: Plan) -> tuple[list[_Trial], int]:
+    """The answers, and the largest batch. Each batch is one request, since a load forms batches only by luck."""
+    rows = min(plan.card.scheduling.max_batch_size, _RESENT)
+    if rows == 1:
+        return [], 1
+    queue = itertools.cycle(sorted(witnesses, key=lambda one: _shape(one, plan.card)))
+    trials: list[_Trial] = []
+    largest = 1
+    for _ in range(math.ceil(len(witnesses) / rows)):
+        batch = list(itertools.islice(queue, rows))
+        if answers := _send_together([one.job.files["IMAGE"] for one in batch], connection, plan):
+            trials += map(_Trial, batch, answers)
+            largest = max(largest, *Counter(_shape(one, plan.card) for one in batch).values())
+    return trials, largest
+
+
+def _shape(witness: Witness, card: Card) -> tuple[int, ...]:
+    """Only images of one shape run together."""
+    return shape_for(witness.size_hw, card.shapes_hw) if card.shapes_hw else ()
+
+
+def _send_together(files: Sequence[bytes], connection: Connection, plan: Plan) -> list[Answer]:
+    """Empty if the server does not take the request."""
+    inputs = {"IMAGE": _stacked(files), "LABELS": np.tile(np.frombuffer(NO_LABELS, np.uint8), (len(files), 1))}
+    call = connection.infer(plan.ensemble, inputs, plan.pace.timeout_s * len(files), batched=True)
+    if call.exception():
+        return []
+    result = InferResult(call.result())
+    outputs = {name: result.as_numpy(name) for name in ("BOXES", "SCORES", "CLASSES", "COUNT")}
+    answers: list[Answer] = []
+    for row in range(len(files)):
+        one = {name: values[row] for name, values in outputs.items()}
+        finite = all(np.isfinite(one[name][: one["COUNT"].item()]).all() for name in ("BOXES", "SCORES"))
+        answers.append(detections_in(one) if finite else None)
+    return answers
+
+
+def _stacked(files: Sequence[bytes]) -> NDArray[np.uint8]:
+    """Padded to one length. A JPEG ends on its end marker again, or it would be admitted apart from the others."""
+    length = max(map(len, files)) + len(_JPEG_END)
+    endings = (_JPEG_END if file.startswith(_JPEG_START) else b"" for file in files)
+    padded = (file.ljust(length - len(end), b"\0") + end for file, end in zip(files, endings, strict=True))
+    return np.stack([np.frombuffer(file, np.uint8) for file in padded])

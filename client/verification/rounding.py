@@ -1,0 +1,52 @@
+"""How far two answers of one build for one image may lie apart by rounding alone."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dalidet.boxes import overlaps
+from dalidet.card import Card
+from dalidet.client.detections import Detections
+from dalidet.client.verification.detection_stages import BOX_TOLERANCE, SCORE_TOLERANCE, best_count
+
+_EXACT_SCORE_TOLERANCE = 0.002
+_RIVAL_IOU = 0.45  # boxes that overlap so much compete in NMS
+
+
+class Rounding:
+    """fp32 on a CPU is all but exact. fp16 is not, nor is a GPU's fp32: each batch size has its own kernels, and a
+    near tie in NMS, a top-k, a choice of class or at a score threshold may fall either way.
+    """
+
+    def __init__(self, card: Card, answers: Iterable[Detections | None]) -> None:
+        self._exact = (card.device, card.precision) == ("cpu", "fp32")
+        self._score_tolerance = _EXACT_SCORE_TOLERANCE if self._exact else SCORE_TOLERANCE["fp16"]
+        self._box_tolerance = BOX_TOLERANCE["fp32" if self._exact else "fp16"]
+        self._max_detections = card.max_detections
+        # A threshold inside the model is unknown, but no higher than this.
+        self._threshold = min((float(one.scores.min()) for one in answers if one), default=0.0)
+
+    def differ(self, first: Detections | None, second: Detections | None, size_hw: tuple[int, int]) -> bool:
+        """Whether half of either's best detections are missing from the other. None stands for NaN."""
+        if first is None or second is None:
+            return first is not second
+        kept = (self._kept(one, other, size_hw) for one, other in ((first, second), (second, first)))
+        return any(one.size and one.mean() <= 0.5 for one in kept)
+
+    def too_many(self, differing: int, answers: int) -> bool:
+        return differing >= (2 if self._exact else max(3, answers / 4))
+
+    def _kept(self, one: Detections, other: Detections, size_hw: tuple[int, int]) -> NDArray[np.bool_]:
+        """For each of the best detections of `one`, whether `other` has it. Those at the cut-off are no evidence."""
+        count = best_count(one)
+        boxes, scores, classes = one.boxes_xyxy[:count], one.scores[:count], one.class_ids[:count]
+        in_place = np.abs(boxes[:, None] - other.boxes_xyxy).max(axis=2) <= self._box_tolerance * max(size_hw)
+        in_class = classes[:, None] == other.class_ids
+        if self._exact:
+            alike = in_place & in_class
+        else:
+            alike = in_place | (in_class & (overlaps(boxes, other.boxes_xyxy) >= _RIVAL_IOU))
+        kept = (alike & (np.abs(scores[:, None] - other.scores) <= self._score_tolerance)).any(axis=1)
+        cut_off = other.scores.min() if len(other) == self._max_detections else self._threshold
+        return np.asarray(kept[kept | (scores > cut_off + self._score_tolerance)])

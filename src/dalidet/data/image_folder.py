@@ -1,0 +1,60 @@
+"""A folder of images without labels, read as a shard is."""
+
+import functools
+from collections import Counter
+from pathlib import Path
+
+from dalidet.data.dataset import images_under
+from dalidet.data.keys import extension
+from dalidet.data.sample import Sample
+from dalidet.data.store import Shards, find_shards, shards_in, shown
+from dalidet.errors import InputError
+from dalidet.interfaces import Resource
+
+
+class ImageFolder(Resource):
+    """The images in a folder and its subfolders, in order of their paths. A sample's key is its path in the folder."""
+
+    categories = None
+
+    def __init__(self, location: str) -> None:
+        self.name = location
+        self.paths = [path for path in images_under(Path(location)) if not path.is_dir()]
+        if not self.paths:
+            raise InputError(f"{location} holds neither images nor a .tar, .tar.gz or .tgz file")
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, position: int) -> Sample:
+        path = self.paths[position]
+        return Sample(path.relative_to(self.name).as_posix(), [extension(path.name)], functools.partial(_read, path))
+
+    def portable(self, position: int) -> Sample:
+        return self[position]
+
+    def close(self) -> None:
+        """A file is open only while it is read."""
+
+
+def find_shards_or_images(patterns: Shards) -> list[str]:
+    """As `find_shards`, except that a folder with no shard in it stands for itself, to be read as an `ImageFolder`."""
+    typed = [patterns] if isinstance(patterns, str | Path) else list(patterns)
+    found = [location for pattern in typed for location in _expand(str(pattern))] or find_shards([])
+    if repeated := [location for location, times in Counter(found).items() if times > 1]:
+        raise InputError(f"{shown(repeated[0])} is given twice, which would count its samples twice")
+    return found
+
+
+def _expand(pattern: str) -> list[str]:
+    folder = Path(pattern).expanduser() if pattern.startswith("~/") else Path(pattern)
+    return [str(folder.resolve())] if folder.is_dir() and not shards_in(folder) else find_shards(pattern)
+
+
+def _read(path: Path, _member: str, max_bytes: int) -> bytes:
+    try:
+        if (size := path.stat().st_size) > max_bytes:
+            raise InputError(f"{path.name} has {size:,} bytes and the limit (max_file_bytes) is {max_bytes:,}")
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
