@@ -17,7 +17,7 @@ def save_tiny_detr(folder, seed=0):
 
 
 def save_tiny(kind, folder, *, steady=False):
-    """Conditional DETR, RT-DETR, RT-DETRv2, D-FINE or YOLOS, each with another kind of image processor.
+    """A model of any family but DETR. Between them, they have every kind of image processor.
 
     Random weights magnify rounding, in the library's own fp16 too. A `steady` model has every place as a query, so
     that no near tie decides which are, and its layers have less gain.
@@ -33,6 +33,29 @@ def save_tiny(kind, folder, *, steady=False):
         sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
         config = transformers.YolosConfig(image_size=[96, 160], num_detection_tokens=20, **sizes, **LABELS)
         processor = transformers.YolosImageProcessor(size=edges, image_mean=[0.5] * 3, image_std=[0.4] * 3, resample=3)
+    elif kind in ("rf_detr", "lw_detr"):
+        config, processor = tiny_windowed(kind)
+    elif kind.startswith("deformable_detr"):
+        config = tiny_deformable(two_stage=kind.endswith("two_stage"))
+        processor = transformers.DeformableDetrImageProcessor(size=edges)
+    elif kind == "dab_detr":
+        sizes = tiny_transformer() | {"decoder_layers": 2}
+        config = transformers.DabDetrConfig(
+            backbone_config=tiny_resnet(), num_queries=30, hidden_size=sizes.pop("d_model"), **sizes, **LABELS
+        )
+        processor = transformers.ConditionalDetrImageProcessor(size=edges)
+    elif kind == "table_transformer":
+        config = transformers.TableTransformerConfig(
+            backbone_config=tiny_resnet(), num_queries=20, **tiny_transformer(), **LABELS
+        )
+        processor = transformers.DetrImageProcessor(size={"longest_edge": 128})
+    elif kind.startswith("deimv2"):
+        sizes = tiny_real_time("d_fine") | ({"num_queries": 252} if steady else {})
+        if kind.endswith("dinov3"):
+            layers = tiny_vit(3) | {"intermediate_size": 32, "out_indices": [1, 2, 3], "num_register_tokens": 4}
+            sizes |= {"backbone_config": transformers.DINOv3ViTConfig(**layers), "encoder_has_trailing_conv": False}
+        config = transformers.Deimv2Config(**sizes, depth_mult=0.34, **LABELS)
+        processor = transformers.RTDetrImageProcessor(size={"height": 96, "width": 128})
     else:
         config = transformers.AutoConfig.for_model(
             kind, **tiny_real_time(kind) | ({"num_queries": 252} if steady else {}), **LABELS
@@ -57,9 +80,40 @@ def tiny_real_time(kind):
     return {"backbone_config": backbone, "num_queries": 20, **channels, **tiny_transformer(), "decoder_layers": 2}
 
 
-def tiny_resnet():
+def tiny_windowed(kind):
+    """RF-DETR stretches, as its real checkpoints do. LW-DETR pads, as after fine-tuning, and has two levels."""
+    heads = {"decoder_self_attention_heads": 2, "decoder_cross_attention_heads": 2}
+    sizes = {"d_model": 32, "decoder_layers": 1, "decoder_ffn_dim": 32, "c2f_num_blocks": 1, "group_detr": 2}
+    sizes |= heads | LABELS | {"num_queries": 8}
+    layers = tiny_vit(3) | {"mlp_ratio": 1, "out_indices": [2, 3]}
+    if kind == "rf_detr":
+        backbone = transformers.RfDetrDinov2Config(**layers, patch_size=16, num_windows=2, image_size=80)
+        processor = transformers.RfDetrImageProcessor(size={"height": 96, "width": 128})
+        return transformers.RfDetrConfig(backbone_config=backbone, **sizes), processor
+    backbone = transformers.LwDetrViTConfig(**layers, num_windows=4, window_block_indices=[0], cae_init_values=1.0)
+    processor = transformers.DeformableDetrImageProcessor(
+        size={"max_height": 96, "max_width": 128}, pad_size={"height": 96, "width": 128}
+    )
+    return transformers.LwDetrConfig(backbone_config=backbone, projector_scale_factors=[2.0, 0.5], **sizes), processor
+
+
+def tiny_deformable(*, two_stage):
+    stages = {"two_stage": two_stage, "with_box_refine": two_stage, "two_stage_num_proposals": 30}
+    sizes = tiny_transformer() | {"d_model": 64, "num_queries": 30, "num_feature_levels": 3, "decoder_layers": 2}
+    return transformers.DeformableDetrConfig(backbone_config=tiny_resnet("stage1"), **stages, **sizes, **LABELS)
+
+
+def tiny_vit(layers):
+    return {"hidden_size": 32, "num_hidden_layers": layers, "num_attention_heads": 2}
+
+
+def tiny_resnet(*more_stages):
     return transformers.ResNetConfig(
-        embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], layer_type="basic", out_features=["stage2"]
+        embedding_size=8,
+        hidden_sizes=[16, 32],
+        depths=[1, 1],
+        layer_type="basic",
+        out_features=[*more_stages, "stage2"],
     )
 
 

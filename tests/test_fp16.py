@@ -28,6 +28,7 @@ from dalidet.pipelines.repository import install
 pytestmark = pytest.mark.slow
 
 FAMILIES = ["detr", "conditional_detr", "rt_detr", "rt_detr_v2", "d_fine", "yolos"]
+FAMILIES += ["rf_detr", "lw_detr", "deimv2", "deformable_detr", "dab_detr", "table_transformer"]
 HEADS = [form for form in CASES if form != "torchvision"]  # whose number of rows depends on the image
 SIZES = [(90, 120), (203, 151), (70, 333)]
 LOADERS = f"--model-load-thread-count={core_count()}"
@@ -81,8 +82,8 @@ def test_a_family_matches_its_library(served, name):
     for size_hw in SIZES:
         pixels, geometry, found = pixels_and_answer(server, name, size_hw)
         inputs, frame_hw = {"pixel_values": pixels}, None
-        if name.endswith("al_detr") or name == "detr":
-            height, width = shape_for(size_hw, card.shapes_hw)
+        if card.shapes_hw or name == "lw_detr":
+            height, width = shape_for(size_hw, card.shapes_hw or [card.preprocessing.canvas_hw])
             mask = np.zeros((height, width), int)
             mask[: round(size_hw[0] * geometry[3]), : round(size_hw[1] * geometry[2])] = 1
             inputs = {"pixel_values": pixels[:, :height, :width], "pixel_mask": mask}

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoImageProcessor, AutoModelForObjectDetection
+from transformers import AutoImageProcessor, AutoModelForObjectDetection, RfDetrImageProcessor
+from transformers.image_utils import SizeDict
 from transformers.utils import logging
 
 from dalidet.client.detections import Detections
@@ -29,6 +30,11 @@ class PretrainedReference(Reference):
             ).to(self._device)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read the reference {model}: {str(error).splitlines()[0]}") from None
+        if (longest := self._processor.size.get("longest_edge")) and not self._processor.size.get("shortest_edge"):
+            # Table Transformer v1.1 is saved so, and the processor refuses to run on it.
+            self._processor.size = SizeDict(shortest_edge=longest, longest_edge=longest)
+        # Early RF-DETR checkpoints name DETR's processor, whose softmax is not what they were trained with.
+        self._reader = RfDetrImageProcessor() if self._model.config.model_type == "rf_detr" else self._processor
         self.class_names = {int(index): name for index, name in self._model.config.id2label.items() if name != "N/A"}
         libraries = {name: version(name) for name in ("torch", "transformers")}
         self.origin = Origin(source, hash_weights(folder), libraries)
@@ -45,7 +51,7 @@ class PretrainedReference(Reference):
 
     def detect(self, framed: Framed) -> Detections:
         frame_hw = framed.content_hw if self._heeds_mask else framed.pixels.shape[1:]
-        [found] = self._processor.post_process_object_detection(
+        [found] = self._reader.post_process_object_detection(
             self._run(framed, masked=self._heeds_mask), threshold=0.0, target_sizes=[frame_hw]
         )
         order = found["scores"].argsort(descending=True)

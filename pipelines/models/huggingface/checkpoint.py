@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from dalidet.card import Card, EdgeRule, Preprocessing
 from dalidet.errors import InputError
@@ -55,7 +56,9 @@ def open_checkpoint(recipe: Recipe) -> Checkpoint:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the checkpoint {recipe.model}: {str(error).splitlines()[0]}") from None
     names = {int(index): name for index, name in sorted(config.id2label.items()) if name != "N/A"}
-    own = Preprocessing(**_sizing(processor, family), **_normalisation(processor))
+    own = Preprocessing(**_sizing(processor, family), **_normalisation(processor), antialias=_antialiases(processor))
+    if family.window_step:
+        _check_windows(recipe.canvas or own.canvas_hw, family.window_step(config), config.model_type)
     return Checkpoint(
         name=source,
         weights_sha256=hash_weights(folder),
@@ -63,7 +66,7 @@ def open_checkpoint(recipe: Recipe) -> Checkpoint:
         preprocessing=_preprocessing(recipe, own, family),
         libraries=("onnx", "torch", "transformers"),
         definition=(folder / "config.json").read_bytes().hex(),
-        masks_padding=family.masked and not own.canvas_hw,
+        masks_padding=family.masked and not own.canvas_hw and not family.window_step,
         folder=folder,
         family=family,
     )
@@ -83,6 +86,15 @@ def _preprocessing(recipe: Recipe, own: Preprocessing, family: Family) -> Prepro
     return own.model_copy(update={"resize": resize, "canvas_hw": canvas_hw, "edges": None, "fit_hw": None})
 
 
+def _check_windows(canvas_hw: tuple[int, int] | None, step: int, model_type: str) -> None:
+    if canvas_hw is None or canvas_hw[0] % step or canvas_hw[1] % step:
+        found = f"not {canvas_hw[0]}x{canvas_hw[1]}" if canvas_hw else "and its image processor has no fixed size"
+        raise InputError(
+            f"this {model_type} model takes only sides that are multiples of {step}, {found}; "
+            "set the canvas to the size that it was trained at"
+        )
+
+
 def _canvas_for_edges(own: Preprocessing) -> tuple[int, int]:
     """A square that shows a 4:3 photo at nearly the checkpoint's own scale: 1024 for DETR's 800 to 1333."""
     assert own.edges
@@ -97,10 +109,9 @@ def _sizing(processor: Any, family: Family) -> dict[str, Any]:
     rule: dict[str, Any] = {"resize": "letterbox" if canvas_hw else "checkpoint", "canvas_hw": canvas_hw}
     rule["interpolation"] = _INTERPOLATIONS.get(int(processor.resample))
     if processor.do_resize and rule["interpolation"]:
-        if size.get("shortest_edge") and size.get("longest_edge"):
-            edges = EdgeRule(
-                shortest=size["shortest_edge"], longest=size["longest_edge"], multiple=family.size_multiple
-            )
+        if longest := size.get("longest_edge"):  # Table Transformer v1.1 gives no other
+            shortest = size.get("shortest_edge") or longest
+            edges = EdgeRule(shortest=shortest, longest=longest, multiple=family.size_multiple)
             if edges.longest <= min(canvas_hw or [edges.longest]):
                 return rule | {"edges": edges}
         elif size.get("max_height") and size.get("max_width"):
@@ -113,6 +124,14 @@ def _sizing(processor: Any, family: Family) -> dict[str, Any]:
         f"the checkpoint's image processor has do_resize {processor.do_resize}, resample {int(processor.resample)}, "
         f"size {dict(size)} and pad_size {canvas_hw}; dalidet needs a bilinear or bicubic resize that fits the padding"
     )
+
+
+def _antialiases(processor: Any) -> bool:
+    """No setting tells: RF-DETR's processor does in some releases. A resize that does not misses these thin lines."""
+    lines = np.zeros((256, 256, 3), np.uint8)
+    lines[:, ::8] = 255
+    options = {"size": {"height": 32, "width": 32}, "do_normalize": False, "do_pad": False, "return_tensors": "pt"}
+    return bool(processor(images=Image.fromarray(lines), **options)["pixel_values"].any())
 
 
 def _normalisation(processor: Any) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -45,6 +46,7 @@ def trace(folder: Path, family: Family, card: Card) -> torch.export.ExportedProg
     library_code = sys.modules[type(detector.network).__module__]
     with (
         mock.patch.object(library_code, "len", _symbolic_len, create=True),
+        mock.patch.object(library_code, "inverse_sigmoid", _inverse_sigmoid, create=True),
         mock.patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"),  # assertions, which ONNX cannot hold
     ):
         return export_program(detector, card)
@@ -54,7 +56,8 @@ class _Rewrites(TorchFunctionMode):
     """Changes a few of the library's calls while it is traced.
 
     fp32 boxes may meet fp16 features: a layer computes in the type of its weights, and sampling in fp32. And since
-    padding hides the same keys from every query, attention reads only one row of its mask.
+    padding hides the same keys from every query, attention reads only one row of its mask. The sizes of
+    feature maps stay free, and never come from the host's memory.
     """
 
     def __init__(self, *, masks_padding: bool) -> None:
@@ -72,7 +75,17 @@ class _Rewrites(TorchFunctionMode):
         elif function is functional.scaled_dot_product_attention and self._masks_padding:
             mask = kwargs.get("attn_mask")
             kwargs |= {"attn_mask": None if mask is None else mask[..., :1, :]}
+        elif function is torch.as_tensor and isinstance(args[0], list):
+            return _filled(args[0], **kwargs)
+        elif function is torch.linspace and statically_known_true(args[1] - args[0] == args[2] - 1):
+            return torch.arange(args[2], **kwargs) + args[0]
         return function(*args, **kwargs)
+
+
+def _filled(values: Any, **options: Any) -> Tensor:
+    if isinstance(values, list | tuple):
+        return torch.stack([_filled(value, **options) for value in values])
+    return torch.full((), values, **options)
 
 
 def _typed(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -82,6 +95,11 @@ def _typed(values: Tensor, dtype: torch.dtype) -> Tensor:
 def _symbolic_len(value: Sized) -> int:
     """RT-DETR takes its batch size from `len`, whose plain integer would fix that size in the export."""
     return value.shape[0] if isinstance(value, torch.Tensor) else len(value)
+
+
+def _inverse_sigmoid(values: Tensor, eps: float = 1e-5) -> Tensor:
+    """The library's clamps twice in a row. ONNX's optimiser merges those, and breaks a graph that repeats them."""
+    return torch.log(values.clamp(eps, 1.0) / (1 - values).clamp(eps, 1.0))
 
 
 def _load(folder: Path, family: Family, card: Card, size_hw: tuple[int, int]) -> Detector:
@@ -95,6 +113,8 @@ def _load(folder: Path, family: Family, card: Card, size_hw: tuple[int, int]) ->
         raise InputError(f"{card.model} lacks {len(missing)} of the model's weights, such as {missing[0]}")
     network.eval().requires_grad_(False)
     _fold_batch_norms(network, size_hw)
+    if family.adapt:
+        family.adapt(network, size_hw)
     if card.precision == "fp16":
         _halve(network, keep=family.fp32_heads)
     return Detector(network, family, card).eval()
@@ -153,7 +173,9 @@ def _convolution_norm_pairs(network: nn.Module, size_hw: tuple[int, int]) -> lis
 
 
 def _halve(network: nn.Module, *, keep: tuple[str, ...]) -> None:
-    """Converts to fp16, but for the heads named in `keep`, wherever they lie."""
-    for name, module in network.named_modules():
-        if not set(name.split(".")) & set(keep):
-            module._apply(lambda tensor: tensor.half() if tensor.is_floating_point() else tensor, recurse=False)
+    """Converts to fp16, but for the heads and tensors named in `keep`, wherever they lie."""
+    for path, module in network.named_modules():
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if tensor.is_floating_point() and not {*path.split("."), name} & set(keep):
+                is_weight = isinstance(tensor, nn.Parameter)
+                setattr(module, name, nn.Parameter(tensor.half(), requires_grad=False) if is_weight else tensor.half())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -17,7 +18,9 @@ class Family:
     choose: Callable[[Tensor, int], Choice]  # from (B, queries, classes) logits, at most so many detections
     masked: bool = False  # takes a padding mask, and then measures boxes against the image and not the canvas
     size_multiple: int = 1  # its processor rounds sizes down to this
+    window_step: Callable[[Any], int] | None = None  # from its config: what must divide the sides of its one canvas
     fp32_heads: tuple[str, ...] = ()  # fp16 can place a box edge only to half a pixel
+    adapt: Callable[[Any, tuple[int, int]], None] | None = None  # readies the fp32 model for a trace at this size
 
 
 def family_of(model_type: str) -> Family:
@@ -41,3 +44,7 @@ def best_pairs_by_sigmoid(logits: Tensor, limit: int) -> Choice:
     pairs = logits.sigmoid().flatten(1)
     scores, index = pairs.topk(min(limit, pairs.shape[1]))
     return scores, index % logits.shape[2], index // logits.shape[2]
+
+
+def as_many_pairs_as_queries(logits: Tensor, limit: int) -> Choice:
+    return best_pairs_by_sigmoid(logits, min(limit, logits.shape[1]))
