@@ -16,7 +16,7 @@ def build(
         str | None,
         Option(
             metavar="ID_OR_PATH",
-            help="A Hugging Face id or folder, or an .onnx file. Default: facebook/detr-resnet-50.",
+            help="A Hugging Face id or folder, an .onnx or an Ultralytics .pt. Default: facebook/detr-resnet-50.",
         ),
     ] = None,
     device: Annotated[str | None, Option(metavar="cpu|gpu", help="Default: what this machine has.")] = None,

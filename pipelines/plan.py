@@ -14,6 +14,7 @@ from dalidet.pipelines.recipe import Recipe
 log = logging.getLogger(__name__)
 
 _CPU_BATCH_SIZE = 4
+_VAL_DETECTIONS = 300
 _GPU_BYTES_PER_PIXEL = {"fp16": 220, "fp32": 440}  # of the canvas, for each image of a batch: DETR's, the largest
 _STRIDE = 32  # of the coarsest feature map
 _SHORT_SIDES = (9 / 16, 2 / 3, 3 / 4)  # of video, of a camera's photo and of a phone's
@@ -27,6 +28,7 @@ def plan(recipe: Recipe, source: Source) -> Card:
         raise InputError("fp16 needs a GPU build; a CPU build runs in fp32")
     engine, precision = _engine_and_precision(recipe, device, source)
     pixel_type = (source.own_precision or precision) if device == "gpu" else "fp32"
+    has_limit = "max_detections" in recipe.model_fields_set or not (source.onnx and source.onnx.val)
     return Card(
         name=recipe.name,
         model=source.name,
@@ -38,13 +40,13 @@ def plan(recipe: Recipe, source: Source) -> Card:
         shapes_hw=_shapes(source) if ENGINES[engine].runs_program else (),
         preprocessing=source.preprocessing,
         label_format=recipe.label_format,
-        max_detections=recipe.max_detections,
+        max_detections=recipe.max_detections if has_limit else _VAL_DETECTIONS,
         limits=Limits(max_file_bytes=recipe.max_file_bytes, max_pixels=recipe.max_pixels, max_boxes=recipe.max_boxes),
         scheduling=_scheduling(recipe, device, ENGINES[engine], precision, source),
         class_names=source.class_names,
         onnx=source.onnx,
         sample=recipe.sample,
-        recipe=recipe.model_dump(mode="json", exclude_defaults=True),
+        recipe=recipe.model_dump(mode="json", exclude_unset=True, exclude_none=True),
         libraries=_libraries(source, ENGINES[engine]),
     )
 
@@ -119,16 +121,12 @@ def _scheduling(recipe: Recipe, device: Device, engine: Engine, precision: Preci
         if (wanted or 1) > 1:
             raise InputError("at the checkpoint's own sizes images differ in shape, so max_batch_size must be 1")
         usual = 1
-    elif source.fixed_batch and not engine.runs_program:
-        if (wanted or 1) > source.fixed_batch:
-            raise InputError(f"the model's input has a fixed batch of {source.fixed_batch}, not {wanted}")
-        usual = source.fixed_batch
     elif device == "gpu":
         usual = _fitting_batch_size(engine.gpu_batch_size, math.prod(canvas_hw) * _GPU_BYTES_PER_PIXEL[precision])
     else:
         usual = _CPU_BATCH_SIZE
     return Scheduling(
-        max_batch_size=wanted or usual,
+        max_batch_size=(wanted or usual) if engine.runs_program else source.onnx_batch_size(usual, wanted),
         instances=recipe.instances or 1,  # processes take a GPU in turns, which costs more than it overlaps
         max_queue_size=recipe.max_queue_size or (256 if device == "gpu" else 64),
     )

@@ -16,8 +16,8 @@ from dalidet.sample_settings import SampleSettings
 Side = Annotated[int, Field(ge=32, le=8192)]
 
 
-def is_onnx(model: str) -> bool:
-    return model.lower().endswith(".onnx")
+def is_file(model: str) -> bool:
+    return model.lower().endswith((".onnx", ".pt"))
 
 
 class Recipe(BaseModel):
@@ -58,7 +58,7 @@ class Recipe(BaseModel):
             options = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
             raise InputError(f"{path} is not UTF-8 TOML: {error}") from None
-        if isinstance(model := options.get("model"), str) and (is_onnx(model) or (path.parent / model).exists()):
+        if isinstance(model := options.get("model"), str) and (is_file(model) or (path.parent / model).exists()):
             options["model"] = str(path.parent / Path(model).expanduser())
         return cls(**(options | overrides))
 

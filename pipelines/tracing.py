@@ -1,5 +1,7 @@
 """What every detector in PyTorch shares: its last step, and its export."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +21,7 @@ def finish(
         pair.repeat(1, 2)[:, None] for pair in (geometry[:, :2].flip(1), geometry[:, 2:4], geometry[:, 4:])
     )
     boxes = torch.minimum(((canvas_boxes - offset) / scale).clamp(min=0), size)
+    scores = scores.where((canvas_boxes.abs() < math.inf).all(2), math.nan)  # the clip would hide it
     if real is not None:
         boxes, scores, classes = boxes.where(real[..., None], 0), scores.where(real, 0), classes.where(real, -1)
     count = (torch.ones_like(scores) if real is None else real).sum(1, keepdim=True)

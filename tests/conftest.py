@@ -17,6 +17,7 @@ from dalidet.pipelines import Recipe, build_repository
 # So that the workers end together.
 LONGEST_FIRST = [
     "test_fp16.py",
+    "test_ultralytics.py",
     "test_import.py",
     "test_families.py",
     "test_real_weights.py",

@@ -16,9 +16,9 @@ from dalidet.pipelines import Recipe
 from dalidet.pipelines.models import open_source
 from dalidet.pipelines.models.onnx import operators
 from dalidet.pipelines.models.onnx.analysis import analyse
-from dalidet.pipelines.models.onnx.file import open_session
 from dalidet.pipelines.models.onnx.imported import Imported
 from dalidet.pipelines.models.onnx.photos import photo_pixels
+from dalidet.pipelines.models.onnx.session import open_session
 from dalidet.pipelines.plan import plan
 
 RAW = {"dynamic": True, "simplify": False}

@@ -1,9 +1,11 @@
-"""facebook/detr-resnet-50 on the first 16 COCO images, from `pack` to pycocotools."""
+"""Trained detectors on COCO images, from `pack` to pycocotools."""
 
+import ast
 import itertools
 import json
 
 import numpy as np
+import onnx
 import pytest
 import references
 from pycocotools import mask
@@ -75,3 +77,34 @@ def test_the_default_build_passes_verify(data, coco, detr, replayed, tmp_path):
     sides = [json.loads(path.read_text()) for path in (replayed[1], data / "coco/detr-resnet-50.json")]
     # verify pairs greedily, which finds a few pairs fewer than the best assignment.
     assert verdict["agreement"]["share"] == pytest.approx(share_matched(*sides), abs=0.02)
+
+
+@pytest.fixture(scope="module")
+def yolos(data, tmp_path_factory):
+    repository, v8 = tmp_path_factory.mktemp("yolos") / "repository", data / "models/yolov8n.onnx"
+    names = ast.literal_eval({one.key: one.value for one in onnx.load(v8).metadata_props}["names"])
+    yolox = str(data / "models/yolox_nano.onnx")
+    recipes = {
+        "yolox": {"model": yolox, "onnx": {"names": names}},
+        "val": {"model": str(v8), "onnx": {"val": True}},
+        "misread": {"model": yolox, "onnx": {"names": names, "head": "yolo"}},
+    }
+    for name, options in recipes.items():
+        build_repository(Recipe(name=name, **options), repository)
+    with started(repository, only=[*(f"{name}_evaluate" for name in recipes), "misread_preprocess"]) as server:
+        yield server.grpc_url
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "own_ap", "tolerance"), [("yolox", 0.2733, 0.003), ("val", 0.3912, 0.001)])
+def test_a_yolo_scores_as_its_own_tools_score_it(data, coco, yolos, tmp_path, name, own_ap, tolerance):
+    assert replay(coco, tmp_path, url=yolos, name=name)["failed"] == 0
+    ap = references.coco_stats(data / "coco/instances.json", tmp_path / "detections.json")[0]
+    assert ap == pytest.approx(own_ap, abs=tolerance)
+
+
+@pytest.mark.slow
+def test_verify_fails_a_yolox_that_is_read_as_yolov5(coco, yolos, tmp_path):
+    verdict = verify(coco, tmp_path, url=yolos, name="misread", limit=16)
+    assert (verdict["passed"], verdict["stage"]) == (False, "box_mapping")
+    assert verdict["ap"]["served"] == verdict["ap"]["reference"] == 0

@@ -21,10 +21,13 @@ import ultralytics  # noqa: E402
 Image.open = _open  # Ultralytics replaces it with one that installs packages
 
 
-def random_yolo(architecture, side=96):
+def random_yolo(architecture, side=96, classes=None):
     """Its batch norms are fitted to real photos, so that the answer depends on the image, and some scores are high."""
     torch.manual_seed(0)
     yolo = (ultralytics.RTDETR if "rtdetr" in architecture else ultralytics.YOLO)(f"{architecture}.yaml")
+    if classes:
+        arguments, yolo.model = yolo.model.args, type(yolo.model)(yolo.model.yaml, nc=classes, verbose=False)
+        yolo.model.args, yolo.model.task = arguments, yolo.task
     pixels = torch.stack([to_tensor(Image.open(photo).resize((side, side))) for photo in PHOTOS])
 
     def fit(norm, inputs):

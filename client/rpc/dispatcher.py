@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import logging
+import math
 import queue
 import random
 import time
@@ -16,7 +17,7 @@ from dalidet.card import Card
 from dalidet.client.detections import Arrays
 from dalidet.client.rpc.connection import Connection, Inputs, card_in, outputs_in, refuses_credentials
 from dalidet.engines import ENGINES
-from dalidet.errors import DalidetError, InputError, ServerError
+from dalidet.errors import NOT_FINITE, DalidetError, InputError, ServerError
 
 log = logging.getLogger(__name__)
 Tag = TypeVar("Tag")
@@ -24,7 +25,7 @@ Tag = TypeVar("Tag")
 DEFAULT_TIMEOUT_S = 60.0
 DEFAULT_PATIENCE_S = 300.0
 
-# NVIDIA's DALI backend fails a whole batch over one damaged file, so such an error earns more tries.
+# NVIDIA's backends fail a whole batch over one damaged file or one NaN, so such an error earns more tries.
 _MAX_ERRORS = 4
 # A sample that is in flight at this many crashes may be their cause.
 _MAX_OUTAGES = 8
@@ -164,7 +165,10 @@ class Dispatcher:
         retries = request.errors + request.outages + request.refusals
         if (error := call.exception()) is None:
             response, latency_ms = call.result(), 1000 * (ended - request.started)
-            return Outcome(request.tag, outputs_in(response), None, latency_ms, retries, response.model_version)
+            outputs = outputs_in(response)
+            if "SCORES" in outputs and not math.isfinite(outputs["SCORES"].sum() + outputs["BOXES"].sum()):
+                return Outcome(request.tag, error=ServerError(NOT_FINITE), retries=retries)  # from release 1's builds
+            return Outcome(request.tag, outputs, None, latency_ms, retries, response.model_version)
         failure = self._retry_or_fail(request, server, error)
         return Outcome(request.tag, error=failure, retries=retries) if failure else None
 
@@ -189,7 +193,8 @@ class Dispatcher:
                 details = f"no answer within {self._pace.timeout_s:g} s"
                 self._mark_lost(server, details)
         if request.errors >= _MAX_ERRORS or request.outages >= _MAX_OUTAGES:
-            return ServerError(f"{details} (tried {request.errors + request.outages} times)")
+            tried = f"{details} (tried {request.errors + request.outages} times)"
+            return ServerError(NOT_FINITE if NOT_FINITE in details else tried)
         self._hold(request, _backoff_s(request.errors + request.outages))
         return None
 

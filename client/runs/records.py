@@ -16,7 +16,7 @@ from dalidet.client.detections import Detections, evaluation_in
 from dalidet.client.rpc.dispatcher import Outcome
 from dalidet.client.runs.jobs import Job, Place
 from dalidet.data.sample import Notes
-from dalidet.errors import InputError
+from dalidet.errors import NOT_FINITE, InputError
 
 _NO_TARGETS, _NO_DETECTIONS = np.zeros((0, 5), np.float32), Detections.empty()
 
@@ -78,13 +78,11 @@ def record_of(outcome: Outcome[Job], card: Card, *, scored: bool) -> Record:
     job, error = outcome.tag, None
     targets, found = _NO_TARGETS, _NO_DETECTIONS
     if outcome.error:
-        error = Error(Fault.SAMPLE if isinstance(outcome.error, InputError) else Fault.SERVER, str(outcome.error))
+        fault = Fault.NOT_FINITE if str(outcome.error) == NOT_FINITE else Fault.SERVER
+        error = Error(Fault.SAMPLE if isinstance(outcome.error, InputError) else fault, str(outcome.error))
     elif scored:
         evaluation = evaluation_in(outcome.outputs)
-        if np.isfinite(evaluation.detections.boxes_xyxy).all() and np.isfinite(evaluation.detections.scores).all():
-            targets, found = evaluation.targets, evaluation.detections
-        else:
-            error = Error(Fault.NOT_FINITE, "the detector returned NaN or infinity")
+        targets, found = evaluation.targets, evaluation.detections
     if scored and error:
         targets = _missed_objects(job, card)
     return Record(job.place, job.key, job.checksum, job.notes, targets, found, error)

@@ -1,7 +1,7 @@
 """The reference for an ONNX file: the file as it is, with NumPy and Pillow around it."""
 
-import ast
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,8 @@ from dalidet.pipelines.models.onnx.file import OnnxFile
 Array = NDArray[Any]
 
 _MAX_KEPT = 300  # by NMS, as in Ultralytics
-_ULTRALYTICS = {"resize": "letterbox", "centred": True, "pad_level": 114, "antialias": False}
-_TYPES = {"float": np.float32, "double": np.float64}
+_LETTERBOX = {"resize": "letterbox", "centred": True, "pad_level": 114, "antialias": False}
+_ULTRALYTICS = {"yolo": _LETTERBOX, "yolo_end_to_end": _LETTERBOX, "rt_detr": {"resize": "stretch", "antialias": False}}
 
 
 class OnnxReference(Reference):
@@ -28,22 +28,24 @@ class OnnxReference(Reference):
     `trust_recipe`; any other file gets what its recipe says.
     """
 
-    def __init__(self, path: str, file: OnnxFile, *, trust_recipe: bool) -> None:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
-        self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        self._file, self._settings, self.class_names = file, file.preprocessing, file.class_names
-        own_names = self._session.get_modelmeta().custom_metadata_map.get("names")
-        ultralytics = bool(own_names) and file.settings.head != "boxes" and not trust_recipe
-        if ultralytics:
-            self._settings = Preprocessing.model_validate({"canvas_hw": file.preprocessing.canvas_hw, **_ULTRALYTICS})
-            names = ast.literal_eval(own_names)
-            pairs = names.items() if isinstance(names, dict) else enumerate(names)
+    def __init__(self, path: Path, file: OnnxFile, *, trust_recipe: bool) -> None:
+        self._file, self._settings, self.class_names = file, file.preprocessing, file.outputs.class_names
+        own_names = file.outputs.metadata.literal("names")
+        usual = _ULTRALYTICS.get(file.settings.head or "") if own_names and not trust_recipe else None
+        if usual:
+            self._settings = Preprocessing.model_validate({"canvas_hw": file.preprocessing.canvas_hw, **usual})
+            pairs = own_names.items() if isinstance(own_names, dict) else enumerate(own_names)
             self.class_names = {int(number): str(name) for number, name in pairs}
-        libraries = {"onnxruntime": onnxruntime.__version__, "pillow": version("pillow")}
+        shared = "a wrong reading of the outputs" if usual else "a wrong head, resize or normalisation in the recipe"
         self.origin = Origin(
-            path, file.sha256, libraries, "that of Ultralytics" if ultralytics else "as the recipe says"
+            str(path),
+            file.sha256,
+            {"onnxruntime": onnxruntime.__version__, "pillow": version("pillow")},
+            "that of Ultralytics" if usual else "as the recipe says",
+            runner="ONNX Runtime, with dalidet's reading of the file",
+            cannot_show=f"{shared}, which only labels reveal, or what the export lost",
         )
+        self.misreading = file.misreading
         level = self._settings.pad_level
         self.padding = np.zeros(3, np.float32) if level is None else self._normalise(np.full((1, 1, 3), level))[:, 0, 0]
 
@@ -52,7 +54,8 @@ class OnnxReference(Reference):
         height, width = canvas_hw = self._settings.canvas_hw
         if self._settings.resize == "letterbox":
             ratio = min(height / image.height, width / image.width)
-            height, width = max(1, round(image.height * ratio)), max(1, round(image.width * ratio))
+            whole = round if self._settings.rounding == "nearest" else lambda side: int(side + 1e-9)
+            height, width = max(1, whole(image.height * ratio)), max(1, whole(image.width * ratio))
         offset = ((canvas_hw[1] - width) // 2, (canvas_hw[0] - height) // 2) if self._settings.centred else (0, 0)
         framed = Framed(np.tile(self.padding[:, None, None], canvas_hw), image.size[::-1], (height, width), offset)
         framed.pixels[:, *framed.region] = self.pixels_at(image, (height, width))
@@ -66,8 +69,10 @@ class OnnxReference(Reference):
 
     def detect(self, framed: Framed) -> Detections:
         file = self._file
-        boxes, scores, classes = file.head.compute(file.outputs, self._run(framed.pixels))
-        boxes = corners_of(boxes, file.box_format, (framed.pixels.shape[1], framed.pixels.shape[2]))
+        boxes, scores, classes = file.head.compute(
+            file.outputs, file.run(np.stack([framed.pixels] * (file.fixed_batch or 1)))
+        )
+        boxes = corners_of(boxes, file.reading.box_format, (framed.pixels.shape[1], framed.pixels.shape[2]))
         order = np.argsort(-scores, kind="stable")
         order = order[scores[order] > (file.settings.min_score if file.head.needs_nms else 0)]
         if file.head.needs_nms:
@@ -79,21 +84,6 @@ class OnnxReference(Reference):
         settings = self._settings
         values = (rgb[..., ::-1] if settings.channels == "bgr" else rgb) / 255
         return np.asarray((values - settings.mean) / settings.std, np.float32).transpose(2, 0, 1)
-
-    def _run(self, pixels: Pixels) -> dict[str, Array]:
-        """The outputs in float32, for a batch that starts with this image."""
-        feed = {}
-        for tensor in self._session.get_inputs():
-            value = pixels.transpose(1, 2, 0) if self._file.channels_last else pixels
-            if tensor.name == self._file.settings.size_input:
-                value = np.array(pixels.shape[:0:-1])
-            kind = tensor.type.removeprefix("tensor(").removesuffix(")")
-            value = (value.round() if "int" in kind else value).astype(_TYPES.get(kind, kind))
-            feed[tensor.name] = np.stack([value] * (self._file.fixed_batch or 1))
-        names = (tensor.name for tensor in self._session.get_outputs())
-        return {
-            name: np.asarray(rows, np.float32) for name, rows in zip(names, self._session.run(None, feed), strict=True)
-        }
 
 
 def _two_taps(pixels: Array, size: int) -> Array:

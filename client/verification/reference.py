@@ -38,6 +38,7 @@ class Reference(ABC):
     class_names: Names
     origin: Origin
     padding: Pixels  # (3,): the value outside the image
+    misreading: str | None = None  # why its own boxes make no sense, where it reads a file as the build does
 
     @abstractmethod
     def prepare(self, image: Image.Image) -> Framed:

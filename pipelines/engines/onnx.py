@@ -1,9 +1,12 @@
 """The portable engine: one ONNX file, for ONNX Runtime."""
 
+from pathlib import Path
+
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from dalidet.card import Card
 from dalidet.pipelines.engines import Builder
+from dalidet.pipelines.models import Source
 
 
 def _configure(config: ModelConfig, card: Card) -> None:
@@ -15,4 +18,15 @@ def _configure(config: ModelConfig, card: Card) -> None:
         config.parameters["cudnn_conv_algo_search"].string_value = "1"
 
 
-BUILDER = Builder(lambda source, card, path: source.save_onnx(card, path), _configure)
+def _save(source: Source, card: Card, path: Path) -> None:
+    import onnx
+
+    from dalidet.pipelines.models.onnx.guard import add_guard
+
+    source.save_onnx(card, path)
+    model = onnx.load(path)
+    add_guard(model)
+    onnx.save(model, path)
+
+
+BUILDER = Builder(_save, _configure)

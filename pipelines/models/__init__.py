@@ -31,10 +31,13 @@ class Source(ABC):
     onnx: OnnxSettings | None = None
     masks_padding: bool = False  # so that any amount of it will do
     own_precision: Precision | None = None  # of a file's input, where the ONNX engine cannot change it
-    fixed_batch: int | None = None  # likewise
 
     def check_program(self, precision: Precision) -> None:  # noqa: B027
         """Raises `NoProgram` if `program` would fail, or give other answers than the model does."""
+
+    def onnx_batch_size(self, usual: int, wanted: int | None) -> int:
+        """For `save_onnx`'s model, which must give an image the same answer alone and in a batch."""
+        return wanted or usual
 
     @abstractmethod
     def save_onnx(self, card: Card, path: Path) -> None: ...

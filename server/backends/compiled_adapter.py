@@ -24,6 +24,7 @@ from dalidet.admit.labels import encode_npy
 from dalidet.admit.samples import image_under, labels_under, naming
 from dalidet.admit.versions import check_dali
 from dalidet.engines import PROGRESS_MARK
+from dalidet.errors import NOT_FINITE, ServerError
 from dalidet.server.backends.batches import BatchedModel
 from dalidet.server.backends.engine_client import EngineClient, Outcome
 from dalidet.server.link import Task
@@ -162,12 +163,14 @@ class TritonPythonModel(BatchedModel):
         if isinstance(outcome, Exception):
             answers: list[tuple[_Image, Any]] = [(image, outcome) for image in images]
         else:
-            outputs = []
+            outputs, finite = [], np.isfinite(outcome).all(axis=1)
             for dims, dtype in self._outputs:
                 columns, outcome = outcome[:, : math.prod(dims)], outcome[:, math.prod(dims) :]
                 if columns.size:  # without labels there are no targets
                     outputs.append(columns.astype(dtype).reshape(-1, 1, *dims))
             answers = list(zip(images, zip(*outputs, strict=True), strict=True))
+            for row in np.flatnonzero(~finite):
+                answers[row] = images[row], ServerError(NOT_FINITE)
         if len(answers) == 1 and not len(self._engine):  # waking a sender would only delay it
             self._answer_all(answers)
         else:

@@ -5,6 +5,7 @@ Pipelines and configs are generated from it, and it travels in each ensemble's c
 
 import hashlib
 import json
+import operator
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -74,6 +75,10 @@ class OnnxSettings(Facts, extra="forbid"):
     antialias: bool | None = None
     centred: bool | None = None
     pad_level: Annotated[int, Field(ge=0, le=255)] | None = None
+    # These are written only where they are used, since release 1's clients refuse a key that they do not know.
+    activation: Literal["sigmoid", "softmax"] | None = Field(default=None, exclude_if=operator.not_)
+    val: bool = Field(default=False, exclude_if=operator.not_)
+    probe: bool = Field(default=True, exclude_if=bool)
 
 
 class Limits(Facts):

@@ -2,6 +2,8 @@
 
 from pydantic import ValidationError
 
+NOT_FINITE = "the detector returned NaN or infinity"  # in a server's message, by which the client knows the fault
+
 
 class DalidetError(Exception):
     """Base class: the message says where, what was found and what to do."""

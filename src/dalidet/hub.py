@@ -1,6 +1,7 @@
 """Finds a Hugging Face checkpoint's files."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
 from dalidet.errors import InputError
@@ -12,6 +13,8 @@ def locate(model: str) -> tuple[str, Path]:
 
     if (path := Path(model).expanduser()).is_dir():
         return str(path.resolve()), path.resolve()
+    if path.is_file():
+        raise InputError(f"{path} is a file, but no .onnx export or Ultralytics .pt; a checkpoint is a whole folder")
     try:
         folder = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
         if not any(folder.glob("*.safetensors")):
@@ -26,6 +29,10 @@ def hash_weights(folder: Path) -> str:
     files = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
     if not files:
         raise InputError(f"{folder} holds no model.safetensors or pytorch_model.bin")
+    return hash_files(files)
+
+
+def hash_files(files: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for path in files:
         with path.open("rb") as file:

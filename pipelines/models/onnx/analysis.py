@@ -13,7 +13,7 @@ import onnx
 from numpy.typing import NDArray
 
 from dalidet.pipelines.models import NoProgram
-from dalidet.pipelines.models.onnx.file import open_session
+from dalidet.pipelines.models.onnx.session import open_session, opset_of
 
 Shape = tuple[int, ...]
 
@@ -55,8 +55,7 @@ def analyse(model: onnx.ModelProto, pixels: NDArray[Any], known_operators: Mappi
         raise NoProgram("its boxes, scores or classes do not depend on the image")
     read = {name for node in nodes for name in node.inputs if name} - live
     shapes, constants = _measure(model, pixels, sorted(live), read)
-    opset = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-    return _for_one_image(Graph(source, outputs, nodes, shapes, constants, opset), len(pixels))
+    return _for_one_image(Graph(source, outputs, nodes, shapes, constants, opset_of(model)), len(pixels))
 
 
 def _needed(graph: onnx.GraphProto, outputs: list[str]) -> list[onnx.NodeProto]:

@@ -11,11 +11,12 @@ from dalidet.card import Card, Precision
 from dalidet.nms import nms
 from dalidet.pipelines.models import NoProgram
 from dalidet.pipelines.models.onnx.analysis import analyse
-from dalidet.pipelines.models.onnx.file import OnnxFile, open_session
+from dalidet.pipelines.models.onnx.file import OnnxFile
 from dalidet.pipelines.models.onnx.heads import Array, Candidates
 from dalidet.pipelines.models.onnx.imported import Imported
 from dalidet.pipelines.models.onnx.operators import OPERATORS
 from dalidet.pipelines.models.onnx.photos import photo_pixels
+from dalidet.pipelines.models.onnx.session import open_session
 from dalidet.pipelines.models.onnx.wrapper import candidates_model
 from dalidet.pipelines.tracing import export_program, finish
 

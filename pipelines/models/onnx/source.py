@@ -1,6 +1,7 @@
 """An ONNX file as the source of a build."""
 
 import functools
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,9 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx
 
-from dalidet.card import Card, Precision
+from dalidet.card import Card, OnnxSettings, Precision
+from dalidet.errors import InputError
 from dalidet.pipelines.models import Source
-from dalidet.pipelines.models.onnx.file import OnnxFile, dtype_of, open_onnx
+from dalidet.pipelines.models.onnx.file import OnnxFile, open_onnx
+from dalidet.pipelines.models.onnx.session import dtype_of
 from dalidet.pipelines.models.onnx.wrapper import wrap
 from dalidet.pipelines.recipe import Recipe
 
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
 
     from dalidet.pipelines.models.onnx.program import Import
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True, kw_only=True)
 class OnnxSource(Source):
@@ -26,6 +31,31 @@ class OnnxSource(Source):
 
     def check_program(self, precision: Precision) -> None:
         self._import.check(precision)
+
+    def onnx_batch_size(self, usual: int, wanted: int | None) -> int:
+        file = self.file
+        if file.fixed_batch and (wanted or 1) > file.fixed_batch:
+            raise InputError(f"the model's input has a fixed batch of {file.fixed_batch}, not {wanted}")
+        size = wanted or file.fixed_batch or usual
+        if size == 1 or not file.settings.probe:
+            return size
+        if size > (unrolled := file.outputs.metadata.unrolled_batch or size) > 1 and not wanted:
+            size = unrolled
+        if size > unrolled:
+            fault: str | None = (
+                f"with nms=True, an export leaves every image of a batch after number {unrolled} unanswered"
+            )
+        elif wanted or file.probe.sees_something or file.outputs.metadata.has_nms:
+            fault = file.probe.batch_fault(file.fixed_batch or size)
+        else:
+            fault = (
+                "it finds nothing in two test photos, so larger ones could not be checked; max_batch_size allows them"
+            )
+        if fault and wanted:
+            raise InputError(f"{self.name}: {fault}; leave out max_batch_size, or set probe = false under [onnx]")
+        if fault:
+            log.warning("%s gets batches of 1, which are slower on a GPU: %s", self.name, fault)
+        return 1 if fault else size
 
     def save_onnx(self, card: Card, path: Path) -> None:
         onnx.save(wrap(self.file, card), path)
@@ -42,15 +72,42 @@ class OnnxSource(Source):
 
 def open_file(recipe: Recipe) -> OnnxSource:
     path = Path(recipe.model).expanduser().resolve()
-    file = open_onnx(path, recipe)
+    return source_of(open_onnx(path, recipe), recipe, path)
+
+
+def source_of(file: OnnxFile, recipe: Recipe, path: Path) -> OnnxSource:
+    _check_reading(file, recipe.onnx or OnnxSettings(), path)
+    if file.outputs.metadata.has_nms:
+        log.warning(
+            "%s was exported with nms=True, which drops every box under a fixed score, 0.25 unless conf was given. "
+            "That costs AP and the fast engine; export it without nms=True, and dalidet adds its own",
+            path,
+        )
+    if not file.probe.is_finite:
+        log.warning("%s gives NaN or infinity for an ordinary photo, and every such request will fail", path)
     return OnnxSource(
         name=str(path),
         weights_sha256=file.sha256,
-        class_names=file.class_names,
+        class_names=file.outputs.class_names,
         preprocessing=file.preprocessing,
         libraries=("onnx",),
         onnx=file.settings,
         own_precision="fp16" if dtype_of(file.image_input) == np.float16 else "fp32",
-        fixed_batch=file.fixed_batch,
         file=file,
     )
+
+
+def _check_reading(file: OnnxFile, given: OnnxSettings, path: Path) -> None:
+    """A reading that the recipe states is the user's to keep. One that was assumed must make sense."""
+    if not given.head and not file.outputs.metadata.head:
+        colours = file.preprocessing
+        low, high = ((level - colours.mean[0]) / colours.std[0] for level in (0, 1))
+        scale = f"{colours.channels.upper()} from {low:.3g} to {high:.3g}"
+        log.info(
+            "%s does not name its head, and is read as %s: %s, %s", path, file.settings.head, colours.resize, scale
+        )
+    if not (doubt := file.misreading):
+        return
+    if given.probe and not (given.head and (file.head.box_format or given.box_format)):
+        raise InputError(f"{path}: {doubt}; set the head and the box_format that fit under [onnx] in a recipe")
+    log.warning("%s is built as the recipe says, but its answers will be wrong: %s", path, doubt)

@@ -5,8 +5,9 @@ import onnx
 
 from dalidet.boxes import layout_of
 from dalidet.card import Card
-from dalidet.pipelines.models.onnx.file import OnnxFile, dtype_of, inputs_of
+from dalidet.pipelines.models.onnx.file import OnnxFile
 from dalidet.pipelines.models.onnx.heads import Candidates
+from dalidet.pipelines.models.onnx.session import dtype_of, inputs_of, opset_of
 from dalidet.pipelines.models.onnx.writer import FLOAT, INT32, Value, Writer
 from dalidet.pipelines.triton.tensors import DETECTOR_INPUTS, DETECTOR_OUTPUTS, Tensor, tensors_of
 
@@ -15,7 +16,7 @@ _TYPES = {"FP16": onnx.TensorProto.FLOAT16, "FP32": FLOAT, "INT32": INT32}
 
 
 def wrap(file: OnnxFile, card: Card) -> onnx.ModelProto:
-    op, pixels = Writer(), "PIXELS"
+    op, pixels = Writer(opset_of(file.model)), "PIXELS"
     if file.fixed_batch and file.fixed_batch > 1:  # fill the batch with copies of its images
         pixels = op("Gather", pixels, op("Mod", np.arange(file.fixed_batch), op.pick(op("Shape", pixels), 0, axis=0)))
     model, found = _up_to_candidates(op, file, pixels)
@@ -32,7 +33,7 @@ def wrap(file: OnnxFile, card: Card) -> onnx.ModelProto:
 
 def candidates_model(file: OnnxFile) -> onnx.ModelProto:
     """From float32 PIXELS to every candidate's corners on the canvas, score and class."""
-    op = Writer()
+    op = Writer(opset_of(file.model))
     model, found = _up_to_candidates(op, file, "PIXELS")
     pixels = onnx.helper.make_tensor_value_info("PIXELS", FLOAT, ["batch", 3, *(file.preprocessing.canvas_hw or ())])
     return _with_graph(model, op, [pixels], [onnx.ValueInfoProto(name=name) for name in found])
@@ -43,14 +44,20 @@ def _up_to_candidates(op: Writer, file: OnnxFile, pixels: Value) -> tuple[onnx.M
     _feed(op, file, pixels)
     op.nodes += model.graph.node
     found = file.head.write(op, file.outputs, {name: _PREFIX + name for name in file.outputs.shapes})
-    return model, Candidates(_corners(op, found.boxes, file), found.scores, found.classes)
+    return model, Candidates(_corners(op, found.boxes, file), _marked(op, found, file), found.classes)
+
+
+def _marked(op: Writer, found: Candidates[Value], file: OnnxFile) -> Value:
+    """The scores, all NaN for an image with any NaN or infinity: a choice of the best, or a clip, would hide it."""
+    read = file.settings.output or file.settings.scores
+    by_class = op.totals(_PREFIX + read, 3) if len(file.outputs.shapes[read]) == 3 else op.totals(found.scores, 2)
+    return op("Where", op.is_finite(op("Add", op.totals(found.boxes, 3), by_class)), found.scores, float("nan"))
 
 
 def _with_graph(
     model: onnx.ModelProto, op: Writer, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]
 ) -> onnx.ModelProto:
     model.graph.CopyFrom(onnx.helper.make_graph(op.nodes, "detector", inputs, outputs, model.graph.initializer))
-    model.ir_version = max(model.ir_version, 6)  # older ones list weights as inputs
     return model
 
 
@@ -72,7 +79,7 @@ def _feed(op: Writer, file: OnnxFile, pixels: Value) -> None:
 
 
 def _corners(op: Writer, boxes: Value, file: OnnxFile) -> Value:
-    layout, normalised = layout_of(file.box_format)
+    layout, normalised = layout_of(file.reading.box_format)
     if layout != "xyxy":
         point, extent = op.pick(boxes, [0, 1, 0, 1], axis=2), op.pick(boxes, [2, 3, 2, 3], axis=2)
         shares = [-0.5, -0.5, 0.5, 0.5] if layout == "cxcywh" else [0.0, 0.0, 1.0, 1.0]
@@ -84,7 +91,7 @@ def _corners(op: Writer, boxes: Value, file: OnnxFile) -> Value:
 def _suppress(op: Writer, found: Candidates[Value], file: OnnxFile, limit: int) -> Candidates[Value]:
     """Class-aware NMS. What it drops gets a score of 0."""
     boxes, scores, classes = found
-    own_class = op("Equal", op("Reshape", classes, [0, 1, -1]), np.arange(float(len(file.class_names)))[:, None])
+    own_class = op("Equal", op("Reshape", classes, [0, 1, -1]), np.arange(float(file.outputs.classes))[:, None])
     entries = op("Where", own_class, op("Reshape", scores, [0, 1, -1]), -1.0)
     chosen = op("NonMaxSuppression", boxes, entries, [limit], [file.settings.iou], [file.settings.min_score])
     places = op.pick(chosen, [0, 2], axis=1)  # rows of image and box
@@ -101,7 +108,7 @@ def _finish(op: Writer, found: Candidates[Value], rows: int) -> None:
     rank = op("Where", op("IsNaN", scores), float("inf"), scores)  # a NaN is shown, not hidden
     order = op.top_indices(rank, rows)
     real = op("Greater", op("GatherElements", rank, order, axis=1), 0.0)
-    boxes = op("GatherElements", boxes, op("Expand", op.with_last_axis(order), [1, 1, 4]), axis=1)
+    boxes = op.boxes_at(boxes, order)
     size, scale, offset = (op.pick("GEOMETRY", [pair * 2], axis=1) for pair in ([1, 0], [2, 3], [4, 5]))
     boxes = op("Min", op("Max", op("Div", op("Sub", boxes, offset), scale), 0.0), size)
     op("Where", op.with_last_axis(real), boxes, 0.0, name="BOXES")

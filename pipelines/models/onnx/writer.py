@@ -1,4 +1,4 @@
-"""Appends nodes to an ONNX graph. Only operators whose form is the same from opset 11 on are used."""
+"""Appends nodes to an ONNX graph. Only operators whose form is the same from opset 11 on are used, but for a sum."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,13 +14,14 @@ END = 2**31  # of a slice that runs to the last element
 
 
 class Writer:
-    def __init__(self) -> None:
+    def __init__(self, opset: int, prefix: str = "dalidet/") -> None:
+        self._opset, self._prefix = opset, prefix
         self.nodes: list[onnx.NodeProto] = []
 
     def __call__(self, operator: str, *operands: Operand, name: str = "", **attributes: Any) -> Value:
         """Adds one node and returns its output. Plain numbers become int64 or float32 constants."""
         inputs = [operand if isinstance(operand, str) else self._constant(operand) for operand in operands]
-        name = name or f"dalidet/{len(self.nodes)}"
+        name = name or f"{self._prefix}{len(self.nodes)}"
         self.nodes.append(onnx.helper.make_node(operator, inputs, [name], **attributes))
         return name
 
@@ -39,6 +40,19 @@ class Writer:
     def with_last_axis(self, rows: Value) -> Value:
         """(B, n) to (B, n, 1)."""
         return self("Reshape", rows, [0, 0, 1])
+
+    def boxes_at(self, boxes: Value, indices: Value) -> Value:
+        """The rows of (B, n, 4) that (B, k) name."""
+        return self("GatherElements", boxes, self("Expand", self.with_last_axis(indices), [1, 1, 4]), axis=1)
+
+    def totals(self, values: Value, rank: int) -> Value:
+        """(B, 1): the sum of each image's values."""
+        axes, values = list(range(1, rank)), self("Cast", values, to=FLOAT)
+        sums = self("ReduceSum", values, axes) if self._opset >= 13 else self("ReduceSum", values, axes=axes)
+        return self("Reshape", sums, [0, 1])
+
+    def is_finite(self, values: Value) -> Value:
+        return self("Less", self("Abs", values), float("inf"))
 
     def _constant(self, value: Any) -> Value:
         array = np.asarray(value)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from dalidet.boxes import BoxFormat
 from dalidet.card import OnnxSettings
 from dalidet.errors import InputError
+from dalidet.pipelines.models.onnx.metadata import Metadata
 from dalidet.pipelines.models.onnx.writer import Value, Writer
 
 Array = NDArray[Any]
@@ -21,11 +22,26 @@ ULTRALYTICS = {"resize": "letterbox", "centred": True, "pad_level": 114, "antial
 class Outputs:
     """What is known of a file's outputs."""
 
-    shapes: dict[str, tuple[int, ...]]  # from a run
+    arrays: Mapping[str, Array]  # from a run on photos, before their colours and scale are known
     batch: int  # of that run
-    classes: int
-    metadata: Mapping[str, str]
+    canvas_hw: tuple[int, int]
+    class_names: dict[int, str]
+    metadata: Metadata
     settings: OnnxSettings
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: array.shape for name, array in self.arrays.items()}
+
+    @property
+    def classes(self) -> int:
+        return len(self.class_names)
+
+    @property
+    def columns(self) -> int | None:
+        """The length of a row, if the main output holds rows for each image."""
+        shape = self.shape("output", self.main)
+        return shape[2] if len(shape) == 3 and shape[0] == self.batch else None
 
     @property
     def main(self) -> str:
@@ -53,8 +69,9 @@ class Head:
     fits: Callable[[Outputs], bool]
     write: Callable[[Writer, Outputs, Mapping[str, Value]], Candidates[Value]]  # ONNX nodes, with a batch axis
     compute: Callable[[Outputs, Mapping[str, Array]], Candidates[Array]]  # the same in NumPy for one image, for verify
-    box_format: BoxFormat = "xyxy"
+    box_format: BoxFormat | None = None  # None where it is the file's own choice; corners are then assumed
     needs_nms: bool = False
-    one_output: bool = True
-    declared: Callable[[Mapping[str, str]], bool] = lambda _: False  # by the metadata, where several heads fit
+    settle: Callable[[Outputs], Mapping[str, object]] = lambda outputs: {"output": outputs.main}  # settings it chooses
+    recognises: Callable[[Outputs], bool] = lambda _: False  # by the values, where several heads fit
+    doubt: Callable[[Outputs], str | None] = lambda _: None  # why outputs that fit are not its own
     preprocessing: Mapping[str, object] = field(default_factory=dict)  # unless the recipe says otherwise

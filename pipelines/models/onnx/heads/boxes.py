@@ -50,4 +50,4 @@ def _compute(outputs: Outputs, arrays: Mapping[str, Array]) -> Candidates[Array]
     return Candidates(*(rows[:count] for rows in columns))
 
 
-HEAD = Head(takes=lambda _: "three outputs", fits=_fits, write=_write, compute=_compute, one_output=False)
+HEAD = Head(takes=lambda _: "three outputs", fits=_fits, write=_write, compute=_compute, settle=lambda _: {})

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dalidet.pipelines.models.onnx.heads import ULTRALYTICS, Array, Candidates, Head, Outputs, yolo_end_to_end
+from dalidet.pipelines.models.onnx.heads import ULTRALYTICS, Array, Candidates, Head, Outputs
+from dalidet.pipelines.models.onnx.labelling import VAL_PAIRS, compute_labels, write_labels
 from dalidet.pipelines.models.onnx.writer import END, FLOAT, Value, Writer
 
 
 def _fits(outputs: Outputs) -> bool:
-    shape = outputs.shape("output", outputs.main)
-    return len(shape) == 3 and shape[0] == outputs.batch and (_in_columns(outputs) or shape[2] == 5 + outputs.classes)
+    return outputs.columns is not None and (_in_columns(outputs) or outputs.columns == 5 + outputs.classes)
 
 
 def _in_columns(outputs: Outputs) -> bool:
@@ -18,35 +18,55 @@ def _in_columns(outputs: Outputs) -> bool:
     return outputs.shapes[outputs.main][1] == 4 + outputs.classes
 
 
-def _write(op: Writer, outputs: Outputs, values: Mapping[str, Value]) -> Candidates[Value]:
-    """Each box stands under its best class alone, as in Ultralytics' prediction."""
-    rows = op("Cast", values[outputs.main], to=FLOAT)
+def _is_yolov6(outputs: Outputs) -> bool:
+    """It has YOLOX's grid, and a 1 in place of the objectness."""
+    return not _in_columns(outputs) and bool((outputs.arrays[outputs.main][..., 4] == 1).all())
+
+
+def _doubt(outputs: Outputs) -> str | None:
     if _in_columns(outputs):
-        rows = op("Transpose", rows, perm=[0, 2, 1])
-        by_class = op.cut(rows, 4, END, axis=2)
-    else:
-        by_class = op("Mul", op.cut(rows, 4, 5, axis=2), op.cut(rows, 5, END, axis=2))
-    best = op("ArgMax", by_class, axis=2)
-    scores = op("Reshape", op("GatherElements", by_class, best, axis=2), [0, 0])
-    return Candidates(op.cut(rows, 0, 4, axis=2), scores, op("Cast", op("Reshape", best, [0, 0]), to=FLOAT))
+        return None
+    fifth = outputs.arrays[outputs.main][..., 4]
+    is_ranked = fifth.shape[1] >= 20 and (np.diff(fifth) <= 0).all() and (np.ptp(fifth) > 0 or not fifth.any())
+    return "its rows are already ranked, with more than a box, a score and a class, as OBB's are" if is_ranked else None
+
+
+def write_rows(op: Writer, outputs: Outputs, rows: Value, count: int, *, objectness: bool) -> Candidates[Value]:
+    by_class = op.cut(rows, 4 + objectness, END, axis=2)
+    if objectness:
+        by_class = op("Mul", op.cut(rows, 4, 5, axis=2), by_class)
+    pairs = VAL_PAIRS * outputs.settings.val
+    return write_labels(op, op.cut(rows, 0, 4, axis=2), by_class, (count, outputs.classes), pairs)
+
+
+def compute_rows(outputs: Outputs, rows: Array, *, objectness: bool) -> Candidates[Array]:
+    by_class = rows[:, 4:5] * rows[:, 5:] if objectness else rows[:, 4:]
+    return compute_labels(rows[:, :4], by_class, VAL_PAIRS * outputs.settings.val)
+
+
+def _write(op: Writer, outputs: Outputs, values: Mapping[str, Value]) -> Candidates[Value]:
+    rows, shape = op("Cast", values[outputs.main], to=FLOAT), outputs.shapes[outputs.main]
+    if _in_columns(outputs):
+        return write_rows(op, outputs, op("Transpose", rows, perm=[0, 2, 1]), shape[2], objectness=False)
+    return write_rows(op, outputs, rows, shape[1], objectness=True)
 
 
 def _compute(outputs: Outputs, arrays: Mapping[str, Array]) -> Candidates[Array]:
-    if _in_columns(outputs):
-        boxes, by_class = np.split(arrays[outputs.main][0].T, [4], axis=1)
-    else:
-        boxes, objectness, by_class = np.split(arrays[outputs.main][0], [4, 5], axis=1)
-        by_class = objectness * by_class
-    return Candidates(boxes, by_class.max(axis=1), by_class.argmax(axis=1))
+    rows, in_columns = arrays[outputs.main][0], _in_columns(outputs)
+    return compute_rows(outputs, rows.T if in_columns else rows, objectness=not in_columns)
 
 
 HEAD = Head(
-    takes=lambda outputs: f"[{outputs.batch}, {4 + outputs.classes}, n] or [{outputs.batch}, n, {5 + outputs.classes}]",
+    takes=lambda outputs: (
+        f"[{outputs.batch}, {4 + outputs.classes}, n] or [{outputs.batch}, n, {5 + outputs.classes}], "
+        "for RGB from 0 to 1"
+    ),
     fits=_fits,
     write=_write,
     compute=_compute,
     box_format="cxcywh",
     needs_nms=True,
-    declared=lambda metadata: "end2end" in metadata and not yolo_end_to_end.HEAD.declared(metadata),
+    recognises=_is_yolov6,
+    doubt=_doubt,
     preprocessing=ULTRALYTICS,
 )

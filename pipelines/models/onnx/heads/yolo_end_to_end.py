@@ -8,11 +8,6 @@ from dalidet.pipelines.models.onnx.heads import ULTRALYTICS, Array, Candidates, 
 from dalidet.pipelines.models.onnx.writer import FLOAT, Value, Writer
 
 
-def _fits(outputs: Outputs) -> bool:
-    shape = outputs.shape("output", outputs.main)
-    return len(shape) == 3 and shape[0] == outputs.batch and shape[2] == 6
-
-
 def _write(op: Writer, outputs: Outputs, values: Mapping[str, Value]) -> Candidates[Value]:
     rows = op("Cast", values[outputs.main], to=FLOAT)
     return Candidates(op.cut(rows, 0, 4, axis=2), op.pick(rows, 4, axis=2), op.pick(rows, 5, axis=2))
@@ -25,9 +20,9 @@ def _compute(outputs: Outputs, arrays: Mapping[str, Array]) -> Candidates[Array]
 
 HEAD = Head(
     takes=lambda outputs: f"[{outputs.batch}, n, 6]",
-    fits=_fits,
+    fits=lambda outputs: outputs.columns == 6,
     write=_write,
     compute=_compute,
-    declared=lambda metadata: "True" in metadata.get("end2end", "") or "'nms': True" in metadata.get("args", ""),
+    box_format="xyxy",
     preprocessing=ULTRALYTICS,
 )
