@@ -5,6 +5,8 @@ On a GPU these are default builds. A CPU runs the same programs in fp16 too, whi
 
 import os
 import shutil
+from contextlib import ExitStack
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -31,6 +33,8 @@ FAMILIES = ["detr", "conditional_detr", "rt_detr", "rt_detr_v2", "d_fine", "yolo
 FAMILIES += ["rf_detr", "lw_detr", "deimv2", "deformable_detr", "dab_detr", "table_transformer"]
 HEADS = [form for form in CASES if form != "torchvision"]  # whose number of rows depends on the image
 SIZES = [(90, 120), (203, 151), (70, 333)]
+INDUCTOR = os.environ.get("DALIDET_TEST_INDUCTOR", "1" if gpu_count() else "0")
+STEPS = ["detector", "decode_image"]
 LOADERS = f"--model-load-thread-count={core_count()}"
 
 
@@ -44,21 +48,52 @@ def card_and_weights(**options):
     return card, export_detector(source, card)
 
 
-@pytest.fixture
-def served(name, tmp_path):
-    if name in CASES:
-        export, options = CASES[name]
-        model = save_onnx(tmp_path / f"{name}.onnx", name, **export)
-    else:
-        model = save_tiny_detr(tmp_path / name) if name == "detr" else save_tiny(name, tmp_path / name, steady=True)
-        options = {"resize": "stretch", "canvas": (96, 160)} if name == "yolos" else {}
-    install(*card_and_weights(model=str(model), name=name, **options), tmp_path / "repository")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DALIDET_INDUCTOR", os.environ.get("DALIDET_TEST_INDUCTOR", "1" if gpu_count() else "0"))
-        with started(
-            tmp_path / "repository", only=[f"{name}_detector", f"{name}_decode_image"], flags=[LOADERS]
-        ) as server:
-            yield server, tmp_path
+class InTurns:
+    """Serves a few builds at a time: they load side by side, and too many would exhaust a GPU."""
+
+    def __init__(self, stack, folder, names, build, roles, inductor="0"):
+        self.stack, self.folder, self.build, self.roles, self.inductor = stack, folder, build, roles, inductor
+        self.groups, self.group = [names[start : start + 6] for start in range(0, len(names), 6)], []
+
+    def server_for(self, name):
+        if name not in self.group:
+            self.stack.close()
+            group = next(group for group in self.groups if name in group)
+            for one in group:
+                install(*self.build(one, self.folder), self.folder / "repository")
+            wanted = [f"{one}_{role}" for one in group for role in self.roles]
+            with mock.patch.dict(os.environ, DALIDET_INDUCTOR=self.inductor):
+                serving = started(self.folder / "repository", only=wanted, flags=[LOADERS])
+                self.server, self.group = self.stack.enter_context(serving), group
+            self.stack.callback(setattr, self, "group", [])
+        return self.server
+
+
+def build_head(name, folder):
+    export, options = CASES[name]
+    return card_and_weights(model=str(save_onnx(folder / f"{name}.onnx", name, **export)), name=name, **options)
+
+
+def build_family(name, folder):
+    model = save_tiny_detr(folder / name) if name == "detr" else save_tiny(name, folder / name, steady=True)
+    options = {"resize": "stretch", "canvas": (96, 160)} if name == "yolos" else {}
+    return card_and_weights(model=str(model), name=name, **options)
+
+
+@pytest.fixture(scope="module")
+def stack():
+    with ExitStack() as servers:
+        yield servers
+
+
+@pytest.fixture(scope="module")
+def families(stack, tmp_path_factory):
+    return InTurns(stack, tmp_path_factory.mktemp("families"), FAMILIES, build_family, STEPS, inductor=INDUCTOR)
+
+
+@pytest.fixture(scope="module")
+def heads(stack, tmp_path_factory):
+    return InTurns(stack, tmp_path_factory.mktemp("heads"), HEADS, build_head, STEPS, inductor=INDUCTOR)
 
 
 def pixels_and_answer(server, name, size_hw):
@@ -76,8 +111,8 @@ def assert_nearly_same(found, expected, size_hw):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_family_matches_its_library(served, name):
-    server, folder = served
+def test_a_family_matches_its_library(families, name):
+    server, folder = families.server_for(name), families.folder
     card = cards_in(folder / "repository")[name]
     for size_hw in SIZES:
         pixels, geometry, found = pixels_and_answer(server, name, size_hw)
@@ -93,8 +128,8 @@ def test_a_family_matches_its_library(served, name):
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_a_head_matches_onnx_runtime(served, name):
-    server, folder = served
+def test_a_head_matches_onnx_runtime(heads, name):
+    server, folder = heads.server_for(name), heads.folder
     for size_hw in SIZES:
         pixels, geometry, found = pixels_and_answer(server, name, size_hw)
         assert_nearly_same(found, expected_detections(folder / f"{name}.onnx", name, pixels, geometry), size_hw)
@@ -138,26 +173,24 @@ FAULTS = {
 
 
 @pytest.fixture(scope="module")
-def faulty(checkpoint, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("faults")
+def faults(stack, checkpoint, tmp_path_factory):
     sound, weights = card_and_weights(model=str(checkpoint))
-    for name, (fault, _) in FAULTS.items():
-        card, file = sound.model_copy(update={"name": name}), shutil.copy(weights, folder)
+
+    def build(name, folder):
+        fault, card, file = FAULTS[name][0], sound.model_copy(update={"name": name}), shutil.copy(weights, folder)
         if callable(fault):
             program = torch.export.load(weights)
             fault(program.graph)
             torch.export.save(program, file)
         else:
             card = card.model_copy(update={"preprocessing": card.preprocessing.model_copy(update=fault)})
-        install(card, folder / weights.name, folder / "repository")
-    return folder / "repository", write_tar(
-        folder / "a.tar", {f"{seed}.jpg": jpeg(60 + 30 * seed, 170, seed) for seed in range(6)}
-    )
+        return card, folder / weights.name
+
+    return InTurns(stack, tmp_path_factory.mktemp("faults"), list(FAULTS), build, ["evaluate", "preprocess"])
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_is_named(faulty, name, tmp_path):
-    repository, shard = faulty
-    with started(repository, only=[f"{name}_evaluate", f"{name}_preprocess"], flags=[LOADERS]) as server:
-        verdict = verify(shard, tmp_path, url=server.grpc_url, name=name)
+def test_a_planted_fault_is_named(faults, name, tmp_path):
+    shard = write_tar(tmp_path / "a.tar", {f"{seed}.jpg": jpeg(60 + 30 * seed, 170, seed) for seed in range(6)})
+    verdict = verify(shard, tmp_path, url=faults.server_for(name).grpc_url, name=name)
     assert (verdict["stage"], verdict["passed"]) == (FAULTS[name][1], name == "sound"), verdict["findings"]

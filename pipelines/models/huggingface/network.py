@@ -1,5 +1,6 @@
 """The detector as one PyTorch module: the network, the choice of boxes and their way back to the image."""
 
+import math
 import os
 import sys
 from collections.abc import Sized
@@ -37,6 +38,8 @@ class Detector(nn.Module):
         with _Rewrites(masks_padding=self.masked):
             outputs = self.network(pixel_values=pixels, **mask)
         scores, classes, queries = self.choose(outputs.logits.float(), self.max_detections)
+        total = outputs.logits.float().sum((1, 2)) + outputs.pred_boxes.float().sum((1, 2))
+        scores = scores.where(total.abs()[:, None] < math.inf, math.nan)  # which a choice of the best would hide
         boxes = outputs.pred_boxes.float().gather(1, queries[..., None].expand(-1, -1, 4))
         return finish(corners(boxes) * frame_wh.repeat(1, 2)[:, None], scores, classes, geometry, self.max_detections)
 
