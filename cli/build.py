@@ -55,13 +55,13 @@ def build(
     }
     chosen = {key: value for key, value in flags.items() if value is not None}
 
-    from dalidet.pipelines import Recipe, build_repository
-    from dalidet.pipelines.triton.rollout import live_recipe, versions_of
+    from dalidet.pipelines import Recipe, repository
+    from dalidet.pipelines.triton.rollout import live_recipe
 
     if new_version and not recipe:
         chosen = live_recipe(out.resolve(), name or "") | chosen
     settings = Recipe.from_toml(recipe, **chosen) if recipe else Recipe(**chosen)
-    *_, card = versions_of(build_repository(settings, out, new_version=new_version), settings.name).values()
+    card = repository.build(settings, out.resolve(), new_version=new_version)
     canvas_hw = card.preprocessing.canvas_hw
     size = f"{card.preprocessing.resize} {canvas_hw[0]}x{canvas_hw[1]}" if canvas_hw else "the checkpoint's own sizes"
     stdout.print(printable(f"Built {card.model} for {card.device.upper()}: {card.engine}, {card.precision}, {size}."))

@@ -11,6 +11,7 @@ from dalidet.cli.console import out, print_error, print_table, printable
 from dalidet.client import Detections, Detector
 from dalidet.client.detections import CONFIDENT
 from dalidet.client.report.drawing import draw as draw_boxes
+from dalidet.client.report.pictures import picture_paths, save_picture
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S
 from dalidet.errors import InputError
@@ -39,17 +40,17 @@ def detect(
             )
     results: list[dict[str, Any]] = []
     with Detector(url, name=name, timeout_s=timeout, access=access) as detector:
-        taken = {image.resolve() for image in images}
-        for image, answer in zip(images, detector.detect_many(images), strict=True):
+        pictures = picture_paths(images, draw) if draw else []
+        for index, (image, answer) in enumerate(zip(images, detector.detect_many(images), strict=True)):
             if not isinstance(answer, Detections):
                 print_error(f"{image}: {answer}")
                 results.append({"image": str(image), "error": str(answer)})
                 continue
             found = answer.above(min_score)
             results.append({"image": str(image), "detections": _as_dicts(found, detector.class_names)})
-            if draw:
-                picture = draw_boxes(image.read_bytes(), found, detector.class_names)
-                picture.save(_free_path(draw, image.stem, taken), quality=92)
+            if draw and (problem := _save_drawn(image, found, detector.class_names, pictures[index])):
+                print_error(f"{image}: {problem}")
+                results[-1]["error"] = problem
     if as_json:
         print(json.dumps(results, indent=2))
     else:
@@ -72,15 +73,13 @@ def _as_dicts(found: Detections, names: dict[int, str]) -> list[dict[str, Any]]:
     ]
 
 
-def _free_path(folder: Path, stem: str, taken: set[Path]) -> Path:
-    """Neither an input nor a picture that this run has already drawn."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path, copy = folder / f"{stem}.boxes.jpg", 1
-    while path.resolve() in taken:
-        copy += 1
-        path = folder / f"{stem}-{copy}.boxes.jpg"
-    taken.add(path.resolve())
-    return path
+def _save_drawn(image: Path, found: Detections, names: dict[int, str], path: Path) -> str | None:
+    """Returns why it could not, since one picture must not cost the detections of all."""
+    try:
+        save_picture(draw_boxes(image.read_bytes(), found, names), path)
+    except (OSError, ValueError, SyntaxError) as error:
+        return f"cannot draw it to {path}: {getattr(error, 'strerror', None) or error}"
+    return None
 
 
 def _print(results: list[dict[str, Any]], min_score: float) -> None:

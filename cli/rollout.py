@@ -43,7 +43,7 @@ def rollout(
         if url:
             check_reachable(url, name, access)
             wait_for_version(url, card.name, card, access, timeout)
-        versions.roll_out(repository, name, version)
+        versions.roll_out(repository, name, version, card)
         if url:
             wait_for_version(url, name, card, access, timeout)
         else:

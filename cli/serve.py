@@ -10,9 +10,6 @@ from typer import Context, Option
 from dalidet.cli.console import err, out, printable
 from dalidet.errors import InputError, ServerError
 
-# What Triton says on any machine without a GPU driver or without NVIDIA's monitoring daemon.
-_HARMLESS = re.compile(r"CUDA driver|CudaDriverHelper|DCGM|NVML|pinned system memory|CUDA memory pool disabled")
-
 
 def serve(
     context: Context,
@@ -32,10 +29,12 @@ def serve(
     """Run Triton until Ctrl-C. Flags after -- go to Triton itself."""
     if (image or network) and not docker:
         raise InputError("--image and --network go with --docker")
+    from dalidet.server.log import HARMLESS
+
     ready = False
 
     def show(line: str) -> None:
-        if verbose or docker or (ready and re.match(r"[EWF]\d{4} ", line) and not _HARMLESS.search(line)):
+        if verbose or docker or (ready and re.match(r"[EWF]\d{4} ", line) and not HARMLESS.search(line)):
             err.print(printable(line))
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -59,6 +58,6 @@ def serve(
             ready = True
             out.print(f"Ready: gRPC {server.grpc_url}, HTTP {server.http_url}, metrics {server.metrics_url}")
             if status := server.wait():
-                raise ServerError(f"tritonserver died (status or signal {abs(status)}); --verbose shows its log")
+                raise ServerError(f"the server has failed (status or signal {abs(status)}); --verbose shows its log")
     except KeyboardInterrupt:
         err.print("Stopped.")

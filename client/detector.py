@@ -1,6 +1,7 @@
 """The client for single images."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 from dalidet.client.detections import Arrays, Detections, Evaluation, detections_in, evaluation_in
@@ -54,7 +55,7 @@ class Detector(Resource):
         work = ((index, self._read(IMAGE=image)) for index, image in enumerate(images))
         early: dict[int, Detections | DalidetError] = {}
         due = 0
-        for outcome in Dispatcher([self._connection], self._card, "detect", self._pace).run(work):
+        for outcome in self._dispatcher("detect").run(work):
             self._follow(outcome.model_version)
             early[outcome.tag] = outcome.error or detections_in(outcome.outputs)
             while due in early:
@@ -81,11 +82,14 @@ class Detector(Resource):
         return self._send(role, self._read(**files))
 
     def _send(self, role: str, inputs: Inputs | InputError) -> Arrays:
-        [outcome] = Dispatcher([self._connection], self._card, role, self._pace).run([(None, inputs)])
+        [outcome] = self._dispatcher(role).run([(None, inputs)])
         if outcome.error:
             raise outcome.error
         self._follow(outcome.model_version)
         return outcome.outputs
+
+    def _dispatcher(self, role: str) -> Dispatcher:
+        return Dispatcher([self._connection], self._card, role, self._pace, follow=partial(setattr, self, "_card"))
 
     def _follow(self, version: str) -> None:
         if version and version != str(self._card.model_version):

@@ -8,20 +8,23 @@ from typing import Any
 
 from dalidet.client.metrics.gates import Gates
 from dalidet.client.metrics.summary import summarise
-from dalidet.client.report.files import RESULT_FILES, write_results
+from dalidet.client.report.files import write_results
+from dalidet.client.report.folder import claim_results
 from dalidet.client.rpc.connection import DEFAULT_URL, Access
 from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S, Pace, default_concurrency
 from dalidet.client.rpc.fleet import Fleet, open_fleet
 from dalidet.client.rpc.statistics import read_totals, steps_between
-from dalidet.client.runs.jobs import NO_SAMPLE_ENSEMBLE
+from dalidet.client.runs.jobs import NO_SAMPLE_ENSEMBLE, JobReader
 from dalidet.client.runs.journal import JOURNAL_NAME, Identity, Journal, Sent, open_journal
 from dalidet.client.runs.parts import Part, glimpses, load_together
 from dalidet.client.runs.processes import Workers
 from dalidet.client.runs.run import Conditions, Run, Servers
 from dalidet.client.runs.send import Plan, send
 from dalidet.data.classes import Names, read_numbering
+from dalidet.data.fetch import is_plain_tar
 from dalidet.data.shard import SharedClasses
-from dalidet.data.store import Shards, find_shards, is_plain_tar, is_url, shown
+from dalidet.data.shelf import Shelf
+from dalidet.data.store import Shards, is_url, shown
 from dalidet.errors import InputError
 from dalidet.interfaces import Progress
 from dalidet.machine import core_count
@@ -58,29 +61,31 @@ def replay(
 
     The options are those of `dalidet replay`. An interrupted replay resumes when it is called again.
     """
-    out, locations, urls = Path(out), find_shards(shards), [url] if isinstance(url, str) else list(url)
+    out, shelf, urls = Path(out), Shelf.of(shards), [url] if isinstance(url, str) else list(url)
+    locations = shelf.locations
     _check(limit, repeat, ensemble, processes, on_ray=bool(ray))
     gates, share = Gates(min_ap, max_p99_ms), Part.parse(part or "0/1", len(locations))
     numbering = read_numbering(classes) if classes else None
     own = {index: locations[index] for index in share.shards()}
-    with open_fleet(urls, name, access) as fleet:
+    seen = glimpses(locations) if share.count > 1 else None  # only other parts are compared with it
+    with shelf, open_fleet(urls, name, access) as fleet:
         card = fleet.card
         if ensemble == "sample" and card.sample is None:
             raise InputError(NO_SAMPLE_ENSEMBLE)
         pace = Pace(concurrency or default_concurrency(card, 1 if ray else len(urls)), timeout_s, patience_s)
         plan = Plan(card, pace, ensemble, member, limit, repeat, share)
-        with open_journal(out) as journal:
+        reader = plan.reader(own, shelf)
+        with claim_results(out, "replay") as results, open_journal(out) as journal:
             sent = journal.begin(_identity(plan, locations), restart=restart)
-            for stale in RESULT_FILES:
-                (out / stale).unlink(missing_ok=True)
+            results.clear()
             totals, show = read_totals(fleet.connections, ensemble), on_progress or (lambda *_: None)
             if ray:
-                categories = _send_on_ray(ray, plan, own, sent, journal, urls, access, show)
-            elif (count := _process_count(processes, plan, own)) > 1:
+                categories = _send_on_ray(ray, plan, own, shelf, sent, journal, urls, access, show)
+            elif (count := _process_count(processes, plan, own, reader)) > 1:
                 with Workers(count, plan, urls, access) as workers:
-                    categories = _send_by_workers(workers, plan, own, sent, journal, show)
+                    categories = _send_by_workers(workers, plan, reader, sent, journal, show)
             else:
-                categories = _send_here(fleet, plan, own, sent, journal, show)
+                categories = _send_here(fleet, plan, reader, sent, journal, show)
             ended, steps = time.time(), steps_between(totals, read_totals(fleet.connections, ensemble))
             run = Run(
                 card,
@@ -89,12 +94,12 @@ def replay(
                 list(journal.records()),
                 journal.traffic(),
                 Conditions(ensemble, pace.concurrency, steps, Servers(fleet.version, urls), part or None),
-                glimpses=glimpses(locations) if share.count > 1 else None,  # only other parts are compared with it
+                glimpses=seen,
                 ended=ended,
             )
             summary = summarise(run, gates)
-            run = dataclasses.replace(run, pictures=plan.reader(own).thumbnails(summary.pictured()))
-            write_results(run, summary, out)
+            run = dataclasses.replace(run, pictures=reader.thumbnails(summary.pictured()))
+            write_results(run, summary, results)
             run.finish(journal)
             return summary.metrics.as_json()
 
@@ -110,9 +115,9 @@ def merge(
     if (out / JOURNAL_NAME).exists():
         raise InputError(f"{out} holds a replay of its own; choose another --out")
     run = load_together([Path(folder) for folder in parts])
-    summary = summarise(run, gates)
-    out.mkdir(parents=True, exist_ok=True)
-    write_results(run, summary, out)
+    with claim_results(out, "merge") as results:
+        summary = summarise(run, gates)
+        write_results(run, summary, results)
     return summary.metrics.as_json()
 
 
@@ -134,10 +139,9 @@ def _identity(plan: Plan, locations: Sequence[str]) -> Identity:
 
 
 def _send_here(
-    fleet: Fleet, plan: Plan, shards: Mapping[int, str], sent: Sent, journal: Journal, show: Progress
+    fleet: Fleet, plan: Plan, reader: JobReader, sent: Sent, journal: Journal, show: Progress
 ) -> Names | None:
     """Returns the shards' class names."""
-    reader = plan.reader(shards)
     jobs = plan.jobs(reader, sent)
 
     def on_done(done: int) -> None:
@@ -148,7 +152,7 @@ def _send_here(
     return reader.classes.categories
 
 
-def _process_count(wanted: int | None, plan: Plan, shards: Mapping[int, str]) -> int:
+def _process_count(wanted: int | None, plan: Plan, shards: Mapping[int, str], reader: JobReader) -> int:
     """By default, several only where the server is a GPU and the replay is long enough to repay their start."""
     if wanted is None and plan.card.device != "gpu":
         return 1
@@ -157,7 +161,6 @@ def _process_count(wanted: int | None, plan: Plan, shards: Mapping[int, str]) ->
             raise InputError("--processes needs shards that are local and not compressed")
         return 1
     if wanted is None:
-        reader = plan.reader(shards)
         next(reader.tickets(), None)
         worthwhile = plan.estimated_total(reader) // _SAMPLES_PER_PROCESS
         wanted = min(_MAX_PROCESSES, core_count() // 2, worthwhile, plan.pace.concurrency // _IN_FLIGHT_PER_PROCESS)
@@ -165,9 +168,9 @@ def _process_count(wanted: int | None, plan: Plan, shards: Mapping[int, str]) ->
 
 
 def _send_by_workers(
-    workers: Workers, plan: Plan, shards: Mapping[int, str], sent: Sent, journal: Journal, show: Progress
+    workers: Workers, plan: Plan, reader: JobReader, sent: Sent, journal: Journal, show: Progress
 ) -> Names | None:
-    reader, done = plan.reader(shards), len(sent.samples)
+    done = len(sent.samples)
     tickets = plan.tickets(reader, sent, portable=True)
     with journal.timed():
         for report in workers.send(tickets):
@@ -183,6 +186,7 @@ def _send_on_ray(
     address: str,
     plan: Plan,
     shards: Mapping[int, str],
+    shelf: Shelf,
     sent: Sent,
     journal: Journal,
     urls: Sequence[str],
@@ -194,6 +198,7 @@ def _send_on_ray(
     classes = SharedClasses()
     with cluster.connected(address), journal.timed():
         for count, done in enumerate(cluster.send_shards(plan, shards, sent, urls, access), 1):
+            shelf.check(shards[done.shard])
             classes.add(shown(shards[done.shard]), done.categories)
             journal.take_all(done.tally.records, done.tally.traffic)
             show(len(journal), len(journal) * len(shards) // count)

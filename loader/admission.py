@@ -12,6 +12,7 @@ from dalidet.admit.samples import Array, admit_sample
 from dalidet.card import Card
 from dalidet.data.sample import Notes, Sample
 from dalidet.errors import InputError
+from dalidet.large_images import at_any_size
 from dalidet.loader.order import Draw, Step
 from dalidet.loader.sources import Item, Source
 from dalidet.pipelines.triton.warmup import blank_sample
@@ -75,7 +76,7 @@ class Admission:
             files, notes = sample.files(self._max_bytes, self._settings, self._member), sample.notes()
             if "LABELS" in files:
                 files["LABELS"] = self._wanted(files["LABELS"], notes)
-            inputs = admit_sample(files, self._rules)
+            inputs = at_any_size(lambda: admit_sample(files, self._rules))
         except (InputError, Refusal) as error:
             return Row(sample.key, origin, problem=str(error))
         return Row(sample.key, origin, notes.get("image_id", index), draw.seed, draw.for_class, inputs)

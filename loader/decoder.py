@@ -1,7 +1,11 @@
 """Runs the serialized `prepare_sample` pipeline on admitted rows."""
 
+import ctypes
 import dataclasses
+import functools
+import os
 import queue
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +15,7 @@ from nvidia.dali.tensors import TensorListGPU
 from dalidet.admit import UNDECODABLE, is_decode_error
 from dalidet.card import Card
 from dalidet.dali_pipeline import open_pipeline
+from dalidet.errors import InputError
 from dalidet.loader.admission import Row
 from dalidet.pipelines.dali.graphs import sample_graph, serialize
 from dalidet.pipelines.triton.warmup import blank_sample
@@ -27,15 +32,38 @@ class Decoder:
 
     def __init__(self, card: Card, *, batch_size: int, lanes: int, threads: int, device_id: int | None) -> None:
         self._graph = sample_graph(card)
-        self._idle: queue.SimpleQueue[Pipeline] = queue.SimpleQueue()
         serialized = serialize(self._graph, card)
-        for _ in range(lanes):
-            self._idle.put(open_pipeline(serialized, batch_size=batch_size, threads=threads, device_id=device_id))
-        if device_id is not None:
-            for _ in range(
-                lanes
-            ):  # they take turns; pipelines/triton/warmup.py says why each must start with a full batch
+        self._open = functools.partial(
+            open_pipeline, serialized, batch_size=batch_size, threads=threads, device_id=device_id
+        )
+        self._lanes, self._on_gpu = lanes, device_id is not None
+        self._pipelines: list[Pipeline] = []
+        self.start()
+        _decoders.add(self)
+        if self._on_gpu:
+            # They take turns; pipelines/triton/warmup.py says why each must start with a full batch.
+            for _ in range(lanes):
                 self._run([Row(inputs=blank_sample(card))] * batch_size)
+
+    def start(self) -> None:
+        """Opens the pipelines, unless this process has them already."""
+        if self._pipelines:
+            return
+        if self._on_gpu and self in _decoders:
+            raise InputError(
+                'CUDA cannot be used after a fork; start the process with "spawn" and make the loader there'
+            )
+        self._pipelines = [self._open() for _ in range(self._lanes)]
+        self._idle: queue.SimpleQueue[Pipeline] = queue.SimpleQueue()
+        for pipeline in self._pipelines:
+            self._idle.put(pipeline)
+
+    def abandon(self) -> None:
+        """A fork copies no threads, so to run, shut down or free the parent's pipelines would wait for ever."""
+        while self._pipelines:
+            pipeline = self._pipelines.pop()
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline._pipe))
+            pipeline._pipe = None
 
     def decode(self, rows: list[Row], stand_in: Row | None) -> Decoded:
         """A bad row gives its place to `stand_in` or, without one, leaves the batch."""
@@ -73,3 +101,14 @@ class Decoder:
             tensor.name: batch.as_tensor() if isinstance(batch, TensorListGPU) else np.asarray(batch.as_tensor())
             for tensor, batch in zip(self._graph.outputs, outputs, strict=True)
         }
+
+
+_decoders: weakref.WeakSet[Decoder] = weakref.WeakSet()
+
+
+def _abandon_all() -> None:
+    for decoder in _decoders:
+        decoder.abandon()
+
+
+os.register_at_fork(after_in_child=_abandon_all)

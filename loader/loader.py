@@ -1,7 +1,9 @@
 """The loader: order, admission and decoding, each a few steps ahead of the next."""
 
+import itertools
 import logging
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +24,7 @@ from dalidet.loader.admission import Admission, Row
 from dalidet.loader.batches import Batch, Convert, make_batch, to_torch
 from dalidet.loader.decoder import Decoded, Decoder
 from dalidet.loader.sources import ShardSource, open_source
+from dalidet.loader.state import Position, position_in, state_of
 from dalidet.loader.workers import Pending, ahead, start_workers
 from dalidet.machine import core_count, gpu_count
 from dalidet.pipelines import Recipe
@@ -74,7 +77,7 @@ class Loader(Resource):
         self._shuffle, self._seed, self._balance = shuffle, seed, balance
         self._rank, self._world_size = rank, world_size
         self._as_dicts, self._skip = targets == "dicts", on_error == "skip"
-        self._epoch = 0
+        self._next = self._position = Position(0)  # where the next loop starts, and where the latest stands
         self.skipped: list[tuple[str, str]] = []  # the key and cause of each bad sample in the latest epoch
 
         card = card_for(recipe, name)
@@ -116,10 +119,32 @@ class Loader(Resource):
         return self._source.categories
 
     def set_epoch(self, epoch: int) -> None:
-        """The next loop is this epoch, as after a checkpoint. Otherwise epochs count up from 0."""
+        """The next loop is this epoch, as after a checkpoint. Otherwise epochs count up from 0.
+
+        A place within this same epoch, from `load_state_dict`, is kept.
+        """
         if epoch < 0:
             raise InputError(f"epochs count from 0, not {epoch}")
-        self._epoch = epoch
+        self._next = self._position = self._next if epoch == self._next.epoch else Position(int(epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that was taken, in plain values that JSON holds. Any rank can load it."""
+        return state_of(self._position, int(self._rank), self._order())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next loop gives the rest of the state's epoch, exactly as the loader that saved it would have."""
+        self._next = self._position = position_in(state, self._rank, self._order())
+
+    def _order(self) -> dict[str, Any]:
+        return {
+            "seed": int(self._seed),
+            "shuffle": bool(self._shuffle),
+            "batch_size": self._batch_size,
+            "world_size": int(self._world_size),
+            "balance": None if self._balance is None else list(map(int, self._balance)),
+            "length": None if self._source.length is None else int(self._source.length),
+            "keys": self._source.fingerprint,
+        }
 
     def __len__(self) -> int:
         """The steps in an epoch, the same on every rank."""
@@ -128,10 +153,12 @@ class Loader(Resource):
         return math.ceil(self._source.length / (self._batch_size * self._world_size))
 
     def __iter__(self) -> Iterator[Batch]:
-        draws = self._draws(np.random.default_rng([self._seed, self._epoch]))
-        self._epoch += 1
-        self.skipped = list(self._never_drawn)
-        return self._batches(order.steps_of(draws, self._batch_size, self._rank, self._world_size))
+        position = self._next
+        draws = self._draws(np.random.default_rng([self._seed, position.epoch]))
+        self._position, self._next = position, Position(position.epoch + 1)
+        self.skipped = self._never_drawn + position.skipped
+        steps = order.steps_of(draws, self._batch_size, self._rank, self._world_size)
+        return self._batches(itertools.islice(steps, position.step, None), position)
 
     def _draws(self, random: np.random.Generator) -> Iterator[order.Draw]:
         count = self._source.length
@@ -141,8 +168,9 @@ class Loader(Resource):
             return order.in_order(self._source.stream(), random)
         return order.in_order(map(int, random.permutation(count)) if self._shuffle else range(count), random)
 
-    def _batches(self, steps: Iterator[order.Step]) -> Iterator[Batch]:
-        admitting_depth = self._workers + 1
+    def _batches(self, steps: Iterator[order.Step], position: Position) -> Iterator[Batch]:
+        admitting_depth, process = self._workers + 1, os.getpid()
+        self._decoder.start()
         with ExitStack() as stack:
             admit = start_workers(stack, self._admission, self._workers, admitting_depth + self._lanes + 1)
             lanes = ThreadPoolExecutor(self._lanes, "dalidet-decode")
@@ -152,8 +180,19 @@ class Loader(Resource):
                 decoded = future.result()
                 for row in decoded.bad:
                     self._meet_bad(row)
-                if decoded.rows:
-                    yield make_batch(decoded, self._convert, as_dicts=self._as_dicts)
+                    position.skipped.append(self.skipped[-1])
+                batch = make_batch(decoded, self._convert, as_dicts=self._as_dicts) if decoded.rows else None
+                position.step += 1
+                try:
+                    if batch:
+                        yield batch
+                finally:
+                    if os.getpid() != process:
+                        stack.pop_all()  # the threads and workers are the parent's
+                if os.getpid() != process:
+                    raise InputError("this loop began before the process was forked; start a new loop over the loader")
+        if self._position is position:
+            self._position = self._next
 
     def _decode(self, rows: Pending) -> Decoded:
         # Among several ranks a skipped sample leaves padding, so that all keep the same steps and batch sizes.

@@ -1,21 +1,28 @@
 """Where a loader's samples come from: shards, or the user's own code."""
 
 import bisect
+import functools
 import inspect
 import itertools
+import json
 import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import xxhash
 
 from dalidet.boxes import BoxFormat
 from dalidet.data.sample import Sample
 from dalidet.data.shard import Shard, SharedClasses
-from dalidet.data.store import Shards, find_shards
+from dalidet.data.shelf import MAX_OPEN_FILES, Shelf
+from dalidet.data.store import Shards
 from dalidet.errors import InputError
+from dalidet.files import scratch_beside
 from dalidet.loader.values import as_sample
 
-_KEPT_OPEN = 256  # a process may often have only 1,024 open files
 _EXPECTED = "shards, TFRecords, a sequence of samples, a generator function, or a function of an index with length="
 
 
@@ -30,6 +37,11 @@ class Source:
     label_format: BoxFormat | None = None  # where the files settle it
     categories: dict[int, str] | None = None
     may_fork = True
+
+    @functools.cached_property
+    def fingerprint(self) -> str | None:
+        """Of the keys in their order, where those are known without reading the samples."""
+        return None
 
     def read(self, items: Sequence[Any]) -> list[Item]:
         """By index; a stream gets back what `stream` yielded."""
@@ -68,13 +80,14 @@ class ShardSource(Source):
 
     def __init__(self, patterns: Shards) -> None:
         self._shards: list[Shard] = []
-        self._copies = tempfile.TemporaryDirectory()
-        classes = SharedClasses()
+        self._open = ExitStack()
+        weakref.finalize(self, self._open.close)
+        classes, shelf = SharedClasses(), Shelf.of(patterns, keep_copies=False)
         try:
-            for location in find_shards(patterns):
-                self._shards.append(shard := Shard(location))
-                if len(self._shards) > _KEPT_OPEN:
-                    shard.release(Path(self._copies.name, str(len(self._shards))))
+            for location in shelf.locations:
+                self._shards.append(shard := self._open.enter_context(shelf.open(location)))
+                if len(self._shards) > MAX_OPEN_FILES:
+                    shard.release(lambda: self._copies / str(len(self._shards)))
                 classes.add(shard.name, shard.categories)
         except BaseException:
             self.close()
@@ -92,10 +105,16 @@ class ShardSource(Source):
             found.append(Item(index, shard[index - self._starts[number]], shard.name))
         return found
 
+    @functools.cached_property
+    def fingerprint(self) -> str | None:
+        return xxhash.xxh3_64_hexdigest(json.dumps([key for shard in self._shards for key in shard.keys()]).encode())  # noqa: SIM118
+
     def close(self) -> None:
-        for shard in self._shards:
-            shard.close()
-        self._copies.cleanup()
+        self._open.close()
+
+    @functools.cached_property
+    def _copies(self) -> Path:
+        return self._open.enter_context(scratch_beside(Path(tempfile.gettempdir(), "shards")))
 
 
 class _Indexed(Source):

@@ -12,6 +12,7 @@ from google.protobuf import descriptor_pb2, message_factory, text_format
 from google.protobuf.message import DecodeError
 
 from dalidet.data.sample import Sample
+from dalidet.data.stamp import Stamp, read_unchanged
 from dalidet.errors import InputError
 from dalidet.loader.sources import Item, Source
 from dalidet.loader.values import as_sample, unreadable
@@ -47,6 +48,7 @@ class _Record(NamedTuple):
     path: str
     offset: int
     size: int
+    stamp: Stamp | None
 
 
 class TFRecords(Source):
@@ -72,11 +74,12 @@ class TFRecords(Source):
 def _list_records(path: str) -> Iterator[_Record]:
     with Path(path).open("rb") as file:
         offset, end = 0, os.fstat(file.fileno()).st_size
+        stamp = Stamp.of(file.fileno())
         while offset < end:
             size = int.from_bytes(os.pread(file.fileno(), 8, offset), "little")
             if offset + _HEADER_BYTES + size + _FOOTER_BYTES > end:
                 raise InputError(f"{path} is cut short at byte {offset:,}, or is compressed, or is no TFRecord file")
-            yield _Record(path, offset + _HEADER_BYTES, size)
+            yield _Record(path, offset + _HEADER_BYTES, size, stamp)
             offset += _HEADER_BYTES + size + _FOOTER_BYTES
 
 
@@ -86,8 +89,7 @@ def _example_type() -> Any:
 
 
 def _sample(record: _Record, index: int) -> Sample:
-    with Path(record.path).open("rb") as file:
-        data = os.pread(file.fileno(), record.size, record.offset)
+    data = read_unchanged(record.path, record.stamp, record.path, record.offset, record.size)
     try:
         entries = _example_type().FromString(data).features.entries
     except DecodeError:

@@ -39,7 +39,7 @@ def ahead(values: Iterable[Value], depth: int) -> Iterator[Value]:
 
 def start_workers(stack: ExitStack, admission: Admission, count: int, in_flight: int) -> Callable[[Step], Pending]:
     """`count` processes, or for 0 a thread, until `stack` closes. At most `in_flight` steps may be pending."""
-    if not count:
+    if not count or multiprocessing.current_process().daemon:  # which may have no children
         thread = ThreadPoolExecutor(1, "dalidet-admit")
         stack.callback(thread.shutdown, cancel_futures=True)
         return lambda step: thread.submit(admission.rows, step).result

@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from dalidet.card import Card
@@ -10,47 +11,71 @@ from dalidet.errors import InputError
 from dalidet.files import folder_lock, scratch_beside, swap_in
 from dalidet.inventory import cards_in, models_of_build
 from dalidet.pipelines.recipe import Recipe
-from dalidet.pipelines.triton import rollout
+from dalidet.pipelines.triton import ownership, rollout
 
 
 def build_repository(recipe: Recipe, out: str | Path, *, new_version: bool = False) -> Path:
     """Writes the models of `recipe` to the folder `out` and returns its absolute path.
 
     An earlier build of the same name is replaced or, with `new_version`, stays live with this one beside it.
-    Everything else in `out` stays. If this raises or is interrupted, `out` is as it was.
+    Everything else in `out` stays, and a file that was added to or changed in the earlier build raises `InputError`.
+    If this raises or is interrupted, `out` is as it was.
     """
-    from dalidet.pipelines.engines import export_detector
-    from dalidet.pipelines.models import open_source
-    from dalidet.pipelines.plan import plan
-
     out = Path(out).resolve()
-    if new_version:
-        number = max(rollout.versions_of(out, recipe.name)) + 1
-    else:
-        _check_target(out, recipe.name)
-    source = open_source(recipe)
-    card = plan(recipe, source)
-    install(rollout.as_version(card, number) if new_version else card, export_detector(source, card), out)
+    build(recipe, out, new_version=new_version)
     return out
 
 
-def install(card: Card, weights: Path, out: Path) -> None:
+def build(recipe: Recipe, out: Path, *, new_version: bool) -> Card:
+    """Returns the card as it was installed."""
+    from dalidet.pipelines.engines import export_detector
+    from dalidet.pipelines.models import open_source
+    from dalidet.pipelines.plan import plan
+    from dalidet.pipelines.triton.layout import models_of
+
+    if new_version:
+        rollout.versions_of(out, recipe.name)
+    elif out.exists():
+        with ownership.changing(out), _replaceable(out, recipe.name):
+            pass  # so that a refusal comes before the export
+    source = open_source(recipe)
+    card = plan(recipe, source)
+    if out.exists() and not new_version:
+        with ownership.changing(out):
+            _check_way_is_clear(out, [model.config.name for model in models_of(card).values()], card.name)
+    return install(card, export_detector(source, card), out, new_version=new_version)
+
+
+def install(card: Card, weights: Path, out: Path, *, new_version: bool = False) -> Card:
+    """It looks at `out` afresh, since other builds and rollouts may have changed it during the export."""
+    with ownership.changing(out), scratch_beside(out) as new:
+        if new_version:
+            name, card = card.name, rollout.as_version(card, max(rollout.versions_of(out, card.name)) + 1)
+            _write(card, weights, new)
+            rollout.add_version(out, name, new)
+            return card
+        _write(card, weights, new)
+        with _replaceable(out, card.name) as replaced:
+            if out.exists():
+                _check_way_is_clear(out, [model.name for model in new.iterdir()], card.name)
+                _carry_over(out, new, replaced=replaced)
+            swap_in(new, out)
+    return card
+
+
+def _write(card: Card, weights: Path, new: Path) -> None:
     from dalidet.pipelines.triton.layout import models_of
 
     models = models_of(card)
-    with scratch_beside(out) as new:
-        for model in models.values():
-            model.write(new)
-        shutil.copyfile(weights, new / models["detector"].config.name / "1" / weights.name)
-        if card.version_of is not None:
-            rollout.add_version(out, card.version_of, new)
-            return
-        if out.exists():
-            _carry_over(out, new, replaced=models_of_build(out, card.name))
-        swap_in(new, out)
+    for model in models.values():
+        model.write(new)
+    shutil.copyfile(weights, new / models["detector"].config.name / "1" / weights.name)
+    ownership.sign(new)
 
 
-def _check_target(out: Path, name: str) -> None:
+@contextmanager
+def _replaceable(out: Path, name: str) -> Iterator[set[str]]:
+    """The models of the earlier build called `name`. No server starts to watch them meanwhile."""
     if out.is_mount() or Path.cwd().is_relative_to(out):
         raise InputError(
             f"a build replaces its folder in one step, which a mount point or the current folder does not "
@@ -60,11 +85,21 @@ def _check_target(out: Path, name: str) -> None:
         raise InputError(f"{out} is a file; --out names the folder to write")
     if any(card.version_of is not None and name in (card.version_of, card.name) for card in cards_in(out).values()):
         raise InputError(f"{out} holds versions of this build; add one with --new-version, or choose another --out")
-    try:
-        with folder_lock(out, shared=False) if out.exists() else nullcontext():
-            return
-    except BlockingIOError:
-        raise InputError(f"a server is watching {out}; build with --new-version, or stop the server") from None
+    with ExitStack() as stack:
+        try:
+            if out.exists():
+                stack.enter_context(folder_lock(out, shared=False))
+        except BlockingIOError:
+            raise InputError(f"a server is watching {out}; build with --new-version, or stop the server") from None
+        replaced = models_of_build(out, name)
+        ownership.check_own(out, replaced)
+        yield replaced
+
+
+def _check_way_is_clear(out: Path, models: Iterable[str], name: str) -> None:
+    for model in sorted(set(models) - models_of_build(out, name)):
+        if os.path.lexists(out / model):
+            raise InputError(f"{out / model} is not part of this build and is in its way; choose another --name")
 
 
 def _carry_over(old: Path, new: Path, *, replaced: set[str]) -> None:
@@ -72,8 +107,6 @@ def _carry_over(old: Path, new: Path, *, replaced: set[str]) -> None:
     for entry in old.iterdir():
         if entry.name in replaced:
             continue
-        if (new / entry.name).exists():
-            raise InputError(f"{entry} is not part of this build and is in its way; choose another --name")
         if entry.is_dir() and not entry.is_symlink():
             shutil.copytree(entry, new / entry.name, symlinks=True, copy_function=os.link)
         else:

@@ -1,15 +1,36 @@
-"""`python -m dalidet.server [any Triton flag]` becomes tritonserver, with our backends wired in."""
+"""`python -m dalidet.server [any Triton flag]` is tritonserver, with our backends wired in and a supervisor over it."""
 
-import os
+import logging
+import math
+import signal
 import sys
+from contextlib import suppress
 
-from dalidet.errors import DalidetError
+from dalidet.errors import DalidetError, InputError, ServerError
 from dalidet.server.launch import prepare
+from dalidet.server.log import ready_line
+from dalidet.server.supervisor import Supervisor
+
+
+def main(flags: list[str]) -> int:
+    logging.basicConfig(format="dalidet: %(message)s")
+    last_line = None
+    with suppress(InputError):  # these flags hide Triton's log
+        last_line = ready_line(flags)
+    supervisor = Supervisor(prepare(flags), last_line, math.inf, lambda line: print(line, file=sys.stderr, flush=True))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: supervisor.ask_to_stop())
+    try:
+        supervisor.wait_until_ready()
+    except ServerError as error:
+        print(f"error: {error}", file=sys.stderr)
+    status = supervisor.wait()
+    return status if status >= 0 else 128 - status
+
 
 if __name__ == "__main__":
     try:
-        command = prepare(sys.argv[1:])
+        sys.exit(main(sys.argv[1:]))
     except DalidetError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
-    os.execve(command.arguments[0], command.arguments, command.environment)

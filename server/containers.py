@@ -13,7 +13,8 @@ from dalidet.errors import InputError, ServerError
 from dalidet.inventory import cards_of
 from dalidet.server.launch import DEFAULT_PORTS, check_ports, checked_configs, needs_gpu, pool_bytes
 from dalidet.server.log import Log, OnLog, ready_line
-from dalidet.server.process import STOP_TIMEOUT_S, Server, address_flags, choose_ports, urls_of, watching
+from dalidet.server.process import Server, address_flags, choose_ports, urls_of, watching
+from dalidet.server.triton import STOP_TIMEOUT_S
 
 _SHARED_MEMORY = "2g"  # Triton's Python models exchange tensors there, and an engine's default is 64 MB
 _NO_GPU = (

@@ -1,10 +1,12 @@
 """Turns Triton's flags into a command that will work, or says in one sentence why none can."""
 
 import argparse
+import contextlib
+import difflib
 import importlib.util
 import os
-import re
-from collections.abc import Sequence
+import socket
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,12 +16,15 @@ from dalidet.admit import Refusal
 from dalidet.admit.versions import check_dali
 from dalidet.engines import ENGINES
 from dalidet.errors import InputError, ServerError
+from dalidet.files import cache_folder
 from dalidet.inventory import card_of, cards_of, models_of_build, read_configs
 from dalidet.machine import gpu_count, listen
-from dalidet.server.runtime import find_runtime
+from dalidet.server.runtime import Runtime, find_runtime
+from dalidet.server.workspace import is_plain, plain_copy, plain_link
 
 DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 _AUTO_COMPLETE_FLAGS = {"--disable-auto-complete-config", "--strict-model-config"}
+_TRIAL_FLAGS = ("backend-directory", "backend-config", "cuda-memory-pool-byte-size", "model-load-thread-count")
 _MODEL_FILES = {"dali": "model.dali"} | {engine.backend: engine.model_file for engine in ENGINES.values()}
 
 
@@ -29,40 +34,98 @@ class Command:
     environment: dict[str, str]
 
 
-def prepare(flags: Sequence[str]) -> Command:
+@dataclass(frozen=True)
+class Launch:
+    """All that it takes to start one server, as often as needed."""
+
+    runtime: Runtime
+    repositories: list[Path]
+    flags: list[str]  # the caller's, but for the repositories, after our defaults
+    shared: list[str]  # those that a trial of new models also gets
+    polls: bool
+    probe_address: str | None  # where real requests must watch over native backends
+
+    def command(self, repositories: Sequence[Path], workspace: Path) -> Command:
+        """With `repositories` in place of the caller's."""
+        return self._command([*(f"--model-repository={one}" for one in repositories), *self.flags], workspace)
+
+    def trial_command(self, repository: Path, workspace: Path, http_port: int) -> Command:
+        ports = ["--http-address=127.0.0.1", f"--http-port={http_port}", "--allow-grpc=0", "--allow-metrics=0"]
+        return self._command([f"--model-repository={repository}", *ports, *self.shared], workspace)
+
+    def _command(self, flags: list[str], workspace: Path) -> Command:
+        backends = f"--backend-directory={plain_copy(self.runtime.backends, workspace / 'backends')}"
+        environment = os.environ | self.runtime.environment | {"PYTHONDONTWRITEBYTECODE": "1"}
+        if not is_plain(cache_folder()):  # Inductor passes its paths to a compiler, unquoted
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            environment["DALIDET_CACHE"] = str(plain_link(cache_folder(), workspace / "cache"))
+        return Command([str(self.runtime.binary), backends, *flags], environment)
+
+
+def prepare(flags: Sequence[str]) -> Launch:
     """Checks the repository, the machine and the ports. The caller's flags win over our defaults."""
-    options = _parse(flags)
+    options, finder = _parse(flags), _parser()
     configs = [config for folder in options.model_repository for config in checked_configs(folder)]
+    _check_folders(options)
     on_gpu = [config for config in configs if needs_gpu(config)]
     runtime = find_runtime({config.backend for config in configs if config.backend})
-    if runtime.native:
-        _check_paths(options.model_repository)
     if on_gpu:
         _check_gpu(configs, native=runtime.native)
     _check_dali(configs)
     check_ports(flags)
 
-    defaults = {f"--{service}-address": getattr(options, f"{service}_address") for service in DEFAULT_PORTS}
-    defaults["--backend-directory"] = runtime.backends
-    given = {flag.partition("=")[0] for flag in flags}
-    added = [f"{flag}={value}" for flag, value in defaults.items() if flag not in given]
+    given, added = {flag.partition("=")[0] for flag in flags}, []
     if on_gpu and "--cuda-memory-pool-byte-size" not in given:
         added += [f"--cuda-memory-pool-byte-size={gpu}:{pool_bytes(configs)}" for gpu in range(gpu_count())]
     if not runtime.native and not given & _AUTO_COMPLETE_FLAGS and all(map(_is_all_ours, options.model_repository)):
         added.append("--disable-auto-complete-config")  # it starts every Python model twice, and ours are complete
-    environment = os.environ | runtime.environment | {"PYTHONDONTWRITEBYTECODE": "1"}
-    return Command([str(runtime.binary), *added, *flags], environment)
+    shared = [*added, *(f"--{name}={value}" for name in _TRIAL_FLAGS for value in getattr(options, name))]
+    added += [f"--{service}-address={getattr(options, f'{service}_address')}" for service in DEFAULT_PORTS]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.http_address, options.http_address)
+    probes = runtime.native and on_gpu and not options.allow_http and "--http-restricted-api" not in given
+    return Launch(
+        runtime,
+        options.model_repository,
+        [*added, *finder.parse_known_args(flags)[1]],
+        shared,
+        polls=options.model_control_mode.lower() == "poll",
+        probe_address=f"{f'[{host}]' if ':' in host else host}:{options.http_port}" if probes else None,
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    """For the repositories alone."""
+    parser = argparse.ArgumentParser(prog="tritonserver", add_help=False, allow_abbrev=False)
+    parser.add_argument("--model-repository", "--model-store", action="append", type=Path, default=[])
+    return parser
 
 
 def _parse(flags: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="tritonserver", add_help=False, allow_abbrev=False)
-    parser.add_argument("--model-repository", "--model-store", action="append", type=Path, default=[])
+    parser = _parser()
+    parser.add_argument("--model-control-mode", default="none")
+    for name in ("load-model", *_TRIAL_FLAGS):
+        parser.add_argument(f"--{name}", dest=name, action="append", default=[])
     for service, port in DEFAULT_PORTS.items():
         parser.add_argument(f"--{service}-port", type=int, default=port)
         parser.add_argument(f"--{service}-address", default="127.0.0.1")
         parser.add_argument(f"--allow-{service}", f"--reuse-{service}-port", action="append", default=[])
     options, _ = parser.parse_known_args(flags)
     return options
+
+
+def _check_folders(options: argparse.Namespace) -> None:
+    """Triton would only say that it failed to load all models."""
+    folders = {one.name: one for root in options.model_repository for one in root.iterdir() if one.is_dir()}
+    wanted = getattr(options, "load-model")
+    for name in set(wanted) - {"*", *folders}:
+        near = difflib.get_close_matches(name, folders, 1)
+        advice = f"did you mean {near[0]}?" if near else f"it has {', '.join(sorted(folders))}"
+        raise InputError(f"--load-model names {name}, which the repository lacks; {advice}")
+    loads_all = options.model_control_mode.lower() != "explicit" or "*" in wanted
+    for name, folder in folders.items():
+        is_model = (folder / "config.pbtxt").exists() or any(folder.glob("[0-9]*/model.*"))
+        if not is_model and not name.startswith(".") and (loads_all or name in wanted):
+            raise InputError(f"{folder} is no model, and Triton loads every folder of a repository; move it out")
 
 
 def checked_configs(repository: Path) -> list[ModelConfig]:
@@ -82,15 +145,6 @@ def checked_configs(repository: Path) -> list[ModelConfig]:
 def _is_all_ours(repository: Path) -> bool:
     ours = models_of_build(repository)
     return all(folder.name in ours for folder in repository.iterdir() if folder.is_dir())
-
-
-def _check_paths(repositories: list[Path]) -> None:
-    for repository in repositories:
-        if found := re.search(r"[^A-Za-z0-9_./-]", str(repository)):
-            raise InputError(
-                f"NVIDIA's DALI backend takes only letters, digits and _ . - / in a path, and {repository} has "
-                f"{found.group()!r}; move the repository"
-            )
 
 
 def needs_gpu(config: ModelConfig) -> bool:
@@ -148,6 +202,20 @@ def check_ports(flags: Sequence[str]) -> None:
     finally:
         for listener in listeners:
             listener.close()
+
+
+@contextlib.contextmanager
+def reserving(flags: Sequence[str]) -> Iterator[None]:
+    """Keeps the gRPC port from other servers of ours during a start, since Triton binds it only at the end."""
+    options = _parse(flags)
+    with socket.socket(socket.AF_UNIX) as claim:
+        try:
+            if not options.allow_grpc:
+                claim.bind(f"\0dalidet-{options.grpc_address[:60]}-{options.grpc_port}")
+        except OSError:
+            raise ServerError(f"another server is starting on port {options.grpc_port}") from None
+        check_ports(flags)
+        yield
 
 
 def pool_bytes(configs: list[ModelConfig]) -> int:

@@ -13,7 +13,10 @@ from dalidet.errors import InputError, ServerError
 log = logging.getLogger(__name__)
 OnLog = Callable[[str], object]
 
+# What Triton says on any machine without a GPU driver or without NVIDIA's monitoring daemon.
+HARMLESS = re.compile(r"CUDA driver|CudaDriverHelper|DCGM|NVML|pinned system memory|CUDA memory pool disabled")
 
+_LEAVING = re.compile(r"Signal \((2|15)\) received|I\S+ \S+ \d+ server\.cc:\d+\] \"?Waiting for in-flight requests")
 _STARTED = {"metrics": "Started Metrics Service", "http": "Started HTTPService", "grpc": "Started GRPCInferenceService"}
 
 
@@ -28,9 +31,9 @@ def ready_line(flags: Sequence[str]) -> str:
 class Log(threading.Thread):
     """Triton opens its ports only after every model has loaded and warmed up."""
 
-    def __init__(self, lines: Iterable[str], last_line: str, on_log: OnLog | None) -> None:
+    def __init__(self, lines: Iterable[str], last_line: str | None, on_log: OnLog | None) -> None:
         super().__init__(daemon=True)
-        self.ready = threading.Event()
+        self.ready, self.leaving = threading.Event(), threading.Event()
         self._lines = lines
         self._last_line = last_line
         self._on_log = on_log
@@ -44,8 +47,10 @@ class Log(threading.Thread):
             if PROGRESS_MARK in line:
                 self._progressed = time.monotonic()
                 log.info("%s", line.partition(PROGRESS_MARK)[2].rstrip().removesuffix('"'))
-            if self._last_line in line:
+            if self._last_line and self._last_line in line:
                 self.ready.set()
+            if _LEAVING.match(line):
+                self.leaving.set()
             if self._on_log:
                 self._on_log(line.rstrip())
 
@@ -59,7 +64,7 @@ class Log(threading.Thread):
                 raise ServerError(f"tritonserver was not ready after {timeout_s:g} s: {self._cause() or 'no output'}")
 
     def _cause(self) -> str | None:
-        text = "\n".join(self._recent)
+        text = "\n".join(line for line in self._recent if "failed to load" in line or not HARMLESS.search(line))
         for pattern in (r"(failed to load '.*?)(?:\\n\\nAt:|\"$)", r"^E\d{4} .*?\] \"?(.*?)\"?$", r"(.+)\s*\Z"):
             if found := re.search(pattern, text, re.MULTILINE):
                 return found.group(1)

@@ -1,10 +1,6 @@
 """A tritonserver that lives as long as a `with` block."""
 
 import contextlib
-import os
-import signal
-import subprocess
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,14 +9,8 @@ from dalidet.errors import InputError
 from dalidet.files import folder_lock
 from dalidet.machine import free_ports
 from dalidet.server.launch import DEFAULT_PORTS, prepare
-from dalidet.server.log import Log, ready_line
-
-STOP_TIMEOUT_S = 45.0  # Triton itself gives requests in flight 30 s
-
-# Asks Linux to stop the server if its owner dies, even by SIGKILL, and then becomes the server.
-_DIE_WITH_PARENT = (
-    "import ctypes, os, signal, sys; ctypes.CDLL(None).prctl(1, signal.SIGTERM); os.execv(sys.argv[1], sys.argv[1:])"
-)
+from dalidet.server.log import ready_line
+from dalidet.server.supervisor import Supervisor
 
 
 @dataclass(frozen=True)
@@ -30,8 +20,8 @@ class Server:
     grpc_url: str
     http_url: str
     metrics_url: str
-    pid: int
-    wait: Callable[[], int] = field(repr=False)  # blocks until the server has ended, and gives its exit status
+    pid: int  # of Triton; it changes when that is started again
+    wait: Callable[[], int] = field(repr=False)  # blocks until the server is down for good; gives its exit status
 
 
 @contextlib.contextmanager
@@ -49,37 +39,25 @@ def serve(
 ) -> Iterator[Server]:
     """Starts Triton, waits until every model is ready, and stops it and its workers on the way out.
 
-    A port of 0 picks a free one. With `watch` it takes up new versions. `on_log` gets each line that Triton prints.
+    If it or a worker dies or sticks, it is started again on the same ports. A port of 0 picks a free one.
+    With `watch` it takes up new versions. `on_log` gets each line that Triton prints.
     """
     repository = Path(model_repository)
     if repository.is_dir() and not any(repository.glob("*/config.pbtxt")):
         raise InputError(f"{repository} holds no models; run: dalidet build --out {repository}")
     host = host.strip("[]")
     ports = choose_ports(host, {"grpc": grpc_port, "http": http_port, "metrics": metrics_port})
-    command = prepare([f"--model-repository={repository}", *address_flags(host, ports), *triton_flags])
     last_line = ready_line(triton_flags)
-    with watching(repository, watch) as flags:
-        process = _start([*command.arguments, *flags], command.environment)
-        log = Log(_lines(process), last_line, on_log)
+    with watching(repository, watch and repository.is_dir()) as flags:
+        launch = prepare([f"--model-repository={repository}", *address_flags(host, ports), *triton_flags, *flags])
+        supervisor = Supervisor(launch, last_line, ready_timeout_s, on_log)
         try:
-            log.wait_until_ready(ready_timeout_s, process.poll)
-            yield Server(**urls_of(host, ports), pid=process.pid, wait=process.wait)
+            supervisor.wait_until_ready()
+            server = Server(**urls_of(host, ports), pid=supervisor.pid, wait=supervisor.wait)
+            supervisor.on_restart = lambda: object.__setattr__(server, "pid", supervisor.pid)
+            yield server
         finally:
-            _stop(process, patience_s=STOP_TIMEOUT_S if log.ready.is_set() else 0)
-            log.join(5)
-
-
-def _start(arguments: list[str], environment: dict[str, str]) -> subprocess.Popen[str]:
-    return subprocess.Popen(
-        [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT, *arguments],
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        errors="replace",
-        start_new_session=True,
-    )
+            _stop(supervisor)
 
 
 def choose_ports(host: str, wanted: Mapping[str, int]) -> dict[str, int]:
@@ -110,18 +88,11 @@ def _bracketed(host: str) -> str:
     return f"[{host}]" if ":" in host else host
 
 
-def _lines(process: subprocess.Popen[str]) -> Iterator[str]:
-    assert process.stdout
-    with process.stdout as lines:
-        yield from lines
-
-
-def _stop(process: subprocess.Popen[str], *, patience_s: float) -> None:
+def _stop(supervisor: Supervisor) -> None:
+    supervisor.ask_to_stop()
     try:
-        process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(patience_s)
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        supervisor.wait()
+    except KeyboardInterrupt:
+        supervisor.ask_to_stop()
+        supervisor.wait()
+        raise

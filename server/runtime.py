@@ -31,13 +31,12 @@ def find_runtime(backends_needed: set[str]) -> Runtime:
 
 
 def _native_runtime(backends_needed: set[str]) -> Runtime | None:
-    found = shutil.which("tritonserver", path=f"{os.environ.get('PATH', '')}:/opt/tritonserver/bin")
-    if not found:
-        return None
-    binary = Path(found).resolve()
-    backends = binary.parents[1] / "backends"
-    if all((backends / name / f"libtriton_{name}.so").exists() for name in {"python", *backends_needed}):
-        return Runtime(binary, backends, native=True)
+    """In our images the first `tritonserver` on PATH is the supervisor, so NVIDIA's place is looked at too."""
+    for found in filter(None, (shutil.which("tritonserver"), shutil.which("/opt/tritonserver/bin/tritonserver"))):
+        binary = Path(found).resolve()
+        backends = binary.parents[1] / "backends"
+        if all((backends / name / f"libtriton_{name}.so").exists() for name in {"python", *backends_needed}):
+            return Runtime(binary, backends, native=True)
     return None
 
 

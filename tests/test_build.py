@@ -23,7 +23,7 @@ from dalidet.pipelines import Recipe, build_repository
 from dalidet.pipelines.engines import export_detector
 from dalidet.pipelines.models import open_source
 from dalidet.pipelines.plan import plan
-from dalidet.pipelines.triton import layout
+from dalidet.pipelines.triton import layout, ownership
 
 
 def contents(folder, skip=(".pyc",)):
@@ -39,7 +39,9 @@ def test_the_committed_repository_is_current(tmp_path):
     recipe = Recipe(device="cpu")
     for model in layout.models_of(plan(recipe, open_source(recipe))).values():
         model.write(tmp_path)
+    ownership.sign(tmp_path)
     committed, fresh = contents(ROOT / "model_repository", skip=(".onnx", ".pyc")), contents(tmp_path)
+    committed.pop("detector/1/.dalidet-build.json", None)  # the weights' receipt
     assert sorted(committed) == sorted(fresh)
     assert [name for name in fresh if committed[name] != fresh[name]] == []
     for path in (ROOT, Path.home(), Path(sys.prefix)):

@@ -3,9 +3,13 @@
 import json
 
 import numpy as np
+import pytest
 from PIL import Image
 from samples import jpeg, png
 from servers import dalidet
+
+from dalidet.cli import detect
+from dalidet.client.report.drawing import draw
 
 
 def test_json_holds_what_the_api_returns(server, detector, tmp_path):
@@ -42,3 +46,33 @@ def test_draw_marks_the_box_and_overwrites_no_picture(server, detector, tmp_path
     assert abs(rows.max() - y2) < 4
     assert abs(columns[rows > y2 - 6].min() - x1) < 4
     assert Image.open(tmp_path / "a-2.boxes.jpg").size == (120, 90)
+
+
+@pytest.mark.parametrize("name", ["two\nlines", "two\r\nlines\n", "two\0lines", "two\ud800lines"])
+def test_a_class_name_is_drawn_on_one_line(detector, name):
+    found = detector.detect(jpeg())
+    drawn, expected = (draw(jpeg(), found, dict.fromkeys(range(5), one)) for one in (name, "two lines"))
+    assert drawn.tobytes() == expected.tobytes()
+
+
+def test_the_longest_file_names_are_drawn_under_shorter_ones(server, tmp_path):
+    images = [tmp_path / f"{stem}.jpg" for stem in ("x" * 250, "x" * 249 + "y", "é" * 125)]
+    for image in images:
+        image.write_bytes(jpeg())
+    done = dalidet("detect", *images, "--url", server.grpc_url, "--json", "--draw", tmp_path / "out")
+    assert (done.status, [result["image"] for result in json.loads(done.out)]) == (0, list(map(str, images)))
+    names = {"x" * 245 + ".boxes.jpg", "x" * 243 + "-2.boxes.jpg", "é" * 122 + ".boxes.jpg"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == names
+
+
+def test_a_picture_that_cannot_be_saved_costs_no_detections(server, tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(detect, "save_picture", full_disk)
+    (tmp_path / "a.jpg").write_bytes(jpeg())
+    done = dalidet(
+        "detect", tmp_path / "a.jpg", "--url", server.grpc_url, "--json", "--min-score", 0, "--draw", tmp_path
+    )
+    [result] = json.loads(done.out)
+    assert (done.status, len(result["detections"]), "No space left" in result["error"]) == (1, 20, True)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torchvision.models.resnet import Bottleneck
 
+from dalidet.admit.pulse import Pulse
 from dalidet.card import shape_for
 from dalidet.machine import gpu_count
 from dalidet.server.engines.cache import open_network
@@ -114,7 +115,7 @@ def test_the_smallest_shape_that_holds_the_image(size_hw, shape_hw):
 
 
 def test_the_oldest_shape_goes_first_and_a_busy_engine_pads_nothing():
-    room = WaitingRoom(dict.fromkeys("ab", (1, 2, 4)), depth=9)
+    room = WaitingRoom(dict.fromkeys("ab", (1, 2, 4)), 9, Pulse("test"), lambda _: 1)
     room.add(zip("abaabbbb", range(8), strict=True))
     assert [room.take(), room.take()] == [("a", [0, 2]), ("b", [1, 4, 5, 6])]
     room.finish()

@@ -1,16 +1,13 @@
 """A bad request hurts no other, even in the same batch."""
 
-import os
 import queue
-import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
 import references
 import tritonclient.grpc as triton
 from samples import NO_BOXES, UNDECODABLE, boxes, jpeg, npy
-from servers import descendants, editing, executions, is_running, plain_inputs, started, wait_for
+from servers import editing, executions, plain_inputs, started, wait_for
 
 from dalidet import InputError
 from dalidet.client import Detections, Detector
@@ -92,18 +89,3 @@ def test_the_client_reports_undecodable_pixels_as_the_files_fault(patient):
     with Detector(patient[0].grpc_url) as detector:
         answers = list(detector.detect_many([GOOD[0], UNDECODABLE, *GOOD[1:]]))
     assert [type(answer) for answer in answers] == [Detections, InputError, *[Detections] * 6]
-
-
-def test_a_killed_engine_is_started_again(recipe, tmp_path):
-    repository = build_repository(recipe.model_copy(update={"engine": "compiled"}), tmp_path / "r")
-    with started(repository, only=["detect"]) as server, Detector(server.grpc_url) as detector:
-        before = detector.detect(GOOD[0])
-        [engine] = [
-            pid for pid in descendants(server.pid) if "engines.service" in Path(f"/proc/{pid}/cmdline").read_text()
-        ]
-        os.kill(engine, signal.SIGKILL)
-        wait_for(lambda: not is_running(engine))
-        for _ in range(4):  # the workers take turns
-            references.assert_same_detections(detector.detect(GOOD[0]), before, pixels=1e-3, score=1e-5)
-        processes = descendants(server.pid)
-    wait_for(lambda: not any(map(is_running, processes)))

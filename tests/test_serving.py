@@ -119,6 +119,6 @@ def test_a_tritonserver_with_native_backends_is_preferred(repository, tmp_path, 
     (tmp_path / "bin/tritonserver").touch(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
     flags = [f"--model-repository={repository}", *ANY_PORTS]
-    assert prepare(flags).arguments[0] == str(tmp_path / "bin/tritonserver")
+    assert prepare(flags).runtime.binary == tmp_path / "bin/tritonserver"
     (tmp_path / "backends/dali/libtriton_dali.so").unlink()
-    assert "pytriton" in prepare(flags).arguments[0]
+    assert "pytriton" in str(prepare(flags).runtime.binary)

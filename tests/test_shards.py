@@ -1,19 +1,24 @@
 """Shards as people write them, replayed through the live server."""
 
 import contextlib
-import functools
 import http.server
 import json
+import sqlite3
 import tarfile
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
+import references
+from detectors import CLASS_NAMES
 from samples import jpeg, members_of, npy, write_tar
 from servers import dalidet
 
-from dalidet import InputError
-from dalidet.client import replay
+from dalidet import DalidetError, InputError
+from dalidet.client import replay, verify
+from dalidet.data import fetch, shelf
+from dalidet.data.shard import write_shard
 
 
 @pytest.fixture
@@ -77,7 +82,37 @@ def test_a_missing_or_ambiguous_member_is_a_failure_and_not_an_empty_image(read,
         "twice": "twice.jpg is in the shard twice",
         "two": "the sample has more than one image: jpg, png; pick one with --member",
     }
-    assert {("good", 1), ("blind", 2), ("two", 4)} <= set(marks)
+    assert marks == [("good", 1), ("blind", 2), ("twice", 3), ("two", 4)]
+
+
+def test_doubled_or_ambiguous_labels_count_once_as_missed(read, tmp_path):
+    members = [*sample("twice", 1).items(), *list(sample("twice", 1).items())[1:]]
+    members += (sample("two", 2, labels="a.npy") | sample("two", 2, labels="b.npy")).items()
+    marks, failures = read(write_tar(tmp_path / "a.tar", members))
+    assert (marks, list(failures)) == ([("twice", 1), ("two", 2)], ["twice", "two"])
+
+
+@pytest.mark.parametrize(
+    "damaged", [b'{"dalidet": 1, "ima', b"[]", b'{"dalidex": 1}', b'{"dalidet": 1, "iscrowd": [0, 0], "area": [5]}']
+)
+def test_a_damaged_json_member_lowers_the_ap_as_a_damaged_image_does(server, labelled, baseline, tmp_path, damaged):
+    victim = max(labelled, key=lambda key: len(labelled[key][1]))
+
+    def replayed(name, change):
+        samples = {
+            key: {"jpg": image, "label.npy": npy(rows), "json": b'{"dalidet": 1, "image_id": %d}' % int(key)}
+            for key, (image, rows) in labelled.items()
+        }
+        samples[victim] |= change
+        write_shard(tmp_path / f"{name}.tar", CLASS_NAMES, samples.items())
+        return replay(tmp_path / f"{name}.tar", tmp_path / name, url=server.grpc_url)
+
+    metrics, expected = replayed("json", {"json": damaged}), replayed("image", {"jpg": b"oops"})
+    assert f"{victim}.json is damaged" in (tmp_path / "json/failures.jsonl").read_text()
+    assert metrics["ap"] == pytest.approx(expected["ap"], abs=1e-4)
+    assert metrics["ar100"] < baseline["ar100"]
+    stats = references.coco_stats(tmp_path / "json/ground_truth.json", tmp_path / "json/detections.json")
+    assert metrics["ap"] == pytest.approx(stats[0], abs=5e-4)
 
 
 @pytest.mark.parametrize("mode", ["w", "w:gz"])
@@ -111,9 +146,26 @@ def test_the_webdataset_projects_shards_are_read_and_lack_boxes(read, data):
 
 
 @contextlib.contextmanager
-def web_server(folder):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as web:
+def web_server(folder, faults=(), asked=None):
+    """Answers the first requests with `faults`, and appends each request's path to `asked`."""
+    faults = iter(faults)
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def __init__(self, *arguments):
+            super().__init__(*arguments, directory=folder)
+
+        def do_GET(self):
+            if asked is not None:
+                asked.append(self.path)
+            if (fault := next(faults, None)) is None:
+                super().do_GET()
+            elif fault == "cut":
+                with self.send_head() as file:
+                    self.wfile.write(file.read(2000))
+            elif fault != "silence":
+                self.send_error(fault)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as web:
         threading.Thread(target=web.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{web.server_port}"
         web.shutdown()
@@ -127,6 +179,60 @@ def test_http_urls_with_braces_keep_their_signature_out_of_the_results(read, tmp
         assert not [path for path in (tmp_path / "out").iterdir() if b"s3cret" in path.read_bytes()]
         with pytest.raises(InputError, match=r"3\.tar\.gz: HTTP Error 404"):
             read(site + "/3.tar.gz")
+
+
+def test_a_passing_http_fault_is_waited_out_and_a_lasting_one_is_named(read, tmp_path, monkeypatch):
+    write_tar(tmp_path / "a.tar", sample("k", 1))
+    monkeypatch.setattr(fetch, "_RETRY_DELAYS_S", [0] * 4)
+    with web_server(tmp_path, [503, "cut", "silence", 429]) as site:
+        assert read(site + "/a.tar") == ([("k", 1)], {})
+    for status, tries in ((503, 5), (403, 1)):
+        with (
+            web_server(tmp_path, [status] * 9, asked := []) as site,
+            pytest.raises(InputError, match=f"Error {status}"),
+        ):
+            read(site + "/a.tar")
+        assert len(asked) == tries
+
+
+@pytest.mark.parametrize(("command", "options"), [(replay, {"repeat": 3}), (verify, {"limit": 12})])
+def test_a_remote_shard_is_downloaded_once(server, shards, tmp_path, command, options):
+    with web_server(shards, asked=(asked := [])) as site:
+        command(site + "/val-{00,09}.tar", tmp_path, url=server.grpc_url, **options)
+    assert asked == ["/val-00.tar", "/val-09.tar"]
+    assert "data:image/jpeg" in (tmp_path / "report.html").read_text()
+
+
+def test_a_remote_shard_with_no_room_to_keep_it_must_come_back_the_same(server, tmp_path, monkeypatch):
+    def replayed(mark):
+        write_tar(tmp_path / "a.tar", sample("k", 1))
+        options = {"repeat": 2, "concurrency": 1, "restart": True}
+        change = lambda *_: write_tar(tmp_path / "a.tar", sample("k", mark))  # noqa: E731
+        return replay(site + "/a.tar", tmp_path / "out", url=server.grpc_url, on_progress=change, **options)
+
+    monkeypatch.setattr(shelf, "MAX_OPEN_FILES", 0)
+    with web_server(tmp_path) as site:
+        assert replayed(1)["answered"] == 2
+        with pytest.raises(DalidetError, match=r"a\.tar was changed"):
+            replayed(2)
+
+
+def test_resuming_after_only_the_last_shard_holds_few_images_at_once(server, tmp_path):
+    """Ray's tasks end in any order, so what is recorded need not be the start of the data."""
+    large = {f"{key}.{suffix}": file for key in range(60) for suffix, file in [("jpg", bytes(10**6)), ("npy", npy([]))]}
+    shards = [write_tar(tmp_path / "a.tar", large), write_tar(tmp_path / "b.tar", sample("last", 1))]
+    replay(shards, tmp_path / "out", url=server.grpc_url)
+    with contextlib.closing(sqlite3.connect(tmp_path / "out/replay.sqlite")) as journal:
+        journal.executescript("DELETE FROM samples WHERE shard = 0; DELETE FROM facts WHERE name = 'finished'")
+    counts = []
+    tracemalloc.start()
+    try:
+        replay(shards, tmp_path / "out", url=server.grpc_url, concurrency=2, on_progress=lambda n, _: counts.append(n))
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert counts == list(range(2, 62))
+    assert peak_bytes < 20 * 10**6  # a third of the unsent images
 
 
 def test_no_name_reaches_a_shell(read, server, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -150,6 +151,13 @@ def _image_ids(records: Sequence[Record]) -> tuple[Sequence[int | str], list[str
     if not packed:
         return image_ids([record.key for record in records]), []
     ids = [record.notes.get("image_id", record.key) for record in records]
+    numbers = [one for one in packed if isinstance(one, int)]
+    if (
+        all(isinstance(one, int) or record.error for one, record in zip(ids, records, strict=True))
+        and numbers == packed
+    ):
+        spare = itertools.count(max(numbers) + 1)  # for samples that lost theirs; pycocotools cannot mix in text
+        ids = [one if isinstance(one, int) else next(spare) for one in ids]
     if len(set(ids)) == len(ids):
         return ids, []
     warning = "the shards repeat image ids, so detections.json numbers the images as ground_truth.json lists them"

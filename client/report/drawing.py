@@ -19,12 +19,16 @@ def draw(image_file: bytes, detections: Detections, class_names: Names) -> Image
     for box, _, class_id in reversed(rows):
         pen.rectangle(box, outline=_colour(class_id), width=unit)
     for (x, y, _, _), score, class_id in reversed(rows):  # captions go over every box, the best on top
-        caption = f"{class_names.get(class_id, class_id)} {score:.2f}"
+        caption = f"{_one_line(class_names.get(class_id, str(class_id)))} {score:.2f}"
         width, height = pen.textlength(caption, font) + 2 * unit, 9 * unit
         left, top = max(0, min(x, picture.width - width)), max(0, y - height)
         pen.rectangle((left, top, left + width, top + height), fill=_colour(class_id))
         pen.text((left + unit, top), caption, fill="black", font=font)
     return picture
+
+
+def _one_line(name: str) -> str:
+    return " ".join("".join(letter if letter.isprintable() else " " for letter in name[:200]).split())
 
 
 def _colour(class_id: int) -> tuple[int, ...]:

@@ -7,23 +7,19 @@ from pathlib import Path
 
 from dalidet.client.metrics.scoring import Found, Tables
 from dalidet.client.metrics.summary import Summary
+from dalidet.client.report.folder import ResultsFolder
 from dalidet.client.report.page import write_report
 from dalidet.client.runs.records import Record
 from dalidet.client.runs.run import Run
-from dalidet.files import publishing
 
 log = logging.getLogger(__name__)
-
-RESULT_FILES = ("metrics.json", "detections.json", "ground_truth.json", "failures.jsonl", "report.html")
 
 _ROWS_AT_ONCE = 10_000
 
 
-def write_results(run: Run, summary: Summary, out: Path) -> None:
-    """`metrics.json` arrives last: where it exists, the other files are whole and belong to it."""
+def write_results(run: Run, summary: Summary, out: ResultsFolder) -> None:
     tables, ids = summary.tables, summary.image_ids
-    (out / "metrics.json").unlink(missing_ok=True)
-    with publishing(out, last="metrics.json") as scratch:
+    with out.publishing() as scratch:
         _write_detections(scratch / "detections.json", tables.found, ids)
         write_json(scratch / "ground_truth.json", _ground_truth(tables, ids, run.records), indent=None)
         lines = (json.dumps(vars(failure), ensure_ascii=False) + "\n" for failure in summary.failures)

@@ -1,6 +1,7 @@
 """One gRPC channel to one server. It uses `tritonclient`'s messages directly, which saves two copies a request."""
 
 import functools
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import triton_to_np_dtype
 
+from dalidet.admit import BUILD_PARAMETER
 from dalidet.card import CARD_PARAMETER, Card, prefixed
 from dalidet.errors import InputError, ServerError
 
@@ -61,6 +63,7 @@ class Connection:
         access = access or Access()
         self.url = url
         self.name = name
+        self.heard_at = -math.inf  # when the server last answered as the build that its caller expects
         self._metadata = tuple((key.lower(), value) for key, value in access.headers.items())
         self._channel = _open_channel(url, access)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
@@ -68,9 +71,13 @@ class Connection:
     def close(self) -> None:
         self._channel.close()
 
-    def infer(self, role: str, inputs: Inputs, timeout_s: float, *, batched: bool = False) -> grpc.Future:
-        """If `batched`, the inputs are arrays that have their batch axis already."""
+    def infer(
+        self, role: str, inputs: Inputs, timeout_s: float, *, batched: bool = False, build: str = ""
+    ) -> grpc.Future:
+        """If `batched`, the inputs are arrays that have their batch axis already. Only `build` may answer."""
         request = service_pb2.ModelInferRequest(model_name=prefixed(self.name, role))
+        if build:
+            request.parameters[BUILD_PARAMETER].string_param = build
         for name, value in inputs.items():
             if isinstance(value, bytes):
                 request.inputs.add(name=name, datatype="UINT8", shape=(1, len(value)))
@@ -81,9 +88,11 @@ class Connection:
                 request.raw_input_contents.append(value.tobytes())
         return self._stub.ModelInfer.future(request, timeout=timeout_s, metadata=self._metadata)
 
-    def ask_config(self, role: str = "detect") -> grpc.Future:
+    def ask_config(self, role: str = "detect", timeout_s: float = _QUESTION_TIMEOUT_S) -> grpc.Future:
         request = service_pb2.ModelConfigRequest(name=prefixed(self.name, role))
-        return self._stub.ModelConfig.future(request, timeout=_QUESTION_TIMEOUT_S, metadata=self._metadata)
+        return self._stub.ModelConfig.future(
+            request, timeout=min(timeout_s, _QUESTION_TIMEOUT_S), metadata=self._metadata
+        )
 
     def config(self, role: str = "detect") -> Any:
         answer = self.ask_config(role)

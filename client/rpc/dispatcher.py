@@ -17,7 +17,7 @@ from dalidet.card import Card
 from dalidet.client.detections import Arrays
 from dalidet.client.rpc.connection import Connection, Inputs, card_in, outputs_in, refuses_credentials
 from dalidet.engines import ENGINES
-from dalidet.errors import NOT_FINITE, DalidetError, InputError, ServerError
+from dalidet.errors import ENGINE_GONE, NOT_FINITE, DalidetError, InputError, ServerError
 
 log = logging.getLogger(__name__)
 Tag = TypeVar("Tag")
@@ -30,6 +30,10 @@ _MAX_ERRORS = 4
 # A sample that is in flight at this many crashes may be their cause.
 _MAX_OUTAGES = 8
 _PROBE_INTERVAL_S = 0.25
+# No server starts this fast. After a longer silence it may be another, so it is asked for its build before it gets
+# work. Repositories after release 1 also check each request, which covers a load balancer.
+_SAME_SERVER_S = 0.5
+_WORKER_GONE = ("Stub process", ENGINE_GONE)
 _Code = grpc.StatusCode
 _GONE = {_Code.UNAVAILABLE, _Code.CANCELLED, _Code.NOT_FOUND}
 
@@ -72,6 +76,7 @@ class _Server:
     next_probe: float = 0.0
     cause: str = ""  # why it is down; empty while it has not been asked yet
     has_other_model: bool = False
+    was_silent: bool = False  # which is why it is being asked
 
 
 @dataclass(eq=False)
@@ -89,12 +94,23 @@ class Dispatcher:
     """All decisions are made on the caller's thread; gRPC's thread only reports what has finished."""
 
     def __init__(
-        self, connections: Sequence[Connection], card: Card, role: str, pace: Pace, absent: Sequence[Connection] = ()
+        self,
+        connections: Sequence[Connection],
+        card: Card,
+        role: str,
+        pace: Pace,
+        absent: Sequence[Connection] = (),
+        *,
+        follow: Callable[[Card], object] | None = None,
     ) -> None:
-        """A server in `absent` gets work once it answers with the model of `card`."""
+        """A server in `absent` gets work once it answers with the model of `card`.
+
+        A server that now has another build is an error, unless `follow` is there to take its card.
+        """
         now = time.monotonic()
         self._servers = [_Server(one, down_since=now if one in absent else None) for one in connections]
-        self._card = card
+        self._follow = follow
+        self._expect(card)
         self._role = role
         self._pace = pace
         self._events: queue.SimpleQueue[Callable[[], Outcome[Any] | None]] = queue.SimpleQueue()
@@ -127,6 +143,10 @@ class Dispatcher:
             for call in list(self._calls):
                 call.cancel()
 
+    def _expect(self, card: Card) -> None:
+        self._card = card
+        self._build = f"{card.model_version}:{card.fingerprint()}"
+
     def _step(self) -> Outcome[Any] | None:
         self._probe_lost_servers()
         self._send_due()
@@ -140,6 +160,9 @@ class Dispatcher:
 
     def _send_due(self) -> None:
         while self._waiting and self._waiting[0][0] <= time.monotonic():
+            for server in self._servers:
+                if server.down_since is None and time.monotonic() - server.connection.heard_at > _SAME_SERVER_S:
+                    self._ask_after_silence(server)
             alive = [server for server in self._servers if server.down_since is None]
             if not alive:
                 return
@@ -147,15 +170,28 @@ class Dispatcher:
             request = heapq.heappop(self._waiting)[2]
             self._send(request, min(alive, key=lambda server: (request.tried.count(server), server.in_flight)))
 
+    def _ask_after_silence(self, server: _Server) -> None:
+        """Waits a moment for the answer, since a slow source may keep this thread from its events for long."""
+        server.down_since, server.was_silent, server.next_probe = time.monotonic(), True, math.inf
+        call = server.connection.ask_config(self._role, self._pace.timeout_s)
+        try:
+            call.exception(_PROBE_INTERVAL_S)
+        except grpc.FutureTimeoutError:
+            self._await_probe(server, call)
+        else:
+            self._read_probe(server, call, time.monotonic())
+
     def _send(self, request: _Request[Any], server: _Server) -> None:
         def report(call: grpc.Future) -> None:
             ended = time.monotonic()
+            if call.code() == _Code.OK:
+                server.connection.heard_at = ended
             self._events.put(lambda: self._settle(request, server, call, ended))
 
         request.started = request.started or time.monotonic()
         request.tried.append(server)
         server.in_flight += 1
-        call = server.connection.infer(self._role, request.inputs, self._pace.timeout_s)
+        call = server.connection.infer(self._role, request.inputs, self._pace.timeout_s, build=self._build)
         self._calls.add(call)
         call.add_done_callback(report)
 
@@ -173,7 +209,7 @@ class Dispatcher:
         return Outcome(request.tag, error=failure, retries=retries) if failure else None
 
     def _retry_or_fail(self, request: _Request[Any], server: _Server, error: grpc.RpcError) -> DalidetError | None:
-        code, details = error.code(), server.connection.details(error)
+        code, details = error.code(), self._cause_of(error, server)
         if code == _Code.INVALID_ARGUMENT:
             return InputError(details)
         if refuses_credentials(error):
@@ -184,13 +220,12 @@ class Dispatcher:
                 return ServerError(f"the server is overloaded: {details}")
             self._hold(request, _backoff_s(request.refusals))
             return None
-        if code in _GONE:
+        if code in _GONE or any(sign in details for sign in _WORKER_GONE):
             request.outages += 1
             self._mark_lost(server, details)
         else:
             request.errors += 1
             if code == _Code.DEADLINE_EXCEEDED:
-                details = f"no answer within {self._pace.timeout_s:g} s"
                 self._mark_lost(server, details)
         if request.errors >= _MAX_ERRORS or request.outages >= _MAX_OUTAGES:
             tried = f"{details} (tried {request.errors + request.outages} times)"
@@ -198,11 +233,15 @@ class Dispatcher:
         self._hold(request, _backoff_s(request.errors + request.outages))
         return None
 
+    def _cause_of(self, error: grpc.RpcError, server: _Server) -> str:
+        late = error.code() == _Code.DEADLINE_EXCEEDED
+        return f"no answer within {self._pace.timeout_s:g} s" if late else server.connection.details(error)
+
     def _mark_lost(self, server: _Server, cause: str) -> None:
-        if server.down_since is None:
+        if server.down_since is None or server.was_silent:
             log.warning("lost %s (%s); waiting for it", server.connection.url, cause)
-            server.down_since, server.cause = time.monotonic(), cause
-            server.next_probe = server.down_since + _PROBE_INTERVAL_S
+            server.down_since, server.cause, server.was_silent = time.monotonic(), cause, False
+            server.next_probe = max(server.next_probe, server.down_since + _PROBE_INTERVAL_S)
 
     def _probe_lost_servers(self) -> None:
         now = time.monotonic()
@@ -215,21 +254,36 @@ class Dispatcher:
         for server, _ in lost:
             if server.next_probe <= now:
                 server.next_probe = float("inf")
-                server.connection.ask_config(self._role).add_done_callback(
-                    lambda call, server=server: self._events.put(lambda: self._read_probe(server, call))
-                )
+                self._await_probe(server, server.connection.ask_config(self._role, self._pace.timeout_s))
 
-    def _read_probe(self, server: _Server, call: grpc.Future) -> None:
+    def _await_probe(self, server: _Server, call: grpc.Future) -> None:
+        def report(_: grpc.Future) -> None:
+            ended = time.monotonic()
+            self._events.put(lambda: self._read_probe(server, call, ended))
+
+        call.add_done_callback(report)
+
+    def _read_probe(self, server: _Server, call: grpc.Future, ended: float) -> None:
         server.next_probe = time.monotonic() + _PROBE_INTERVAL_S
         if error := call.exception():
+            cause = self._cause_of(error, server)
+            if server.was_silent:
+                self._mark_lost(server, cause)
             server.down_since = server.down_since if server.cause else time.monotonic()
-            server.cause, server.has_other_model = server.connection.details(error), False
-        elif card_in(call.result().config).fingerprint() == self._card.fingerprint():
+            server.cause, server.has_other_model = cause, False
+            return
+        card = card_in(call.result().config)
+        is_rollout = server.was_silent and card.model_version != self._card.model_version  # which each answer shows
+        if self._follow:
+            self._expect(card)
+            self._follow(card)
+        if is_rollout or card.fingerprint() == self._card.fingerprint():
             if server.cause:
                 log.info("%s is back", server.connection.url)
-            server.down_since, server.cause, server.has_other_model = None, "", False
+            server.down_since, server.cause, server.has_other_model, server.was_silent = None, "", False, False
+            server.connection.heard_at = ended
         elif not server.has_other_model:
-            server.cause, server.has_other_model = "came back with another model", True
+            server.cause, server.has_other_model, server.was_silent = "came back with another model", True, False
             if all(one.has_other_model for one in self._servers):
                 raise ServerError(f"{server.connection.url} {server.cause}")
             log.warning("%s %s, and gets no work", server.connection.url, server.cause)

@@ -12,6 +12,7 @@ from dalidet.client.rpc.fleet import open_connections
 from dalidet.client.runs.journal import Sent
 from dalidet.client.runs.send import Plan, Tally, send
 from dalidet.data.classes import Names
+from dalidet.data.shelf import Shelf
 from dalidet.errors import DalidetError, ServerError
 
 _RETRIES = 5
@@ -63,8 +64,8 @@ def send_shards(
 
 
 def _send_shard(plan: Plan, index: int, shard: str, sent: Sent, urls: Sequence[str], access: Access | None) -> Done:
-    reader, tally = plan.reader({index: shard}), Tally()
-    with open_connections(urls, plan.card.name, access) as connections:
+    with Shelf([shard]) as shelf, open_connections(urls, plan.card.name, access) as connections:
+        reader, tally = plan.reader({index: shard}, shelf), Tally()
         # All count as absent, so that each gets work only after it has shown the replay's model.
         send(plan.jobs(reader, sent), tally, plan, connections, absent=connections)
     return Done(index, tally, reader.classes.categories)

@@ -17,7 +17,8 @@ from dalidet.card import Card
 from dalidet.client.runs.thumbnails import Thumbnail, make_thumbnail
 from dalidet.data.image_folder import ImageFolder
 from dalidet.data.sample import Notes, Sample
-from dalidet.data.shard import Shard, SharedClasses, open_in_turn
+from dalidet.data.shard import Shard, SharedClasses
+from dalidet.data.shelf import Shelf
 from dalidet.data.store import is_url
 from dalidet.errors import InputError
 
@@ -58,6 +59,7 @@ class JobReader:
     def __init__(
         self,
         shards: dict[int, str],
+        shelf: Shelf,
         card: Card,
         member: str | None = None,
         *,
@@ -68,6 +70,7 @@ class JobReader:
         self.classes = SharedClasses()
         self.unlabelled: set[int] = set()
         self._shards = shards
+        self._shelf = shelf
         self._card = card
         self._member = member
         self._ensemble = ensemble
@@ -80,7 +83,7 @@ class JobReader:
 
     def tickets(self, *, portable: bool = False) -> Iterator[Ticket]:
         """Each must be read before the next is taken, unless they are `portable`; see `Shard.portable`."""
-        for shard, index in zip(_open_each(self._shards.values()), self._shards, strict=True):
+        for shard, index in zip(self._open_each(), self._shards, strict=True):
             self._check(index, shard)
             positions = [position for position in range(len(shard)) if self._wanted((index, position))]
             self._lengths[index] = len(positions)
@@ -93,7 +96,7 @@ class JobReader:
         for index, wanted in itertools.groupby(sorted(places), key=lambda place: place[0]):
             try:
                 location = self._shards[index]
-                with (ImageFolder if _is_folder(location) else Shard)(location) as shard:
+                with (ImageFolder if _is_folder(location) else self._shelf.open)(location) as shard:
                     found |= {place: make_thumbnail(self._image(shard[place[1]])) for place in wanted}
             except Exception as error:
                 log.warning("the report lacks a picture: %s", error)
@@ -102,6 +105,11 @@ class JobReader:
     def estimated_total(self) -> int:
         """The number of samples, taking the shards not yet opened to be like those that were."""
         return round(sum(self._lengths.values()) * len(self._shards) / max(1, len(self._lengths)))
+
+    def _open_each(self) -> Iterator[Shard | ImageFolder]:
+        for are_folders, group in itertools.groupby(self._shards.values(), _is_folder):
+            alike = list(group)
+            yield from map(ImageFolder, alike) if are_folders else self._shelf.open_in_turn(alike)
 
     def _check(self, index: int, shard: Shard | ImageFolder) -> None:
         # In a shard with labels, a sample without is still a fault.
@@ -126,11 +134,12 @@ class JobReader:
                 files = sample_inputs(sample, self._card, zlib.crc32(sample.key.encode()), self._member)
             else:
                 labelled = place[0] not in self.unlabelled
-                # First, so that its objects count even if the image is missing.
                 files["LABELS"] = sample.labels(self._card.limits.max_file_bytes) if labelled else NO_LABELS
                 files["IMAGE"] = self._image(sample)
         except InputError as error:
             problem = error
+            if self._ensemble != "sample" and (labels := max(sample.label_files(), key=len, default=None)):
+                files["LABELS"] = labels  # so that its objects count as missed
         checksum = xxhash.xxh3_64(repr(notes).encode())
         for data in files.values():
             checksum.update(data)
@@ -140,12 +149,6 @@ class JobReader:
     def _image(self, sample: Sample) -> bytes:
         limit = self._card.limits.max_file_bytes
         return sample.image(limit, self._member) if self._member else sample.key_image(limit, self._card.sample)
-
-
-def _open_each(locations: Iterable[str]) -> Iterator[Shard | ImageFolder]:
-    for are_folders, group in itertools.groupby(locations, _is_folder):
-        alike = list(group)
-        yield from map(ImageFolder, alike) if are_folders else open_in_turn(alike)
 
 
 def _is_folder(location: str) -> bool:

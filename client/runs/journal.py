@@ -21,6 +21,7 @@ from dalidet.client.runs.jobs import Job, JobReader, Place
 from dalidet.client.runs.records import Error, Fault, Record, Traffic
 from dalidet.client.runs.thumbnails import Thumbnail
 from dalidet.errors import InputError
+from dalidet.receipts import refuse_to_replace
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +96,10 @@ class Journal:
         earlier = self.identity()
         if earlier and len(self) and not self.fact("finished") and not restart:
             self._check_same(earlier, identity)
-            self._database.execute("DELETE FROM samples WHERE server_at_fault")
+            # Release 1 left out the objects of some failed samples.
+            self._database.execute(
+                "DELETE FROM samples WHERE server_at_fault OR error NOT NULL AND NOT length(targets)"
+            )
             log.info("Resuming after %d samples", len(self))
         else:
             for table in ("facts", "samples", "traffic", "pictures"):
@@ -208,6 +212,7 @@ def open_journal(folder: Path, *, create: bool = True) -> Iterator[Journal]:
             if (version := database.execute("PRAGMA user_version").fetchone()[0]) > JOURNAL_VERSION:
                 raise InputError(f"{path} has the newer format {version}; upgrade dalidet")
             if create:
+                _check_ours(database, path)
                 # A write-ahead log survives a kill without waiting for the disk at every save.
                 database.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {_SCHEMA}")
             yield Journal(database, folder)
@@ -217,6 +222,12 @@ def open_journal(folder: Path, *, create: bool = True) -> Iterator[Journal]:
         if "locked" in str(error):
             raise InputError(f"another replay is using {folder}; choose another --out") from None
         raise InputError(f"cannot use {path}: {error}") from None
+
+
+def _check_ours(database: sqlite3.Connection, path: Path) -> None:
+    tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+    if tables and ("facts" not in tables or any(f"EXISTS {name} (" not in _SCHEMA for name in tables)):
+        refuse_to_replace([path], "replay")
 
 
 def _other(folder: Path, what: str) -> InputError:

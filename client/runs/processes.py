@@ -25,6 +25,7 @@ from dalidet.client.rpc.fleet import open_connections
 from dalidet.client.runs.jobs import Job, Ticket
 from dalidet.client.runs.records import Record
 from dalidet.client.runs.send import Plan, Tally, send
+from dalidet.data.shelf import Shelf
 from dalidet.errors import DalidetError, ServerError
 from dalidet.interfaces import Resource
 
@@ -157,7 +158,7 @@ def work() -> None:
         with open_connections(urls, plan.card.name, access) as connections:
             reporter.report()
             # All count as absent, so that each gets work only after it has shown the replay's model.
-            send(map(plan.reader({}).read, tickets), reporter, plan, connections, absent=connections)
+            send(map(plan.reader({}, Shelf([])).read, tickets), reporter, plan, connections, absent=connections)
         reporter.report(is_last=True)
     except BrokenPipeError:
         os._exit(0)  # the parent has gone

@@ -12,6 +12,7 @@ from dalidet.client.runs.jobs import Job, JobReader, Ticket
 from dalidet.client.runs.journal import Sent
 from dalidet.client.runs.parts import Part
 from dalidet.client.runs.records import Record, Traffic, record_of
+from dalidet.data.shelf import Shelf
 
 
 class Sink(Protocol):
@@ -45,9 +46,10 @@ class Plan:
     part: Part = field(default_factory=Part)
     labels_optional: bool = False
 
-    def reader(self, shards: Mapping[int, str]) -> JobReader:
+    def reader(self, shards: Mapping[int, str], shelf: Shelf) -> JobReader:
         return JobReader(
             dict(shards),
+            shelf,
             self.card,
             self.member,
             ensemble=self.ensemble,

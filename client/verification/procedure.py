@@ -10,6 +10,7 @@ from typing import Any
 from dalidet.client.detector import Detector
 from dalidet.client.metrics.summary import summarise
 from dalidet.client.report.files import write_json
+from dalidet.client.report.folder import claim_results
 from dalidet.client.report.page import write_report
 from dalidet.client.rpc.connection import DEFAULT_URL, Access
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S, Pace, default_concurrency
@@ -25,9 +26,10 @@ from dalidet.client.verification.comparison import Comparison
 from dalidet.client.verification.conclusion import conclude
 from dalidet.data.classes import read_numbering
 from dalidet.data.image_folder import find_shards_or_images
+from dalidet.data.shelf import Shelf
+from dalidet.data.stamp import DataChanged
 from dalidet.data.store import Shards, shown
 from dalidet.errors import InputError
-from dalidet.files import publishing
 from dalidet.interfaces import Progress
 
 log = logging.getLogger(__name__)
@@ -54,22 +56,23 @@ def verify(
     The options are those of `dalidet verify`. A failed gate does not raise: look at `outcome` and `stage`.
     `passed` is false if the outcome is `failed` or, with `strict`, `not settled`.
     """
-    out, locations = Path(out), find_shards_or_images(shards)
+    shelf = Shelf.of(shards, find_shards_or_images)
+    locations = shelf.locations
     if not 0 <= ap_floor <= 1 or (limit is not None and limit < 1):
         raise InputError("ap_floor is a share of the reference's AP, from 0 to 1, and limit must be at least 1")
     numbering = read_numbering(classes) if classes else None
     show = on_progress or (lambda *_: None)
     with (
+        shelf,
         open_fleet([url], name, access) as fleet,
         Detector(url, name=name, timeout_s=timeout_s, access=access) as detector,
+        claim_results(Path(out), "verify") as results,
     ):
         card = fleet.card
         original = open_reference(card, reference)
-        out.mkdir(parents=True, exist_ok=True)
-        for stale in ("verify.json", "report.html"):
-            (out / stale).unlink(missing_ok=True)
+        results.clear()
         plan = Plan(card, Pace(default_concurrency(card), timeout_s), member=member, limit=limit, labels_optional=True)
-        reader = plan.reader(dict(enumerate(locations)))
+        reader = plan.reader(dict(enumerate(locations)), shelf)
         # The server goes first and alone, so that the reference does not slow it down.
         tally, conditions = _serve_all(fleet, plan, reader, show)
         records = sorted(tally.records, key=lambda record: record.place)
@@ -79,17 +82,17 @@ def verify(
         if fault:
             comparison.note_changing_answers(fault)
 
-    names, unlabelled = [shown(location) for location in locations], frozenset(reader.unlabelled)
-    categories = numbering or reader.classes.categories
-    run = Run(card, names, categories, records, tally.traffic, conditions, unlabelled=unlabelled)
-    if not run.labelled(records) and len(unlabelled) < len(locations):
-        comparison.warnings.append("--limit ended the run before any labelled sample; name labelled shards first")
-    summary = summarise(run)
-    run = dataclasses.replace(run, pictures=reader.thumbnails(summary.pictured()))
-    verdict = conclude(run, summary, comparison, batching, original, ap_floor=ap_floor, strict=strict)
-    with publishing(out, last="verify.json") as scratch:
-        write_report(scratch / "report.html", run, summary, verdict)
-        write_json(scratch / "verify.json", verdict.as_json())
+        names, unlabelled = [shown(location) for location in locations], frozenset(reader.unlabelled)
+        categories = numbering or reader.classes.categories
+        run = Run(card, names, categories, records, tally.traffic, conditions, unlabelled=unlabelled)
+        if not run.labelled(records) and len(unlabelled) < len(locations):
+            comparison.warnings.append("--limit ended the run before any labelled sample; name labelled shards first")
+        summary = summarise(run)
+        run = dataclasses.replace(run, pictures=reader.thumbnails(summary.pictured()))
+        verdict = conclude(run, summary, comparison, batching, original, ap_floor=ap_floor, strict=strict)
+        with results.publishing() as scratch:
+            write_report(scratch / "report.html", run, summary, verdict)
+            write_json(scratch / "verify.json", verdict.as_json())
     for warning in verdict.warnings:
         log.warning("%s", warning)
     return verdict.as_json()
@@ -115,6 +118,8 @@ def _compare_all(comparison: Comparison, reader: JobReader, records: Sequence[Re
     comparison.probe()
     witnesses, chosen = [], places_to_resend(records)
     for done, (record, job) in enumerate(zip(records, reader, strict=False), 1):
+        if (job.key, job.checksum) != (record.key, record.checksum):
+            raise DataChanged.at(f"sample {record.key}")
         if (size_hw := comparison.add(job, record)) and record.place in chosen:
             witnesses.append(Witness(job, record, size_hw))
         show(len(records) + done, 2 * len(records))

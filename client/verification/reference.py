@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 from dalidet.client.detections import Detections
 from dalidet.client.metrics.verdict import Origin
 from dalidet.data.classes import Names
+from dalidet.large_images import at_any_size
 
 Pixels = NDArray[np.float32]  # CHW
 
@@ -55,7 +56,7 @@ class Reference(ABC):
 
 def decode(file: bytes) -> Image.Image:
     """The upright RGB picture, as a training loader gets it. 16-bit gray is scaled, where Pillow would clip it."""
-    image = ImageOps.exif_transpose(Image.open(io.BytesIO(file)))
+    image = at_any_size(lambda: ImageOps.exif_transpose(Image.open(io.BytesIO(file))))
     if image.mode.startswith("I"):
         image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
     return image.convert("RGB")

@@ -16,6 +16,7 @@ from dalidet.card import CARD_PARAMETER, Card, prefixed
 from dalidet.errors import InputError
 from dalidet.files import scratch_beside, swap_in
 from dalidet.inventory import card_of, cards_in, models_of_build, read_configs
+from dalidet.pipelines.triton import ownership
 from dalidet.pipelines.triton.configs import ensemble
 
 
@@ -68,6 +69,8 @@ def add_version(repository: Path, name: str, new: Path) -> None:
     if live in versions_of(repository, name).values():
         _write_ensembles(repository, live, as_version(live, 1), new)
     models = _steps_first(read_configs(new).values())
+    unused = set(models) - models_of_build(repository)
+    _remove(repository, [model for model in unused if ownership.is_signed(repository / model)])  # of a killed run
     if taken := [model for model in models if (repository / model).exists()]:
         raise InputError(f"{repository / taken[0]} belongs to another build and is in the way of the new version")
     try:
@@ -79,26 +82,33 @@ def add_version(repository: Path, name: str, new: Path) -> None:
         raise
 
 
-def roll_out(repository: Path, name: str, number: int) -> None:
-    chosen = find_version(repository, name, number)
-    if chosen.name == name:
-        return
-    before = _ensembles(repository, name)
-    with scratch_beside(repository) as new:
+def roll_out(repository: Path, name: str, number: int, checked: Card | None = None) -> None:
+    """`checked` is the card that the caller found under this number, which a later build may have taken."""
+    with ownership.changing(repository), scratch_beside(repository) as new:
+        chosen = find_version(repository, name, number)
+        if checked and checked.fingerprint() != chosen.fingerprint():
+            raise InputError(f"version {number} has been removed and built again meanwhile; roll it out again")
+        if chosen.name == name:
+            return
+        before = [config.name for config in _ensembles(repository, name)]
         _write_ensembles(repository, chosen, chosen.model_copy(update={"name": name, "version_of": None}), new)
         models = [folder.name for folder in new.iterdir()]
-        for model in models:
-            if read_configs(new, model) != read_configs(repository, model):
-                swap_in(new / model, repository / model)
-    _remove(repository, [config.name for config in before if config.name not in models])
+        changed = [model for model in models if read_configs(new, model) != read_configs(repository, model)]
+        dropped = [model for model in before if model not in models]
+        ownership.check_own(repository, changed + dropped, "leave the live version as it is")
+        for model in changed:
+            swap_in(new / model, repository / model)
+        _remove(repository, dropped)
 
 
 def remove_version(repository: Path, name: str, number: int) -> None:
-    doomed = find_version(repository, name, number)
-    if any(card and card.model_version == number for card in map(card_of, _ensembles(repository, name))):
-        raise InputError(f"version {number} is live; roll out another first")
-    configs = read_configs(repository)
-    _remove(repository, reversed(_steps_first(configs[model] for model in models_of_build(repository, doomed.name))))
+    with ownership.changing(repository):
+        doomed = find_version(repository, name, number)
+        if any(card and card.model_version == number for card in map(card_of, _ensembles(repository, name))):
+            raise InputError(f"version {number} is live; roll out another first")
+        configs, models = read_configs(repository), models_of_build(repository, doomed.name)
+        ownership.check_own(repository, models, "keep the version")
+        _remove(repository, reversed(_steps_first(configs[model] for model in models)))
 
 
 def find_version(repository: Path, name: str, number: int) -> Card:
@@ -118,6 +128,7 @@ def _write_ensembles(repository: Path, source: Card, target: Card, folder: Path)
         config.name = target.model_name(config.name.removeprefix(source.model_name("")))
         config.parameters[CARD_PARAMETER].string_value = target.model_dump_json()
         ensemble(config, target.model_version).write(folder)
+        ownership.sign(folder / config.name)
 
 
 def _steps_first(configs: Iterable[ModelConfig]) -> list[str]:

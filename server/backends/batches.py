@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from dalidet.admit import UNDECODABLE, Refusal, is_decode_error
+from dalidet.admit import UNDECODABLE, Overload, Refusal, is_decode_error
+from dalidet.admit.pulse import Pulse
+from dalidet.admit.requests import refusal_of
+from dalidet.server.cuda import end_if_cuda_is_broken
 from dalidet.server.isolation import isolating
 
 Array = Any  # a NumPy array on the host, or a PyTorch tensor on the GPU
@@ -35,6 +38,10 @@ class BatchedModel(ABC):
             torch.cuda.set_device(self.device_id)
             torch.set_num_threads(1)
         self.load()
+        self.pulse = Pulse(self.instance_name, on_gpu=self.device_id is not None)
+
+    def finalize(self) -> None:
+        self.pulse.close()
 
     @abstractmethod
     def load(self) -> None: ...
@@ -49,8 +56,11 @@ class BatchedModel(ABC):
     def answer(self, run: Callable[[list[Tensors]], list[Tensors]], requests: list[Any]) -> list[Any]:
         """`run` gives each request's outputs for its inputs; every tensor has its request's batch axis."""
         responses = []
-        for _, outcome in isolating(lambda group: run([*map(inputs_of, group)]), requests):
+        with self.pulse:
+            outcomes = list(isolating(lambda group: run([*map(inputs_of, group)]), requests))
+        for _, outcome in outcomes:
             if isinstance(outcome, Exception):
+                end_if_cuda_is_broken(self.device_id, outcome)
                 responses.append(self.failure(outcome))
             else:
                 responses += map(response_of, outcome)
@@ -58,9 +68,10 @@ class BatchedModel(ABC):
 
     def failure(self, error: Exception) -> Any:
         """The response to a request that failed on its own."""
-        if isinstance(error, Refusal) or is_decode_error(error):
-            message = str(error) if isinstance(error, Refusal) else f"IMAGE: {UNDECODABLE}"
-            return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, pb_utils.TritonError.INVALID_ARG))
+        if isinstance(error, Refusal | Overload):
+            return refusal_of(error)
+        if is_decode_error(error):
+            return refusal_of(Refusal(f"IMAGE: {UNDECODABLE}"))
         pb_utils.Logger.log_error(f"{self.config['name']}: {error}")
         return pb_utils.InferenceResponse(error=pb_utils.TritonError(f"{self.config['name']}: {error}"))
 

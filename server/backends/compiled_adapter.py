@@ -10,6 +10,7 @@ import math
 import os
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,9 +19,11 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from dalidet.admit import Refusal
-from dalidet.admit.images import admit_plain_jpeg, prepare_pillow
+from dalidet.admit import Overload, Refusal, check_length
+from dalidet.admit.images import AdmittedImage, prepare_pillow
 from dalidet.admit.labels import encode_npy
+from dalidet.admit.lane import SlowLane
+from dalidet.admit.requests import check_build, give_back
 from dalidet.admit.samples import image_under, labels_under, naming
 from dalidet.admit.versions import check_dali
 from dalidet.engines import PROGRESS_MARK
@@ -69,34 +72,42 @@ class TritonPythonModel(BatchedModel):
             (one["dims"], pb_utils.triton_string_to_numpy(one["data_type"])) for one in self.config["output"]
         ]
         self._admitters, self._senders = ThreadPoolExecutor(_ADMITTERS), ThreadPoolExecutor(_SENDERS)
+        self._lane = SlowLane(self._rules)
         self._unadmitted = threading.Semaphore(self._batch_size)
         threads, shapes = int(self.parameter("num_threads", "1")), json.loads(self.parameter("shapes_hw", "[]"))
         task = Task(str(self.folder), self.device_id, self._batch_size, threads, shapes)
-        self._connect = partial(EngineClient, self._engine_name(task), self.command, task, self._tell, self._on_answers)
-        self._engine: EngineClient[_Image] = self._connect()
+        self._engine: EngineClient[_Image] = EngineClient(
+            self._engine_name(task), self.command, task, self._tell, self._on_answers
+        )
 
     def execute(self, requests: list[Any]) -> None:
         """Returns when there is room for more, so that an overload waits in Triton's queue, which has a limit."""
-        if not self._engine.is_connected():
-            self._tell("Starting the engine again, since its process has ended")
-            self._engine = self._connect()
-        ready = []
+        ready, length = [], 0
         for request in requests:
-            for image in self._images_of(request):
-                if self._admit_at_once(image):
-                    ready.append(image)
-                else:
-                    self._unadmitted.acquire()
-                    self._admitters.submit(self._admit, image)
+            inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+            length += sum(array.nbytes for array in inputs.values())
+            for image in _images_of(request, inputs):
+                try:
+                    if self._admit_at_once(request, image):
+                        ready.append(image)
+                        continue
+                except (Refusal, Overload) as error:
+                    self._answer(image, error)
+                    continue
+                self._unadmitted.acquire()
+                self._admitters.submit(self._admit_or_defer, image)
         self._submit(ready)
+        give_back(requests, length)
         if len(requests) < self._batch_size <= 2 * len(self._engine):
             time.sleep(_LINGER_S)  # the engine is busy, and a few large hand-overs cost less than many small ones
         self._engine.wait_for_fewer_than(2 * self._batch_size)
 
     def finalize(self) -> None:
         self._admitters.shutdown()
+        self._lane.close()
         self._engine.close()
         self._senders.shutdown()
+        super().finalize()
 
     def _engine_name(self, task: Task) -> str:
         """The same for the workers that share an engine, and another once the model's files have changed."""
@@ -107,39 +118,38 @@ class TritonPythonModel(BatchedModel):
     def _tell(self, message: str) -> None:
         pb_utils.Logger.log_info(f"{PROGRESS_MARK}{self.config['name']}: {message}")
 
-    def _images_of(self, triton_request: Any) -> list[_Image]:
-        inputs = {tensor.name(): tensor.as_numpy() for tensor in triton_request.inputs()}
-        files, labels = inputs["IMAGE_FILE"], inputs.get("LABELS")
-        request = _Request(triton_request.get_response_sender(), [None] * len(files), len(files))
-        images = [
-            _Image(request, row, files[row].data, None if labels is None else labels[row].tobytes())
-            for row in range(len(files))
-        ]
-        for image, (height, width) in zip(images, inputs.get("SIZE", ()), strict=False):
-            image.size_hw = int(height), int(width)
-        return images
-
-    def _admit_at_once(self, image: _Image) -> bool:
+    def _admit_at_once(self, request: Any, image: _Image) -> bool:
         if image.size_hw != (0, 0) or not self._rules:
             return True
-        if len(image.file) > self._rules["max_file_bytes"]:
-            return False
-        if plain := admit_plain_jpeg(image.file, self._rules["max_pixels"]):
-            image.file, image.size_hw = plain
+        check_build(request, self._rules)
+        with naming("IMAGE"):
+            check_length(image.file, self._rules["max_file_bytes"])
+        plain = self._lane.quick_jpeg(image.file)
+        image.file, image.size_hw = plain or (image.file, (0, 0))
         return plain is not None
 
-    def _admit(self, image: _Image) -> None:
+    def _admit_or_defer(self, image: _Image) -> None:
+        try:
+            image.file = bytes(image.file)
+            if self._lane.takes(image.file):
+                self._lane.submit(len(image.file), partial(self._admit, image, self._lane.admit))
+            else:
+                self._admit(image, partial(image_under, self._rules))
+        except Exception as error:
+            self._answer(image, error)
+        finally:
+            self._unadmitted.release()
+
+    def _admit(self, image: _Image, admit_image: Callable[[bytes], AdmittedImage]) -> None:
         try:
             with naming("IMAGE"):
-                admitted = image_under(self._rules, bytes(image.file))
+                admitted = admit_image(image.file)
             image.file, image.size_hw = admitted.data, admitted.size_hw
         except Exception as error:
             self._answer(image, error)
         else:
             self._submit([image])
             self._engine.wait_for_fewer_than(3 * self._batch_size)
-        finally:
-            self._unadmitted.release()
 
     def _submit(self, images: list[_Image]) -> None:
         ready, files = [], []
@@ -195,3 +205,15 @@ class TritonPythonModel(BatchedModel):
             outputs = answer if len(request.answers) == 1 else map(np.concatenate, zip(*request.answers, strict=True))
             response = pb_utils.InferenceResponse(list(map(pb_utils.Tensor, self.output_names, outputs)))
         request.sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+
+def _images_of(triton_request: Any, inputs: dict[str, Any]) -> list[_Image]:
+    files, labels = inputs["IMAGE_FILE"], inputs.get("LABELS")
+    request = _Request(triton_request.get_response_sender(), [None] * len(files), len(files))
+    images = [
+        _Image(request, row, files[row].data, None if labels is None else labels[row].tobytes())
+        for row in range(len(files))
+    ]
+    for image, (height, width) in zip(images, inputs.get("SIZE", ()), strict=False):
+        image.size_hw = int(height), int(width)
+    return images

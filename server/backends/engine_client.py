@@ -14,12 +14,11 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from dalidet.errors import ENGINE_GONE
 from dalidet.server.link import Images, Link, Progress, Task
 
 Tag = TypeVar("Tag")
 Outcome = NDArray[np.float32] | Exception  # one row for each tag, or what they all failed of
-
-_GONE = "the engine's process has ended"
 
 
 class EngineClient(Generic[Tag]):
@@ -45,7 +44,7 @@ class EngineClient(Generic[Tag]):
                 break
             tell(message.text)
         else:
-            raise RuntimeError(_GONE)
+            raise RuntimeError(ENGINE_GONE)
         if message.error:
             self._link.close()
             raise RuntimeError(message.error)
@@ -56,9 +55,6 @@ class EngineClient(Generic[Tag]):
         """The images that have no answer yet."""
         return len(self._unanswered)
 
-    def is_connected(self) -> bool:
-        return self._receiver.is_alive()
-
     def submit(self, tags: list[Tag], files: list[Any], sizes_hw: list[tuple[int, int]]) -> None:
         """Any thread may call this. `files` are as `Images` says. Every tag reaches `on_answers` once."""
         with self._answered:
@@ -68,7 +64,7 @@ class EngineClient(Generic[Tag]):
         try:
             self._link.send(Images(numbers, [len(file) for file in files], sizes_hw), files)
         except OSError:
-            self._deliver(numbers, RuntimeError(_GONE))
+            self._deliver(numbers, RuntimeError(ENGINE_GONE))
 
     def wait_for_fewer_than(self, count: int) -> None:
         with self._answered:
@@ -106,7 +102,7 @@ class EngineClient(Generic[Tag]):
         for (numbers, error), data in self._messages:
             rows = data.view(np.float32).reshape(len(numbers), -1)
             self._deliver(numbers, rows if error is None else RuntimeError(error))
-        self._deliver(list(self._unanswered), RuntimeError(_GONE))
+        self._deliver(list(self._unanswered), RuntimeError(ENGINE_GONE))
 
     def _deliver(self, numbers: list[int], outcome: Outcome) -> None:
         with self._answered:

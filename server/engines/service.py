@@ -7,6 +7,7 @@ import contextlib
 import gc
 import itertools
 import json
+import math
 import os
 import queue
 import socket
@@ -23,7 +24,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dalidet.admit.pulse import Pulse
 from dalidet.card import shape_for
+from dalidet.server.cuda import end_if_cuda_is_broken
 from dalidet.server.engines.compiled import Engine, Launch
 from dalidet.server.engines.decoder import Decoder, Labeller
 from dalidet.server.engines.network import Layout, Shape
@@ -51,6 +54,7 @@ class Service:
         self.task, self.decoder = task, decoder
         self._links: list[Link] = []
         self._loaded, self._error = threading.Event(), ""
+        self._pulse: Pulse | None = None
 
     def run(self, listener: socket.socket) -> None:
         """The first worker to connect is the one that started this process, and hears of its progress."""
@@ -77,7 +81,10 @@ class Service:
                 Path(task.folder, "model.pt2"), layout, device, lambda text: first.send(Progress(text))
             )
         self._engine.capture()  # only now, when DALI's first allocations cannot fall into a graph
-        self._room: WaitingRoom[Shape, _Image] = WaitingRoom(self._engine.batch_sizes, _DEPTH if on_gpu else 2)
+        self._pulse = Pulse(f"the engine of {Path(task.folder).parent.name}", on_gpu=on_gpu)
+        self._room: WaitingRoom[Shape, _Image] = WaitingRoom(
+            self._engine.batch_sizes, _DEPTH if on_gpu else 2, self._pulse, lambda image: math.prod(image.size_hw)
+        )
         self._finisher = ThreadPoolExecutor(1)
         if task.shapes_hw:  # release 1's detectors get no labels
             self._labeller = Labeller(task)
@@ -112,6 +119,8 @@ class Service:
                 self._room.add(zip(shapes, images, strict=True))
         self._links.remove(link)
         if not self._links:
+            if self._pulse:
+                self._pulse.close()
             os._exit(0)
 
     def _start_batches(self) -> None:
@@ -146,6 +155,7 @@ class Service:
             targets, error = self._targets_of(images), None
             rows = [row.tobytes() + targets.get(place, b"") for place, row in enumerate(launch.result())]
         except Exception as cause:
+            end_if_cuda_is_broken(self.task.device_id, cause)
             error = str(cause)
         groups: dict[tuple[Link, int], dict[int, bytes]] = defaultdict(dict)
         for image, row in zip(images, rows, strict=True):

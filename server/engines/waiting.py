@@ -3,8 +3,12 @@
 import itertools
 import threading
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
+
+from dalidet.admit.pulse import Pulse
+
+_MAX_PIXELS = 2**27  # that a batch decodes, which bounds the decoder's memory
 
 Item = TypeVar("Item")
 Shape = TypeVar("Shape", bound=Hashable)
@@ -16,9 +20,11 @@ class WaitingRoom(Generic[Shape, Item]):
     It is formed as late as the GPU allows, so that it is as full as it can be.
     """
 
-    def __init__(self, batch_sizes: Mapping[Shape, Sequence[int]], depth: int) -> None:
+    def __init__(
+        self, batch_sizes: Mapping[Shape, Sequence[int]], depth: int, pulse: Pulse, pixels_of: Callable[[Item], int]
+    ) -> None:
         """Two batches may be under way, or `depth` while a full one is waiting."""
-        self._batch_sizes, self._depth = batch_sizes, depth
+        self._batch_sizes, self._depth, self._pulse, self._pixels_of = batch_sizes, depth, pulse, pixels_of
         self._full = max(sizes[-1] for sizes in batch_sizes.values())
         self._lines: dict[Shape, deque[tuple[int, Item]]] = defaultdict(deque)
         self._arrivals = itertools.count()
@@ -37,9 +43,11 @@ class WaitingRoom(Generic[Shape, Item]):
         with self._has_work:
             self._has_work.wait_for(self._may_start)
             shape, line = min((entry for entry in self._lines.items() if entry[1]), key=lambda entry: entry[1][0][0])
-            batch = [line.popleft()[1] for _ in range(self._size(shape, len(line)))]
+            totals = itertools.accumulate(self._pixels_of(item) for _, item in itertools.islice(line, self._full))
+            fitting = max(1, sum(total <= _MAX_PIXELS for total in totals))
+            batch = [line.popleft()[1] for _ in range(self._size(shape, fitting))]
             self._waiting -= len(batch)
-            self._under_way += 1
+            self._begin()
             self._wake()
             return shape, batch
 
@@ -47,13 +55,20 @@ class WaitingRoom(Generic[Shape, Item]):
         """Whether the caller may run a batch of its own, which is then under way until `finish`."""
         with self._has_work:
             is_idle = not (self._under_way or self._waiting)
-            self._under_way += is_idle
+            if is_idle:
+                self._begin()
             return is_idle
 
     def finish(self) -> None:
         with self._has_work:
             self._under_way -= 1
+            self._pulse.mark(busy=self._under_way > 0)
             self._wake()
+
+    def _begin(self) -> None:
+        if not self._under_way:
+            self._pulse.mark(busy=True)
+        self._under_way += 1
 
     def _is_busy(self) -> bool:
         return self._waiting >= self._full

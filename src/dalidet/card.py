@@ -19,6 +19,8 @@ from dalidet.sample_settings import SampleSettings
 CARD_VERSION = 1
 CARD_PARAMETER = "dalidet"
 
+_QUICK_JPEG = {"gpu": 2**25, "cpu": 2**24}  # pixels; a larger JPEG takes the slow lane
+
 Device = Literal["cpu", "gpu"]
 EngineName = Annotated[str, AfterValidator(known_engine)]
 Precision = Literal["fp32", "fp16"]
@@ -135,10 +137,15 @@ class Card(Facts):
 
     def admission_rules(self, *, whole_sample: bool = False) -> dict[str, Any]:
         rules = self.limits.model_dump() | {"label_format": self.label_format, "dali": self.libraries["dali"]}
+        rules |= {"version": self.model_version, "build": self.fingerprint()}
+        rules |= {"preprocessing": self.preprocessing.model_dump(), "quick_jpeg_pixels": _QUICK_JPEG[self.device]}
         return rules | ({"sample": self.sample.model_dump()} if whole_sample and self.sample else {})
 
     def fingerprint(self) -> str:
-        """Equal for two builds that give the same answers, however they are named and scheduled."""
+        """Equal for two builds that give the same answers, however they are named and scheduled.
+
+        Journals and model repositories store it, so for a given card it must never change.
+        """
         facts = self.model_dump_json(
             exclude={"name", "model", "scheduling", "model_version", "version_of", "recipe", "libraries"},
             exclude_defaults=True,

@@ -2,7 +2,9 @@
 
 from pydantic import ValidationError
 
-NOT_FINITE = "the detector returned NaN or infinity"  # in a server's message, by which the client knows the fault
+# In a server's message, by which the client knows the fault.
+NOT_FINITE = "the detector returned NaN or infinity"
+ENGINE_GONE = "the engine's process has ended"
 
 
 class DalidetError(Exception):

@@ -5,14 +5,16 @@ import errno
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dalidet.errors import InputError
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+_SCRATCH_SUFFIX = ".dalidet-scratch"
 
 
 def read_text(path: Path) -> str:
@@ -30,12 +32,92 @@ def cache_folder() -> Path:
 
 @contextmanager
 def scratch_beside(target: Path) -> Iterator[Path]:
-    """An empty folder on `target`'s file system, so that renaming it is atomic. What stays in it is removed."""
+    """An empty folder on `target`'s file system, so that renaming it is atomic. What stays in it is removed.
+
+    So is the scratch that killed runs of this user have left beside `target`.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as holder:
-        scratch = Path(holder) / "new"
-        scratch.mkdir()
-        yield scratch
+    _clear_abandoned(target.parent)
+    descriptor, owner = None, os.getpid()
+    while descriptor is None:  # until it is locked, another run may take it for abandoned
+        holder = Path(tempfile.mkdtemp(_SCRATCH_SUFFIX, f".{target.name[:48]}.", target.parent))
+        with suppress(FileNotFoundError):
+            descriptor = _try_lock(holder / "lock")
+    try:
+        (holder / "new").mkdir()
+        yield holder / "new"
+    finally:
+        if os.getpid() == owner:  # a forked child leaves it to its parent
+            _discard(holder, descriptor)
+
+
+def _clear_abandoned(folder: Path) -> None:
+    for holder in folder.glob(f".*{_SCRATCH_SUFFIX}") if os.name == "posix" else ():
+        with suppress(OSError):
+            if holder.is_symlink() or holder.stat().st_uid != os.geteuid():
+                continue
+            if (holder / "old").exists() and (holder / "new").exists():
+                continue  # killed within `swap_in`, so this is the only copy of its target
+            if (descriptor := _try_lock(holder / "lock", must_hold=True)) is not None:
+                _discard(holder, descriptor)
+
+
+def _discard(holder: Path, descriptor: int) -> None:
+    for parent, folders, _ in os.walk(holder):
+        for folder in (Path(parent, name) for name in folders):
+            with suppress(OSError):
+                if not folder.is_symlink():
+                    folder.chmod(0o700)  # a read-only folder cannot be emptied
+    for name in ("old", "new"):
+        shutil.rmtree(holder / name, ignore_errors=True)
+    _unlock(holder / "lock", descriptor)
+    with suppress(OSError):
+        holder.rmdir()
+
+
+@contextmanager
+def sole_writer(folder: Path, *, lock: Path | None = None, wait_s: float = 0.0) -> Iterator[None]:
+    """Keeps other commands from writing to `folder`. One that is itself replaced needs a `lock` file outside it."""
+    lock, deadline = lock or folder / ".dalidet-lock", time.monotonic() + wait_s
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    while (descriptor := _try_lock(lock)) is None:
+        if time.monotonic() >= deadline:
+            raise InputError(f"another dalidet command is writing to {folder}; wait for it, or choose another folder")
+        time.sleep(0.05)
+    try:
+        yield
+    finally:
+        _unlock(lock, descriptor)
+
+
+def _try_lock(path: Path, *, must_hold: bool = False) -> int | None:
+    """The descriptor that holds the lock, or None if another does. The system frees it when its process dies.
+
+    Where files cannot be locked, everyone gets it; with `must_hold`, no one does.
+    """
+    flags = os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
+    try:
+        descriptor = os.open(path, flags | os.O_RDWR, 0o666)  # NFS locks only what is open for writing
+    except PermissionError:
+        descriptor = os.open(path, flags | os.O_RDONLY, 0o666)  # another user's
+    try:
+        import fcntl  # the client alone also runs where there is none
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        held = os.path.samestat(os.fstat(descriptor), path.stat())  # its last holder may just have removed it
+    except (BlockingIOError, FileNotFoundError):
+        held = False
+    except (ImportError, OSError):
+        held = not must_hold
+    if not held:
+        os.close(descriptor)
+    return descriptor if held else None
+
+
+def _unlock(path: Path, descriptor: int) -> None:
+    with suppress(OSError):
+        path.unlink()
+    os.close(descriptor)
 
 
 @contextmanager
@@ -88,14 +170,8 @@ def folder_lock(folder: Path, *, shared: bool) -> Iterator[None]:
         os.close(descriptor)
 
 
-@contextmanager
-def publishing(folder: Path, *, last: str | None = None) -> Iterator[Path]:
-    """A folder to write files in. They move to `folder` once all are on disk, the one named `last` at the end."""
-    with scratch_beside(folder / "partial") as scratch:
-        yield scratch
-        files = sorted(scratch.iterdir(), key=lambda path: (path.name == last, path.name))
-        for path in files:
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        for path in files:
-            path.replace(folder / path.name)
+def flush_to_disk(folder: Path) -> None:
+    """Of the files directly in it."""
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())

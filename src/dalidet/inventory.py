@@ -29,7 +29,11 @@ def card_of(config: ModelConfig) -> Card | None:
 
 def models_of_build(repository: Path, name: str | None = None) -> set[str]:
     """The ensembles of the build called `name`, or of every build, and their steps."""
-    configs, models = read_configs(repository), set()
+    return models_among(read_configs(repository), name)
+
+
+def models_among(configs: dict[str, ModelConfig], name: str | None) -> set[str]:
+    models = set()
     for model, config in configs.items():
         if (card := card_of(config)) and name in (None, card.name):
             models |= {model, *(step.model_name for step in config.ensemble_scheduling.step)}

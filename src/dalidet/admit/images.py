@@ -1,8 +1,10 @@
 """Admits an image file. Usual files pass on their headers alone; rare ones are decoded here and rewritten."""
 
+import contextlib
 import io
+import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +24,7 @@ _SIGNATURES = {
     "PPM": (0, (b"P4\n", b"P5\n", b"P6\n")),
     "JPEG2000": (0, (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")),
 }
-_APP1, _START_OF_SCAN = 0xE1, 0xDA
+_APP1, _START_OF_SCAN, _PROGRESSIVE = 0xE1, 0xDA, 0xC2
 _HUFFMAN_FRAMES = {0xC0, 0xC1, 0xC2}  # baseline, extended and progressive
 # Also tables, comments and applications' blocks; not Adobe's, which may change the colours.
 _PLAIN_MARKERS = {_START_OF_SCAN, *_HUFFMAN_FRAMES, 0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)} - {0xEE}
@@ -32,7 +34,7 @@ _USUAL_SAMPLING = {b"\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x12\x11\x11", b
 
 @dataclass(frozen=True)
 class AdmittedImage:
-    data: bytes  # a file that DALI decodes to the upright picture
+    data: bytes  # a file that DALI decodes to the upright picture, which the slow lane has already resized
     size_hw: tuple[int, int]  # upright
 
 
@@ -47,18 +49,26 @@ def admit_image(data: bytes, *, max_file_bytes: int, max_pixels: int) -> Admitte
     if plain := admit_plain_jpeg(data, max_pixels):
         return AdmittedImage(bytes(plain[0]), plain[1])
     kind = _kind(data)
+    with opened(data, max_pixels) as image:
+        if kind == "JPEG":
+            return _admit_jpeg(data, image)
+        if kind in _IS_USUAL and _IS_USUAL[kind](data, image):
+            return AdmittedImage(data, (image.height, image.width))
+        return _rewrite(Image.open(io.BytesIO(data), formats=[kind]))
+
+
+@contextlib.contextmanager
+def opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
+    """The picture, not yet decoded. What Pillow raises in the block becomes a refusal."""
+    kind = _kind(data)
     try:
         image = Image.open(io.BytesIO(data), formats=[kind])
         if image.width * image.height > max_pixels:
             raise Refusal(
                 f"the image has {image.width} x {image.height} pixels and the limit (max_pixels) is {max_pixels:,}"
             )
-        if kind == "JPEG":
-            return _admit_jpeg(data, image)
-        if kind in _IS_USUAL and _IS_USUAL[kind](data, image):
-            return AdmittedImage(data, (image.height, image.width))
-        return _rewrite(Image.open(io.BytesIO(data), formats=[kind]))
-    except Refusal:
+        yield image
+    except (Refusal, MemoryError):
         raise
     except UnidentifiedImageError:
         raise Refusal(f"the {kind} file is cut short or its header is damaged") from None
@@ -66,7 +76,14 @@ def admit_image(data: bytes, *, max_file_bytes: int, max_pixels: int) -> Admitte
         raise Refusal(f"the {kind} file is cut short or damaged: {error}") from None
 
 
-def admit_plain_jpeg(data: bytes | memoryview, max_pixels: int) -> tuple[bytes | memoryview, tuple[int, int]] | None:
+def is_quick_jpeg(image: Image.Image) -> bool:
+    """Whether a GPU's hardware decoder takes it."""
+    return image.format in ("JPEG", "MPO") and "progressive" not in image.info and _usual_colours(image)
+
+
+def admit_plain_jpeg(
+    data: bytes | memoryview, max_pixels: int, max_progressive_pixels: float = math.inf
+) -> tuple[bytes | memoryview, tuple[int, int]] | None:
     """The file for DALI and the size of a whole, usual JPEG that has no orientation; None for any other file.
 
     Most requests are such files, and this needs a tenth of the time that Pillow takes to open one.
@@ -92,6 +109,8 @@ def admit_plain_jpeg(data: bytes | memoryview, max_pixels: int) -> tuple[bytes |
             usual = layers[1::3] in _USUAL_SAMPLING and layers[::3] != b"RGB" and len(layers) == 3 * count
             if size_hw or bits != 8 or not usual or not 0 < height * width <= max_pixels:
                 return None
+            if marker == _PROGRESSIVE and height * width > max_progressive_pixels:
+                return None
             size_hw = height, width
         position = end
     return None
@@ -99,13 +118,16 @@ def admit_plain_jpeg(data: bytes | memoryview, max_pixels: int) -> tuple[bytes |
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     """The first frame as 8-bit RGB, turned upright. Alpha is dropped, and 16-bit grey is scaled, not clipped."""
-    upright = ImageOps.exif_transpose(image)
-    if upright.mode.startswith("I;16") or (upright.mode == "I" and image.format == "PPM"):
-        upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-    elif upright.mode in ("I", "F"):
+    return to_rgb(ImageOps.exif_transpose(image), image.format)
+
+
+def to_rgb(image: Image.Image, kind: str | None) -> Image.Image:
+    if image.mode.startswith("I;16") or (image.mode == "I" and kind == "PPM"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
         raise Refusal("the image has signed or 32-bit samples, whose range is unknown; save it as 8 or 16 bits")
-    upright.info.pop("transparency", None)
-    return upright.convert("RGB")
+    image.info.pop("transparency", None)
+    return image.convert("RGB")
 
 
 def _kind(data: bytes) -> str:
@@ -119,12 +141,16 @@ def _kind(data: bytes) -> str:
 
 def _rewrite(image: Image.Image) -> AdmittedImage:
     rgb = upright_rgb(image)
+    return AdmittedImage(as_bitmap(rgb), (rgb.height, rgb.width))
+
+
+def as_bitmap(rgb: Image.Image) -> bytes:
     file = io.BytesIO()
     rgb.save(file, "BMP")
-    return AdmittedImage(file.getvalue(), (rgb.height, rgb.width))
+    return file.getvalue()
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation_of(image: Image.Image) -> int:
     value = image.getexif().get(ExifTags.Base.Orientation, 1)
     return int(value) if value in range(1, 9) else 1
 
@@ -140,7 +166,7 @@ def _admit_jpeg(data: bytes, image: Image.Image) -> AdmittedImage:
     if _APP1 not in markers:
         return AdmittedImage(data[:end], (image.height, image.width))
     # Pillow and DALI read odd EXIF and XMP blocks differently. One plain tag keeps size and pixels in step.
-    orientation = _orientation(image)
+    orientation = orientation_of(image)
     header = [segment for segment in segments if segment[1] != _APP1]
     if orientation != 1:
         exif = b"Exif\0\0MM" + struct.pack(">HIHHHIHHI", 42, 8, 1, ExifTags.Base.Orientation, 3, 1, orientation, 0, 0)

@@ -1,18 +1,24 @@
 """The `admit` and `admit_sample` steps, as a model of Triton's Python backend."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from . import Refusal
-from .images import prepare_pillow
+from . import Overload, Refusal, check_length
+from .images import AdmittedImage, prepare_pillow
 from .labels import encode_npy
+from .lane import SlowLane
+from .pulse import Pulse
+from .requests import check_build, give_back, refusal_of
 from .samples import Array, admit_sample, image_under, labels_under, naming, stack_files
 from .versions import check_dali
 
 Arrays = dict[str, Array]
+Files = dict[str, list[bytes]]  # by input, one for each row
 
 
 class TritonPythonModel:
@@ -20,23 +26,40 @@ class TritonPythonModel:
         self._rules = json.loads(json.loads(args["model_config"])["parameters"]["rules"]["string_value"])
         check_dali(self._rules["dali"])
         prepare_pillow()
+        self._lane = SlowLane(self._rules)
+        self._pulse = Pulse(args["model_instance_name"])
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        return [self._answer(request) for request in requests]
+        """A request in the slow lane has None here, and is answered later."""
+        inputs = [{tensor.name(): tensor.as_numpy() for tensor in request.inputs()} for request in requests]
+        with self._pulse:
+            responses = [_response(partial(self._take, *pair)) for pair in zip(requests, inputs, strict=True)]
+        give_back(requests, sum(array.nbytes for arrays in inputs for array in arrays.values()))
+        return responses
 
-    def _answer(self, request: Any) -> Any:
-        inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-        try:
-            outputs = self._admit_sample(inputs) if "sample" in self._rules else self._admit(inputs)
-        except Refusal as refusal:
-            error = pb_utils.TritonError(str(refusal), pb_utils.TritonError.INVALID_ARG)
-            return pb_utils.InferenceResponse(error=error)
-        return pb_utils.InferenceResponse([pb_utils.Tensor(name, array) for name, array in outputs.items()])
+    def finalize(self) -> None:
+        self._lane.close()
+        self._pulse.close()
 
-    def _admit(self, inputs: Arrays) -> Arrays:
+    def _take(self, request: Any, inputs: Arrays) -> Arrays | None:
+        check_build(request, self._rules)
+        if "sample" in self._rules:
+            return self._admit_sample(inputs)
+        for name, rows in inputs.items():
+            with naming(name):
+                check_length(rows[0].data, self._rules["max_file_bytes"])  # before it is copied
+        files = {name: [row.tobytes() for row in rows] for name, rows in inputs.items()}
+        if not any(map(self._lane.takes, files["IMAGE"])):
+            return self._admit(files, partial(image_under, self._rules))
+        sender, final = request.get_response_sender(), pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+        admit = partial(self._admit, files, self._lane.admit)
+        self._lane.submit(inputs["IMAGE"].nbytes, lambda: sender.send(_response(admit), flags=final))
+        return None
+
+    def _admit(self, inputs: Files, admit_image: Callable[[bytes], AdmittedImage]) -> Arrays:
         rules = self._rules
         with naming("IMAGE"):
-            images = [image_under(rules, file.tobytes()) for file in inputs["IMAGE"]]
+            images = [admit_image(file) for file in inputs["IMAGE"]]
         outputs: Arrays = {
             "IMAGE_FILE": stack_files([image.data for image in images]),
             "SIZE": np.array([image.size_hw for image in images], np.int32),
@@ -44,7 +67,7 @@ class TritonPythonModel:
         if "LABELS" in inputs:
             with naming("LABELS"):
                 labels = [
-                    labels_under(rules, file.tobytes(), image.size_hw)
+                    labels_under(rules, file, image.size_hw)
                     for file, image in zip(inputs["LABELS"], images, strict=True)
                 ]
             # DALI refuses bytes after the numbers, so the files of one request get the same number of rows.
@@ -62,3 +85,13 @@ class TritonPythonModel:
             for name, batch in inputs.items()
         }
         return {name: array[None] for name, array in admit_sample(files, self._rules).items()}
+
+
+def _response(work: Callable[[], Arrays | None]) -> Any:
+    try:
+        outputs = work()
+    except (Refusal, Overload) as error:
+        return refusal_of(error)
+    except Exception as error:  # such as a lack of memory, which must cost no other request
+        return pb_utils.InferenceResponse(error=pb_utils.TritonError(f"admit: {error!r}"))
+    return outputs and pb_utils.InferenceResponse([pb_utils.Tensor(name, array) for name, array in outputs.items()])

@@ -7,7 +7,7 @@ from pathlib import Path
 from dalidet.data.dataset import images_under
 from dalidet.data.keys import extension
 from dalidet.data.sample import Sample
-from dalidet.data.store import Shards, find_shards, shards_in, shown
+from dalidet.data.store import Shards, check_pack_finished, find_shards, shards_in, shown
 from dalidet.errors import InputError
 from dalidet.interfaces import Resource
 
@@ -48,6 +48,8 @@ def find_shards_or_images(patterns: Shards) -> list[str]:
 
 def _expand(pattern: str) -> list[str]:
     folder = Path(pattern).expanduser() if pattern.startswith("~/") else Path(pattern)
+    if folder.is_dir():
+        check_pack_finished(folder)
     return [str(folder.resolve())] if folder.is_dir() and not shards_in(folder) else find_shards(pattern)
 
 

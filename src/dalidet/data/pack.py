@@ -15,11 +15,12 @@ from dalidet.admit.labels import encode_npy
 from dalidet.data.dataset import Dataset, Picture
 from dalidet.data.formats import read_dataset
 from dalidet.data.keys import extension, is_image
+from dalidet.data.pack_folder import replacing_pack
 from dalidet.data.sample import SHARD_VERSION, Notes
-from dalidet.data.shard import Members, is_packed, write_shard
+from dalidet.data.shard import Members, write_shard
 from dalidet.errors import InputError
-from dalidet.files import publishing
 from dalidet.interfaces import Progress
+from dalidet.large_images import at_any_size
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,6 @@ def pack(
         raise InputError(f"a shard holds at least 1 sample, not {shard_size}")
     dataset = read_dataset(source, Path(images) if images else None, split)
     _check_pictures(source, dataset)
-    earlier = _earlier_shards(out)
     keyed = list(zip(_keys(dataset.pictures), dataset.pictures, strict=True))
 
     def samples(start: int) -> Iterator[tuple[str, Members]]:
@@ -54,12 +54,9 @@ def pack(
 
     starts = range(0, len(keyed), shard_size)
     shards = [out / f"shard-{index:06d}.tar" for index in range(len(starts))]
-    with publishing(out) as scratch:
+    with replacing_pack(out, shards) as scratch:
         for shard, start in zip(shards, starts, strict=True):
             write_shard(scratch / shard.name, dataset.categories, samples(start))
-    for stale in set(earlier) - set(shards):
-        stale.unlink()
-        stale.with_suffix(".idx").unlink(missing_ok=True)
     return shards
 
 
@@ -71,14 +68,6 @@ def _check_pictures(source: Path, dataset: Dataset) -> None:
             f"{len(missing)} of the {len(dataset.pictures)} images of {source} are missing, such as {missing[0]}; "
             "--images names their folder"
         )
-
-
-def _earlier_shards(out: Path) -> list[Path]:
-    shards = sorted(out.glob("*.tar"))
-    for shard in shards:
-        if not (re.fullmatch(r"shard-\d{6}\.tar", shard.name) and is_packed(shard)):
-            raise InputError(f"{out} holds {shard.name}, which is not from an earlier pack; choose another --out")
-    return shards
 
 
 def _keys(pictures: list[Picture]) -> Iterator[str]:
@@ -96,7 +85,7 @@ def _members(picture: Picture) -> Members:
     data = picture.path.read_bytes()
     boxes = np.array([box.xyxy for box in picture.boxes], np.float64).reshape(-1, 4)
     try:
-        image = admit_image(data, max_file_bytes=2**30, max_pixels=2**31)
+        image = at_any_size(lambda: admit_image(data, max_file_bytes=2**30, max_pixels=2**31))
         boxes, size_hw = _upright_pixels(boxes, picture, image), image.size_hw
     except Refusal as refusal:
         if picture.declared_hw is None:

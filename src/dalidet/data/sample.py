@@ -1,10 +1,11 @@
 """One sample's members, and which of them feeds which input of an ensemble."""
 
+import contextlib
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, TypedDict, cast
+from typing import Any, TypedDict, TypeGuard
 
 from dalidet.data.keys import extension, is_image
 from dalidet.errors import InputError
@@ -13,6 +14,7 @@ from dalidet.sample_settings import SampleSettings
 SHARD_VERSION = 1
 MAX_JSON_BYTES = 1 << 24
 
+_MAX_LABEL_BYTES = 1 << 24
 _PREFERRED_LABELS = ("label.npy", "labels.npy", "npy")
 _CLASS_LISTS = {"CLASS_IDS": "classes.npy", "BOX_CLASS_IDS": "box_classes.npy"}
 
@@ -60,6 +62,12 @@ class Sample:
     def labels(self, max_bytes: int) -> bytes:
         return self._one(self._label_names(), ".npy", "; call the boxes label.npy", max_bytes)
 
+    def label_files(self) -> Iterator[bytes]:
+        """Whatever may hold the objects of a sample that cannot be used. It does not raise `InputError`."""
+        for name in self._label_names():
+            with contextlib.suppress(InputError):
+                yield self.read(name, _MAX_LABEL_BYTES)
+
     def class_list(self, input_name: str, max_bytes: int) -> bytes:
         wanted = _CLASS_LISTS[input_name]
         return self._one([name for name in self.members if name.lower() == wanted], wanted, "", max_bytes)
@@ -80,14 +88,20 @@ class Sample:
 
     def notes(self) -> Notes:
         """What `pack` kept for exact scoring. Other people's JSON members are not ours to read."""
+        if "json" not in self.members:
+            return {}
         try:
-            data = self.read("json", MAX_JSON_BYTES) if "json" in self.members else b"{}"
-            notes = json.loads(data) if self.packed or b'"dalidet"' in data else {}
-        except (ValueError, InputError):
+            data = self.read("json", MAX_JSON_BYTES)
+            notes = json.loads(data) if self.packed or b'"dalidet"' in data else None
+        except (ValueError, RecursionError, InputError):
             if self.packed:
                 raise InputError(f"{self.key}.json is damaged: it is not JSON") from None
             return {}
-        return cast(Notes, notes) if isinstance(notes, dict) and notes.get("dalidet") == SHARD_VERSION else {}
+        if _are_notes(notes):
+            return notes
+        if self.packed:
+            raise InputError(f"{self.key}.json is damaged: it does not hold what pack wrote")
+        return {}
 
     def _frames(self, max_bytes: int, settings: SampleSettings) -> list[bytes]:
         assert settings.clip
@@ -117,6 +131,19 @@ class Sample:
         if len(names) > 1:
             raise InputError(f"the sample has more than one {what}: {', '.join(names)}{advice}")
         return self.read(names[0], max_bytes)
+
+
+def _are_notes(value: Any) -> TypeGuard[Notes]:
+    if not isinstance(value, dict) or value.get("dalidet") != SHARD_VERSION:
+        return False
+    crowds, areas = value.get("iscrowd", []), value.get("area", [])
+    return (
+        isinstance(value.get("image_id", 0), int | str)
+        and isinstance(crowds, list)
+        and isinstance(areas, list)
+        and len(crowds) == len(areas)
+        and all(isinstance(number, int | float) for number in crowds + areas)
+    )
 
 
 def _stem(name: str) -> str:

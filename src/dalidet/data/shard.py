@@ -3,19 +3,20 @@
 import dataclasses
 import functools
 import io
+import itertools
 import json
-import os
 import shutil
 import tarfile
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import IO
 
 from dalidet.data.classes import Names
+from dalidet.data.fetch import open_plain_tar
 from dalidet.data.keys import group
 from dalidet.data.sample import MAX_JSON_BYTES, SHARD_VERSION, Sample
-from dalidet.data.store import open_plain_tar, shown
+from dalidet.data.stamp import Stamp, read_unchanged
+from dalidet.data.store import shown
 from dalidet.data.tar import Member, list_members
 from dalidet.errors import InputError
 from dalidet.interfaces import Resource
@@ -26,11 +27,15 @@ Members = dict[str, bytes]
 
 
 class Shard(Resource):
-    """Raises `InputError` for a shard that is cut, damaged or without samples. Reading is thread-safe."""
+    """Raises `InputError` for a shard that is cut, damaged or without samples.
 
-    def __init__(self, location: str) -> None:
+    Reading is thread-safe, and raises `DataChanged` if the bytes may no longer be those that were listed.
+    """
+
+    def __init__(self, location: str, plain_tar: IO[bytes] | None = None) -> None:
         self.name = shown(location)
-        self._file = open_plain_tar(location)
+        self._file = plain_tar or open_plain_tar(location)
+        self._stamp = Stamp.of(self._file.fileno())
         self._path: str | Path | None = None  # once released
         try:
             members = list_members(self._file.fileno(), self.name)
@@ -51,9 +56,12 @@ class Shard(Resource):
         packed, problem = self.categories is not None, repeated and f"{repeated} is in the shard twice"
         return Sample(key, members, functools.partial(_read_named, self._read, members), packed, problem)
 
+    def keys(self) -> list[str]:
+        return [entry.key for entry in self._entries]
+
     def portable(self, position: int) -> Sample:
         """The sample in a form that outlives this object and can be pickled. The shard must be `is_plain_tar`."""
-        read = functools.partial(_read_from, self.name, self.name)
+        read = functools.partial(_read, self.name, self._stamp, self.name)
         return dataclasses.replace(
             self[position], read=functools.partial(_read_named, read, self._entries[position].members)
         )
@@ -61,22 +69,23 @@ class Shard(Resource):
     def close(self) -> None:
         self._file.close()
 
-    def release(self, spare: Path) -> None:
+    def release(self, spare: Callable[[], Path]) -> None:
         """For callers that hold more shards than a process may have open files: each read then opens the file.
 
-        The nameless copy of a remote or compressed shard moves to `spare`.
+        The nameless copy of a remote or compressed shard moves to the path that `spare` gives.
         """
-        self._path = self.name if self._file.name == self.name else spare
-        if self._path == spare:
-            with spare.open("wb") as copy:
+        if self._file.name == self.name:
+            self._path = self.name
+        else:
+            self._path = spare()
+            with self._path.open("wb") as copy:
                 self._file.seek(0)
                 shutil.copyfileobj(self._file, copy)
+            self._stamp = Stamp.of(self._path)
         self._file.close()
 
     def _read(self, member: Member, max_bytes: int) -> bytes:
-        if self._path:
-            return _read_from(self._path, self.name, member, max_bytes)
-        return _read(self._file.fileno(), self.name, member, max_bytes)
+        return _read(self._path or self._file.fileno(), self._stamp, self.name, member, max_bytes)
 
     def _read_categories(self, members: list[Member]) -> Names | None:
         """The class names of a packed shard; None for bare numbers."""
@@ -95,21 +104,10 @@ def _read_named(read: Callable[[Member, int], bytes], members: dict[str, Member]
     return read(members[name], max_bytes)
 
 
-def _read_from(path: str | Path, shard: str, member: Member, max_bytes: int) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return _read(descriptor, shard, member, max_bytes)
-    finally:
-        os.close(descriptor)
-
-
-def _read(descriptor: int, shard: str, member: Member, max_bytes: int) -> bytes:
+def _read(file: int | str | Path, stamp: Stamp | None, shard: str, member: Member, max_bytes: int) -> bytes:
     if member.size > max_bytes:
         raise InputError(f"{member.name} has {member.size:,} bytes and the limit (max_file_bytes) is {max_bytes:,}")
-    data = os.pread(descriptor, member.size, member.offset)
-    if len(data) < member.size:
-        raise OSError(f"{shard} was cut short at {member.name} while it was being read")
-    return data
+    return read_unchanged(file, stamp, shard, member.offset, member.size)
 
 
 class SharedClasses:
@@ -127,47 +125,28 @@ class SharedClasses:
             raise InputError(f"{shard} names its classes differently from {self._first}; use them apart")
 
 
-def open_in_turn(locations: Sequence[str]) -> Iterator[Shard]:
-    """Each shard is fetched and listed while the one before it is in use, and closed when the next is asked for."""
-    upcoming = [_open_in_background(location) for location in locations[:1]]
-    try:
-        for index in range(len(locations)):
-            with upcoming.pop().result() as shard:
-                upcoming += map(_open_in_background, locations[index + 1 : index + 2])
-                yield shard
-    finally:
-        for unused in upcoming:
-            unused.add_done_callback(lambda opened: None if opened.exception() else opened.result().close())
-
-
-def _open_in_background(location: str) -> Future[Shard]:
-    opened: Future[Shard] = Future()
-
-    def work() -> None:
-        try:
-            opened.set_result(Shard(location))
-        except Exception as error:
-            opened.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()  # an executor would hold up the exit for a download
-    return opened
-
-
 def write_shard(path: Path, categories: Names, samples: Iterable[tuple[str, Members]]) -> None:
     """Writes the shard, and beside it the index that DALI's `fn.readers.webdataset` takes.
 
     Keys must be short, and free of dots and spaces. The same samples always give the same bytes.
     """
-    lines = []
     with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
         _add(tar, HEADER_NAME, json.dumps({"version": SHARD_VERSION, "categories": categories}).encode())
         for key, members in samples:
-            fields = []
             for suffix, data in members.items():
-                offset = _add(tar, f"{key}.{suffix}", data)
-                fields.append(f"{suffix} {offset} {len(data)} {key}.{suffix}")
-            lines.append(" ".join(fields) + "\n")
-    path.with_suffix(".idx").write_text(f"v1.2 {len(lines)}\n{''.join(lines)}", encoding="ascii")
+                _add(tar, f"{key}.{suffix}", data)
+    path.with_suffix(".idx").write_text(index_of(path), encoding="ascii")
+
+
+def index_of(path: Path) -> str:
+    """What the `.idx` of this packed shard holds."""
+    with path.open("rb") as file:
+        _, *members = list_members(file.fileno(), str(path))
+    lines = [
+        " ".join(f"{one.name.partition('.')[2]} {one.offset} {one.size} {one.name}" for one in sample) + "\n"
+        for _, sample in itertools.groupby(members, lambda member: member.name.partition(".")[0])
+    ]
+    return f"v1.2 {len(lines)}\n{''.join(lines)}"
 
 
 def is_packed(path: Path) -> bool:
@@ -175,9 +154,7 @@ def is_packed(path: Path) -> bool:
         return file.read(len(HEADER_NAME) + 1) == HEADER_NAME.encode() + b"\0"
 
 
-def _add(tar: tarfile.TarFile, name: str, data: bytes) -> int:
+def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
     info = tarfile.TarInfo(name)
     info.size = len(data)
-    offset = tar.offset + tarfile.BLOCKSIZE
     tar.addfile(info, io.BytesIO(data))
-    return offset

@@ -1,16 +1,9 @@
-"""From what the user typed to a list of shards, and from a shard to a plain tar file that can be read anywhere."""
+"""From what the user typed to a list of shards."""
 
 import glob
-import gzip
-import http.client
 import re
-import shutil
-import tempfile
-import urllib.request
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO
 
 from braceexpand import UnbalancedBracesError, braceexpand
 
@@ -18,9 +11,9 @@ from dalidet.errors import InputError
 
 Shards = str | Path | Iterable[str | Path]
 
+UNFINISHED_PACK = ".dalidet-pack-unfinished"  # lies beside shards while `pack` replaces them
+
 _SUFFIXES = (".tar", ".tar.gz", ".tgz")
-_GZIP = b"\x1f\x8b"
-_HTTP_TIMEOUT_S = 60
 
 
 def find_shards(patterns: Shards) -> list[str]:
@@ -54,45 +47,9 @@ def shown(shard: str) -> str:
     return re.sub(r"//[^/]*@", "//", shard).partition("?")[0] if is_url(shard) else shard
 
 
-def is_plain_tar(shard: str) -> bool:
-    """Whether its members can be read where they lie, by any process of this machine."""
-    if is_url(shard):
-        return False
-    with Path(shard).open("rb") as file:
-        return file.read(len(_GZIP)) != _GZIP
-
-
-def open_plain_tar(shard: str) -> IO[bytes]:
-    """A remote or compressed shard is first copied to a temporary file, so that members can be read in any order."""
-    try:
-        if is_url(shard):
-            file = _spool(urllib.request.urlopen(shard, timeout=_HTTP_TIMEOUT_S))
-        else:
-            file = Path(shard).open("rb")  # noqa: SIM115
-        compressed = file.read(len(_GZIP)) == _GZIP
-        file.seek(0)
-        if not compressed:
-            return file
-        with file:
-            return _spool(gzip.open(file))
-    except (EOFError, zlib.error, gzip.BadGzipFile, http.client.IncompleteRead) as error:
-        raise InputError(f"{shown(shard)} is cut short or damaged: {error}") from None
-    except (http.client.InvalidURL, UnicodeError):
-        raise InputError(f"{shown(shard)} is not a valid URL; percent-encode it, and use no user:password@") from None
-    except (OSError, http.client.HTTPException) as error:
-        raise InputError(f"cannot read {shown(shard)}: {getattr(error, 'strerror', None) or error}") from None
-
-
-def _spool(stream: IO[bytes] | gzip.GzipFile) -> IO[bytes]:
-    file = tempfile.TemporaryFile()  # noqa: SIM115
-    try:
-        with stream:
-            shutil.copyfileobj(stream, file, 1 << 20)
-        file.seek(0)
-    except BaseException:
-        file.close()
-        raise
-    return file
+def check_pack_finished(folder: Path) -> None:
+    if (folder / UNFINISHED_PACK).exists():
+        raise InputError(f"{folder} holds part of a pack: dalidet pack is writing it, or was killed and must run again")
 
 
 def _expand(pattern: str) -> list[str]:
@@ -117,6 +74,7 @@ def _expand(pattern: str) -> list[str]:
 
 def _shards_at(name: str) -> list[str]:
     path = Path(name).resolve()
+    check_pack_finished(path if path.is_dir() else path.parent)
     if not path.is_dir():
         return [str(Path(name).absolute().parent.resolve() / Path(name).name)]
     if not (shards := shards_in(path)):

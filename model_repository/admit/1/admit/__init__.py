@@ -4,14 +4,20 @@ This package is copied into every model repository, so it imports only NumPy, Pi
 """
 
 UNDECODABLE = "the file is damaged: its headers are sound, but its pixels cannot be decoded"
+BUILD_PARAMETER = "dalidet_build"  # of a request: the version and the fingerprint of the build that must answer it
+OTHER_BUILD = "the server now has another build than the request names"
+
+
+class Overload(Exception):
+    """The request is sound, but this server cannot take it now."""
 
 
 class Refusal(ValueError):
     """The file cannot be used; the message names the cause."""
 
 
-def check_length(data: bytes, max_file_bytes: int) -> None:
-    if not data:
+def check_length(data: bytes | memoryview, max_file_bytes: int) -> None:
+    if not len(data):
         raise Refusal("the file is empty")
     if len(data) > max_file_bytes:
         raise Refusal(f"the file has {len(data):,} bytes and the limit (max_file_bytes) is {max_file_bytes:,}")

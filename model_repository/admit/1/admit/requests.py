@@ -1,0 +1,41 @@
+"""What the steps that take a caller's request have in common."""
+
+import ctypes
+import json
+import mmap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from . import BUILD_PARAMETER, OTHER_BUILD, Overload, Refusal
+
+_KEPT_BYTES = 2**25
+
+
+def check_build(request: Any, rules: Mapping[str, Any]) -> None:
+    """A client may name the build that it expects. Another version of it may answer, since that shows in the answer."""
+    if BUILD_PARAMETER in (parameters := request.parameters()):
+        version, _, fingerprint = str(json.loads(parameters).get(BUILD_PARAMETER, "")).partition(":")
+        if version == str(rules["version"]) and fingerprint != rules["build"]:
+            raise Overload(OTHER_BUILD)
+
+
+def refusal_of(error: Refusal | Overload) -> Any:
+    code = pb_utils.TritonError.INVALID_ARG if isinstance(error, Refusal) else pb_utils.TritonError.UNAVAILABLE
+    return pb_utils.InferenceResponse(error=pb_utils.TritonError(str(error), code))
+
+
+def give_back(requests: Sequence[Any], length: int) -> None:
+    """Frees the pages of a batch's inputs, `length` bytes in all, of which `as_numpy` gives a copy.
+
+    Triton copies them into /dev/shm before we can refuse them, and itself never gives that memory back.
+    """
+    if length <= _KEPT_BYTES:
+        return
+    for array in (np.from_dlpack(tensor) for request in requests for tensor in request.inputs() if all(tensor.shape())):
+        start = -(-array.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
+        end = (array.ctypes.data + array.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+        if start < end:
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_REMOVE)

@@ -1,0 +1,247 @@
+"""A server that finds its own faults and starts again."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import references
+import torch
+from onnx_models import save_onnx
+from PIL import Image
+from samples import encode, jpeg
+from servers import (
+    ANY_PORTS,
+    DALIDET,
+    ROOT,
+    copy_of,
+    dalidet,
+    descendants,
+    editing,
+    is_running,
+    plain_call,
+    run,
+    started,
+    wait_for,
+)
+from tritonclient.utils import InferenceServerException
+
+from dalidet.admit.pulse import PULSES
+from dalidet.client import Detector, replay
+from dalidet.inventory import cards_in
+from dalidet.machine import free_ports
+from dalidet.pipelines import Recipe, build_repository
+from dalidet.pipelines.tracing import export_program, finish
+from dalidet.server import serve, supervisor
+from dalidet.server.watchdog import Watchdog
+
+
+def is_ready(http_url):
+    try:
+        return urllib.request.urlopen(f"http://{http_url}/v2/health/ready", timeout=2).status == 200
+    except OSError:
+        return False
+
+
+def process_of(pid, part):
+    return next(one for one in descendants(pid) if part in Path(f"/proc/{one}/cmdline").read_text())
+
+
+@pytest.fixture(scope="module")
+def yolo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("yolo")
+    return build_repository(Recipe(model=str(save_onnx(folder / "a.onnx", "raw")), engine="onnx"), folder / "r")
+
+
+def test_a_replay_runs_through_a_dead_worker_a_stopped_one_and_a_crash(repository, shards, baseline, tmp_path):
+    faults = {
+        5: lambda pid: os.kill(process_of(pid, "/detector/"), signal.SIGKILL),
+        15: lambda pid: os.kill(process_of(pid, "/detector/"), signal.SIGSTOP),
+        25: lambda pid: os.kill(pid, signal.SIGSEGV),
+    }
+    with started(repository, only=["evaluate"]) as server:
+        families, regions = [], set()
+
+        def strike(done, _):
+            if done in faults:
+                families.append([server.pid, *descendants(server.pid)])
+                regions.update(re.findall(r"/dev/shm/triton\S+", Path(f"/proc/{server.pid}/maps").read_text()))
+                faults[done](server.pid)
+                wait_for(lambda: not is_ready(server.http_url))
+
+        metrics = replay(shards, tmp_path, url=server.grpc_url, concurrency=4, on_progress=strike)
+        assert is_ready(server.http_url)
+    assert (metrics["failed"], metrics["ap"]) == (0, pytest.approx(baseline["ap"], abs=1e-6))
+    assert len({family[0] for family in families}) == 3
+    assert not any(is_running(pid) for family in families for pid in family)
+    assert regions
+    assert not any(map(os.path.exists, regions))
+
+
+@pytest.mark.slow
+def test_requests_wait_out_a_killed_engine(recipe, tmp_path):
+    repository = build_repository(recipe.model_copy(update={"engine": "compiled"}), tmp_path / "r")
+    with started(repository, only=["detect"]) as server, Detector(server.grpc_url) as detector:
+        before = detector.detect(jpeg())
+        os.kill(process_of(server.pid, "engines.service"), signal.SIGKILL)
+        references.assert_same_detections(detector.detect(jpeg()), before, pixels=1e-3, score=1e-5)
+        processes = descendants(server.pid)
+    wait_for(lambda: not any(map(is_running, processes)))
+
+
+@pytest.mark.parametrize(
+    ("work", "verdict"),
+    [
+        ("with pulse: time.sleep(60)", "is stuck"),
+        ("with pulse:\n while True: pass", None),
+        ("time.sleep(60)", None),
+        ("os._exit(0)", "died"),
+    ],
+    ids=["stuck", "slow", "idle", "dead"],
+)
+def test_the_watchdog_tells_stuck_from_slow_and_idle(work, verdict, tmp_path):
+    program = (
+        f"import os, time\nfrom dalidet.admit.pulse import Pulse\npulse = Pulse('worker')\nprint(flush=True)\n{work}"
+    )
+    command, environment = [sys.executable, "-c", program], os.environ | {PULSES: str(tmp_path)}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as worker:
+        worker.stdout.readline()
+        watchdog = Watchdog(worker.pid, tmp_path)
+        found = next(filter(None, (time.sleep(0.1) or watchdog.look() for _ in range(20))), None)
+        worker.kill()
+    assert found == (verdict and f"tritonserver (process {worker.pid}) {verdict}")
+
+
+@pytest.mark.parametrize("command", [[DALIDET, "serve"], [ROOT / "scripts/tritonserver"]], ids=["serve", "images"])
+def test_a_command_reports_a_dead_worker_and_recovers(yolo, command):
+    ports = dict(zip(("grpc", "http", "metrics"), free_ports("127.0.0.1", 3), strict=True))
+    flags = [f"--model-repository={yolo}", *(f"--{name}-port={port}" for name, port in ports.items())]
+    http_url = f"127.0.0.1:{ports['http']}"
+    with subprocess.Popen([*command, *flags], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_for(lambda: is_ready(http_url))
+            os.kill(process_of(process.pid, "/detector/"), signal.SIGKILL)
+            assert any(re.search(r"detector.* died; starting the server again", line) for line in process.stderr)
+            assert not is_ready(http_url)
+            assert any("the server is back" in line for line in process.stderr)
+            assert run(sys.executable, "-m", "dalidet.server.probe", http_url).status == 0
+        finally:
+            process.terminate()
+            process.communicate()
+    assert process.returncode == 0
+
+
+def test_the_probe_sees_a_dead_worker_behind_a_ready_triton(yolo):
+    """With its log in a file, Triton has no supervisor over it."""
+    [port] = free_ports("127.0.0.1", 1)
+    flags = [f"--model-repository={yolo}", f"--http-port={port}", "--allow-grpc=0", "--allow-metrics=0"]
+    with subprocess.Popen([ROOT / "scripts/tritonserver", *flags, f"--log-file={os.devnull}"]) as process:
+        try:
+            wait_for(lambda: is_ready(f"127.0.0.1:{port}"))
+            os.kill(process_of(process.pid, "/detector/"), signal.SIGKILL)
+            done = run(sys.executable, "-m", "dalidet.server.probe", f"127.0.0.1:{port}")
+            assert (done.status, "is not healthy" in done.err, is_ready(f"127.0.0.1:{port}")) == (1, True, True)
+        finally:
+            process.kill()
+
+
+def test_repeated_failure_ends_with_an_error(yolo, tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "MAX_FAILURES", 3)
+    mine, starts = copy_of(yolo, tmp_path), []
+    options = {"grpc_port": 0, "http_port": 0, "metrics_port": 0}
+    flags = ["--model-control-mode=explicit", "--load-model=detector"]
+    with serve(mine, triton_flags=flags, on_log=starts.append, **options) as server:
+        (mine / "detector/1/model.onnx").write_text("damaged")
+        os.kill(server.pid, signal.SIGKILL)
+        assert server.wait() != 0
+    assert sum("loading: detector" in line for line in starts) == 3
+
+
+def test_a_server_outlives_the_thread_that_started_it(yolo):
+    with ExitStack() as stack:
+        servers = []
+        thread = threading.Thread(target=lambda: servers.append(stack.enter_context(started(yolo, only=["detect"]))))
+        thread.start()
+        thread.join()
+        pid = servers[0].pid
+        time.sleep(0.5)
+        assert plain_call(servers[0], "detect", IMAGE=jpeg())["COUNT"] > 0
+        assert servers[0].pid == pid
+
+
+def test_paths_with_spaces_and_brackets_work(yolo, tmp_path, monkeypatch):
+    folder = tmp_path / "my models (it's $new)"
+    folder.mkdir()
+    for variable in ("DALIDET_CACHE", "TMPDIR"):
+        monkeypatch.setenv(variable, str(folder))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    with started(copy_of(yolo, folder), only=["detect"]) as server:
+        assert plain_call(server, "detect", IMAGE=jpeg())["COUNT"] > 0
+
+
+def test_a_misspelt_model_and_a_stray_folder_are_named(yolo, tmp_path):
+    command = ["serve", "--model-repository", mine := copy_of(yolo, tmp_path), *ANY_PORTS]
+    done = dalidet(*command, "--", "--model-control-mode=explicit", "--load-model", "detcet")
+    assert (done.status, "detcet, which the repository lacks; did you mean detect?" in done.err) == (2, True)
+    (mine / "notes").mkdir()
+    assert f"{mine / 'notes'} is no model" in dalidet(*command).err
+    (mine / "notes/config.pbtxt").write_text('name: "other"')
+    done = dalidet(*command, "--", "--model-control-mode=explicit", "--load-model=notes")
+    assert (done.status, "notes" in done.err, "Cuda" in done.err) == (2, True, False), done.err
+
+
+@pytest.mark.slow
+def test_a_version_whose_warm_up_fails_never_reaches_the_live_server(yolo, tmp_path):
+    repository, apart = copy_of(yolo, tmp_path), Path(shutil.copytree(yolo, tmp_path / "apart"))
+    build_repository(Recipe(model=str(save_onnx(tmp_path / "b.onnx", "objectness"))), apart, new_version=True)
+    with editing(apart / "v2_decode_image") as config:
+        warm_up = config.model_warmup.add(name="no image", batch_size=1)
+        for tensor, dims in zip(config.input, ([9], [2]), strict=True):
+            warm_up.inputs[tensor.name].data_type, warm_up.inputs[tensor.name].zero_data = tensor.data_type, True
+            warm_up.inputs[tensor.name].dims.extend(dims)
+    command = [DALIDET, "serve", "--watch", "--model-repository", repository, *ANY_PORTS]
+    for arrives_later in (True, False):
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                url = re.search(r"gRPC ([^,]+)", process.stdout.readline())[1]
+                triton = process_of(process.pid, "bin/tritonserver")
+                for model in apart.glob("v[12]_*") if arrives_later else ():
+                    model.rename(repository / model.name)
+                assert any(re.search("version 2 .* is not taken up", line) for line in process.stderr)
+                assert dalidet("rollout", 2, "--model-repository", repository).status == 0
+                time.sleep(3)  # for the server to look
+                with Detector(url) as detector:
+                    assert len(detector.detect(jpeg())) > 0
+                assert process_of(process.pid, "bin/tritonserver") == triton
+                assert dalidet("rollout", 1, "--model-repository", repository).status == 0
+            finally:
+                process.terminate()
+                process.communicate()
+
+
+@pytest.mark.gpu
+def test_a_broken_cuda_context_is_replaced(tmp_path):
+    """A white picture makes this model read past the end of a tensor, which CUDA never forgives."""
+
+    class Fragile(torch.nn.Module):
+        def forward(self, pixels, geometry):
+            scores = pixels.float().mean(3)[:, 0].gather(1, 10**6 * (pixels.amin((1, 2, 3)) > 0.99).long()[:, None])
+            return finish(geometry[:, None, :4], scores, 0 * scores, geometry, card.max_detections)
+
+    repository = build_repository(Recipe(model=str(save_onnx(tmp_path / "a.onnx", "raw"))), tmp_path / "r")
+    card = cards_in(repository)[""]
+    torch.export.save(export_program(Fragile(), card), repository / "detector/1/model.pt2")
+    with started(tmp_path / "r", only=["detect"]) as server, Detector(server.grpc_url) as detector:
+        pid, before = server.pid, detector.detect(jpeg())
+        with pytest.raises(InferenceServerException):
+            plain_call(server, "detect", IMAGE=encode(Image.new("RGB", (96, 64), "white")))
+        references.assert_same_detections(detector.detect(jpeg()), before)
+        assert server.pid != pid
