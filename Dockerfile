@@ -1,57 +1,104 @@
-# Two targets: production (NVIDIA's image and its native backends) and cpu (the pip route). See docs/deploy.md.
+# Three targets: gpu and cpu (the pip route) and production (NVIDIA's image and its native backends). See docs/deploy.md.
 ARG TRITON_IMAGE=nvcr.io/nvidia/tritonserver:26.06-py3
 ARG PYTHON_IMAGE=python:3.12-slim-bookworm
-# Either copies the built repository at REPOSITORY or, without one, exports MODEL.
+# Each either copies the built repository at REPOSITORY or, without one, exports MODEL.
 
 
-FROM ${PYTHON_IMAGE} AS cpu-runtime
+FROM ${PYTHON_IMAGE} AS base
+ENV PATH=/opt/dalidet/bin:$PATH HTTP_PORT=8000
+EXPOSE 8000 8001 8002
+
+
+FROM base AS cpu-runtime
 COPY . /src
 RUN python3 -m venv /opt/dalidet \
- && /opt/dalidet/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[server]' onnxruntime \
- && printf '#!/bin/sh\nexec python3 -m dalidet.server "$@"\n' > /opt/dalidet/bin/tritonserver \
- && chmod +x /opt/dalidet/bin/tritonserver
+ && pip install --no-cache-dir --constraint /src/constraints.txt '/src[server]' onnxruntime \
+ && install /src/deploy/tritonserver /opt/dalidet/bin/
 
 FROM cpu-runtime AS cpu-models
 ARG REPOSITORY
 ARG MODEL=facebook/detr-resnet-50
 WORKDIR /src
 RUN if [ -n "$REPOSITORY" ]; then cp -r "$REPOSITORY" /models; else \
-      /opt/dalidet/bin/pip install --no-cache-dir --constraint constraints.txt '.[export]' \
-      && /opt/dalidet/bin/dalidet build --model "$MODEL" --device cpu --out /models; \
+      pip install --no-cache-dir --constraint constraints.txt '.[export]' \
+      && dalidet build --model "$MODEL" --device cpu --out /models; \
     fi && chmod -R a+rX /models
 
-FROM ${PYTHON_IMAGE} AS cpu
+FROM base AS cpu
 COPY --from=cpu-runtime /opt/dalidet /opt/dalidet
-ENV PATH=/opt/dalidet/bin:$PATH DALIDET_CACHE=/opt/dalidet/cache HTTP_PORT=8000
+ENV DALIDET_CACHE=/opt/dalidet/cache
 # Lays out the backends now, so that the container needs no writable folder but /tmp and /dev/shm.
 RUN python3 -c "from dalidet.server.runtime import find_runtime; find_runtime({'dali'})"
 COPY --from=cpu-models /models /models
 USER 10001
-EXPOSE 8000 8001 8002
-HEALTHCHECK --interval=10s --start-period=5m \
-  CMD python3 -c "import urllib.request as web; web.urlopen('http://127.0.0.1:$HTTP_PORT/v2/health/ready', timeout=5)"
-CMD ["tritonserver", "--model-repository=/models", "--http-address=0.0.0.0", "--grpc-address=0.0.0.0", "--metrics-address=0.0.0.0"]
+HEALTHCHECK --interval=10s --timeout=60s --start-period=10m CMD python3 -m dalidet.server.probe "127.0.0.1:$HTTP_PORT"
+CMD ["tritonserver", "--model-repository=/models"]
 
 
-FROM ${TRITON_IMAGE} AS production-models
+FROM base AS gpu-libraries
+# The first start compiles the engine, which takes a C compiler.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+# Apart from the source and the models, so that a change to those does not fetch 6 GB again.
+COPY constraints.txt /tmp/
+RUN python3 -m venv /opt/dalidet \
+ && pip install --no-cache-dir --constraint /tmp/constraints.txt \
+      torch nvidia-dali-cuda120 nvidia-pytriton onnxruntime-gpu
+
+FROM gpu-libraries AS gpu-models
 ARG REPOSITORY
 ARG MODEL=facebook/detr-resnet-50
 COPY . /src
 WORKDIR /src
-# No [dali] extra: the pipelines are serialized by the DALI that this image has on PYTHONPATH.
-RUN if [ -n "$REPOSITORY" ]; then cp -r "$REPOSITORY" /models; else \
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel . \
+ && if [ -n "$REPOSITORY" ]; then cp -r "$REPOSITORY" /models; else \
+      pip install --no-cache-dir --constraint constraints.txt '.[all-gpu]' \
+      && dalidet build --model "$MODEL" --device gpu --engine compiled --out /models; \
+    fi && chmod -R a+rX /models
+
+FROM gpu-libraries AS gpu
+COPY --from=gpu-models /wheel /tmp/wheel
+COPY deploy/tritonserver /opt/dalidet/bin/
+RUN pip install --no-cache-dir --constraint /tmp/constraints.txt "$(echo /tmp/wheel/*.whl)[server]" \
+ && install --directory --owner 10001 --group 0 --mode 775 /cache
+# The hardware JPEG decoder needs the driver's video libraries. PyTorch asks for a user's name and home.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video USER=dalidet HOME=/tmp
+ENV DALIDET_CACHE=/cache CUDA_CACHE_PATH=/cache/cuda
+VOLUME /cache
+COPY --from=gpu-models /models /models
+USER 10001
+HEALTHCHECK --interval=10s --timeout=60s --start-period=10m CMD python3 -m dalidet.server.probe "127.0.0.1:$HTTP_PORT"
+CMD ["tritonserver", "--model-repository=/models"]
+
+
+FROM ${TRITON_IMAGE} AS production-wheel
+COPY . /src
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /src
+
+FROM ${TRITON_IMAGE} AS production-runtime
+COPY constraints.txt /tmp/
+COPY --from=production-wheel /wheel /tmp/wheel
+# No [dali] extra: this image has its own DALI on PYTHONPATH.
+RUN pip install --no-cache-dir --break-system-packages --ignore-installed --constraint /tmp/constraints.txt /tmp/wheel/*
+
+FROM production-runtime AS production-models
+ARG REPOSITORY
+ARG MODEL=facebook/detr-resnet-50
+COPY . /src
+WORKDIR /src
+# SERIALIZE=1 writes a copied repository's pipelines again, for an image whose DALI they do not run on.
+ARG SERIALIZE
+RUN if [ -n "$REPOSITORY" ]; then \
+      cp -r "$REPOSITORY" /models && if [ -n "$SERIALIZE" ]; then dalidet serialize --model-repository /models; fi; \
+    else \
       pip install --no-cache-dir --break-system-packages --ignore-installed --constraint constraints.txt '.[export]' onnxruntime \
       && dalidet build --model "$MODEL" --device gpu --engine onnx --out /models; \
     fi && chmod -R a+rX /models
 
-FROM ${TRITON_IMAGE} AS production
-COPY constraints.txt /tmp/
-RUN pip install --no-cache-dir --break-system-packages --constraint /tmp/constraints.txt pillow
+FROM production-runtime AS production
+COPY deploy/tritonserver /opt/dalidet/bin/
 COPY --from=production-models /models /models
-ENV HTTP_PORT=8000 PYTHONDONTWRITEBYTECODE=1
+ENV PATH=/opt/dalidet/bin:$PATH HTTP_PORT=8000
 USER 10001
 EXPOSE 8000 8001 8002
-HEALTHCHECK --interval=10s --start-period=5m \
-  CMD python3 -c "import urllib.request as web; web.urlopen('http://127.0.0.1:$HTTP_PORT/v2/health/ready', timeout=5)"
-# The pool holds the pixels of a full queue; past it, Triton moves tensors through the host.
-CMD ["tritonserver", "--model-repository=/models", "--cuda-memory-pool-byte-size=0:2147483648"]
+HEALTHCHECK --interval=10s --timeout=60s --start-period=10m CMD python3 -m dalidet.server.probe "127.0.0.1:$HTTP_PORT"
+CMD ["tritonserver", "--model-repository=/models"]

@@ -11,8 +11,9 @@ services:
   gpu:
     <<: *server
     profiles: [gpu]
-    image: dalidet:production
-    build: {context: ., target: production}
+    image: dalidet:gpu
+    build: {context: ., target: gpu}
+    volumes: [cache:/cache]  # only the first start compiles
     deploy:
       resources:
         reservations:
@@ -23,3 +24,6 @@ services:
     profiles: [cpu]
     image: dalidet:cpu
     build: {context: ., target: cpu}
+
+volumes:
+  cache:

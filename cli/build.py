@@ -1,4 +1,4 @@
-"""`dalidet build`."""
+"""`dalidet build` and `dalidet serialize`."""
 
 import shlex
 from pathlib import Path
@@ -74,3 +74,12 @@ def build(
         stdout.print(f"Switch to it with: dalidet rollout {card.model_version} {where}{named} --url HOST:PORT")
     else:
         stdout.print(f"Serve it with: dalidet serve {where}")
+
+
+def serialize(model_repository: Annotated[Path, Option(metavar="DIR")] = Path("model_repository")) -> None:
+    """Write a repository's pipelines again with the DALI that is installed here, as in another of NVIDIA's images."""
+    from dalidet.pipelines.repository import serialize_again
+
+    for card in serialize_again(model_repository):
+        stdout.print(printable(f"Serialized {card.model} with DALI {card.libraries['dali']}."))
+    stdout.print("Another DALI may give other pixels; dalidet verify shows whether it does.")

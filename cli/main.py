@@ -35,6 +35,7 @@ app.command()(replay.replay)
 app.command()(replay.merge)
 app.command()(verify.verify)
 app.command()(rollout.rollout)
+app.command()(build.serialize)
 
 
 def _show_version(asked: bool) -> None:

@@ -19,9 +19,12 @@ def serve(
     http_port: Annotated[int, Option(min=0, max=65535, metavar="N")] = 8000,
     metrics_port: Annotated[int, Option(min=0, max=65535, metavar="N")] = 8002,
     watch: Annotated[bool, Option("--watch", help="Take up new versions while serving.")] = False,
+    gpus: Annotated[
+        str | None, Option(metavar="0,1", help="The cards to use, or all. Default: all, and one with --docker.")
+    ] = None,
     docker: Annotated[bool, Option("--docker", help="Run it in a container, on Docker or Podman.")] = False,
     image: Annotated[
-        str | None, Option(metavar="NAME", help="For --docker. Default: dalidet:production or dalidet:cpu.")
+        str | None, Option(metavar="NAME", help="For --docker. Default: dalidet:gpu or dalidet:cpu.")
     ] = None,
     network: Annotated[str | None, Option(metavar="NAME", help="For --docker, such as host.")] = None,
     verbose: Annotated[bool, Option("--verbose", help="Show Triton's whole log.")] = False,
@@ -29,6 +32,9 @@ def serve(
     """Run Triton until Ctrl-C. Flags after -- go to Triton itself."""
     if (image or network) and not docker:
         raise InputError("--image and --network go with --docker")
+    if gpus is not None and not re.fullmatch(r"all| *\d{1,4}( *, *\d{1,4})* *", gpus):
+        raise InputError(f"--gpus takes the numbers that nvidia-smi gives, such as 0,2, or all; not {gpus!r}")
+    cards = None if gpus in (None, "all") else [int(number) for number in str(gpus).split(",")]
     from dalidet.server.log import HARMLESS
 
     ready = False
@@ -46,12 +52,14 @@ def serve(
         from dalidet.server.containers import serve_in_container
 
         ports = {"grpc": grpc_port, "http": http_port, "metrics": metrics_port}
-        serving = serve_in_container(model_repository, image=image, network=network, ports=ports, **shared)
+        serving = serve_in_container(
+            model_repository, image=image, network=network, ports=ports, gpus=cards or gpus, **shared
+        )
     else:
         from dalidet.server import serve as serve_here
 
         serving = serve_here(
-            model_repository, grpc_port=grpc_port, http_port=http_port, metrics_port=metrics_port, **shared
+            model_repository, grpc_port=grpc_port, http_port=http_port, metrics_port=metrics_port, gpus=cards, **shared
         )
     try:
         with serving as server:

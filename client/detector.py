@@ -33,7 +33,8 @@ class Detector(Resource):
         self._connection = Connection(url, name, access)
         try:
             self._card = self._connection.card()
-            self._pace = Pace(default_concurrency(self._card), timeout_s, patience_s=timeout_s)
+            concurrency = default_concurrency(self._card, self._connection.gpu_count(self._card))
+            self._pace = Pace(concurrency, timeout_s, patience_s=timeout_s)
         except DalidetError:
             self.close()
             raise

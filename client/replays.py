@@ -11,7 +11,7 @@ from dalidet.client.metrics.summary import summarise
 from dalidet.client.report.files import write_results
 from dalidet.client.report.folder import claim_results
 from dalidet.client.rpc.connection import DEFAULT_URL, Access
-from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S, Pace, default_concurrency
+from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S, Pace
 from dalidet.client.rpc.fleet import Fleet, open_fleet
 from dalidet.client.rpc.statistics import read_totals, steps_between
 from dalidet.client.runs.jobs import NO_SAMPLE_ENSEMBLE, JobReader
@@ -72,7 +72,7 @@ def replay(
         card = fleet.card
         if ensemble == "sample" and card.sample is None:
             raise InputError(NO_SAMPLE_ENSEMBLE)
-        pace = Pace(concurrency or default_concurrency(card, 1 if ray else len(urls)), timeout_s, patience_s)
+        pace = Pace(concurrency or (min if ray else sum)(fleet.concurrencies()), timeout_s, patience_s)
         plan = Plan(card, pace, ensemble, member, limit, repeat, share)
         reader = plan.reader(own, shelf)
         with claim_results(out, "replay") as results, open_journal(out) as journal:

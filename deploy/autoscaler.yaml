@@ -9,10 +9,10 @@ spec:
   metrics:
     - type: Pods
       pods:
-        metric: {name: triton_queue_seconds}  # defined in prometheus-adapter.values.yaml
-        target: {type: AverageValue, averageValue: 50m}  # 50 ms, about one batch
+        metric: {name: triton_request_seconds}  # defined in prometheus-adapter.values.yaml
+        target: {type: AverageValue, averageValue: 40m}  # 40 ms; set it to four times your model's idle latency
   behavior:
-    scaleUp:  # queue time grows steeply near saturation, so the step is capped
+    scaleUp:  # latency grows steeply near saturation, so the step is capped
       policies: [{type: Percent, value: 50, periodSeconds: 60}]
     scaleDown:
       stabilizationWindowSeconds: 600

@@ -18,6 +18,7 @@ spec:
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
+        fsGroup: 10001
         seccompProfile: {type: RuntimeDefault}
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -27,7 +28,6 @@ spec:
           args:
             - tritonserver
             - --model-repository=/models
-            - --cuda-memory-pool-byte-size=0:2147483648
             - --exit-timeout-secs=30
             # A client looks up the Service again only when a connection ends, so this is how new pods get traffic.
             - --grpc-max-connection-age=30000
@@ -37,29 +37,35 @@ spec:
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
           resources:
-            requests: {cpu: "4", memory: 16Gi}
+            requests: {cpu: "8", memory: 16Gi}
             limits: {nvidia.com/gpu: 1, memory: 16Gi}
-          startupProbe:  # Triton opens its ports after loading and warming up
+          startupProbe:  # Triton opens its ports after compiling, loading and warming up
             httpGet: {path: /v2/health/ready, port: http}
             periodSeconds: 5
             failureThreshold: 120
-          readinessProbe:
+          readinessProbe:  # the ports are closed while the image's supervisor replaces a faulty Triton
             httpGet: {path: /v2/health/ready, port: http}
-            periodSeconds: 5
+            periodSeconds: 1
             timeoutSeconds: 3
-          livenessProbe:
-            httpGet: {path: /v2/health/live, port: http}
-            periodSeconds: 10
-            timeoutSeconds: 5
+            failureThreshold: 2
+          livenessProbe:  # a real picture, and time for the supervisor to act first
+            exec: {command: [python3, -m, dalidet.server.probe]}
+            periodSeconds: 30
+            timeoutSeconds: 30
             failureThreshold: 6
           lifecycle:
             preStop:  # keeps answering until the pod has left the Services and its clients have reconnected
               exec: {command: [sleep, "35"]}
           securityContext:
             allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: shared-memory, mountPath: /dev/shm}
+            - {name: cache, mountPath: /cache}
+            - {name: scratch, mountPath: /tmp}
       volumes:
         - name: shared-memory
           emptyDir: {medium: Memory, sizeLimit: 2Gi}
+        - {name: cache, emptyDir: {}}
+        - {name: scratch, emptyDir: {}}

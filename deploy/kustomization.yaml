@@ -8,8 +8,10 @@ resources:
   - services.yaml
   - autoscaler.yaml
   - disruption-budget.yaml
+# With storage that many pods can write, this spares a new pod the compilation:
+# components: [shared-cache]
 images:
   # Set these to the image that you pushed.
   - name: dalidet
     newName: dalidet
-    newTag: production
+    newTag: gpu

@@ -21,7 +21,7 @@ _SHORT_SIDES = (9 / 16, 2 / 3, 3 / 4)  # of video, of a camera's photo and of a 
 
 
 def plan(recipe: Recipe, source: Source) -> Card:
-    device: Device = recipe.device or ("gpu" if machine.gpu_count() else "cpu")
+    device: Device = recipe.device or _device_here()
     if recipe.sample and not source.preprocessing.canvas_hw:
         raise InputError("the [sample] options need a fixed canvas; set resize to letterbox or stretch")
     if device == "cpu" and recipe.precision == "fp16":
@@ -51,6 +51,14 @@ def plan(recipe: Recipe, source: Source) -> Card:
     )
 
 
+def _device_here() -> Device:
+    if machine.usable_gpus():
+        return "gpu"
+    if cause := machine.too_old(machine.gpus()):
+        log.warning("building for the CPU: %s", cause)
+    return "cpu"
+
+
 def _libraries(source: Source, engine: Engine) -> dict[str, str]:
     import nvidia.dali
 
@@ -61,7 +69,7 @@ def _libraries(source: Source, engine: Engine) -> dict[str, str]:
 def _engine_and_precision(recipe: Recipe, device: Device, source: Source) -> tuple[str, Precision]:
     fixed_canvas = source.preprocessing.canvas_hw is not None
     # A GPU build on a machine without one is meant for elsewhere, so it gets the portable engine.
-    name = recipe.engine or ("compiled" if device == "gpu" and fixed_canvas and machine.gpu_count() else "onnx")
+    name = recipe.engine or ("compiled" if device == "gpu" and fixed_canvas and machine.usable_gpus() else "onnx")
     if ENGINES[name].needs_fixed_canvas and not fixed_canvas:
         raise InputError(f"the {name} engine needs a fixed canvas; use letterbox or stretch, or the onnx engine")
     if ENGINES[name].needs_gpu and device == "cpu":

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from dalidet.card import Card
+from dalidet.engines import ENGINES
 from dalidet.errors import InputError
 from dalidet.files import folder_lock, scratch_beside, swap_in
 from dalidet.inventory import cards_in, models_of_build
@@ -46,15 +47,42 @@ def build(recipe: Recipe, out: Path, *, new_version: bool) -> Card:
     return install(card, export_detector(source, card), out, new_version=new_version)
 
 
-def install(card: Card, weights: Path, out: Path, *, new_version: bool = False) -> Card:
-    """It looks at `out` afresh, since other builds and rollouts may have changed it during the export."""
+def serialize_again(repository: Path) -> list[Card]:
+    """Writes each build's pipelines and configs anew, with the DALI that is installed here. The weights stay."""
+    import nvidia.dali
+
+    repository = repository.resolve()
+    if not (cards := cards_in(repository).values()):
+        raise InputError(f"{repository} holds no build; run: dalidet build --out {repository}")
+    for card in cards:
+        if card.version_of is not None:
+            raise InputError(f"{repository} holds versions, which only a running server needs; build the live one anew")
+        if ENGINES[card.engine].decodes:
+            raise InputError(f"the {card.engine} engine runs only with dalidet's own DALI; build with --engine onnx")
+        if not _weights_of(card, repository).exists():
+            raise InputError(f"{_weights_of(card, repository)} is missing; run: dalidet build --out {repository}")
+    renewed = [
+        card.model_copy(update={"libraries": card.libraries | {"dali": nvidia.dali.__version__}}) for card in cards
+    ]
+    return [install(card, _weights_of(card, repository), repository, is_placed=True) for card in renewed]
+
+
+def _weights_of(card: Card, repository: Path) -> Path:
+    return repository / card.model_name("detector") / "1" / ENGINES[card.engine].model_file
+
+
+def install(card: Card, weights: Path, out: Path, *, new_version: bool = False, is_placed: bool = False) -> Card:
+    """`weights` is an export or, with `is_placed`, a repository's file.
+
+    It looks at `out` afresh, since other builds and rollouts may have changed it during the export.
+    """
     with ownership.changing(out), scratch_beside(out) as new:
         if new_version:
             name, card = card.name, rollout.as_version(card, max(rollout.versions_of(out, card.name)) + 1)
-            _write(card, weights, new)
+            _write(card, weights, new, is_placed=is_placed)
             rollout.add_version(out, name, new)
             return card
-        _write(card, weights, new)
+        _write(card, weights, new, is_placed=is_placed)
         with _replaceable(out, card.name) as replaced:
             if out.exists():
                 _check_way_is_clear(out, [model.name for model in new.iterdir()], card.name)
@@ -63,13 +91,17 @@ def install(card: Card, weights: Path, out: Path, *, new_version: bool = False) 
     return card
 
 
-def _write(card: Card, weights: Path, new: Path) -> None:
+def _write(card: Card, weights: Path, new: Path, *, is_placed: bool) -> None:
+    from dalidet.pipelines.engines import builder_of
     from dalidet.pipelines.triton.layout import models_of
 
     models = models_of(card)
     for model in models.values():
         model.write(new)
-    shutil.copyfile(weights, new / models["detector"].config.name / "1" / weights.name)
+    if is_placed:
+        shutil.copyfile(weights, _weights_of(card, new))
+    else:
+        builder_of(card).place(weights, card, _weights_of(card, new))
     ownership.sign(new)
 
 

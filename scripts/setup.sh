@@ -7,7 +7,7 @@ fail() { echo "error: $*" >&2; exit 2; }
 supported() { "$1" -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null; }
 
 [ "$(uname -s)" = Linux ] || fail "the server runs on Linux; the client alone installs anywhere with: pip install ."
-if nvidia-smi -L >/dev/null 2>&1; then extra=all-gpu; else extra=all; fi
+extra=$(scripts/extra.sh)
 stamp=$({ echo "$extra $PWD"; cat pyproject.toml constraints.txt; } | sha256sum)
 [ "$(cat .venv/stamp 2>/dev/null)" = "$stamp" ] && supported .venv/bin/python && exit 0
 

@@ -11,12 +11,13 @@ import docker
 from dalidet.engines import ENGINES
 from dalidet.errors import InputError, ServerError
 from dalidet.inventory import cards_of
-from dalidet.server.launch import DEFAULT_PORTS, check_ports, checked_configs, needs_gpu, pool_bytes
+from dalidet.server.launch import DEFAULT_PORTS, NOT_FOR_A_GPU, check_ports, checked_configs, needs_gpu
 from dalidet.server.log import Log, OnLog, ready_line
 from dalidet.server.process import Server, address_flags, choose_ports, urls_of, watching
 from dalidet.server.triton import STOP_TIMEOUT_S
 
 _SHARED_MEMORY = "2g"  # Triton's Python models exchange tensors there, and an engine's default is 64 MB
+_CACHE_VOLUME = "dalidet-cache"  # outlives the container, so that only the first start compiles
 _NO_GPU = (
     "the container engine cannot give the container a GPU; install the NVIDIA Container Toolkit, or build the "
     "repository with --device cpu"
@@ -35,15 +36,18 @@ def serve_in_container(
     triton_flags: Sequence[str],
     ready_timeout_s: float = 600.0,
     on_log: OnLog | None = None,
+    gpus: Sequence[int] | str | None = None,
 ) -> Iterator[Server]:
-    """The repository is mounted read-only in place of the image's own."""
+    """The repository is mounted read-only in place of the image's own. `gpus` is a list, "all", or None for one."""
     host = host.strip("[]")
     ports = choose_ports(host, ports)
-    options = container_options(repository, image, network, host, ports)
+    options = container_options(repository, image, network, host, ports, gpus)
     check_ports(address_flags(host, ports))
     with contextlib.ExitStack() as stack:
         options["command"] += [*stack.enter_context(watching(repository, watch)), *triton_flags]
-        container = _create(stack.enter_context(contextlib.closing(_engine())), options)
+        container = _create(
+            stack.enter_context(contextlib.closing(_engine())), options, [] if image else images_for(repository)
+        )
         stack.callback(_remove, container)
         try:
             container.start()
@@ -55,26 +59,37 @@ def serve_in_container(
             lacks_gpu = any(
                 sign in cause.lower() for sign in ("device driver", "nvidia-container", "no gpus", "finds none")
             )
-            raise ServerError(_NO_GPU if lacks_gpu else f"{options['image']}: {cause}") from None
+            raise ServerError(_NO_GPU if lacks_gpu else f"{container.attrs['Config']['Image']}: {cause}") from None
         container.reload()
         stack.callback(_stop, container)
         yield Server(**urls_of(host, ports), pid=container.attrs["State"]["Pid"], wait=lambda: _wait(container))
 
 
-def container_options(
-    repository: Path, image: str | None, network: str | None, host: str, ports: Mapping[str, int]
-) -> dict[str, Any]:
+def images_for(repository: Path) -> list[str]:
+    """Those of ours that run every build in it, the best first."""
     configs = checked_configs(repository)
-    for card in cards_of(configs):
-        if not ENGINES[card.engine].in_container:
-            raise InputError(
-                f"the {card.engine} engine runs only on the pip route; for a container, build with --engine onnx"
-            )
-    on_gpu, shares_network = any(map(needs_gpu, configs)), network == "host"
+    targets = ("gpu", "production") if any(map(needs_gpu, configs)) else ("cpu", "gpu")
+    engines = {card.engine for card in cards_of(configs)}
+    if fitting := [f"dalidet:{one}" for one in targets if all(one in ENGINES[name].images for name in engines)]:
+        return fitting
+    raise InputError(f"no image runs both {' and '.join(sorted(engines))}; build them into two repositories")
+
+
+def container_options(
+    repository: Path,
+    image: str | None,
+    network: str | None,
+    host: str,
+    ports: Mapping[str, int],
+    gpus: Sequence[int] | str | None = None,
+) -> dict[str, Any]:
+    on_gpu, shares_network = any(map(needs_gpu, checked_configs(repository))), network == "host"
+    if gpus is not None and not on_gpu:
+        raise InputError(NOT_FOR_A_GPU)
     inside = ports if shares_network else DEFAULT_PORTS
     flags = ["--model-repository=/models", *address_flags(host if shares_network else "0.0.0.0", inside)]
     options: dict[str, Any] = {
-        "image": image or f"dalidet:{'production' if on_gpu else 'cpu'}",
+        "image": image or images_for(repository)[0],
         "command": ["tritonserver", *flags],
         "mounts": [docker.types.Mount("/models", str(repository.resolve()), "bind", read_only=True)],
         "environment": {"HTTP_PORT": str(inside["http"])},  # for the image's health check
@@ -83,8 +98,9 @@ def container_options(
         "ports": {} if shares_network else {f"{inside[service]}/tcp": (host, port) for service, port in ports.items()},
     }
     if on_gpu:
-        options["command"].append(f"--cuda-memory-pool-byte-size=0:{pool_bytes(configs)}")
-        options["device_requests"] = [docker.types.DeviceRequest(count=1, capabilities=[["gpu"]])]
+        which = {"count": -1 if gpus else 1} if gpus in (None, "all") else {"device_ids": [*map(str, gpus or ())]}
+        options["device_requests"] = [docker.types.DeviceRequest(**which, capabilities=[["gpu"]])]
+        options["mounts"].append(docker.types.Mount("/cache", _CACHE_VOLUME))
     return options
 
 
@@ -96,13 +112,15 @@ def _engine() -> Any:
         raise ServerError(f"--docker needs a container engine, and this user {advice}") from None
 
 
-def _create(engine: Any, options: dict[str, Any]) -> Any:
-    image = options["image"]
+def _create(engine: Any, options: dict[str, Any], own_images: Sequence[str]) -> Any:
+    """From the first of `own_images` that the engine has or, without any, from the image of `options`."""
+    image = next((one for one in own_images if engine.images.list(one)), options["image"])
     try:
         engine.images.get(image)
-        return engine.containers.create(**options)
+        return engine.containers.create(**options | {"image": image})
     except docker.errors.NotFound:
-        target = "production" if "device_requests" in options else "cpu"
+        usual = "gpu" if "device_requests" in options else "cpu"
+        target = image.rpartition(":")[2] if own_images else usual
         raise ServerError(
             f"the engine has no image {image}; pull it, or in dalidet's checkout run: "
             f"docker build --target {target} --tag {image} ."
@@ -130,4 +148,4 @@ def _stop(container: Any) -> None:
 
 def _remove(container: Any) -> None:
     with contextlib.suppress(docker.errors.NotFound):
-        container.remove(force=True)
+        container.remove(force=True, v=True)  # with its unnamed volumes

@@ -7,7 +7,7 @@ import importlib.util
 import os
 import socket
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
@@ -18,11 +18,15 @@ from dalidet.engines import ENGINES
 from dalidet.errors import InputError, ServerError
 from dalidet.files import cache_folder
 from dalidet.inventory import card_of, cards_of, models_of_build, read_configs
-from dalidet.machine import gpu_count, listen
+from dalidet.machine import listen
+from dalidet.server.cards import choose_cards, showing_only
 from dalidet.server.runtime import Runtime, find_runtime
+from dalidet.server.sizes import pool_bytes, request_bytes
 from dalidet.server.workspace import is_plain, plain_copy, plain_link
 
 DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
+NOT_FOR_A_GPU = "--gpus is for a GPU build, and this repository was built for the CPU"
+_HTTP_LIMIT = "--http-max-input-size"  # newer servers have one, of 64 MiB
 _AUTO_COMPLETE_FLAGS = {"--disable-auto-complete-config", "--strict-model-config"}
 _TRIAL_FLAGS = ("backend-directory", "backend-config", "cuda-memory-pool-byte-size", "model-load-thread-count")
 _MODEL_FILES = {"dali": "model.dali"} | {engine.backend: engine.model_file for engine in ENGINES.values()}
@@ -62,29 +66,34 @@ class Launch:
         return Command([str(self.runtime.binary), backends, *flags], environment)
 
 
-def prepare(flags: Sequence[str]) -> Launch:
+def prepare(flags: Sequence[str], gpus: Sequence[int] | None = None) -> Launch:
     """Checks the repository, the machine and the ports. The caller's flags win over our defaults."""
     options, finder = _parse(flags), _parser()
     configs = [config for folder in options.model_repository for config in checked_configs(folder)]
     _check_folders(options)
     on_gpu = [config for config in configs if needs_gpu(config)]
     runtime = find_runtime({config.backend for config in configs if config.backend})
-    if on_gpu:
-        _check_gpu(configs, native=runtime.native)
+    if gpus is not None and not on_gpu:
+        raise InputError(NOT_FOR_A_GPU)
+    cards = choose_cards(gpus, native=runtime.native) if on_gpu else []
+    if on_gpu and not runtime.native:
+        _check_gpu_libraries(configs)
     _check_dali(configs)
     check_ports(flags)
 
     given, added = {flag.partition("=")[0] for flag in flags}, []
     if on_gpu and "--cuda-memory-pool-byte-size" not in given:
-        added += [f"--cuda-memory-pool-byte-size={gpu}:{pool_bytes(configs)}" for gpu in range(gpu_count())]
+        added += [f"--cuda-memory-pool-byte-size={gpu}:{pool_bytes(configs)}" for gpu in range(len(cards))]
     if not runtime.native and not given & _AUTO_COMPLETE_FLAGS and all(map(_is_all_ours, options.model_repository)):
         added.append("--disable-auto-complete-config")  # it starts every Python model twice, and ours are complete
     shared = [*added, *(f"--{name}={value}" for name in _TRIAL_FLAGS for value in getattr(options, name))]
     added += [f"--{service}-address={getattr(options, f'{service}_address')}" for service in DEFAULT_PORTS]
+    if runtime.native and _HTTP_LIMIT not in given and _HTTP_LIMIT in runtime.help():
+        added.append(f"{_HTTP_LIMIT}={max([64 << 20, *map(request_bytes, cards_of(configs))])}")
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.http_address, options.http_address)
     probes = runtime.native and on_gpu and not options.allow_http and "--http-restricted-api" not in given
     return Launch(
-        runtime,
+        replace(runtime, environment=runtime.environment | showing_only(cards)),
         options.model_repository,
         [*added, *finder.parse_known_args(flags)[1]],
         shared,
@@ -151,14 +160,7 @@ def needs_gpu(config: ModelConfig) -> bool:
     return any(group.kind == ModelInstanceGroup.KIND_GPU for group in config.instance_group)
 
 
-def _check_gpu(configs: list[ModelConfig], *, native: bool) -> None:
-    if not gpu_count():
-        raise ServerError(
-            "this repository was built for a GPU, and CUDA finds none here; check nvidia-smi and "
-            "CUDA_VISIBLE_DEVICES, or build again with --device cpu"
-        )
-    if native:
-        return
+def _check_gpu_libraries(configs: list[ModelConfig]) -> None:
     if importlib.util.find_spec("torch") is None:
         raise ServerError("serving on a GPU from pip needs PyTorch; install dalidet with its [all-gpu] extra")
     for card in cards_of(configs):
@@ -216,20 +218,3 @@ def reserving(flags: Sequence[str]) -> Iterator[None]:
             raise ServerError(f"another server is starting on port {options.grpc_port}") from None
         check_ports(flags)
         yield
-
-
-def pool_bytes(configs: list[ModelConfig]) -> int:
-    """Room for the pixels of a full queue. Past its pool Triton quietly moves tensors through the host."""
-    total = 64 << 20
-    for card in cards_of(configs):
-        settings, scheduling = card.preprocessing, card.scheduling
-        height, width = (
-            settings.canvas_hw or settings.fit_hw or ((settings.edges.longest,) * 2 if settings.edges else (0, 0))
-        )
-        waiting = 4 * scheduling.max_batch_size * scheduling.instances
-        if not ENGINES[card.engine].decodes:
-            waiting += scheduling.max_queue_size
-        elif not card.sample:
-            continue  # its pixels never leave their process
-        total += waiting * 3 * height * width * (2 if card.pixel_type == "fp16" else 4)
-    return total

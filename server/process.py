@@ -36,11 +36,13 @@ def serve(
     triton_flags: Sequence[str] = (),
     ready_timeout_s: float = 600.0,
     on_log: Callable[[str], object] | None = None,
+    gpus: Sequence[int] | None = None,
 ) -> Iterator[Server]:
     """Starts Triton, waits until every model is ready, and stops it and its workers on the way out.
 
     If it or a worker dies or sticks, it is started again on the same ports. A port of 0 picks a free one.
-    With `watch` it takes up new versions. `on_log` gets each line that Triton prints.
+    With `watch` it takes up new versions. `on_log` gets each line that Triton prints. `gpus` numbers the cards
+    to use, as nvidia-smi does; the default is all.
     """
     repository = Path(model_repository)
     if repository.is_dir() and not any(repository.glob("*/config.pbtxt")):
@@ -49,7 +51,7 @@ def serve(
     ports = choose_ports(host, {"grpc": grpc_port, "http": http_port, "metrics": metrics_port})
     last_line = ready_line(triton_flags)
     with watching(repository, watch and repository.is_dir()) as flags:
-        launch = prepare([f"--model-repository={repository}", *address_flags(host, ports), *triton_flags, *flags])
+        launch = prepare([f"--model-repository={repository}", *address_flags(host, ports), *triton_flags, *flags], gpus)
         supervisor = Supervisor(launch, last_line, ready_timeout_s, on_log)
         try:
             supervisor.wait_until_ready()

@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import os
 import shutil
+import subprocess
 import sys
 import sysconfig
 from dataclasses import dataclass, field
@@ -24,6 +25,10 @@ class Runtime:
     backends: Path
     native: bool
     environment: dict[str, str] = field(default_factory=dict)
+
+    def help(self) -> str:
+        done = subprocess.run([self.binary, "--help"], capture_output=True, text=True, check=False)
+        return done.stdout + done.stderr
 
 
 def find_runtime(backends_needed: set[str]) -> Runtime:

@@ -20,7 +20,10 @@ Signature = tuple[int, int]  # a folder's inode, and the time of its last change
 
 
 class Stage:
-    """Steps are links to the repository. Ensembles are copies, so that none names a step that the server lacks."""
+    """Ensembles are copies, so that none names a step that the server lacks.
+
+    A step is a folder of links, not a link: one whose target has just been removed makes Triton unload everything.
+    """
 
     def __init__(self, repository: Path, folder: Path, try_out: Callable[[Path], str | None]) -> None:
         """`try_out` serves the models in a folder, and returns why they fail, if they do."""
@@ -69,7 +72,7 @@ class Stage:
             if (steps := models - ensembles - set(self._shown)) and self._passes(title, models, steps):
                 self._show(steps, configs)
         complete = {name for name in ensembles if _steps_of(configs[name]) - ensembles <= set(self._shown)}
-        self._show(complete, configs)
+        self._show(complete | set(self._shown) - ensembles, configs)
 
     def _passes(self, title: str, models: set[str], new_steps: set[str]) -> bool:
         """Steps that have failed are tried again only when they change."""
@@ -89,13 +92,24 @@ class Stage:
     def _show(self, models: set[str], configs: dict[str, ModelConfig]) -> None:
         ensembles = _ensembles(configs)
         for name in sorted(models, key=ensembles.__contains__):
-            if name not in ensembles:
-                (self.folder / name).symlink_to(self._repository / name)
-            elif self._shown.get(name) != self._seen[name]:
+            if self._shown.get(name) != self._seen[name]:
                 with scratch_beside(self.folder) as new:
-                    shutil.copytree(self._repository / name, new / name)
+                    if name in ensembles:
+                        shutil.copytree(self._repository / name, new / name)
+                    elif not self._link(name, new / name):
+                        continue
                     swap_in(new / name, self.folder / name)
-            self._shown[name] = self._seen[name]
+                self._shown[name] = self._seen[name]
+
+    def _link(self, name: str, folder: Path) -> bool:
+        """Fills `folder`, unless the server has these links already."""
+        entries = {entry.name for entry in (self._repository / name).iterdir()}
+        if name in self._shown and entries == {entry.name for entry in (self.folder / name).iterdir()}:
+            return False
+        folder.mkdir()
+        for entry in entries:
+            (folder / entry).symlink_to(self._repository / name / entry)
+        return True
 
 
 def _ensembles(configs: dict[str, ModelConfig]) -> set[str]:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -184,8 +185,15 @@ class Supervisor:
         triton = Triton(self._launch.trial_command(repository, self._folder, port), self._folder, "Started HTTP", None)
         try:
             self._await(triton)
+            while triton.exit_status() is None and not _is_listening(port):  # it says so a moment too early
+                self._pause(0.02)
             return probe(f"127.0.0.1:{port}")
         except ServerError as error:
             return str(error)
         finally:
             triton.kill()
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as caller:
+        return not caller.connect_ex(("127.0.0.1", port))

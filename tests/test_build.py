@@ -23,6 +23,7 @@ from dalidet.pipelines import Recipe, build_repository
 from dalidet.pipelines.engines import export_detector
 from dalidet.pipelines.models import open_source
 from dalidet.pipelines.plan import plan
+from dalidet.pipelines.repository import install
 from dalidet.pipelines.triton import layout, ownership
 
 
@@ -158,7 +159,7 @@ def test_a_gpu_build_needs_no_gpu_and_never_falls_back_to_the_cpu(checkpoint, en
     for role in ("decode_image", "detector"):
         assert models[role].config.instance_group[0].kind == ModelInstanceGroup.KIND_GPU
     accelerators = models["detector"].config.optimization.execution_accelerators.gpu_execution_accelerator
-    assert [accelerator.name for accelerator in accelerators] == ["tensorrt"] * (engine == "tensorrt")
+    assert [accelerator.name for accelerator in accelerators] == ["cuda"] + ["tensorrt"] * (engine == "tensorrt")
 
 
 def test_a_recipe_file_from_windows_and_flags_over_it(recipe, checkpoint, tmp_path):
@@ -196,3 +197,20 @@ def test_the_build_script_is_the_build_command(tmp_path):
 def test_the_build_script_builds(checkpoint, tmp_path):
     done = run(sys.executable, ROOT / "pipelines/build.py", "--model", checkpoint, cwd=tmp_path)
     assert (tmp_path / "model_repository/detect/config.pbtxt").exists(), done.err
+
+
+def test_serializing_again_takes_this_dali_and_keeps_the_weights(tmp_path):
+    recipe = Recipe(model=str(save_onnx(tmp_path / "a.onnx", "raw")), device="gpu", engine="onnx")
+    source = open_source(recipe)
+    card = plan(recipe, source)
+    older = card.model_copy(update={"libraries": card.libraries | {"dali": "1.53.0"}})
+    install(older, export_detector(source, card), tmp_path / "old")
+    install(card, export_detector(source, card), tmp_path / "new")
+    (tmp_path / "a.onnx").unlink()
+    assert dalidet("serialize", "--model-repository", tmp_path / "old").status == 0
+    old, new = (
+        {path.relative_to(root): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+        for root in (tmp_path / "old", tmp_path / "new")
+    )
+    assert old == new
+    assert "holds no build" in dalidet("serialize", "--model-repository", tmp_path / "none").err

@@ -1,13 +1,16 @@
 """A bad request hurts no other, even in the same batch."""
 
+import itertools
 import queue
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import references
 import tritonclient.grpc as triton
 from samples import NO_BOXES, UNDECODABLE, boxes, jpeg, npy
-from servers import editing, executions, plain_inputs, started, wait_for
+from servers import editing, executions, plain_call, plain_inputs, started, wait_for
+from tritonclient.utils import InferenceServerException
 
 from dalidet import InputError
 from dalidet.client import Detections, Detector
@@ -89,3 +92,53 @@ def test_the_client_reports_undecodable_pixels_as_the_files_fault(patient):
     with Detector(patient[0].grpc_url) as detector:
         answers = list(detector.detect_many([GOOD[0], UNDECODABLE, *GOOD[1:]]))
     assert [type(answer) for answer in answers] == [Detections, InputError, *[Detections] * 6]
+
+
+# As NVIDIA's backend does: every request of the batch gets DALI's own words, with no status of its own.
+FAILS_WHOLE_BATCHES = """
+import triton_python_backend_utils as pb_utils
+from dalidet.server.backends import batches, dali_adapter
+
+class TritonPythonModel(dali_adapter.TritonPythonModel):
+    def load(self):
+        self.config["default_model_filename"] = "model.dali"
+        super().load()
+
+    def execute(self, requests):
+        try:
+            return [*map(batches.response_of, self._run([*map(batches.inputs_of, requests)]))]
+        except RuntimeError as error:
+            failures = [pb_utils.TritonError(str(error), pb_utils.TritonError.UNKNOWN) for _ in requests]
+            return [pb_utils.InferenceResponse(error=failure) for failure in failures]
+"""
+
+
+def test_where_a_damaged_file_fails_its_whole_batch_the_client_still_tells_whose_it_is(recipe, tmp_path):
+    repository = build_repository(recipe.model_copy(update={"engine": "onnx"}), tmp_path / "repository")
+    with editing(repository / "decode_image") as config:
+        config.backend = "python"
+        config.dynamic_batching.max_queue_delay_microseconds = 200_000  # so that retries meet again
+    (repository / "decode_image/1/model.py").write_text(FAILS_WHOLE_BATCHES)
+    files = [UNDECODABLE if index % 4 == 1 else GOOD[index % 7] for index in range(24)]
+    with started(repository, only=["detect"]) as server, Detector(server.grpc_url) as detector:
+        expected = dict(zip(GOOD, detector.detect_many(GOOD), strict=True))
+        with ThreadPoolExecutor(3) as callers:
+            answers = list(callers.map(lambda _: list(detector.detect_many(files)), range(3)))
+        with pytest.raises(InferenceServerException, match="Failed to decode"):
+            plain_call(server, "detect", IMAGE=UNDECODABLE)
+    for file, answer in zip(files * 3, itertools.chain(*answers), strict=True):
+        if file is UNDECODABLE:
+            assert (type(answer), "cannot be decoded" in str(answer)) == (InputError, True)
+        else:
+            references.assert_same_detections(answer, expected[file], pixels=1, score=5e-3)
+
+
+@pytest.mark.parametrize("patient", ["onnx"], indirect=True)
+def test_a_whole_batch_that_asks_for_too_few_outputs_does_not_crash_the_server(patient):
+    server, decoder = patient
+    answers, wanted = queue.Queue(), [triton.InferRequestedOutput("GEOMETRY")]
+    with triton.InferenceServerClient(server.grpc_url) as client:
+        for _ in range(8):
+            inputs = plain_inputs(IMAGE_FILE=GOOD[0], SIZE=np.int32([[100, 140]]))
+            client.async_infer(decoder, inputs, lambda result, error: answers.put(error), outputs=wanted)
+        assert all("every output" in answers.get(timeout=60).message() for _ in range(8))

@@ -1,6 +1,7 @@
 """The manifests against a real API server. DALIDET_TEST_KUBERNETES names a folder with it, etcd and kubectl."""
 
 import os
+import shutil
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
@@ -54,6 +55,17 @@ def test_the_manifests_pass_a_strict_server_side_dry_run(kubectl):
 
     misspelt = kubectl("kustomize", ROOT / "deploy").out.replace("startupProbe", "startProbe")
     assert "unknown field" in kubectl(*apply, "--filename=-", input=misspelt).err
+
+
+def test_the_shared_cache_takes_the_place_of_each_pods_own(kubectl, tmp_path):
+    settings = Path(shutil.copytree(ROOT / "deploy", tmp_path / "deploy")) / "kustomization.yaml"
+    settings.write_text(settings.read_text().replace("# components:", "components:"))
+    done = kubectl("apply", "--dry-run=server", "--validate=strict", "--kustomize", settings.parent, "--output=yaml")
+    assert done.status == 0, done.err
+    objects = {one["kind"]: one for one in yaml.safe_load(done.out)["items"]}
+    claim = {"claimName": objects["PersistentVolumeClaim"]["metadata"]["name"]}
+    volumes = objects["Deployment"]["spec"]["template"]["spec"]["volumes"]
+    assert {"name": "cache", "persistentVolumeClaim": claim} in volumes
 
 
 def test_triton_takes_the_deployments_flags_and_ending_connections_fails_no_request(repository, shards, tmp_path):

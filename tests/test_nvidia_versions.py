@@ -10,7 +10,7 @@ import pytest
 from PIL import ExifTags, Image
 from sample_cases import SAMPLES, assert_sample, members_for
 from samples import boxes, encode, npy, picture
-from servers import ANY_PORTS, run
+from servers import ANY_PORTS, copy_of, run
 
 from dalidet.client import Detector, replay
 
@@ -18,9 +18,9 @@ from dalidet.client import Detector, replay
 @pytest.fixture(scope="module")
 def python():
     if not (path := os.environ.get("DALIDET_TEST_NVIDIA_PYTHON")):
-        pytest.skip("DALIDET_TEST_NVIDIA_PYTHON does not name a Python with DALI 2.1.1 and ONNX Runtime 1.24.4")
+        pytest.skip("DALIDET_TEST_NVIDIA_PYTHON does not name a Python with an older DALI and ONNX Runtime 1.24.4")
     found = run(path, "-c", "import nvidia.dali as d, onnxruntime as o; print(d.__version__, o.__version__)")
-    assert found.out.split() == ["2.1.1", "1.24.4"], found.err
+    assert re.fullmatch(r"2\.[123]\.\d+ 1\.24\.4\n", found.out), found.err
     return Path(path)
 
 
@@ -28,9 +28,10 @@ def python():
 def url(request, python, repository, sample_repository, tmp_path_factory):
     folders = [repository, sample_repository]
     if request.param.endswith("theirs"):
-        folders = [tmp_path_factory.mktemp("theirs") / "repository"]
-        done = run(python, "-c", REWRITE, *folders, repository, sample_repository)
-        assert done.status == 0, done.err
+        folders = [copy_of(folder, tmp_path_factory.mktemp("theirs")) for folder in folders]
+        for folder in folders:
+            done = run(python.with_name("dalidet"), "serialize", "--model-repository", folder)
+            assert (done.status, "with DALI 2.4" in done.out) == (0, False), done.err
     ensembles = ["detect", "evaluate", "preprocess", *(f"{name}_sample" for name in SAMPLES)]
     flags = [f"--model-repository={folder}" for folder in folders[1:]] + [f"--load-model={name}" for name in ensembles]
     command = [python.with_name("dalidet"), "serve", "--model-repository", folders[0], *ANY_PORTS]
@@ -41,18 +42,6 @@ def url(request, python, repository, sample_repository, tmp_path_factory):
             yield re.search(r"gRPC ([^,]+)", server.stdout.readline())[1]
         finally:
             server.terminate()
-
-
-REWRITE = """
-import sys
-from pathlib import Path
-from dalidet.pipelines.repository import install
-from dalidet.inventory import cards_in
-out, *sources = map(Path, sys.argv[1:])
-for source in sources:
-    for card in cards_in(source).values():
-        install(card, source / card.model_name("detector") / "1/model.onnx", out)
-"""
 
 
 def test_the_exported_model_scores_the_same(url, shards, baseline, tmp_path):

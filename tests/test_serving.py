@@ -122,3 +122,16 @@ def test_a_tritonserver_with_native_backends_is_preferred(repository, tmp_path, 
     assert prepare(flags).runtime.binary == tmp_path / "bin/tritonserver"
     (tmp_path / "backends/dali/libtriton_dali.so").unlink()
     assert "pytriton" in str(prepare(flags).runtime.binary)
+
+
+@pytest.mark.parametrize(("help_text", "limits"), [("--http-max-input-size", [2 * 2**27 + 2**20]), ("--http-port", [])])
+def test_a_native_server_that_limits_http_bodies_gets_our_limit(help_text, limits, repository, tmp_path, monkeypatch):
+    for backend in ("python", "dali", "onnxruntime", "dalidet_compiled"):
+        (tmp_path / "backends" / backend).mkdir(parents=True)
+        (tmp_path / "backends" / backend / f"libtriton_{backend}.so").touch()
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/tritonserver").write_text(f"#!/bin/sh\necho {help_text} >&2; exit 1\n")
+    (tmp_path / "bin/tritonserver").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    flags = prepare([f"--model-repository={repository}", "--allow-http=0", "--allow-grpc=0", "--allow-metrics=0"]).flags
+    assert [int(flag.partition("=")[2]) for flag in flags if "max-input-size" in flag] == limits

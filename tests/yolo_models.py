@@ -63,4 +63,4 @@ def export(yolo, path, **options):
     yolo.model.pt_path = str(Path(path).with_suffix(".pt"))  # the export goes beside it
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return Path(shutil.move(yolo.export(format="onnx", device="cpu", **options), path))
+        return Path(shutil.move(yolo.export(format="onnx", **{"device": "cpu"} | options), path))

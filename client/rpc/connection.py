@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -72,20 +73,23 @@ class Connection:
         self._channel.close()
 
     def infer(
-        self, role: str, inputs: Inputs, timeout_s: float, *, batched: bool = False, build: str = ""
+        self, role: str, inputs: Inputs, timeout_s: float, *, batched: bool = False, build: str = "", copies: int = 1
     ) -> grpc.Future:
-        """If `batched`, the inputs are arrays that have their batch axis already. Only `build` may answer."""
+        """If `batched`, the inputs are arrays that have their batch axis already. Only `build` may answer.
+
+        Otherwise the request holds `copies` of the sample.
+        """
         request = service_pb2.ModelInferRequest(model_name=prefixed(self.name, role))
         if build:
             request.parameters[BUILD_PARAMETER].string_param = build
         for name, value in inputs.items():
             if isinstance(value, bytes):
-                request.inputs.add(name=name, datatype="UINT8", shape=(1, len(value)))
-                request.raw_input_contents.append(value)
+                request.inputs.add(name=name, datatype="UINT8", shape=(copies, len(value)))
+                request.raw_input_contents.append(value * copies)
             else:
-                shape = value.shape if batched else (1, *value.shape)
+                shape = value.shape if batched else (copies, *value.shape)
                 request.inputs.add(name=name, datatype=_DATATYPES[value.dtype.name], shape=shape)
-                request.raw_input_contents.append(value.tobytes())
+                request.raw_input_contents.append(value.tobytes() * copies)
         return self._stub.ModelInfer.future(request, timeout=timeout_s, metadata=self._metadata)
 
     def ask_config(self, role: str = "detect", timeout_s: float = _QUESTION_TIMEOUT_S) -> grpc.Future:
@@ -109,6 +113,15 @@ class Connection:
             if not _is_unknown_model(error):
                 break
         raise ServerError(self.describe(error))
+
+    def gpu_count(self, card: Card) -> int:
+        """The cards that run the build's detector, and 1 where the server does not tell."""
+        for role in ("detect", "evaluate") if card.device == "gpu" else ():
+            with suppress(ServerError):
+                detector = self.config(role).ensemble_scheduling.step[-1].model_name
+                config = self._ask(self._stub.ModelConfig, service_pb2.ModelConfigRequest(name=detector)).config
+                return len({gpu for group in config.instance_group for gpu in group.gpus}) or 1
+        return 1
 
     def version(self) -> str:
         return str(self._ask(self._stub.ServerMetadata, service_pb2.ServerMetadataRequest()).version)
@@ -155,7 +168,7 @@ def card_in(config: Any) -> Card:
 
 
 def outputs_in(response: Any) -> dict[str, NDArray[Any]]:
-    """The tensors of a one-sample response, without the batch axis."""
+    """The tensors of a response's first sample, without the batch axis."""
     return {
         tensor.name: np.ndarray(tensor.shape[1:], _dtype(tensor.datatype), raw)
         for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True)

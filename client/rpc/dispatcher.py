@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import grpc
 
+from dalidet.admit import UNDECODABLE, is_decode_error
 from dalidet.card import Card
 from dalidet.client.detections import Arrays
 from dalidet.client.rpc.connection import Connection, Inputs, card_in, outputs_in, refuses_credentials
@@ -27,8 +28,13 @@ DEFAULT_PATIENCE_S = 300.0
 
 # NVIDIA's backends fail a whole batch over one damaged file or one NaN, so such an error earns more tries.
 _MAX_ERRORS = 4
+# After this many batches with a damaged file, a request is sent as a whole batch of its own copies, which settles
+# whose file it is. That costs a batch, so it is not the first resort.
+_MAX_SHARED_BATCHES = 2
+_MAX_WHOLE_BATCH_BYTES = 2**29
 # A sample that is in flight at this many crashes may be their cause.
 _MAX_OUTAGES = 8
+_HELD_BY_AN_ENGINE = 8  # batches: two for each of its workers
 _PROBE_INTERVAL_S = 0.25
 # No server starts this fast. After a longer silence it may be another, so it is asked for its build before it gets
 # work. Repositories after release 1 also check each request, which covers a load balancer.
@@ -61,11 +67,13 @@ class Outcome(Generic[Tag]):
     model_version: str = ""
 
 
-def default_concurrency(card: Card, servers: int = 1) -> int:
-    """Requests in flight: enough to fill every instance's batch with more waiting, too few to overflow a queue."""
-    scheduling = card.scheduling
-    batches = scheduling.instances + ((7 if ENGINES[card.engine].decodes else 3) if card.device == "gpu" else 0)
-    return servers * min(max(2, scheduling.max_batch_size * batches), scheduling.max_queue_size)
+def default_concurrency(card: Card, gpus: int = 1) -> int:
+    """Requests in flight at one server: enough to fill every batch with more waiting, too few to overflow a queue."""
+    scheduling, decodes = card.scheduling, ENGINES[card.engine].decodes
+    batches = scheduling.instances + ((7 if decodes else 3) if card.device == "gpu" else 0)
+    # A server has one queue, but each further card holds batches that have left it.
+    held = scheduling.max_batch_size * scheduling.instances * (_HELD_BY_AN_ENGINE if decodes else 1)
+    return min(gpus * max(2, scheduling.max_batch_size * batches), scheduling.max_queue_size + (gpus - 1) * held)
 
 
 @dataclass(eq=False)
@@ -87,6 +95,7 @@ class _Request(Generic[Tag]):
     errors: int = 0
     outages: int = 0
     refusals: int = 0
+    copies: int = 1
     tried: list[_Server] = field(default_factory=list)
 
 
@@ -191,7 +200,9 @@ class Dispatcher:
         request.started = request.started or time.monotonic()
         request.tried.append(server)
         server.in_flight += 1
-        call = server.connection.infer(self._role, request.inputs, self._pace.timeout_s, build=self._build)
+        call = server.connection.infer(
+            self._role, request.inputs, self._pace.timeout_s, build=self._build, copies=request.copies
+        )
         self._calls.add(call)
         call.add_done_callback(report)
 
@@ -225,13 +236,23 @@ class Dispatcher:
             self._mark_lost(server, details)
         else:
             request.errors += 1
-            if code == _Code.DEADLINE_EXCEEDED:
+            if is_decode_error(details) and (whole := self._whole_batch(request)):
+                if request.copies == whole:
+                    return InputError(f"IMAGE: {UNDECODABLE}")
+                request.copies = whole if request.errors >= _MAX_SHARED_BATCHES else 1
+            elif code == _Code.DEADLINE_EXCEEDED:
                 self._mark_lost(server, details)
         if request.errors >= _MAX_ERRORS or request.outages >= _MAX_OUTAGES:
             tried = f"{details} (tried {request.errors + request.outages} times)"
             return ServerError(NOT_FINITE if NOT_FINITE in details else tried)
         self._hold(request, _backoff_s(request.errors + request.outages))
         return None
+
+    def _whole_batch(self, request: _Request[Any]) -> int | None:
+        """The copies that leave no room for another request, if that many can be sent."""
+        copies = self._card.scheduling.max_batch_size
+        fits = copies * sum(map(len, request.inputs.values())) <= _MAX_WHOLE_BATCH_BYTES
+        return copies if copies == 1 or (fits and self._role != "sample") else None
 
     def _cause_of(self, error: grpc.RpcError, server: _Server) -> str:
         late = error.code() == _Code.DEADLINE_EXCEEDED

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from dalidet.card import Card
 from dalidet.client.rpc.connection import ENSEMBLES, Access, Connection, card_in
+from dalidet.client.rpc.dispatcher import default_concurrency
 from dalidet.errors import InputError, ServerError
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,13 @@ class Fleet:
     absent: list[Connection]  # those that did not answer at the start
     card: Card
     version: str  # Triton's
+
+    def concurrencies(self) -> list[int]:
+        """The default for each server. One that is absent is taken to have one GPU."""
+        return [
+            default_concurrency(self.card, 1 if one in self.absent else one.gpu_count(self.card))
+            for one in self.connections
+        ]
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from dalidet.client.metrics.verdict import Origin
 from dalidet.client.verification.reference import Framed, Pixels, Reference
 from dalidet.errors import InputError
 from dalidet.hub import hash_weights, locate
+from dalidet.machine import usable_gpus
 
 
 class PretrainedReference(Reference):
@@ -22,7 +23,7 @@ class PretrainedReference(Reference):
         logging.set_verbosity_error()
         logging.disable_progress_bar()
         source, folder = locate(model)
-        self._device = "cuda" if torch.cuda.is_available() else "cpu"
+        self._device = f"cuda:{cards[0].ordinal}" if (cards := usable_gpus()) and torch.cuda.is_available() else "cpu"
         try:
             self._processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
             self._model = AutoModelForObjectDetection.from_pretrained(

@@ -13,7 +13,7 @@ from dalidet.client.report.files import write_json
 from dalidet.client.report.folder import claim_results
 from dalidet.client.report.page import write_report
 from dalidet.client.rpc.connection import DEFAULT_URL, Access
-from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S, Pace, default_concurrency
+from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S, Pace
 from dalidet.client.rpc.fleet import Fleet, open_fleet
 from dalidet.client.rpc.statistics import read_totals, steps_between
 from dalidet.client.runs.jobs import JobReader
@@ -71,7 +71,7 @@ def verify(
         card = fleet.card
         original = open_reference(card, reference)
         results.clear()
-        plan = Plan(card, Pace(default_concurrency(card), timeout_s), member=member, limit=limit, labels_optional=True)
+        plan = Plan(card, Pace(fleet.concurrencies()[0], timeout_s), member=member, limit=limit, labels_optional=True)
         reader = plan.reader(dict(enumerate(locations)), shelf)
         # The server goes first and alone, so that the reference does not slow it down.
         tally, conditions = _serve_all(fleet, plan, reader, show)

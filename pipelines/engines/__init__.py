@@ -4,6 +4,7 @@ import gc
 import hashlib
 import json
 import logging
+import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,8 +25,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Builder:
+    """`save` writes the export, which is cached, and `place` puts it into a repository."""
+
     save: Callable[[Source, Card, Path], None]
     configure: Callable[[ModelConfig, Card], None] = lambda *_: None  # adds to the config that all engines share
+    place: Callable[[Path, Card, Path], object] = lambda export, _, path: shutil.copyfile(export, path)
 
 
 def builder_of(card: Card) -> Builder:

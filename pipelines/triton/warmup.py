@@ -15,6 +15,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from dalidet.admit.labels import encode_npy
 from dalidet.admit.samples import Array, admit_sample, as_bytes
 from dalidet.card import Card
+from dalidet.engines import padded_batch_sizes
 
 _PHOTO_HW = (1080, 1920)
 _BLANK_SIDE = 64
@@ -59,7 +60,7 @@ def warm_with(config: ModelConfig, inputs: Mapping[str, Array]) -> dict[str, byt
 
 def warm_with_zeros(config: ModelConfig) -> None:
     """For a step that takes fixed shapes. Largest first, so that memory is taken once."""
-    for size in sorted({min(2**power, config.max_batch_size) for power in range(9)}, reverse=True):
+    for size in reversed(padded_batch_sizes(config.max_batch_size)):
         sample = config.model_warmup.add(name=f"batch of {size}", batch_size=size)
         for tensor in config.input:
             entry = sample.inputs[tensor.name]

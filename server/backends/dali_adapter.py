@@ -34,8 +34,9 @@ class TritonPythonModel(BatchedModel):
 
     def execute(self, requests: list[Any]) -> list[Any]:
         if any(len(request.requested_output_names()) != len(self.output_names) for request in requests):
-            error = pb_utils.TritonError("the native DALI backend requires that every output is requested")
-            return [pb_utils.InferenceResponse(error=error) for _ in requests]
+            # An error for each: Triton crashes if two responses share one.
+            cause = "the native DALI backend requires that every output is requested"
+            return [pb_utils.InferenceResponse(error=pb_utils.TritonError(cause)) for _ in requests]
         return self.answer(self._run, requests)
 
     def _run(self, batch: list[Tensors]) -> list[Tensors]:

@@ -56,6 +56,11 @@ class Preprocessing(Facts):
     mean: Triple = (0.0, 0.0, 0.0)  # of values from 0 to 1, in the order of `channels`
     std: Triple = (1.0, 1.0, 1.0)
 
+    def largest_hw(self) -> tuple[int, int]:
+        """No input of the detector is higher or wider."""
+        longest = self.edges.longest if self.edges else 0
+        return self.canvas_hw or self.fit_hw or (longest, longest)
+
 
 class OnnxSettings(Facts, extra="forbid"):
     """A recipe's `[onnx]` table; docs/models.md describes each key. None leaves the choice to the head."""

@@ -16,12 +16,14 @@ class Engine:
     needs_gpu: bool = False
     needs_fixed_canvas: bool = False
     on_pip_route: bool = True
-    in_container: bool = True
+    images: tuple[str, ...] = ("cpu", "gpu", "production")  # the Dockerfile's targets that run it
 
 
 ENGINES = {
     "onnx": Engine("onnxruntime", "onnx_adapter", "model.onnx", 16),
-    "tensorrt": Engine("onnxruntime", "onnx_adapter", "model.onnx", 16, needs_gpu=True, on_pip_route=False),
+    "tensorrt": Engine(
+        "onnxruntime", "onnx_adapter", "model.onnx", 16, needs_gpu=True, on_pip_route=False, images=("production",)
+    ),
     "compiled": Engine(
         "dalidet_compiled",
         "compiled_adapter",
@@ -30,7 +32,7 @@ ENGINES = {
         runs_program=True,
         decodes=True,
         needs_fixed_canvas=True,
-        in_container=False,
+        images=("gpu",),
     ),
 }
 
@@ -39,3 +41,8 @@ def known_engine(name: str) -> str:
     if name not in ENGINES:
         raise ValueError(f"Input should be {' or '.join(map(repr, ENGINES))}")
     return name
+
+
+def padded_batch_sizes(max_batch_size: int) -> list[int]:
+    """Those that the ONNX engine runs on a GPU, smallest first."""
+    return sorted({min(2**power, max_batch_size) for power in range(9)})

@@ -3,6 +3,19 @@
 import ctypes
 import os
 import socket
+from collections.abc import Sequence
+from importlib.metadata import distributions
+from typing import NamedTuple
+
+_OLDEST_CUDA, _OLDEST_CAPABILITY = 13_000, (7, 5)  # scripts/extra.sh checks the same before installing
+
+
+class Gpu(NamedTuple):
+    address: str  # on the PCI bus
+    ordinal: int  # CUDA's number for it in this process
+    name: str
+    capability: tuple[int, int]
+    memory_bytes: int
 
 
 def core_count() -> int:
@@ -22,14 +35,45 @@ def gpu_count() -> int:
     return count.value
 
 
+def gpus() -> list[Gpu]:
+    """In the order of nvidia-smi, which is not always CUDA's."""
+    found = []
+    for ordinal in range(gpu_count()):
+        driver = ctypes.CDLL("libcuda.so.1")
+        name, address = ctypes.create_string_buffer(256), ctypes.create_string_buffer(32)
+        major, minor, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+        driver.cuDeviceGetName(name, len(name), ordinal)
+        driver.cuDeviceGetPCIBusId(address, len(address), ordinal)
+        driver.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), ordinal)
+        driver.cuDeviceTotalMem_v2(ctypes.byref(memory), ordinal)
+        found.append(
+            Gpu(address.value.decode(), ordinal, name.value.decode(), (major.value, minor.value), memory.value)
+        )
+    return sorted(found)
+
+
 def gpu_memory_bytes() -> int | None:
     """Of the smallest GPU, since Triton loads a model onto each. None without one."""
-    sizes = []
-    for index in range(gpu_count()):
-        size = ctypes.c_size_t(0)
-        if not ctypes.CDLL("libcuda.so.1").cuDeviceTotalMem_v2(ctypes.byref(size), index):
-            sizes.append(size.value)
-    return min(sizes, default=None)
+    return min((gpu.memory_bytes for gpu in gpus()), default=None)
+
+
+def too_old(cards: Sequence[Gpu]) -> str | None:
+    """Why the installed PyTorch cannot use these GPUs, if it is one for CUDA 13 and cannot."""
+    if not cards or not any(distributions(name="nvidia-cudnn-cu13")):
+        return None
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    if version.value < _OLDEST_CUDA:
+        found = f"{version.value // 1000}.{version.value % 1000 // 10}"
+        return f"the NVIDIA driver has CUDA {found}, and dalidet needs CUDA 13.0, which is driver 580 or later"
+    for gpu in cards:
+        if gpu.capability < _OLDEST_CAPABILITY:
+            return "the {} has compute capability {}.{}, and dalidet needs 7.5".format(gpu.name, *gpu.capability)
+    return None
+
+
+def usable_gpus() -> list[Gpu]:
+    return [gpu for gpu in gpus() if not too_old([gpu])]
 
 
 def listen(host: str, port: int) -> socket.socket:

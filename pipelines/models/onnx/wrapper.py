@@ -1,5 +1,7 @@
 """Gives an ONNX model the detector's interface: from PIXELS and GEOMETRY to boxes in the original image."""
 
+import math
+
 import numpy as np
 import onnx
 
@@ -8,7 +10,7 @@ from dalidet.card import Card
 from dalidet.pipelines.models.onnx.file import OnnxFile
 from dalidet.pipelines.models.onnx.heads import Candidates
 from dalidet.pipelines.models.onnx.session import dtype_of, inputs_of, opset_of
-from dalidet.pipelines.models.onnx.writer import FLOAT, INT32, Value, Writer
+from dalidet.pipelines.models.onnx.writer import FLOAT, INT32, INT64, Value, Writer
 from dalidet.pipelines.triton.tensors import DETECTOR_INPUTS, DETECTOR_OUTPUTS, Tensor, tensors_of
 
 _PREFIX = "model/"
@@ -89,11 +91,18 @@ def _corners(op: Writer, boxes: Value, file: OnnxFile) -> Value:
 
 
 def _suppress(op: Writer, found: Candidates[Value], file: OnnxFile, limit: int) -> Candidates[Value]:
-    """Class-aware NMS. What it drops gets a score of 0."""
+    """Class-aware NMS. What it drops gets a score of 0.
+
+    ONNX Runtime makes one pass for each class and image. So all classes go in as one, each in a place of its own.
+    """
     boxes, scores, classes = found
-    own_class = op("Equal", op("Reshape", classes, [0, 1, -1]), np.arange(float(file.outputs.classes))[:, None])
-    entries = op("Where", own_class, op("Reshape", scores, [0, 1, -1]), -1.0)
-    chosen = op("NonMaxSuppression", boxes, entries, [limit], [file.settings.iou], [file.settings.min_score])
+    assert file.preprocessing.canvas_hw
+    side, count = float(max(file.preprocessing.canvas_hw)), file.outputs.classes
+    cells = np.divmod(np.arange(count), math.ceil(math.sqrt(count)))  # a square, since far places lose precision
+    offsets = op("Gather", 3 * side * np.stack(cells * 2, axis=1), op("Cast", classes, to=INT64))
+    apart = op("Add", op("Clip", boxes, -side, 2 * side), offsets)
+    entries = op("Reshape", scores, [0, 1, -1])
+    chosen = op("NonMaxSuppression", apart, entries, [limit], [file.settings.iou], [file.settings.min_score])
     places = op.pick(chosen, [0, 2], axis=1)  # rows of image and box
     # Zeros, but a NaN stays one: a broken model must not pass for one that sees nothing.
     dropped = op("Mul", scores, 0.0)

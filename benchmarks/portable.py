@@ -1,0 +1,75 @@
+"""The ONNX engine on a GPU, at 1, 8 and 128 requests in flight.
+
+    python benchmarks/portable.py SHARDS WEIGHTS [--out benchmarks/results]
+
+SHARDS and WEIGHTS are those of serving.py. YOLOv8n is exported again, with a free batch size and in fp16.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import contenders
+import machine
+from load import caller, load_generator
+from models import MODELS, prepare
+from photos import Photos
+
+from dalidet.inventory import cards_in
+from dalidet.machine import gpu_count
+from dalidet.pipelines import Recipe, build_repository
+
+NAMES = ["YOLOv8n", "RT-DETRv2-R50", "DETR-R50"]
+
+
+def build(name: str, weights: Path, scratch: Path) -> Path:
+    repository = scratch / name / "repository"
+    if repository.exists():
+        return repository
+    model, _ = prepare(MODELS[name], weights, scratch / name)
+    if MODELS[name].kind == "yolo":
+        from yolo_models import export, trained_yolo
+
+        options = {"dynamic": True, "quantize": 16, "device": 0 if gpu_count() else "cpu"}
+        model = str(export(trained_yolo(model), scratch / name / "dynamic.onnx", **options))
+    return build_repository(Recipe(model=model, engine="onnx"), repository)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shards")
+    parser.add_argument("weights", type=Path)
+    parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
+    parser.add_argument("--only", action="append", choices=NAMES, help="run this model, not all")
+    parser.add_argument("--images", type=int, default=200)
+    parser.add_argument("--seconds", type=float, default=5.0, help="the length of a run")
+    parser.add_argument("--scratch", type=Path, help="keep the builds in this folder, and reuse those that it has")
+    options = parser.parse_args()
+    report = {"machine": machine.describe(), "seconds": options.seconds, "models": {}}
+    with tempfile.TemporaryDirectory() as folder:
+        photos, scratch = Photos(options.shards, Path(folder), options.images), options.scratch or Path(folder)
+        with ProcessPoolExecutor(len(NAMES), get_context("spawn")) as builders:
+            builds = {name: builders.submit(build, name, options.weights, scratch) for name in options.only or NAMES}
+        with load_generator([photos.folders["coco"]]) as load:
+            for name, built in builds.items():
+                began, card = time.monotonic(), cards_in(built.result())[""]
+                with machine.gpu_memory_mib() as memory, contenders.triton(built.result()) as (target, pid):
+                    result = {"start_s": round(time.monotonic() - began, 1)}
+                    times = {"warm_up_s": options.seconds / 5, "seconds": options.seconds}
+                    result["runs"] = [
+                        load.measure(target, pid, photos.folders["coco"], lanes, **times)
+                        for lanes in (1, 8, min(128, card.scheduling.max_queue_size))
+                    ]
+                    if MODELS[name].trained:
+                        result["ap"] = photos.ap(lambda file: caller(target)(file), card.class_names, 11)
+                    report["models"][name] = result | {"peak_gpu_mib": round(max(memory))}
+                print(name, json.dumps(report["models"][name]), flush=True)
+                (options.out / "portable.json").write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
