@@ -23,6 +23,6 @@ def check_length(data: bytes | memoryview, max_file_bytes: int) -> None:
         raise Refusal(f"the file has {len(data):,} bytes and the limit (max_file_bytes) is {max_file_bytes:,}")
 
 
-def is_decode_error(error: Exception) -> bool:
+def is_decode_error(error: Exception | str) -> bool:
     """Whether DALI raised it over damage that admission cannot see."""
     return "Failed to decode" in str(error) or "Failed to parse" in str(error)

@@ -7,7 +7,7 @@ from . import Refusal
 
 # DALI loads another version's pipeline without a word, and skips the arguments that it does not know.
 # tests/test_nvidia_versions.py shows that these give the same pixels for our pipelines.
-_ALIKE = {"2.1", "2.4"}
+_ALIKE = {"2.1", "2.2", "2.3", "2.4"}
 _IN_NVIDIAS_IMAGE = "/opt/tritonserver/backends/dali/wheel/dali"
 
 
@@ -24,5 +24,5 @@ def check_dali(built_with: str) -> None:
     if len(series) > 1 and not series <= _ALIKE:
         raise Refusal(
             f"the pipelines were built with DALI {built_with}, but this server has DALI {running}, which may decode, "
-            f"turn or resize differently; build again here, or install DALI {built_with}"
+            f"turn or resize differently; run dalidet serialize or build again here, or install DALI {built_with}"
         )
