@@ -1,46 +1,95 @@
-"""The default CPU ensemble beside the checkpoint in a plain PyTorch loop, one image at a time, turn by turn.
+"""Default CPU builds beside their own libraries, one image at a time, turn by turn.
 
-python benchmarks/cpu.py SHARDS
+    python benchmarks/cpu.py SHARDS WEIGHTS
+
+DETR runs beside a plain PyTorch loop, and WEIGHTS/yolov8n.onnx beside Ultralytics' `predict` on that same file.
 """
 
 import argparse
 import json
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import contenders
 import machine
+import numpy as np
 from alternatives.eager import EagerDetector
 from load import caller
+from models import MODELS
 from photos import Photos
 
+from dalidet.client import Detector
 from dalidet.pipelines import Recipe, build_repository
+
+
+def in_turns(calls: dict[str, Callable[[bytes], object]], files: list[bytes]) -> dict[str, float]:
+    """The mean seconds for an image."""
+    seconds = dict.fromkeys(calls, 0.0)
+    for turn, file in enumerate([files[0], *files]):
+        for name, call in calls.items():
+            time.sleep(0.3)  # lets the other's threads stop spinning
+            began = time.monotonic()
+            call(file)
+            seconds[name] += time.monotonic() - began if turn else 0  # the first turn warms up
+    return {name: round(total / len(files), 4) for name, total in seconds.items()}
+
+
+def as_streams(url: str, calls: dict[str, Callable[[bytes], object]], files: list[bytes]) -> dict[str, float]:
+    """The same without pauses, over three rounds. dalidet gets the files as its own client sends a folder."""
+    with Detector(url) as detector:
+        streams = {name: partial(map, call) for name, call in calls.items()} | {"dalidet": detector.detect_many}
+        rounds = {name: lambda _, stream=stream: list(stream(files)) for name, stream in streams.items()}
+        return {name: round(seconds / len(files), 4) for name, seconds in in_turns(rounds, files[:3]).items()}
+
+
+def by_ultralytics(path: str) -> dict[str, Callable[[bytes], object]]:
+    import cv2
+    from yolo_models import ultralytics
+
+    model = ultralytics.YOLO(path, task="detect")
+
+    def predict(file: bytes, **options: float) -> object:
+        return model.predict(cv2.imdecode(np.frombuffer(file, np.uint8), cv2.IMREAD_COLOR), verbose=False, **options)
+
+    return {
+        "Ultralytics, with dalidet's threshold": partial(predict, conf=0.001, max_det=100),
+        "Ultralytics, with its own": partial(predict, conf=0.25, max_det=300),
+    }
+
+
+def by_pytorch(model: str) -> dict[str, Callable[[bytes], object]]:
+    eager = EagerDetector(model, "cpu")
+    return {"PyTorch loop": lambda file: eager([file])}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shards")
+    parser.add_argument("weights", type=Path)
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
+    parser.add_argument("--only", action="append", choices=["YOLOv8n", "DETR-R50"], help="run this model, not both")
     parser.add_argument("--images", type=int, default=24)
     options = parser.parse_args()
-    recipe = Recipe(device="cpu")
-    eager = EagerDetector(recipe.model, "cpu")
+    models = {
+        "YOLOv8n": (str(options.weights / "yolov8n.onnx"), by_ultralytics),
+        "DETR-R50": (MODELS["DETR-R50"].source, by_pytorch),
+    }
+    report = {"machine": machine.describe(), "images": options.images, "seconds_per_image": {}}
     with tempfile.TemporaryDirectory() as scratch:
         files = [path.read_bytes() for path in Photos(options.shards, Path(scratch), options.images).paths]
-        with contenders.triton(build_repository(recipe, Path(scratch) / "repository")) as (target, _):
-            calls = {"dalidet": caller(target), "PyTorch loop": lambda file: eager([file])}
-            seconds = dict.fromkeys(calls, 0.0)
-            for turn, file in enumerate([files[0], *files]):
-                for name, call in calls.items():
-                    time.sleep(0.3)  # lets the other's threads stop spinning
-                    began = time.monotonic()
-                    call(file)
-                    seconds[name] += time.monotonic() - began if turn else 0  # the first turn warms up
-    per_image = {name: round(total / len(files), 3) for name, total in seconds.items()}
-    report = {"machine": machine.describe(), "images": len(files), "seconds_per_image": per_image}
+        for name in options.only or models:
+            model, alternatives = models[name]
+            repository = build_repository(Recipe(model=model, device="cpu"), Path(scratch) / name)
+            with contenders.triton(repository) as (target, _):
+                calls = {"dalidet": caller(target)} | alternatives(model)
+                report["seconds_per_image"][name] = in_turns(calls, files)
+                if name == "YOLOv8n":
+                    report["seconds_per_image"][f"{name}, a stream"] = as_streams(target.address, calls, files)
     (options.out / "cpu.json").write_text(json.dumps(report, indent=1) + "\n")
-    print(per_image)
+    print(report["seconds_per_image"])
 
 
 if __name__ == "__main__":
