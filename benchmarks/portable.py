@@ -9,16 +9,22 @@ import argparse
 import json
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 import contenders
 import machine
-from load import caller, load_generator
+from load import Target, caller, load_generator
 from models import MODELS, prepare
 from photos import Photos
 
+from dalidet.client.rpc.connection import Connection
+from dalidet.client.rpc.statistics import read_totals, steps_between
 from dalidet.inventory import cards_in
 from dalidet.machine import gpu_count
 from dalidet.pipelines import Recipe, build_repository
@@ -37,6 +43,11 @@ def build(name: str, weights: Path, scratch: Path) -> Path:
         options = {"dynamic": True, "quantize": 16, "device": 0 if gpu_count() else "cpu"}
         model = str(export(trained_yolo(model), scratch / name / "dynamic.onnx", **options))
     return build_repository(Recipe(model=model, engine="onnx"), repository)
+
+
+def with_steps(target: Target, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    before = read_totals(server := [Connection(target.address)], "detect")
+    return measure() | {"steps": [*map(asdict, steps_between(before, read_totals(server, "detect")))]}
 
 
 def main() -> None:
@@ -61,7 +72,7 @@ def main() -> None:
                     result = {"start_s": round(time.monotonic() - began, 1)}
                     times = {"warm_up_s": options.seconds / 5, "seconds": options.seconds}
                     result["runs"] = [
-                        load.measure(target, pid, photos.folders["coco"], lanes, **times)
+                        with_steps(target, partial(load.measure, target, pid, photos.folders["coco"], lanes, **times))
                         for lanes in (1, 8, min(128, card.scheduling.max_queue_size))
                     ]
                     if MODELS[name].trained:

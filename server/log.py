@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 from dalidet.engines import PROGRESS_MARK
-from dalidet.errors import InputError, ServerError
+from dalidet.errors import NO_JPEG_DECODER, InputError, ServerError
 
 log = logging.getLogger(__name__)
 OnLog = Callable[[str], object]
@@ -16,6 +16,8 @@ OnLog = Callable[[str], object]
 # What Triton says on any machine without a GPU driver or without NVIDIA's monitoring daemon.
 HARMLESS = re.compile(r"CUDA driver|CudaDriverHelper|DCGM|NVML|pinned system memory|CUDA memory pool disabled")
 
+# nvImageCodec says this, and DALI goes on without an error.
+_DECODERS_SPENT = re.compile(r"\[nvjpeg_hw_decoder\] Could not decode .*allocator failure")
 _LEAVING = re.compile(r"Signal \((2|15)\) received|I\S+ \S+ \d+ server\.cc:\d+\] \"?Waiting for in-flight requests")
 _STARTED = {"metrics": "Started Metrics Service", "http": "Started HTTPService", "grpc": "Started GRPCInferenceService"}
 
@@ -34,6 +36,7 @@ class Log(threading.Thread):
     def __init__(self, lines: Iterable[str], last_line: str | None, on_log: OnLog | None) -> None:
         super().__init__(daemon=True)
         self.ready, self.leaving = threading.Event(), threading.Event()
+        self.fault: str | None = None  # after which no answer can be trusted
         self._lines = lines
         self._last_line = last_line
         self._on_log = on_log
@@ -47,6 +50,8 @@ class Log(threading.Thread):
             if PROGRESS_MARK in line:
                 self._progressed = time.monotonic()
                 log.info("%s", line.partition(PROGRESS_MARK)[2].rstrip().removesuffix('"'))
+            if _DECODERS_SPENT.search(line):
+                self.fault = NO_JPEG_DECODER
             if self._last_line and self._last_line in line:
                 self.ready.set()
             if _LEAVING.match(line):
@@ -56,12 +61,14 @@ class Log(threading.Thread):
 
     def wait_until_ready(self, timeout_s: float, exit_status: Callable[[], int | None]) -> None:
         """The time counts from the last sign of progress, so a long compilation does not use it up."""
-        while not self.ready.wait(0.05):
+        while not self.ready.wait(0.05) and not self.fault:
             if (status := exit_status()) is not None:
                 self.join(2)
                 raise ServerError(f"tritonserver could not start: {self._cause() or f'exit status {status}'}")
             if time.monotonic() > self._progressed + timeout_s:
                 raise ServerError(f"tritonserver was not ready after {timeout_s:g} s: {self._cause() or 'no output'}")
+        if self.fault:
+            raise ServerError(f"tritonserver could not start: {self.fault}")
 
     def _cause(self) -> str | None:
         text = "\n".join(line for line in self._recent if "failed to load" in line or not HARMLESS.search(line))

@@ -147,7 +147,7 @@ class Supervisor:
         while not self._stopping.wait(LOOK_INTERVAL_S):
             if (status := triton.exit_status()) is not None:
                 return f"tritonserver died (status or signal {abs(status)})" if status and is_serving() else None
-            if is_serving() and (fault := watchdog.look() or next(iter(probed), None)):
+            if is_serving() and (fault := triton.log.fault or watchdog.look() or next(iter(probed), None)):
                 return fault
         triton.send(signal.SIGTERM)
         deadline = time.monotonic() + STOP_TIMEOUT_S

@@ -1,5 +1,6 @@
 """Looks at a running Triton's processes for one that is dead or stuck. Triton's own health routes notice neither."""
 
+import itertools
 import os
 import time
 from collections import Counter
@@ -15,6 +16,7 @@ LOOK_INTERVAL_S = 0.25
 # Counted in looks and not in seconds, so that a pause of the whole machine is no fault.
 _LOOKS_FOR_DEAD = 3  # Triton may be just about to collect a worker that it has unloaded
 _LOOKS_FOR_STUCK = 12
+_LOOKS_FOR_LISTING = 8  # a list of the workers takes a read for each of Triton's many threads
 _IDLE_SHARE = 0.02  # of a core; a worker's own health thread takes some
 
 
@@ -29,6 +31,7 @@ class Watchdog:
     def __init__(self, pid: int, pulses: Path) -> None:
         self._pid, self._pulses = pid, pulses
         self._signs: Counter[str] = Counter()
+        self._looks, self._workers = itertools.count(), list[int]()
         self._work: dict[int, tuple[float, float, int]] = {}  # when it began, the CPU time last noted, looks since
 
     def look(self) -> str | None:
@@ -40,7 +43,9 @@ class Watchdog:
     def _signs_now(self) -> Iterator[tuple[str, int]]:
         """Each with the number of looks in a row that must show it."""
         pulses = self._read_pulses()
-        names = dict.fromkeys(_children(self._pid), "a worker") | {pid: pulse[2] for pid, pulse in pulses.items()}
+        if next(self._looks) % _LOOKS_FOR_LISTING == 0 or self._signs:
+            self._workers = _children(self._pid)
+        names = dict.fromkeys(self._workers, "a worker") | {pid: pulse[2] for pid, pulse in pulses.items()}
         for pid, name in (names | {self._pid: "tritonserver"}).items():
             process, who = _process(Path(f"/proc/{pid}")), f"{name} (process {pid})"
             if process.state in "ZX":

@@ -35,6 +35,7 @@ def save_tiny(kind, folder, *, steady=False):
         processor = transformers.YolosImageProcessor(size=edges, image_mean=[0.5] * 3, image_std=[0.4] * 3, resample=3)
     elif kind in ("rf_detr", "lw_detr"):
         config, processor = tiny_windowed(kind)
+        config.num_queries = {"rf_detr": 48, "lw_detr": 204}[kind] if steady else config.num_queries
     elif kind.startswith("deformable_detr"):
         config = tiny_deformable(two_stage=kind.endswith("two_stage"))
         processor = transformers.DeformableDetrImageProcessor(size=edges)
@@ -64,6 +65,9 @@ def save_tiny(kind, folder, *, steady=False):
         sizing = padded if kind == "rt_detr_v2" else {"size": {"height": 96, "width": 128}}
         processor = transformers.RTDetrImageProcessor(**sizing)
     model = enliven(transformers.AutoModelForObjectDetection.from_config(config), gain=0.7 if steady else 1)
+    if steady and kind in ("rf_detr", "lw_detr"):  # these give each rank its own query, so the order would matter too
+        for table in (model.model.query_feat, model.model.reference_point_embed):
+            table.weight.data[1:] = table.weight.data[0]
     calibrate(model).save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder

@@ -12,6 +12,7 @@ import urllib.request
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
 import references
 import torch
@@ -34,13 +35,16 @@ from servers import (
 )
 from tritonclient.utils import InferenceServerException
 
-from dalidet.admit.pulse import PULSES
+from dalidet import ServerError
+from dalidet.admit.pulse import PULSES, Pulse
 from dalidet.client import Detector, replay
+from dalidet.dali_pipeline import open_pipeline, start_with_full_batch
 from dalidet.inventory import cards_in
-from dalidet.machine import free_ports
+from dalidet.machine import free_ports, gpu_count
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.pipelines.tracing import export_program, finish
 from dalidet.server import serve, supervisor
+from dalidet.server.engines.waiting import WaitingRoom
 from dalidet.server.watchdog import Watchdog
 
 
@@ -245,3 +249,48 @@ def test_a_broken_cuda_context_is_replaced(tmp_path):
             plain_call(server, "detect", IMAGE=encode(Image.new("RGB", (96, 64), "white")))
         references.assert_same_detections(detector.detect(jpeg()), before)
         assert server.pid != pid
+
+
+SPENT = "[ERROR] [nvjpeg_hw_decoder] Could not decode jpeg code stream - nvjpeg error #5 (allocator failure) when"
+
+
+def test_a_spent_jpeg_decoder_stops_a_start_and_ends_a_running_server(yolo, tmp_path):
+    """The line is the one that an H100 gives. Here the admit step says it, while a file is there."""
+    mine, sign = copy_of(yolo, tmp_path), tmp_path / "spent"
+    with (mine / "admit/1/model.py").open("a") as step:
+        step.write(f"import os\nif os.path.exists({str(sign)!r}): print({SPENT!r}, flush=True)\n")
+    with started(mine, only=["detect"]) as server:
+        pid = server.pid
+        Path(f"/proc/{pid}/fd/2").write_text(SPENT + "\n")
+        wait_for(lambda: server.pid != pid and is_ready(server.http_url))
+    sign.touch()
+    with pytest.raises(ServerError, match="JPEG decoder has no room"), started(mine, only=["detect"]):
+        pass
+
+
+def test_a_pipeline_whose_jpegs_come_out_wrong_is_refused(yolo):
+    class Spent:
+        """Leaves the last picture of a full batch black."""
+
+        max_batch_size = 4
+
+        def run(self, IMAGE_FILE, SIZE):
+            return sound.run(IMAGE_FILE=[*IMAGE_FILE[:3], black][: len(SIZE)], SIZE=SIZE)
+
+    black = np.frombuffer(encode(Image.new("RGB", (64, 64)), "JPEG"), np.uint8)
+    sound = open_pipeline(
+        (yolo / "decode_image/1/model.dali").read_bytes(), batch_size=4, threads=1, device_id=0 if gpu_count() else None
+    )
+    assert start_with_full_batch(sound) == (3, *cards_in(yolo)[""].preprocessing.canvas_hw)
+    with pytest.raises(ServerError, match="JPEG decoder has no room"):
+        start_with_full_batch(Spent())
+
+
+def test_a_batch_of_the_engine_stays_within_its_pixels():
+    room = WaitingRoom({"shape": [1, 2, 4, 8]}, 9, Pulse("engine"), lambda megapixels: megapixels * 10**6)
+    room.add(("shape", megapixels) for megapixels in (200, 48, 48, 48, 1, 1))
+    batches = []
+    while sum(map(len, batches)) < 6:
+        batches.append(room.take()[1])
+        room.finish()
+    assert batches == [[200], [48, 48], [48, 1, 1]]

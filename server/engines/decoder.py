@@ -35,8 +35,8 @@ class Decoder:
             open_pipeline(geometry.read_bytes(), batch_size=size, threads=1, device_id=None) if task.shapes_hw else None
         )
         self._known: dict[Shape, NDArray[np.float32]] = {}
-        first = start_with_full_batch(self._pixels)[0]
-        self.shapes_hw = tuple((height, width) for height, width in task.shapes_hw or [first.shape()[0][1:]])
+        shape = start_with_full_batch(self._pixels)
+        self.shapes_hw = tuple((height, width) for height, width in task.shapes_hw or [[*shape[1:]]])
 
     def decode(self, files: list[Any], sizes_hw: list[Shape]) -> tuple[torch.Tensor, NDArray[np.float32]]:
         """NHWC pixels, and GEOMETRY."""

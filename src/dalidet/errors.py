@@ -6,6 +6,11 @@ from pydantic import ValidationError
 NOT_FINITE = "the detector returned NaN or infinity"
 ENGINE_GONE = "the engine's process has ended"
 
+NO_JPEG_DECODER = (
+    "the GPU's hardware JPEG decoder has no room for another pipeline, and would give wrong pixels; "
+    "serve fewer models on this card, or stop other programs that use it"
+)
+
 
 class DalidetError(Exception):
     """Base class: the message says where, what was found and what to do."""
