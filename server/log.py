@@ -16,8 +16,8 @@ OnLog = Callable[[str], object]
 # What Triton says on any machine without a GPU driver or without NVIDIA's monitoring daemon.
 HARMLESS = re.compile(r"CUDA driver|CudaDriverHelper|DCGM|NVML|pinned system memory|CUDA memory pool disabled")
 
-# nvImageCodec says this, and DALI goes on without an error.
-_DECODERS_SPENT = re.compile(r"\[nvjpeg_hw_decoder\] Could not decode .*allocator failure")
+# nvImageCodec says this when the GPU's memory is short. DALI goes on without an error, and gives wrong pixels.
+_DECODER_LACKS_MEMORY = re.compile(r"\[nvjpeg\w*\] .*allocator failure")
 _LEAVING = re.compile(r"Signal \((2|15)\) received|I\S+ \S+ \d+ server\.cc:\d+\] \"?Waiting for in-flight requests")
 _STARTED = {"metrics": "Started Metrics Service", "http": "Started HTTPService", "grpc": "Started GRPCInferenceService"}
 
@@ -50,7 +50,7 @@ class Log(threading.Thread):
             if PROGRESS_MARK in line:
                 self._progressed = time.monotonic()
                 log.info("%s", line.partition(PROGRESS_MARK)[2].rstrip().removesuffix('"'))
-            if _DECODERS_SPENT.search(line):
+            if _DECODER_LACKS_MEMORY.search(line):
                 self.fault = NO_JPEG_DECODER
             if self._last_line and self._last_line in line:
                 self.ready.set()

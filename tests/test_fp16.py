@@ -15,7 +15,7 @@ import torch
 from detectors import save_tiny, save_tiny_detr
 from onnx_models import CASES, expected_detections, save_onnx
 from samples import jpeg, png, write_tar
-from servers import plain_call, started
+from servers import editing, plain_call, started
 
 from dalidet.card import shape_for
 from dalidet.client import verify
@@ -61,6 +61,9 @@ class InTurns:
             group = next(group for group in self.groups if name in group)
             for one in group:
                 install(*self.build(one, self.folder), self.folder / "repository")
+            if "nan" in group:
+                with editing(self.folder / "repository/nan_detector") as config:
+                    config.ClearField("model_warmup")  # on a GPU it would refuse the model before verify can
             wanted = [f"{one}_{role}" for one in group for role in self.roles]
             with mock.patch.dict(os.environ, DALIDET_INDUCTOR=self.inductor):
                 serving = started(self.folder / "repository", only=wanted, flags=[LOADERS])

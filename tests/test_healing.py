@@ -251,20 +251,21 @@ def test_a_broken_cuda_context_is_replaced(tmp_path):
         assert server.pid != pid
 
 
-SPENT = "[ERROR] [nvjpeg_hw_decoder] Could not decode jpeg code stream - nvjpeg error #5 (allocator failure) when"
-
-
-def test_a_spent_jpeg_decoder_stops_a_start_and_ends_a_running_server(yolo, tmp_path):
-    """The line is the one that an H100 gives. Here the admit step says it, while a file is there."""
+def test_a_jpeg_decoder_without_memory_stops_a_start_and_ends_a_running_server(yolo, tmp_path):
+    """The lines are those of an H100 whose memory is full. Here the admit step says one, while a file is there."""
+    at_start, later = (
+        f"[ERROR] [nvjpeg_hw_decoder] Could not {what}nvjpeg error #5 (allocator failure) when running"
+        for what in ("create nvjpeg decoder:", "decode jpeg code stream - ")
+    )
     mine, sign = copy_of(yolo, tmp_path), tmp_path / "spent"
     with (mine / "admit/1/model.py").open("a") as step:
-        step.write(f"import os\nif os.path.exists({str(sign)!r}): print({SPENT!r}, flush=True)\n")
+        step.write(f"import os\nif os.path.exists({str(sign)!r}): print({at_start!r}, flush=True)\n")
     with started(mine, only=["detect"]) as server:
         pid = server.pid
-        Path(f"/proc/{pid}/fd/2").write_text(SPENT + "\n")
+        Path(f"/proc/{pid}/fd/2").write_text(later + "\n")
         wait_for(lambda: server.pid != pid and is_ready(server.http_url))
     sign.touch()
-    with pytest.raises(ServerError, match="JPEG decoder has no room"), started(mine, only=["detect"]):
+    with pytest.raises(ServerError, match="too little free memory"), started(mine, only=["detect"]):
         pass
 
 
@@ -282,7 +283,7 @@ def test_a_pipeline_whose_jpegs_come_out_wrong_is_refused(yolo):
         (yolo / "decode_image/1/model.dali").read_bytes(), batch_size=4, threads=1, device_id=0 if gpu_count() else None
     )
     assert start_with_full_batch(sound) == (3, *cards_in(yolo)[""].preprocessing.canvas_hw)
-    with pytest.raises(ServerError, match="JPEG decoder has no room"):
+    with pytest.raises(ServerError, match="too little free memory"):
         start_with_full_batch(Spent())
 
 

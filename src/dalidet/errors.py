@@ -7,7 +7,7 @@ NOT_FINITE = "the detector returned NaN or infinity"
 ENGINE_GONE = "the engine's process has ended"
 
 NO_JPEG_DECODER = (
-    "the GPU's hardware JPEG decoder has no room for another pipeline, and would give wrong pixels; "
+    "the GPU has too little free memory for its JPEG decoder, which would give wrong pixels; "
     "serve fewer models on this card, or stop other programs that use it"
 )
 
