@@ -29,6 +29,9 @@ class Notes(TypedDict, total=False):
     width: int
     iscrowd: list[int]  # one for each box
     area: list[float]
+    # LVIS's federated labels, as category ids. An image has both lists or neither.
+    neg_category_ids: list[int]  # known to be absent
+    not_exhaustive_category_ids: list[int]  # present, but not every one has a box
 
 
 @dataclass(frozen=True)
@@ -137,12 +140,14 @@ def _are_notes(value: Any) -> TypeGuard[Notes]:
     if not isinstance(value, dict) or value.get("dalidet") != SHARD_VERSION:
         return False
     crowds, areas = value.get("iscrowd", []), value.get("area", [])
+    federated = [value.get(name, []) for name in ("neg_category_ids", "not_exhaustive_category_ids")]
     return (
         isinstance(value.get("image_id", 0), int | str)
         and isinstance(crowds, list)
         and isinstance(areas, list)
         and len(crowds) == len(areas)
         and all(isinstance(number, int | float) for number in crowds + areas)
+        and all(isinstance(ids, list) and all(isinstance(one, int) for one in ids) for ids in federated)
     )
 
 
