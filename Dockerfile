@@ -2,6 +2,8 @@
 ARG TRITON_IMAGE=nvcr.io/nvidia/tritonserver:26.06-py3
 ARG PYTHON_IMAGE=python:3.12-slim-bookworm
 # Each either copies the built repository at REPOSITORY or, without one, exports MODEL.
+# The reader of HEIC, whose wheel is under the GPL. `--build-arg HEIC=` leaves it out.
+ARG HEIC=pillow-heif
 
 
 FROM ${PYTHON_IMAGE} AS base
@@ -10,9 +12,10 @@ EXPOSE 8000 8001 8002
 
 
 FROM base AS cpu-runtime
+ARG HEIC
 COPY . /src
 RUN python3 -m venv /opt/dalidet \
- && pip install --no-cache-dir --constraint /src/constraints.txt '/src[server]' onnxruntime \
+ && pip install --no-cache-dir --constraint /src/constraints.txt '/src[server]' onnxruntime $HEIC \
  && install /src/deploy/tritonserver /opt/dalidet/bin/
 
 FROM cpu-runtime AS cpu-models
@@ -56,9 +59,10 @@ RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel . \
     fi && chmod -R a+rX /models
 
 FROM gpu-libraries AS gpu
+ARG HEIC
 COPY --from=gpu-models /wheel /tmp/wheel
 COPY deploy/tritonserver /opt/dalidet/bin/
-RUN pip install --no-cache-dir --constraint /tmp/constraints.txt "$(echo /tmp/wheel/*.whl)[server]" \
+RUN pip install --no-cache-dir --constraint /tmp/constraints.txt "$(echo /tmp/wheel/*.whl)[server]" $HEIC \
  && install --directory --owner 10001 --group 0 --mode 775 /cache
 # The hardware JPEG decoder needs the driver's video libraries. PyTorch asks for a user's name and home.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video USER=dalidet HOME=/tmp
@@ -75,10 +79,11 @@ COPY . /src
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /src
 
 FROM ${TRITON_IMAGE} AS production-runtime
+ARG HEIC
 COPY constraints.txt /tmp/
 COPY --from=production-wheel /wheel /tmp/wheel
 # No [dali] extra: this image has its own DALI on PYTHONPATH.
-RUN pip install --no-cache-dir --break-system-packages --ignore-installed --constraint /tmp/constraints.txt /tmp/wheel/*
+RUN pip install --no-cache-dir --break-system-packages --ignore-installed --constraint /tmp/constraints.txt /tmp/wheel/* $HEIC
 
 FROM production-runtime AS production-models
 ARG REPOSITORY
