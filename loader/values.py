@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from dalidet.admit.images import upright_rgb
 from dalidet.admit.labels import encode_npy
+from dalidet.admit.masks import stored_ids
 from dalidet.data.keys import extension, is_image
 from dalidet.data.sample import Sample
 from dalidet.errors import InputError
@@ -53,7 +54,7 @@ def _file(name: str, content: Any) -> bytes:
             raise InputError(f"cannot read {str(content)[:200]}: {getattr(error, 'strerror', error)}") from None
     if isinstance(content, Image.Image):
         try:
-            content = ImageOps.exif_transpose(content) if name.startswith("mask.") else upright_rgb(content)
+            content = stored_ids(content) if name.startswith("mask.") else upright_rgb(content)
         except (OSError, ValueError, SyntaxError) as error:  # Pillow decodes only now
             raise InputError(f"the Pillow image cannot be used: {error}") from None
     try:

@@ -157,7 +157,7 @@ def test_real_files_of_every_format(detector, data):
         (b"", "the file is empty"),
         (b"<html>404 Not Found</html>", "not an image: it starts with b'<html>404"),
         (NO_BOXES, "not an image"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0", "HEIC images are not supported"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0", "the HEIC file is cut short"),
         (b"\xff\xd8\xff", "JPEG file is cut short"),
         (encode(Image.new("F", (8, 8)), "TIFF"), "32-bit samples"),
     ],

@@ -1,17 +1,16 @@
 """Draws detections on their photo."""
 
 import colorsys
-import io
 
 from PIL import Image, ImageDraw, ImageFont
 
-from dalidet.admit.images import upright_rgb
+from dalidet.admit.images import read_rgb
 from dalidet.client.detections import Detections
 from dalidet.data.classes import Names
 
 
 def draw(image_file: bytes, detections: Detections, class_names: Names) -> Image.Image:
-    picture = upright_rgb(Image.open(io.BytesIO(image_file)))
+    picture = read_rgb(image_file)
     pen = ImageDraw.Draw(picture)
     unit = max(2, round(max(picture.size) / 320))
     font = ImageFont.load_default(7 * unit)

@@ -3,9 +3,7 @@
 import io
 from typing import NamedTuple
 
-from PIL import Image
-
-from dalidet.admit.images import upright_rgb
+from dalidet.admit.images import read_rgb
 from dalidet.large_images import at_any_size
 
 _LONG_SIDE = 640
@@ -18,7 +16,7 @@ class Thumbnail(NamedTuple):
 
 
 def make_thumbnail(image_file: bytes) -> Thumbnail:
-    picture, file = at_any_size(lambda: upright_rgb(Image.open(io.BytesIO(image_file)))), io.BytesIO()
+    picture, file = at_any_size(lambda: read_rgb(image_file)), io.BytesIO()
     width, height = picture.size
     picture.thumbnail((_LONG_SIDE, _LONG_SIDE))
     picture.save(file, "JPEG", quality=80)

@@ -1,13 +1,13 @@
 """What verification needs of the original model."""
 
-import io
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
+from dalidet.admit.images import read_rgb
 from dalidet.client.detections import Detections
 from dalidet.client.metrics.verdict import Origin
 from dalidet.data.classes import Names
@@ -55,8 +55,5 @@ class Reference(ABC):
 
 
 def decode(file: bytes) -> Image.Image:
-    """The upright RGB picture, as a training loader gets it. 16-bit gray is scaled, where Pillow would clip it."""
-    image = at_any_size(lambda: ImageOps.exif_transpose(Image.open(io.BytesIO(file))))
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
-    return image.convert("RGB")
+    """The upright RGB picture, as Pillow decodes it, but put right where Pillow would clip or garble it."""
+    return at_any_size(lambda: read_rgb(file))

@@ -8,7 +8,11 @@ from typing import NamedTuple
 from dalidet.data.tar import Member
 
 IMAGE_EXTENSIONS = frozenset(
-    {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "tif", "tiff", "bmp", "gif", "avif", "heic", "ppm", "pgm", "jp2"}
+    {
+        *("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "tif", "tiff", "bmp", "dib", "gif"),
+        *("avif", "heic", "heif", "hif", "jp2", "j2k", "jpf", "jpx", "ppm", "pgm", "pbm", "pnm", "pfm", "ras"),
+        "dng",  # so that a raw photo is refused by name, and not overlooked
+    }
 )
 
 # Hidden files, which include the ._ files of macOS, and WebDataset's __metadata__.
