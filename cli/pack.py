@@ -3,29 +3,29 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
-from dalidet import client
 from dalidet.cli import options
 from dalidet.cli.console import out as stdout
-from dalidet.cli.console import printable, progress_bar
+from dalidet.cli.console import print_table, printable, progress_bar
+from dalidet.data.pack import pack_with_account
 
 
 def pack(
-    source: Annotated[Path, Argument(metavar="SOURCE", help="COCO JSON, a YOLO data.yaml or a VOC folder.")],
+    source: Annotated[Path, Argument(metavar="SOURCE", help="An export's folder, or its annotation file.")],
     out: options.Out,
     images: Annotated[Path | None, Option(metavar="DIR", help="The images, if they are not found.")] = None,
-    split: Annotated[str | None, Option(metavar="NAME", help="Of YOLO (default val) or VOC.")] = None,
+    split: Annotated[str | None, Option(metavar="NAME", help="By default the one for validation.")] = None,
+    box_format: Annotated[
+        str | None,
+        Option(metavar="FORMAT", help="Of a Hugging Face set: xyxy, xywh or cxcywh, and _normalised for fractions."),
+    ] = None,
     shard_size: Annotated[int, Option(min=1, metavar="N", help="Samples in one shard.")] = 1000,
 ) -> None:
-    """Turn an annotated data set into WebDataset shards."""
-    packed = 0
+    """Turn an annotated data set into WebDataset shards. Exits 1 if something was left out."""
     with progress_bar("Packing") as show:
-
-        def count(done: int, total: int) -> None:
-            nonlocal packed
-            packed = done
-            show(done, total)
-
-        shards = client.pack(source, out, images=images, split=split, shard_size=shard_size, on_progress=count)
-    stdout.print(printable(f"Packed {packed} images into {len(shards)} shard{'s' if len(shards) > 1 else ''} in {out}"))
+        account = pack_with_account(source, out, images, split, box_format, shard_size, show)
+    print_table(["", "Images", "Boxes"], ([*map(str, row)] for row in account.rows()))
+    shards = f"{len(account.shards)} shard{'s' if len(account.shards) > 1 else ''}"
+    stdout.print(printable(f"Packed {account.images} images into {shards} in {out}"))
+    raise Exit(int(account.lost_anything))

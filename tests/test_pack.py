@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import tarfile
 from xml.etree import ElementTree
 
@@ -120,22 +121,42 @@ def test_annotations_as_people_save_them(tmp_path, source, save):
 
 
 @pytest.mark.parametrize(
+    ("source", "old", "new", "cause", "images", "boxes"),
+    [
+        ("data.yaml", "1 0.5", "2 0.5", "a.b.txt, line 1: class 2 is not among the names", 1, 0),
+        ("data.yaml", "0.5 0.2\n", "0.5 0.2 0.9\n", "line 1: .* not 6 values; remove the confidence", 1, 0),
+        ("data.yaml", "0.5 0.2\n", "0.5 0.2 0.5 0.5 2 0 0 0\n", "line 1: .* box and keypoints", 1, 0),
+        ("data.yaml", "0.5 0.5", "60 45", "line 1: coordinates must be fractions", 1, 0),
+        ("data.yaml", "0.1", "0,1", "line 2: .*'0,1'", 1, 0),
+        ("data.yaml", "0.1", "nan", "line 2: coordinates", 1, 0),
+        ("valid", ">31<", ">95<", "a.b.xml: the box .* swapped", 2, 1),
+        ("valid", "</annotation>", "", "a.b.xml is not valid XML", 1, 0),
+        ("valid", "<filename>", "<size><width>90</width><height>120</height></size><filename>", "for 90 x 120", 1, 0),
+        ("coco.json", '"category_id": 7', '"category_id": 8', "unlisted category 8", 2, 1),
+        ("coco.json", '"category_id": 7', '"category_id": null', "annotation 0: category_id", 2, 1),
+        ("coco.json", "    60,", "    -60,", "negative size", 2, 1),
+        ("coco.json", "    60,", "    NaN,", "four finite numbers", 2, 1),
+        ("coco.json", '"image_id": 1', '"image_id": 5', "image 5, which is not listed", 2, 0),
+        ("coco.json", "bare.jpg", "gone.jpg", "gone.jpg is not in", 1, 2),
+    ],
+)
+def test_an_odd_annotation_is_left_out_and_named(tmp_path, caplog, source, old, new, cause, images, boxes):
+    data_set(tmp_path, LAYOUTS[source], lambda text: text.replace(old, new).encode())
+    samples = unpacked(pack(tmp_path / source, tmp_path / "out"))
+    assert (len(samples), sum(len(one[0]) for one in samples.values())) == (images, boxes)
+    assert re.search(f"left out: .*{cause}", caplog.text)
+
+
+@pytest.mark.parametrize(
     ("source", "old", "new", "cause"),
     [
-        ("data.yaml", "1 0.5", "2 0.5", "a.b.txt, line 1: class 2 is not among the names"),
-        ("data.yaml", "0.5 0.2\n", "0.5 0.2 0.9\n", "line 1: .* not 6 values"),
-        ("data.yaml", "0.5 0.5", "60 45", "line 1: coordinates must be fractions"),
-        ("data.yaml", "0.1", "0,1", "line 2: .*'0,1'"),
-        ("data.yaml", "0.1", "nan", "line 2: coordinates"),
         ("data.yaml", "names", "classes", "has no names"),
+        ("data.yaml", "names", "nc: 3\nnames", "has 2 names, but nc is 3"),
         ("data.yaml", "../valid", "gone", "gone/images, which does not exist"),
         ("data.yaml", "  1", "\t1", "not valid YAML"),
-        ("valid", ">31<", ">95<", "a.b.xml: the box of café ☕ .* swapped"),
-        ("valid", "</annotation>", "", "a.b.xml is not valid XML"),
-        ("valid", "<filename>", "<size><width>90</width><height>120</height></size><filename>", "label it upright"),
-        ("coco.json", '"category_id": 7', '"category_id": 8', "unlisted category 8"),
-        ("coco.json", '"image_id": 1', '"image_id": 5', "image 5, which is not listed"),
-        ("coco.json", "bare.jpg", "gone.jpg", "1 of the 2 images .* are missing"),
+        ("valid", "annotation", "other", "nothing of .* can be packed: .* not a Pascal VOC file"),
+        ("coco.json", "images/", "images/x", "nothing of .* can be packed: .* with --images"),
+        ("coco.json", '"categories"', "categories", "not valid JSON: .* line"),
     ],
 )
 def test_bad_annotations_are_named_and_an_earlier_pack_stays(tmp_path, source, old, new, cause):

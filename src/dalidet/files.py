@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -17,10 +18,15 @@ _RENAME_EXCHANGE = 2
 _SCRATCH_SUFFIX = ".dalidet-scratch"
 
 
+_NOT_TEXT = re.compile(rb"(?!\xff\xfe|\xfe\xff).*[\x01-\x08\x0e-\x1a]", re.DOTALL)  # UTF-16 has such bytes too
+
+
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
+        if _NOT_TEXT.match(error.object[:1024]):
+            raise InputError(f"{path} is not a text file") from None
         raise InputError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
 
 

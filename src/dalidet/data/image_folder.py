@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from pathlib import Path
 
-from dalidet.data.dataset import images_under
+from dalidet.data.finder import images_under
 from dalidet.data.keys import extension
 from dalidet.data.sample import Sample
 from dalidet.data.store import Shards, check_pack_finished, find_shards, shards_in, shown

@@ -1,28 +1,37 @@
 """Packs an annotated data set into WebDataset shards."""
 
+import itertools
 import json
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+from pydantic import TypeAdapter, ValidationError
 
-from dalidet.admit import Refusal
-from dalidet.admit.images import AdmittedImage, admit_image
+from dalidet.admit.images import admit_image, opened, orientation_of
 from dalidet.admit.labels import encode_npy
-from dalidet.data.dataset import Dataset, Picture
+from dalidet.boxes import BoxFormat
+from dalidet.data.account import Account
+from dalidet.data.dataset import NO_PICTURE, ODD_LABELS, Dataset, Picture
 from dalidet.data.formats import read_dataset
+from dalidet.data.frames import upright_boxes
 from dalidet.data.keys import extension, is_image
 from dalidet.data.pack_folder import replacing_pack
-from dalidet.data.sample import SHARD_VERSION, Notes
+from dalidet.data.sample import SHARD_VERSION
 from dalidet.data.shard import Members, write_shard
-from dalidet.errors import InputError
+from dalidet.data.source import Source
+from dalidet.errors import InputError, explain
 from dalidet.interfaces import Progress
 from dalidet.large_images import at_any_size
 
 log = logging.getLogger(__name__)
+
+_ODD_PICTURE = "an image that cannot be read"
+_MAX_BYTES, _MAX_PIXELS = 2**30, 2**31
+_FAR = 0.1  # of an image's side
 
 
 def pack(
@@ -31,43 +40,89 @@ def pack(
     *,
     images: str | Path | None = None,
     split: str | None = None,
+    box_format: str | None = None,
     shard_size: int = 1000,
     on_progress: Progress | None = None,
 ) -> list[Path]:
     """Writes `out/shard-000000.tar` and so on, each with an `.idx`, and returns their paths.
 
-    `source` is COCO JSON, a YOLO `data.yaml` or a Pascal VOC folder. An earlier pack in `out` is replaced, once the new
-    one is whole. Image files are stored as they are.
+    `source` is an annotation file or a data set's folder; docs/data.md has the formats. An earlier pack in `out` is
+    replaced, once the new one is whole. Image files are stored as they are. What is left out is logged as a warning.
     """
-    source, out = Path(source), Path(out)
+    return pack_with_account(source, out, images, split, box_format, shard_size, on_progress).shards
+
+
+def pack_with_account(
+    source: str | Path,
+    out: str | Path,
+    images: str | Path | None,
+    split: str | None,
+    box_format: str | None,
+    shard_size: int,
+    on_progress: Progress | None,
+) -> Account:
     if shard_size < 1:
         raise InputError(f"a shard holds at least 1 sample, not {shard_size}")
-    dataset = read_dataset(source, Path(images) if images else None, split)
-    _check_pictures(source, dataset)
-    keyed = list(zip(_keys(dataset.pictures), dataset.pictures, strict=True))
+    try:
+        stated = TypeAdapter[BoxFormat](BoxFormat).validate_python(box_format) if box_format else None
+    except ValidationError as error:
+        raise InputError(f"--box-format: {explain(error)}") from None
+    asked = Source(Path(source), Path(images) if images else None, split, stated)
+    dataset = read_dataset(asked)
+    _check_units(asked, dataset)
+    account = Account(dataset.omissions)
+    samples = _samples(dataset, account, on_progress or (lambda *_: None))
+    most = [Path(out, f"shard-{index:06d}.tar") for index in range(-(-len(dataset.pictures) // shard_size))]
+    if first := next(samples, None):
+        with replacing_pack(Path(out), most) as scratch:
+            while first:
+                account.shards.append(shard := most[len(account.shards)])
+                rest = itertools.islice(samples, shard_size - 1)
+                write_shard(scratch / shard.name, dataset.categories, itertools.chain([first], rest))
+                first = next(samples, None)
+    if not account.shards:
+        raise InputError(_why_empty(asked, dataset))
+    for remark in dataset.remarks:
+        log.info("%s", remark)
+    for omission in account.omissions:
+        log.warning("left out: %s", omission.detail)
+    for doubt in dataset.doubts:
+        log.warning("%s", doubt)
+    return account
 
-    def samples(start: int) -> Iterator[tuple[str, Members]]:
-        for done, (key, picture) in enumerate(keyed[start : start + shard_size], start + 1):
-            yield key, _members(picture)
-            if on_progress:
-                on_progress(done, len(keyed))
 
-    starts = range(0, len(keyed), shard_size)
-    shards = [out / f"shard-{index:06d}.tar" for index in range(len(starts))]
-    with replacing_pack(out, shards) as scratch:
-        for shard, start in zip(shards, starts, strict=True):
-            write_shard(scratch / shard.name, dataset.categories, samples(start))
-    return shards
+def _check_units(source: Source, dataset: Dataset) -> None:
+    """Refuses a set whose boxes are all fractions where pixels are due, or the reverse."""
+    for picture in dataset.pictures[:1]:
+        largest = [max(box.xyxy) for one in dataset.pictures for box in one.boxes]
+        advice = "that is not their --box-format" if source.box_format else _UNITS_ADVICE
+        if largest and not picture.normalised and 0 < max(largest) < 1.5:
+            raise InputError(f"the boxes of {source.path} are fractions of the image, and pixels are due; {advice}")
+        if largest and picture.normalised and source.box_format and np.median(largest) > 2:
+            raise InputError(f"the boxes of {source.path} are pixels, and fractions are due; {advice}")
 
 
-def _check_pictures(source: Path, dataset: Dataset) -> None:
-    if not dataset.pictures:
-        raise InputError(f"{source} lists no images")
-    if missing := [picture.path for picture in dataset.pictures if not picture.path.is_file()]:
-        raise InputError(
-            f"{len(missing)} of the {len(dataset.pictures)} images of {source} are missing, such as {missing[0]}; "
-            "--images names their folder"
-        )
+_UNITS_ADVICE = "export them in pixels or, for COCO JSON, give --box-format, such as xywh_normalised"
+
+
+def _why_empty(source: Source, dataset: Dataset) -> str:
+    if not dataset.omissions:
+        return f"{source.path} lists no images"
+    first = max(dataset.omissions, key=lambda one: one.images)
+    more = f" (and {len(dataset.omissions) - 1} more)" if len(dataset.omissions) > 1 else ""
+    advice = "; name the images' folder with --images" if first.reason == NO_PICTURE and not source.images else ""
+    return f"nothing of {source.path} can be packed: {first.detail}{more}{advice}"
+
+
+def _samples(dataset: Dataset, account: Account, on_progress: Progress) -> Iterator[tuple[str, Members]]:
+    oddities: dict[str, list[Path]] = {}
+    for done, (key, picture) in enumerate(zip(_keys(dataset.pictures), dataset.pictures, strict=True), 1):
+        if members := _members(picture, dataset, oddities):
+            account.images += 1
+            account.boxes += len(picture.boxes)
+            yield key, members
+        on_progress(done, len(dataset.pictures))
+    dataset.doubts += [f"images {what}: {len(paths)}, as {paths[0]}" for what, paths in oddities.items()]
 
 
 def _keys(pictures: list[Picture]) -> Iterator[str]:
@@ -81,43 +136,52 @@ def _keys(pictures: list[Picture]) -> Iterator[str]:
         yield key
 
 
-def _members(picture: Picture) -> Members:
-    data = picture.path.read_bytes()
-    boxes = np.array([box.xyxy for box in picture.boxes], np.float64).reshape(-1, 4)
+def _members(picture: Picture, dataset: Dataset, oddities: dict[str, list[Path]]) -> Members | None:
+    """None for a picture that is left out."""
+    lost = {"images": 1, "boxes": len(picture.boxes)}
+    with dataset.leaving_out(
+        _ODD_PICTURE if picture.embedded or picture.path.exists() else NO_PICTURE, picture.path, **lost
+    ):
+        data = _read(picture)
+        size_hw = at_any_size(lambda: admit_image(data, max_file_bytes=_MAX_BYTES, max_pixels=_MAX_PIXELS)).size_hw
+        is_sideways = picture.declared_hw == size_hw[::-1] != size_hw
+        orientation = at_any_size(lambda: _orientation(data)) if is_sideways else 1
+        with dataset.leaving_out(ODD_LABELS, picture.path, **lost):
+            boxes = upright_boxes(picture, size_hw, orientation)
+            signs = {
+                "whose boxes were turned with their EXIF orientation": orientation >= 5,
+                "with a box twice, which counts twice as in their format": _has_repeats(picture),
+                "with a box far past their edge": (np.abs(boxes / (size_hw[::-1] * 2) - 0.5) > 0.5 + _FAR).any(),
+            }
+            for what in filter(signs.get, signs):
+                oddities.setdefault(what, []).append(picture.path)
+            areas = np.prod(boxes[:, 2:] - boxes[:, :2], axis=1).tolist()
+            notes = {
+                "dalidet": SHARD_VERSION,
+                "image_id": picture.image_id,
+                "file_name": picture.path.name,
+                "height": size_hw[0],
+                "width": size_hw[1],
+                "iscrowd": [int(box.ignored) for box in picture.boxes],
+                "area": [own if box.area is None else box.area for box, own in zip(picture.boxes, areas, strict=True)],
+            }
+            rows = np.column_stack([boxes, [box.category_id for box in picture.boxes]]).astype(np.float32)
+            suffix = extension(picture.path.name) if is_image(picture.path.name) else "jpg"
+            return {suffix: data, "label.npy": encode_npy(rows), "json": json.dumps(notes | picture.federated).encode()}
+    return None
+
+
+def _read(picture: Picture) -> bytes:
     try:
-        image = at_any_size(lambda: admit_image(data, max_file_bytes=2**30, max_pixels=2**31))
-        boxes, size_hw = _upright_pixels(boxes, picture, image), image.size_hw
-    except Refusal as refusal:
-        if picture.declared_hw is None:
-            raise InputError(f"{picture.path}: {refusal}") from None
-        log.warning("%s: %s; a replay will count its objects as missed", picture.path, refusal)
-        size_hw = picture.declared_hw
-    box_areas = np.prod(boxes[:, 2:] - boxes[:, :2], axis=1).tolist()
-    notes: Notes = {
-        "dalidet": SHARD_VERSION,
-        "image_id": picture.image_id,
-        "file_name": picture.path.name,
-        "height": size_hw[0],
-        "width": size_hw[1],
-        "iscrowd": [int(box.ignored) for box in picture.boxes],
-        "area": [area if box.area is None else box.area for box, area in zip(picture.boxes, box_areas, strict=True)],
-    }
-    rows = np.column_stack([boxes, [box.category_id for box in picture.boxes]]).astype(np.float32)
-    suffix = extension(picture.path.name) if is_image(picture.path.name) else "jpg"
-    return {suffix: data, "label.npy": encode_npy(rows), "json": json.dumps(notes).encode()}
+        return picture.embedded() if picture.embedded else picture.path.read_bytes()
+    except OSError as error:
+        raise ValueError(error.strerror) from None
 
 
-def _upright_pixels(boxes: NDArray[np.float64], picture: Picture, image: AdmittedImage) -> NDArray[np.float64]:
-    height, width = image.size_hw
-    if picture.normalised:
-        return boxes * (width, height, width, height)
-    if picture.declared_hw in (None, image.size_hw):
-        return boxes
-    assert picture.declared_hw
-    turned = (
-        "; if the photo has an EXIF orientation, label it upright" if picture.declared_hw == (width, height) else ""
-    )
-    raise InputError(
-        f"{picture.path} is {width} x {height} pixels, but its annotations are for "
-        f"{picture.declared_hw[1]} x {picture.declared_hw[0]}{turned}"
-    )
+def _orientation(data: bytes) -> int:
+    with opened(data, _MAX_PIXELS) as image:
+        return orientation_of(image)
+
+
+def _has_repeats(picture: Picture) -> bool:
+    return max(Counter((box.xyxy, box.category_id) for box in picture.boxes).values(), default=0) > 1

@@ -1,128 +1,141 @@
-"""Ultralytics' YOLO layout: a `data.yaml`, and a text file of normalised rows for each image."""
+"""Ultralytics' `data.yaml`, also as Roboflow, CVAT and FiftyOne write it. Its `download` is never run."""
 
-import logging
 import math
-from pathlib import Path
+import os
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import yaml
 
-from dalidet.data.dataset import Box, Dataset, Picture, image_ids, images_under
+from dalidet.data.classes import Names
+from dalidet.data.dataset import Dataset
+from dalidet.data.finder import Finder, as_path, images_under, tails
 from dalidet.data.formats import Format
+from dalidet.data.source import Source, read_json
+from dalidet.data.splits import choose_split, in_split, kind_of, kind_of_path
+from dalidet.data.yolo_labels import Labelled
 from dalidet.errors import InputError
 from dalidet.files import read_text
 
-log = logging.getLogger(__name__)
-
-_SPLITS = ("val", "valid", "test", "train")
+_NULLS = ("", "~", "null", "Null", "NULL")
 
 
-def read_yolo(path: Path, images: Path | None, split: str | None) -> Dataset:
+def read_yolo(source: Source) -> Dataset:
+    path, settings = source.path, _settings(source.path)
+    dataset = Dataset(_class_names(path, settings))
+    labelled = Labelled(dataset, _keypoint_values(path, settings))
+    splits = [key for key, value in settings.items() if _is_split(key, value) or key == source.split]
+    if source.images and not splits:
+        splits, settings = [source.split or "images"], {source.split or "images": "."}
+    split = choose_split(splits, source.split, path, dataset.remarks)
+    root = as_path(str(settings.get("path", "")))
+    for written in settings[split] if isinstance(settings[split], list) else [settings[split]]:
+        entry = as_path(str(written))
+        found = _locate(path, root, entry)
+        if found and found.is_file():
+            here = path.absolute().parent
+            bases = [] if source.images else [found.parent, here / root, here, Path.cwd()]
+            top = source.images or (here if found.is_relative_to(here) else found.parent)
+            labelled.add_list(found, Finder(top, bases, split, only_root=bool(source.images)))
+        elif source.images and entry.suffix != ".txt":
+            folder = _folder_in(source.images, entry, split, dataset.remarks)
+            labelled.add_folder(folder, found or path.parent / entry)
+        elif found:
+            labelled.add_folder(found)
+        else:
+            advice = "" if entry.suffix == ".txt" else "; correct it, or name the folder with --images"
+            raise InputError(f"{path} names {path.parent / root / entry}, which does not exist{advice}")
+    return labelled.finish()
+
+
+def _settings(path: Path) -> dict[str, Any]:
     try:
         settings = yaml.load(read_text(path), yaml.BaseLoader)  # every value stays text, a class called no too
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(settings, dict):
         raise InputError(f"{path} is not a YOLO data.yaml: it has no names and no splits")
-    names = _class_names(path, settings)
-    files = images_under(images) if images else _images_of_split(path, settings, split)
-    label_files = _label_files(files)
-    pictures = [
-        Picture(file, number, _read_rows(labels, names, "kpt_shape" in settings), normalised=True)
-        if labels
-        else Picture(file, number)
-        for file, number, labels in zip(files, image_ids([file.stem for file in files]), label_files, strict=True)
-    ]
-    return Dataset(names, pictures)
+    return {key: value for key, value in settings.items() if value and value not in _NULLS}
 
 
-def _class_names(path: Path, settings: dict[str, Any]) -> dict[int, str]:
-    names = settings.get("names")
+def _is_split(key: str, value: Any) -> bool:
+    """CVAT lets its users name them."""
+    return isinstance(value, str | list) and key != "names" and bool(kind_of(key) or str(value).endswith(".txt"))
+
+
+def _class_names(path: Path, settings: dict[str, Any]) -> Names:
+    try:
+        count = float(settings.get("nc", "nan"))
+    except (ValueError, TypeError):
+        count = -1
+    if "nc" in settings and not (count.is_integer() and 0 < count <= 2**20):
+        raise InputError(f"{path}: nc must be the number of classes, not {settings['nc']}")
+    names = settings.get("names") or ("nc" in settings and [f"class_{number}" for number in range(int(count))])
     by_number = dict(enumerate(names)) if isinstance(names, list) else names
     if not by_number or not isinstance(by_number, dict):
         raise InputError(f"{path} has no names; list the classes, as in names: [cat, dog]")
     for number, name in by_number.items():
         if not (str(number).isdecimal() and int(number) <= 2**24 and isinstance(name, str)):
             raise InputError(f"{path}: names must map class numbers to text, and has {number}: {name}")
+    if "nc" in settings and count != len(by_number):
+        raise InputError(f"{path} has {len(by_number)} names, but nc is {count:g}")
     return {int(number): name for number, name in by_number.items()}
 
 
-def _images_of_split(path: Path, settings: dict[str, Any], split: str | None) -> list[Path]:
-    present = [name for name in _SPLITS if settings.get(name)]
-    chosen = split or next(iter(present), "val")
-    if not settings.get(chosen):
-        raise InputError(f"{path} has no split {chosen}; it has {', '.join(present) or 'none'}")
-    if not split and chosen not in ("val", "valid"):
-        log.warning("%s has no val split; packing %s", path, chosen)
-    entries = settings[chosen] if isinstance(settings[chosen], list) else [settings[chosen]]
-    files = []
-    for entry in entries:
-        found = _locate(path, _portable(settings.get("path", "")), _portable(entry))
-        if found.is_dir():
-            files += images_under(found)
-        else:
-            lines = filter(None, map(str.strip, read_text(found).split("\n")))
-            files += [found.parent / _portable(line) for line in lines]
-    return list(dict.fromkeys(files))
+def _keypoint_values(path: Path, settings: dict[str, Any]) -> int | None:
+    shape = settings.get("kpt_shape")
+    if shape and not (isinstance(shape, list) and len(shape) == 2 and all(str(one).isdecimal() for one in shape)):
+        raise InputError(f"{path}: kpt_shape must be two whole numbers, such as [17, 3]")
+    return math.prod(map(int, shape)) if shape else None
 
 
-def _locate(path: Path, root: str, entry: str) -> Path:
-    """`path:` often names a folder of the machine that wrote the file, and Roboflow writes a needless `../`."""
+def _locate(path: Path, root: PurePosixPath, entry: PurePosixPath) -> Path | None:
+    """Ultralytics counts `path:` from the working folder, else from its folder of data sets.
+
+    Exports count it from the file or name a folder of another machine, and Roboflow writes a needless `../`.
+    """
     here = path.absolute().parent
-    for candidate in (here / root / entry, here / entry, here / entry.removeprefix("../")):
-        if candidate.exists():
-            return candidate.resolve() if ".." in candidate.parts else candidate
-    raise InputError(f"{path} names {here / root / entry}, which does not exist; use --split or --images")
+
+    def under(base: Path) -> Path | None:
+        places = [base / entry, *([base / tails(entry)[0]] if entry.parts[:1] == ("..",) and tails(entry) else [])]
+        return next((one.resolve() if ".." in one.parts else one for one in places if os.path.exists(one)), None)  # noqa: PTH110
+
+    theirs = next(filter(None, (under(base / root) for base in (Path.cwd(), *_data_folders()))), None)
+    own = under(here / root)
+    if own and theirs and root.parts and own.resolve() != theirs.resolve():
+        raise InputError(f"{path} names {root / entry}, which may be {own} or {theirs}; make its path: absolute")
+    others = [here / "datasets" / root, here.parent / "datasets" / root, here.parent / root] if root.parts else []
+    found = own or (theirs if root.parts else None) or next(filter(None, map(under, [here, *others])), None)
+    return found or next((here / tail for tail in _sure_tails(entry) if (here / tail).exists()), None)
 
 
-def _portable(name: object) -> str:
-    return str(name).replace("\\", "/")
+def _data_folders() -> list[Path]:
+    home = os.environ.get("YOLO_CONFIG_DIR") or os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+    with suppress(OSError, InputError, LookupError, TypeError):
+        return [Path(read_json(Path(home, "Ultralytics", "settings.json"))["datasets_dir"])]
+    return []
 
 
-def _label_files(images: list[Path]) -> list[Path | None]:
-    """An image without one shows no objects."""
-    listings: dict[Path, dict[str, Path]] = {}
-    for folder in {image.parent for image in images}:
-        before, found, after = f"{folder.absolute()}/".rpartition("/images/")
-        listings[folder] = {
-            file.stem: file
-            for place in (folder, *([Path(f"{before}/labels/{after}")] if found else []))
-            for file in place.glob("[!.]*.[tT][xX][tT]")
-        }
-    chosen = [listings[image.parent].get(image.stem) for image in images]
-    if images and not any(chosen):
-        raise InputError(f"no image in {images[0].parent} has a label file, beside it or under labels/")
-    unused = {file for listing in listings.values() for file in listing.values() if file.stem != "classes"}
-    if unused := unused.difference(chosen):
-        log.warning("%d label files belong to no packed image, such as %s", len(unused), min(unused))
-    return chosen
+def _sure_tails(entry: PurePosixPath) -> list[PurePosixPath]:
+    """Those that still name the split: `images` alone may hold them all."""
+    return [tail for tail in tails(entry) if kind_of_path(tail.parts) == kind_of_path(entry.parts[-2:])]
 
 
-def _read_rows(path: Path, names: dict[int, str], keypoints: bool) -> list[Box]:
-    boxes = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        try:
-            if fields := line.split():
-                boxes.append(_box(fields[:5] if keypoints else fields, names))
-        except ValueError as error:
-            raise InputError(f"{path}, line {number}: {error}") from None
-    return boxes
+def _folder_in(images: Path, entry: PurePosixPath, split: str, remarks: list[str]) -> Path:
+    """The split's own folder, where --images names that or one above it."""
+    for tail in [*([] if entry.is_absolute() or ".." in entry.parts else [entry]), *_sure_tails(entry)]:
+        if tail.parts and (images / tail).is_dir():
+            return images / tail
+    files = images_under(images)
+    if some := in_split(files, images, split if kind_of(split) else None, remarks):
+        return images / some[0].relative_to(images).parts[0]
+    kinds = {kind_of_path((*images.absolute().parts[-2:], *file.parent.relative_to(images).parts)) for file in files}
+    if kind_of(split) and (others := kinds - {None, kind_of(split), kind_of_path(entry.parts)}):
+        raise InputError(f"{images} holds images for {min(map(str, others))}, and no folder like {entry} for {split}")
+    return images
 
 
-def _box(fields: list[str], names: dict[int, str]) -> Box:
-    category, *values = map(float, fields)
-    if len(values) != 4 and (len(values) < 6 or len(values) % 2):
-        raise ValueError(f"expected a class and 4 box values or a polygon's points, not {len(fields)} values")
-    if category not in names:
-        raise ValueError(f"class {fields[0]} is not among the names")
-    if not all(math.isfinite(value) and abs(value) <= 2 for value in values):
-        raise ValueError("coordinates must be fractions of the image, from 0 to 1")
-    if len(values) > 4:
-        return Box((min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])), int(category))
-    x, y, width, height = values
-    if min(width, height) < 0:
-        raise ValueError("the width or height is negative")
-    return Box((x - width / 2, y - height / 2, x + width / 2, y + height / 2), int(category))
-
-
-FORMAT = Format(read_yolo, extensions=("yaml", "yml"))
+FORMAT = Format(
+    "YOLO data.yaml", read_yolo, lambda source: source.path.suffix.lower() in (".yaml", ".yml"), has_splits=True
+)
