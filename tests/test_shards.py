@@ -3,10 +3,13 @@
 import contextlib
 import http.server
 import json
+import lzma
+import re
 import sqlite3
 import tarfile
 import threading
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
@@ -19,6 +22,9 @@ from dalidet import DalidetError, InputError
 from dalidet.client import replay, verify
 from dalidet.data import fetch, shelf
 from dalidet.data.shard import write_shard
+from dalidet.loader import Loader
+
+ZSTD = b"\x28\xb5\x2f\xfd\x24\0\x01\0\0\x99\xe9\xd8\x51"  # a whole, empty frame
 
 
 @pytest.fixture
@@ -115,7 +121,51 @@ def test_a_damaged_json_member_lowers_the_ap_as_a_damaged_image_does(server, lab
     assert metrics["ap"] == pytest.approx(stats[0], abs=5e-4)
 
 
-@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_xz_and_bz2_are_known_by_content_and_found_in_folders(read, repository, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    modes = {"a.tar.xz": "w:xz", "b.tar.bz2": "w:bz2", "c.tar": "w:xz", "d.tbz2": "w:bz2", "e.txz": "w"}
+    for mark, (name, mode) in enumerate(modes.items()):
+        write_tar(folder / name, sample(f"BZh91AY&SY{mark}", mark), mode)  # the key is bzip2's signature
+    (folder / "c.tar.zst").write_bytes(ZSTD)  # which c.tar was decompressed from
+    keys = [f"BZh91AY&SY{mark}" for mark in range(5)]
+    assert read(folder) == (list(zip(keys, range(5), strict=True)), {})
+    with Loader(folder, repository, batch_size=5) as loader:
+        assert [batch.keys for batch in loader] == [keys]
+
+
+def test_a_sound_file_of_another_kind_is_refused_by_its_name(read, tmp_path):
+    shard = write_tar(tmp_path / "whole.tar", sample("k", 1))
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.write(shard, "whole.tar")
+    files = {
+        "compressed with zstd": ZSTD,
+        "compressed with lz4": b"\x04\x22\x4d\x18\x64\x40\xa7\0\0\0\0\x05\x5d\xcc\x02",
+        "a zip archive": (tmp_path / "a.zip").read_bytes(),
+        "compressed twice": lzma.compress(lzma.compress(shard.read_bytes())),
+        "several tars joined": shard.read_bytes() * 2,
+        "not a tar file": jpeg(),
+    }
+    for kind, content in files.items():
+        (tmp_path / "other.tar").write_bytes(content)
+        with pytest.raises(InputError, match=rf"other\.tar is {kind}") as refusal:
+            read(shard, tmp_path / "other.tar")
+        assert not re.search("damaged|cut short", str(refusal.value))
+    (tmp_path / "other.tar").unlink()
+    (tmp_path / "z.tar.zst").write_bytes(ZSTD)
+    with pytest.raises(InputError, match=r"z\.tar\.zst is compressed with zstd"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("mode", ["w:gz", "w:xz", "w:bz2"])
+def test_a_changed_byte_in_a_compressed_shard_is_damage(read, tmp_path, mode):
+    content = bytearray(write_tar(tmp_path / "a.tar", sample("k", 1), mode).read_bytes())
+    content[len(content) // 2] ^= 0xFF
+    (tmp_path / "a.tar").write_bytes(content)
+    with pytest.raises(InputError, match=r"a\.tar is cut short or damaged"):
+        read(tmp_path / "a.tar")
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz", "w:xz", "w:bz2"])
 def test_a_shard_cut_anywhere_is_refused_and_scores_nothing(read, labelled, tmp_path, mode):
     whole = write_tar(tmp_path / "whole.tar", members_of(labelled), mode)
     with tarfile.open(whole) as tar:

@@ -1,8 +1,9 @@
 """From a shard, wherever it lies and however it is stored, to a plain tar file that can be read in any order."""
 
-import gzip
+import contextlib
 import http.client
 import logging
+import lzma
 import shutil
 import tempfile
 import time
@@ -12,12 +13,12 @@ import zlib
 from pathlib import Path
 from typing import IO
 
+from dalidet.data.compression import START_BYTES, Opener, opener_for
 from dalidet.data.store import is_url, shown
 from dalidet.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_GZIP = b"\x1f\x8b"
 _HTTP_TIMEOUT_S = 60
 _RETRY_DELAYS_S = (0.25, 1, 2, 4, 8, 15, 30)
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
@@ -28,25 +29,47 @@ def is_plain_tar(shard: str) -> bool:
     if is_url(shard):
         return False
     with Path(shard).open("rb") as file:
-        return file.read(len(_GZIP)) != _GZIP
+        return not _opener(file, shard)
+
+
+def check_compression(shard: str) -> None:
+    """Raises `InputError` for a local file of a kind that is not read. Other faults show when it is opened."""
+    with contextlib.suppress(OSError):
+        if not is_url(shard) and Path(shard).is_file():
+            is_plain_tar(shard)
 
 
 def open_plain_tar(shard: str) -> IO[bytes]:
     """A remote or compressed shard is first copied to a temporary file that has no name."""
     try:
         file = _download(shard) if is_url(shard) else Path(shard).open("rb")  # noqa: SIM115
-        compressed = file.read(len(_GZIP)) == _GZIP
-        file.seek(0)
-        if not compressed:
-            return file
-        with file:
-            return _spool(gzip.open(file))
-    except (EOFError, zlib.error, gzip.BadGzipFile, http.client.IncompleteRead) as error:
+        return _decompressed(file, shard)
+    except (EOFError, zlib.error, lzma.LZMAError, http.client.IncompleteRead) as error:
         raise InputError(f"{shown(shard)} is cut short or damaged: {error}") from None
     except (http.client.InvalidURL, UnicodeError):
         raise InputError(f"{shown(shard)} is not a valid URL; percent-encode it, and use no user:password@") from None
     except (OSError, http.client.HTTPException) as error:
         raise InputError(f"cannot read {shown(shard)}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _opener(file: IO[bytes], shard: str) -> Opener | None:
+    start = file.read(START_BYTES)
+    file.seek(0)
+    return opener_for(start, shown(shard))
+
+
+def _decompressed(file: IO[bytes], shard: str) -> IO[bytes]:
+    """Closes `file` unless it returns it."""
+    with contextlib.ExitStack() as stack:
+        if not (opener := _opener(stack.enter_context(file), shard)):
+            stack.pop_all()
+            return file
+        try:
+            return _spool(opener(file))
+        except OSError as error:
+            if error.errno:  # the system's, such as a full disk; those of gzip and bz2 have no number
+                raise
+            raise EOFError(error) from None
 
 
 def _download(url: str) -> IO[bytes]:
@@ -77,7 +100,7 @@ def _may_pass(error: Exception) -> bool:
     return isinstance(cause, ConnectionError | TimeoutError | http.client.IncompleteRead)
 
 
-def _spool(stream: IO[bytes] | gzip.GzipFile) -> IO[bytes]:
+def _spool(stream: IO[bytes]) -> IO[bytes]:
     file = tempfile.TemporaryFile()  # noqa: SIM115
     try:
         with stream:

@@ -12,7 +12,7 @@ from typing import IO, Any, Self, cast
 
 import xxhash
 
-from dalidet.data.fetch import open_plain_tar
+from dalidet.data.fetch import check_compression, open_plain_tar
 from dalidet.data.shard import Shard
 from dalidet.data.stamp import DataChanged, Stamp
 from dalidet.data.store import Shards, find_shards, is_url, shown
@@ -44,6 +44,8 @@ class Shelf(Resource):
         shelf = cls(find(typed), keep_copies=keep_copies)
         if find(typed) != shelf.locations:  # a pack went by between the listing and the stamps
             raise DataChanged.at("the list of shards")
+        for location in shelf.locations:
+            check_compression(location)
         return shelf
 
     def open(self, location: str) -> Shard:

@@ -13,7 +13,9 @@ Shards = str | Path | Iterable[str | Path]
 
 UNFINISHED_PACK = ".dalidet-pack-unfinished"  # lies beside shards while `pack` replaces them
 
-_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.lzma", ".tar.bz2", ".tbz2", ".tbz")
+_UNREAD_SUFFIXES = (".tar.zst", ".tar.zstd", ".tzst", ".tar.lz4", ".tar.lz", ".tar.lzo", ".tar.z", ".tar.sz", ".tar.br")
+_ARCHIVES = (".zip", ".7z", ".rar")
 
 
 def find_shards(patterns: Shards) -> list[str]:
@@ -35,11 +37,9 @@ def is_url(shard: str) -> bool:
 
 
 def shards_in(folder: Path) -> list[str]:
-    return sorted(
-        str(file)
-        for file in folder.iterdir()
-        if file.name.lower().endswith(_SUFFIXES) and not file.name.startswith(".")
-    )
+    """With those whose compression is not read, so that they are refused, unless the plain tar lies beside them."""
+    unread = [name for name in _files_in(folder, _UNREAD_SUFFIXES) if not _plain_twin(Path(name)).exists()]
+    return sorted(_files_in(folder, _SUFFIXES) + unread)
 
 
 def shown(shard: str) -> str:
@@ -50,6 +50,15 @@ def shown(shard: str) -> str:
 def check_pack_finished(folder: Path) -> None:
     if (folder / UNFINISHED_PACK).exists():
         raise InputError(f"{folder} holds part of a pack: dalidet pack is writing it, or was killed and must run again")
+
+
+def _files_in(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
+    names = (file for file in folder.iterdir() if not file.name.startswith("."))
+    return sorted(str(file) for file in names if file.name.lower().endswith(suffixes))
+
+
+def _plain_twin(shard: Path) -> Path:
+    return shard.with_name(shard.stem.removesuffix(".tar") + ".tar")
 
 
 def _expand(pattern: str) -> list[str]:
@@ -77,6 +86,6 @@ def _shards_at(name: str) -> list[str]:
     check_pack_finished(path if path.is_dir() else path.parent)
     if not path.is_dir():
         return [str(Path(name).absolute().parent.resolve() / Path(name).name)]
-    if not (shards := shards_in(path)):
-        raise InputError(f"{name} holds no .tar, .tar.gz or .tgz file; dalidet pack makes them")
+    if not (shards := shards_in(path) or _files_in(path, _ARCHIVES)):  # an archive is then refused by its kind
+        raise InputError(f"{name} holds no .tar, .tar.gz, .tar.xz or .tar.bz2 file; dalidet pack makes them")
     return shards

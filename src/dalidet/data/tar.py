@@ -6,10 +6,12 @@ detect its objects.
 
 import os
 import posixpath
+import re
 import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from dalidet.data.compression import has_tar_magic, opener_for
 from dalidet.errors import InputError
 
 _BLOCK = 512
@@ -25,6 +27,10 @@ class Member(NamedTuple):
     size: int
 
 
+class _JoinedTars(Exception):
+    """Another tar follows the end of this one."""
+
+
 def list_members(descriptor: int, shard: str) -> list[Member]:
     members: list[Member] = []
     links = []
@@ -37,16 +43,29 @@ def list_members(descriptor: int, shard: str) -> list[Member]:
             elif kind in (_HARD_LINK, _SOFT_LINK):
                 folder = posixpath.dirname(member.name) if kind == _SOFT_LINK else ""
                 links.append((member.name, posixpath.normpath(posixpath.join(folder, _text(target)))))
+    except _JoinedTars:
+        advice = "give them apart, or join them with tar --concatenate"
+        raise InputError(f"{shard} is several tars joined, of which most readers see one; {advice}") from None
     except (EOFError, ValueError) as error:
         if not members:
-            raise InputError(f"{shard} is not a tar file, or is cut short at its start") from None
+            raise InputError(f"{shard} {_fault_at_start(os.pread(descriptor, _BLOCK, 0), shard)}") from None
         if isinstance(error, ValueError):
-            raise InputError(f"{shard} is damaged after {members[-1].name}, or is several tars joined") from None
+            raise InputError(f"{shard} is damaged after {members[-1].name}") from None
         advice = "copy it again, or close the writer that makes it"
         raise InputError(f"{shard} is cut short at {members[-1].name}; {advice}") from None
     by_name = {member.name: member for member in members} if links else {}
     # A link to a file outside the shard has no content, and is refused later as an empty file.
     return members + [by_name.get(target, Member("", 0, 0))._replace(name=name) for name, target in links]
+
+
+def _fault_at_start(start: bytes, shard: str) -> str:
+    if not start:
+        return "is empty, or cut short at its start"
+    if has_tar_magic(start) or (len(start) < _BLOCK and re.fullmatch(rb"[^\0]+\0+", start[:100])):
+        return "is cut short or damaged at its start"
+    if opener_for(start, shard):
+        return "is compressed twice; decompress it once"
+    return f"is not a tar file: it starts with {start[:12]!r}; dalidet pack makes shards of a data set"
 
 
 def _walk(descriptor: int) -> Iterator[tuple[bytes, Member, bytes]]:
@@ -83,8 +102,8 @@ def _walk(descriptor: int) -> Iterator[tuple[bytes, Member, bytes]]:
 
 def _check_only_zeros_follow(descriptor: int, offset: int) -> None:
     for start in range(offset, os.fstat(descriptor).st_size, 1 << 20):
-        if os.pread(descriptor, 1 << 20, start).strip(b"\0"):
-            raise ValueError("data after the end")
+        if rest := os.pread(descriptor, 1 << 20, start).lstrip(b"\0"):
+            raise _JoinedTars if has_tar_magic(rest) else ValueError("data after the end")
 
 
 def _sum(header: bytes) -> int:
