@@ -16,6 +16,7 @@ import numpy as np
 
 from dalidet.boxes import BoxFormat
 from dalidet.card import Card
+from dalidet.data.objects import Convention
 from dalidet.errors import InputError
 from dalidet.interfaces import Resource
 from dalidet.inventory import cards_in
@@ -95,6 +96,8 @@ class Loader(Resource):
             )
         if workers and not self._source.may_fork:
             raise InputError("generators are read in this process; leave out workers")
+        if card.sample.boxes:
+            self._source.settle_labels(Convention.of(card))
 
         cores, on_gpu = core_count(), device_id is not None
         fast = on_gpu and isinstance(self._source, ShardSource)

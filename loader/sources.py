@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from dalidet.boxes import BoxFormat
+from dalidet.data.objects import Convention
 from dalidet.data.sample import Sample
 from dalidet.data.shard import Shard, SharedClasses
 from dalidet.data.shelf import MAX_OPEN_FILES, Shelf
@@ -46,6 +47,9 @@ class Source:
     def read(self, items: Sequence[Any]) -> list[Item]:
         """By index; a stream gets back what `stream` yielded."""
         return list(items)
+
+    def settle_labels(self, convention: Convention) -> None:
+        """Called before any boxes are read. Raises `InputError` if they cannot be read for certain."""
 
     def stream(self) -> Iterator[Item]:
         raise NotImplementedError
@@ -96,6 +100,10 @@ class ShardSource(Source):
         self.length = self._starts[-1]
         self.categories = classes.categories
         self.label_format = None if self.categories is None else "xyxy"
+
+    def settle_labels(self, convention: Convention) -> None:
+        for shard in self._shards:
+            shard.settle_labels(convention)
 
     def read(self, items: Sequence[int]) -> list[Item]:
         found = []

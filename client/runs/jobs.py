@@ -16,6 +16,7 @@ from dalidet.admit.samples import stack_files
 from dalidet.card import Card
 from dalidet.client.runs.thumbnails import Thumbnail, make_thumbnail
 from dalidet.data.image_folder import ImageFolder
+from dalidet.data.objects import Convention
 from dalidet.data.sample import Notes, Sample
 from dalidet.data.shard import Shard, SharedClasses
 from dalidet.data.shelf import Shelf
@@ -112,6 +113,8 @@ class JobReader:
             yield from map(ImageFolder, alike) if are_folders else self._shelf.open_in_turn(alike)
 
     def _check(self, index: int, shard: Shard | ImageFolder) -> None:
+        if isinstance(shard, Shard) and (self._ensemble != "sample" or (self._card.sample and self._card.sample.boxes)):
+            shard.settle_labels(Convention.of(self._card), labels_optional=self._labels_optional)
         # In a shard with labels, a sample without is still a fault.
         if self._labels_optional and not any(shard[position].has_labels for position in range(len(shard))):
             self.unlabelled.add(index)

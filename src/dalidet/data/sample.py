@@ -1,26 +1,30 @@
 """One sample's members, and which of them feeds which input of an ensemble."""
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict, TypeGuard
 
+from dalidet.admit import Refusal
+from dalidet.admit.labels import encode_npy, read_npy
+from dalidet.boxes import layout_of
 from dalidet.data.keys import extension, is_image
+from dalidet.data.label_members import MAX_LABEL_BYTES, PREFERRED_LABELS, find_objects
+from dalidet.data.objects import Convention, Objects
 from dalidet.errors import InputError
 from dalidet.sample_settings import SampleSettings
 
 SHARD_VERSION = 1
 MAX_JSON_BYTES = 1 << 24
 
-_MAX_LABEL_BYTES = 1 << 24
-_PREFERRED_LABELS = ("label.npy", "labels.npy", "npy")
 _CLASS_LISTS = {"CLASS_IDS": "classes.npy", "BOX_CLASS_IDS": "box_classes.npy"}
 
 
 class Notes(TypedDict, total=False):
-    """The JSON member of a packed sample; empty for any other."""
+    """The JSON member of a packed sample. Any other has at most `iscrowd` and `area`."""
 
     dalidet: int
     image_id: int | str
@@ -43,10 +47,11 @@ class Sample:
     read: Callable[[str, int], bytes]  # a member, if it has at most so many bytes
     packed: bool = False
     problem: str | None = None  # why none of it can be used
+    convention: Convention | None = None  # in a shard that keeps boxes in JSON, or apart from their class ids
 
     @property
     def has_labels(self) -> bool:
-        return bool(self._label_names())
+        return bool(self.convention or self.label_names())
 
     def image(self, max_bytes: int, member: str | None = None) -> bytes:
         """The only image, or the one called `member`, with or without its extension."""
@@ -63,13 +68,22 @@ class Sample:
         return self.image(max_bytes)
 
     def labels(self, max_bytes: int) -> bytes:
-        return self._one(self._label_names(), ".npy", "; call the boxes label.npy", max_bytes)
+        """A `.npy` file of rows, in the build's `label_format`."""
+        if self.convention and not self.problem:
+            if self._objects:
+                return encode_npy(self._objects.rows(self.convention))
+            self._check_has_rows()
+        return self._one(self.label_names(), ".npy", "; call the boxes label.npy", max_bytes)
 
     def label_files(self) -> Iterator[bytes]:
         """Whatever may hold the objects of a sample that cannot be used. It does not raise `InputError`."""
-        for name in self._label_names():
+        if self.convention:
             with contextlib.suppress(InputError):
-                yield self.read(name, _MAX_LABEL_BYTES)
+                yield replace(self, problem=None).labels(MAX_LABEL_BYTES)
+            return
+        for name in self.label_names():
+            with contextlib.suppress(InputError):
+                yield self.read(name, MAX_LABEL_BYTES)
 
     def class_list(self, input_name: str, max_bytes: int) -> bytes:
         wanted = _CLASS_LISTS[input_name]
@@ -90,13 +104,17 @@ class Sample:
         return files
 
     def notes(self) -> Notes:
-        """What `pack` kept for exact scoring. Other people's JSON members are not ours to read."""
+        """What `pack` kept for exact scoring, or what other people's labels give of that."""
+        if self.convention and self._objects:
+            return _notes_of(self._objects, self.convention)
         if "json" not in self.members:
             return {}
         try:
             data = self.read("json", MAX_JSON_BYTES)
             notes = json.loads(data) if self.packed or b'"dalidet"' in data else None
-        except (ValueError, RecursionError, InputError):
+        except (ValueError, RecursionError, InputError) as error:
+            if self.packed and isinstance(error, InputError):  # too large, but sound
+                raise
             if self.packed:
                 raise InputError(f"{self.key}.json is damaged: it is not JSON") from None
             return {}
@@ -105,6 +123,17 @@ class Sample:
         if self.packed:
             raise InputError(f"{self.key}.json is damaged: it does not hold what pack wrote")
         return {}
+
+    @functools.cached_property
+    def _objects(self) -> Objects | None:
+        return find_objects(self.members, self.read, self.convention) if self.convention else None
+
+    def _check_has_rows(self) -> None:
+        """Where other samples keep their boxes apart, a list of five is class ids and not one row."""
+        names = self.label_names()
+        with contextlib.suppress(Refusal):
+            if not names or read_npy(self.read(names[0], MAX_LABEL_BYTES)).ndim < 2:
+                raise InputError(f"the sample has no boxes in any of {', '.join(self.members)}")
 
     def _frames(self, max_bytes: int, settings: SampleSettings) -> list[bytes]:
         assert settings.clip
@@ -120,11 +149,11 @@ class Sample:
         names = [name for name in self.members if is_image(name) and _stem(name) != "mask"]
         return sorted(names, key=_natural) if len(names) > 1 else names
 
-    def _label_names(self) -> list[str]:
+    def label_names(self) -> list[str]:
         names = [
             name for name in self.members if extension(name) == "npy" and name.lower() not in _CLASS_LISTS.values()
         ]
-        return [name for name in names if name.lower() in _PREFERRED_LABELS] or names
+        return [name for name in names if name.lower() in PREFERRED_LABELS] or names
 
     def _one(self, names: list[str], what: str, advice: str, max_bytes: int) -> bytes:
         if self.problem:
@@ -134,6 +163,18 @@ class Sample:
         if len(names) > 1:
             raise InputError(f"the sample has more than one {what}: {', '.join(names)}{advice}")
         return self.read(names[0], max_bytes)
+
+
+def _notes_of(objects: Objects, convention: Convention) -> Notes:
+    count = len(objects.boxes)
+    while count and (objects.boxes[count - 1] == -1).all():  # padding
+        count -= 1
+    notes: Notes = {}
+    if objects.crowd is not None:
+        notes["iscrowd"] = [int(flag != 0) for flag in objects.crowd[:count]]
+    if objects.areas is not None and not layout_of(convention.label_format)[1]:  # a normalised area has no known unit
+        notes["area"] = objects.areas[:count].tolist()
+    return notes
 
 
 def _are_notes(value: Any) -> TypeGuard[Notes]:

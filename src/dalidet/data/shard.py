@@ -1,10 +1,12 @@
 """A shard: a list of samples that are read straight from their offsets, and how a packed one is written."""
 
+import contextlib
 import dataclasses
 import functools
 import io
 import itertools
 import json
+import re
 import shutil
 import tarfile
 from collections.abc import Callable, Iterable
@@ -13,7 +15,10 @@ from typing import IO
 
 from dalidet.data.classes import Names
 from dalidet.data.fetch import open_plain_tar
-from dalidet.data.keys import group
+from dalidet.data.json_objects import holds_objects
+from dalidet.data.keys import Entry, extension, group, is_image
+from dalidet.data.label_survey import SURVEYED, has_plain_rows, survey
+from dalidet.data.objects import Convention, is_box_name
 from dalidet.data.sample import MAX_JSON_BYTES, SHARD_VERSION, Sample
 from dalidet.data.stamp import Stamp, read_unchanged
 from dalidet.data.store import shown
@@ -37,13 +42,16 @@ class Shard(Resource):
         self._file = plain_tar or open_plain_tar(location)
         self._stamp = Stamp.of(self._file.fileno())
         self._path: str | Path | None = None  # once released
+        self._convention: Convention | None = None
         try:
             members = list_members(self._file.fileno(), self.name)
             self.categories = self._read_categories(members)
             self._entries = group(members)
+            if self._keeps_boxes_in_json(members):
+                self._entries = self._group_around_json(members)
             if not self._entries:
                 found = ", ".join(member.name for member in members[:4]) or "no files"
-                raise InputError(f"{self.name} holds no samples of an image and a .npy; it has {found}")
+                raise InputError(f"{self.name} holds no samples of an image and its labels; it has {found}")
         except BaseException:
             self.close()
             raise
@@ -54,7 +62,24 @@ class Shard(Resource):
     def __getitem__(self, position: int) -> Sample:
         key, members, repeated = self._entries[position]
         packed, problem = self.categories is not None, repeated and f"{repeated} is in the shard twice"
-        return Sample(key, members, functools.partial(_read_named, self._read, members), packed, problem)
+        read = functools.partial(_read_named, self._read, members)
+        return Sample(key, members, read, packed, problem, self._convention)
+
+    def settle_labels(self, convention: Convention, *, labels_optional: bool = False) -> None:
+        """Lets the samples read boxes that are in JSON or apart from their class ids, if this shard has such.
+
+        Raises `InputError` if they cannot be read for certain. A shard with a `.npy` of rows costs one small read.
+        """
+        if self.categories is not None:
+            return
+        by_names = {tuple(entry.members): position for position, entry in enumerate(self._entries)}
+        kinds = {frozenset(itertools.filterfalse(is_image, names)): place for names, place in by_names.items()}
+        unusual = [position for position in kinds.values() if not has_plain_rows(self[position])]
+        if unusual:
+            spread = range(0, len(self), -(-len(self) // SURVEYED))
+            samples = [self[position] for position in sorted({*spread, *unusual[:SURVEYED]})]
+            if survey(self.name, samples, convention, labels_optional=labels_optional):
+                self._convention = convention
 
     def keys(self) -> list[str]:
         return [entry.key for entry in self._entries]
@@ -86,6 +111,30 @@ class Shard(Resource):
 
     def _read(self, member: Member, max_bytes: int) -> bytes:
         return _read(self._path or self._file.fileno(), self._stamp, self.name, member, max_bytes)
+
+    def _keeps_boxes_in_json(self, members: list[Member]) -> bool:
+        if any(extension(member.name) == "npy" for member in members):
+            return False
+        files = (file for entry in self._entries for file in entry.members.values() if extension(file.name) == "json")
+        return any(map(self._holds_objects, itertools.islice(files, SURVEYED)))
+
+    def _holds_objects(self, member: Member) -> bool:
+        if member.name.count(".") > 1 and is_box_name(member.name.split(".")[-2]):  # such as KEY.boxes.json
+            return True
+        with contextlib.suppress(InputError):
+            return holds_objects(self._read(member, MAX_JSON_BYTES))
+        return False
+
+    def _group_around_json(self, members: list[Member]) -> list[Entry]:
+        """As `group` does around a `.npy`: dots may be part of a key, and labels without an image are a sample."""
+        stand_ins = [one._replace(name=f"{one.name}.npy") if extension(one.name) == "json" else one for one in members]
+        original = dict(zip(stand_ins, members, strict=True))
+        entries = []
+        for key, files, repeated in group(stand_ins):
+            named = {re.sub(r"(?i)json\.npy$", "json", name): original[file] for name, file in files.items()}
+            if any(map(is_image, named)) or any(map(self._holds_objects, named.values())):
+                entries.append(Entry(key, named, repeated and repeated.removesuffix(".npy")))
+        return entries
 
     def _read_categories(self, members: list[Member]) -> Names | None:
         """The class names of a packed shard; None for bare numbers."""
