@@ -94,6 +94,7 @@ def replay(
                 list(journal.records()),
                 journal.traffic(),
                 Conditions(ensemble, pace.concurrency, steps, Servers(fleet.version, urls), part or None),
+                classes_given=bool(numbering),
                 glimpses=seen,
                 ended=ended,
             )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dalidet.admit import Refusal
-from dalidet.admit.labels import as_rows, encode_npy, read_npy
+from dalidet.admit.labels import FORMAT_ADVICE, as_rows, encode_npy, read_npy
 from dalidet.admit.samples import Array, admit_sample
 from dalidet.card import Card
 from dalidet.data.sample import Notes, Sample
@@ -78,7 +78,9 @@ class Admission:
                 files["LABELS"] = self._wanted(files["LABELS"], notes)
             inputs = at_any_size(lambda: admit_sample(files, self._rules))
         except (InputError, Refusal) as error:
-            return Row(sample.key, origin, problem=str(error))
+            problem = str(error).replace("with --member", "with member=")
+            is_settled = self._source.label_format is not None  # by the files, whatever the build's is
+            return Row(sample.key, origin, problem=problem.replace(FORMAT_ADVICE, "") if is_settled else problem)
         return Row(sample.key, origin, notes.get("image_id", index), draw.seed, draw.for_class, inputs)
 
     def _wanted(self, labels: bytes, notes: Notes) -> bytes:

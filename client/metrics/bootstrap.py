@@ -1,4 +1,4 @@
-"""COCO's AP on many resamplings of the images, from one matching."""
+"""The AP on many resamplings of the images, from one matching."""
 
 import math
 from collections import defaultdict
@@ -36,7 +36,7 @@ def interval_around(value: float, resampled: NDArray[np.float64], images: int) -
 def resampled_ap(tables: Tables, weights: Weights) -> NDArray[np.float64]:
     """The AP of each resample; NaN for one without objects."""
     by_class: dict[int, list[dict[str, Any]]] = defaultdict(list)
-    for entry in evaluator_for(tables, sorted(number for number in tables.categories if number >= 0)).eval_imgs:
+    for entry in evaluator_for(tables, tables.numbers).eval_imgs:
         if entry and entry["aRng"][0] == 0 and entry["aRng"][1] >= 1e10:
             by_class[entry["category_id"]].append(entry)
     total, classes = np.zeros(len(weights)), np.zeros(len(weights))

@@ -39,7 +39,7 @@ def judge_liveness(records: Sequence[Record], tables: Tables, ap50: float | None
         truth = truth[nameable]
     if not len(truth):
         return None
-    found = sum(map(_objects_found, truth.by_image(tables.images), tables.found.by_image(tables.images)))
+    found = sum(map(_objects_found, truth.by_image(tables.images), tables.checked().by_image(tables.images)))
     if found >= _NEXT_TO_NOTHING * len(truth) or (ap50 or 0) >= _ALIVE_AP50:
         return Liveness(found, len(truth), "passed")
     certain = len(np.unique(truth.images)) >= _MIN_IMAGES and share_interval(found, len(truth))[1] < _WEAK

@@ -32,10 +32,8 @@ class Marked:
 
 def worst_images(records: Sequence[Record], tables: Tables) -> list[Marked]:
     """By missed objects plus confident false detections, at an IoU of 0.5. Ties go to the earlier sample."""
-    truth, found = (
-        tables.truth.by_image(len(records)),
-        tables.found[tables.found.scores >= CONFIDENT].by_image(len(records)),
-    )
+    checked = tables.checked()
+    truth, found = tables.truth.by_image(len(records)), checked[checked.scores >= CONFIDENT].by_image(len(records))
     marked = (
         Marked(record, _marks(labels, detections, tables))
         for record, labels, detections in zip(records, truth, found, strict=False)
@@ -49,6 +47,9 @@ def _marks(truth: Truth, found: Found, tables: Tables) -> list[Mark]:
     partners = pair_up(fit * (fit >= 0.5) * ~truth.crowd)
     excused = (fit * truth.crowd).any(axis=1) | (not len(tables.truth))  # in a crowd, or there are no labels at all
     met, right = np.isin(np.arange(len(truth)), partners) | truth.crowd, (partners >= 0) | excused
+    if tables.federation and len(found):  # beyond the labels of a partly labelled class: neither right nor false
+        shown = right | ~np.isin(found.categories, list(tables.federation.partial.get(int(found.images[0]), ())))
+        found, right = found[shown], right[shown]
     labels = zip(met, truth.boxes_xywh.tolist(), truth.categories.tolist(), strict=True)
     detections = zip(right, found.boxes_xywh.tolist(), found.categories.tolist(), found.scores, strict=True)
     return [Mark("truth" if good else "missed", box, tables.categories[number]) for good, box, number in labels] + [

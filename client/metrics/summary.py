@@ -13,9 +13,21 @@ from pydantic import TypeAdapter
 
 from dalidet import __version__
 from dalidet.card import Card
+from dalidet.client.metrics.caveats import class_warnings, limit_warnings, repeat_warnings, twin_warnings
 from dalidet.client.metrics.gates import Gate, Gates
 from dalidet.client.metrics.mistakes import Marked, worst_images
-from dalidet.client.metrics.scoring import Accuracy, ClassScore, Scores, Tables, class_warnings, score, tabulate
+from dalidet.client.metrics.scoring import (
+    COCO_DETECTIONS,
+    Accuracy,
+    ClassScore,
+    FullAccuracy,
+    Rules,
+    Scores,
+    Tables,
+    score,
+    score_at,
+    tabulate,
+)
 from dalidet.client.runs.jobs import Place
 from dalidet.client.runs.records import Record, Traffic
 from dalidet.client.runs.run import Conditions, Run
@@ -70,6 +82,8 @@ class Metrics:
     data: Data
     build: Card
     client: str = __version__
+    rules: Rules = "coco"
+    at_max_detections: FullAccuracy | None = None  # where the build gives more than 100
 
     def as_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self) | {"conditions": self.conditions.as_json()}
@@ -107,7 +121,16 @@ def summarise(run: Run, gates: Gates | None = None) -> Summary:
     ids, id_warnings = _image_ids(scored)
     failures = [Failure(run.shards[one.place[0]], one.key, one.error.message) for one in run.records if one.error]
     changed = _version_warnings(run.traffic, run.card)
-    warnings = class_warnings(tables, scores) + id_warnings + changed
+    most = run.card.max_detections
+    full = score_at(tables, most, scores.accuracy) if most > COCO_DETECTIONS and len(tables.truth) else None
+    warnings = [
+        *class_warnings(tables, scores, run.naming),
+        *twin_warnings(tables),
+        *repeat_warnings(tables, scored),
+        *limit_warnings(tables, scores.accuracy, full, most),
+        *id_warnings,
+        *changed,
+    ]
     judged = (gates or Gates()).judge(None if changed else scores.accuracy.ap, speed.latency_ms.p99)
     identities = json.dumps([(record.key, record.checksum) for record in run.records])
     metrics = Metrics(
@@ -122,6 +145,8 @@ def summarise(run: Run, gates: Gates | None = None) -> Summary:
         per_class=scores.per_class,
         data=Data(list(run.shards), hashlib.sha256(identities.encode()).hexdigest()),
         build=run.card,
+        rules=tables.rules,
+        at_max_detections=full,
     )
     return Summary(tables, scores, ids, failures, worst_images(scored, tables), metrics)
 

@@ -10,6 +10,7 @@ from dalidet.card import Card
 from dalidet.client.metrics.gates import AgreementGate, ApGate
 from dalidet.client.metrics.judgement import Outcome
 from dalidet.client.metrics.liveness import Liveness
+from dalidet.client.metrics.scoring import Rules
 from dalidet.client.metrics.summary import Data, Failure
 from dalidet.client.runs.run import Servers
 
@@ -81,6 +82,7 @@ class Verdict:
     liveness: Liveness | None = None
     batching: Batching | None = None
     pixels: PixelDifference | None = None
+    rules: Rules = "coco"
 
     def as_json(self) -> dict[str, Any]:
         return {"version": VERDICT_VERSION} | dataclasses.asdict(self) | {"build": self.build.model_dump(mode="json")}

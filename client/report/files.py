@@ -1,9 +1,12 @@
 """Writes the files of a results folder."""
 
+import bisect
 import json
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from dalidet.client.metrics.scoring import Found, Tables
 from dalidet.client.metrics.summary import Summary
@@ -50,10 +53,10 @@ def _write_detections(path: Path, found: Found, ids: Sequence[int | str]) -> Non
 
 
 def _ground_truth(tables: Tables, ids: Sequence[int | str], records: Sequence[Record]) -> dict[str, object]:
-    """In COCO's format."""
+    """In COCO's format, with LVIS's additions for federated labels."""
     truth = tables.truth
     columns = (one.tolist() for one in (truth.images, truth.categories, truth.boxes_xywh, truth.areas, truth.crowd))
-    return {
+    document: dict[str, Any] = {
         "info": {"description": "The labels that dalidet replay scored"},
         "images": [
             {"id": image_id, "file_name": record.notes.get("file_name", record.key)}
@@ -73,3 +76,16 @@ def _ground_truth(tables: Tables, ids: Sequence[int | str], records: Sequence[Re
             if category >= 0
         ],
     }
+    if tables.federation:
+        _add_federation(document, tables)
+    return document
+
+
+def _add_federation(document: dict[str, Any], tables: Tables) -> None:
+    """LVIS's own code needs a frequency for each category: rare, common or frequent, here by the scored images."""
+    for image, lists in zip(document["images"], tables.federated_lists(), strict=True):
+        image |= lists
+    pairs = set(zip(tables.truth.categories.tolist(), tables.truth.images.tolist(), strict=True))
+    images = Counter(category for category, _ in pairs)
+    for category in document["categories"]:
+        category["frequency"] = "rcf"[bisect.bisect_left((10, 100), images[category["id"]])]

@@ -2,8 +2,14 @@
 
 from dalidet.client.detections import CONFIDENT
 from dalidet.client.metrics.gates import AgreementGate, ApGate
+from dalidet.client.metrics.scoring import LVIS_DETECTIONS
 from dalidet.client.metrics.summary import Metrics
 from dalidet.client.metrics.verdict import Batching, Origin, StageFault, Verdict
+
+_BY_LVIS = (
+    "The labels are federated, so AP follows LVIS's rules: a class counts only in the images that were checked for it, "
+    f"with up to {LVIS_DETECTIONS} detections an image"
+)
 
 
 def points(ap: float | None) -> str:
@@ -12,6 +18,11 @@ def points(ap: float | None) -> str:
 
 def gate_lines(metrics: Metrics) -> list[str]:
     lines = [f"{metrics.samples} samples, {metrics.failed} failed"]
+    if metrics.rules == "lvis":
+        lines.append(_BY_LVIS)
+    if full := metrics.at_max_detections:
+        figures = f"AP {points(full.ap)}, AP50 {points(full.ap50)}, AP75 {points(full.ap75)}, AR {points(full.ar)}"
+        lines.append(f"At the build's max_detections of {full.max_detections}: {figures}")
     if metrics.speed.failed_repeats:
         lines.append(f"The server failed {metrics.speed.failed_repeats} repeated requests")
     for gate in metrics.gates:
@@ -35,6 +46,8 @@ def verdict_lines(verdict: Verdict) -> list[str]:
         _ap_line(verdict.ap),
         _agreement_line(verdict.agreement),
     ]
+    if verdict.rules == "lvis":
+        lines.append(_BY_LVIS)
     if pixels := verdict.pixels:
         lines.append(
             f"Pixels differ by {pixels.mean:.2f} levels of 255 on average, and by {pixels.largest:.1f} at most"

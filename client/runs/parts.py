@@ -78,6 +78,7 @@ def load_together(folders: Sequence[Path]) -> Run:
         traffic,
         _joint_conditions([run.conditions for run in runs]),
         {place: picture for run in runs for place, picture in run.pictures.items()},
+        classes_given=any(run.classes_given for run in runs),
     )
 
 

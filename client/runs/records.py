@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dalidet.admit import Refusal
-from dalidet.admit.labels import as_rows, read_npy
+from dalidet.admit.labels import FORMAT_ADVICE, as_rows, read_npy
 from dalidet.boxes import layout_of
 from dalidet.card import Card
 from dalidet.client.detections import Detections, evaluation_in
@@ -79,7 +79,8 @@ def record_of(outcome: Outcome[Job], card: Card, *, scored: bool) -> Record:
     targets, found = _NO_TARGETS, _NO_DETECTIONS
     if outcome.error:
         fault = Fault.NOT_FINITE if str(outcome.error) == NOT_FINITE else Fault.SERVER
-        error = Error(Fault.SAMPLE if isinstance(outcome.error, InputError) else fault, str(outcome.error))
+        message = str(outcome.error).replace(FORMAT_ADVICE, "") if "dalidet" in job.notes else str(outcome.error)
+        error = Error(Fault.SAMPLE if isinstance(outcome.error, InputError) else fault, message)
     elif scored:
         evaluation = evaluation_in(outcome.outputs)
         targets, found = evaluation.targets, evaluation.detections

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from dalidet.card import Card
 from dalidet.client.rpc.statistics import StepTime
@@ -14,6 +14,8 @@ from dalidet.client.runs.records import Record, Traffic
 from dalidet.client.runs.thumbnails import Thumbnail
 from dalidet.data.classes import Names
 from dalidet.errors import InputError
+
+Naming = Literal["model", "shards", "option"]  # whose names the labels' class numbers stand for
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Run:
     conditions: Conditions
     pictures: Mapping[Place, Thumbnail] = field(default_factory=dict)  # of the images that the report shows
     unlabelled: frozenset[int] = frozenset()  # the shards without labels, which only verify takes
+    classes_given: bool = False  # `categories` come from --classes
     # What `merge` compares and adds up:
     identity: Identity | None = None
     glimpses: list[int | None] | None = None
@@ -68,10 +71,21 @@ class Run:
                 traffic=journal.traffic(),
                 conditions=Conditions(**facts),
                 pictures=journal.pictures(),
+                classes_given=ending.get("classes_given", False),
                 identity=journal.identity(),
                 glimpses=ending["glimpses"],
                 ended=ending["time"],
             )
+
+    @property
+    def is_packed(self) -> bool:
+        return any("dalidet" in record.notes for record in self.records)
+
+    @property
+    def naming(self) -> Naming:
+        if self.categories is None:
+            return "model"
+        return "shards" if self.is_packed and not self.classes_given else "option"
 
     def labelled(self, records: Sequence[Record]) -> list[Record]:
         return [record for record in records if record.place[0] not in self.unlabelled]
@@ -79,7 +93,12 @@ class Run:
     def finish(self, journal: Journal) -> None:
         """Adds to the journal, which holds the records already, the rest of what `load` reads."""
         journal.keep_pictures(self.pictures)
-        ending = {"card": self.card.model_dump_json(), "shards": self.shards, "categories": self.categories}
+        ending: dict[str, object] = {
+            "card": self.card.model_dump_json(),
+            "shards": self.shards,
+            "categories": self.categories,
+        }
+        ending["classes_given"] = self.classes_given
         journal.note_fact(
             "finished", ending | {"facts": self.conditions.as_json(), "time": self.ended, "glimpses": self.glimpses}
         )

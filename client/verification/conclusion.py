@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dalidet.card import Card
 from dalidet.client.detections import CONFIDENT
 from dalidet.client.metrics.gates import AgreementGate, ApGate, judge_agreement, judge_ap
 from dalidet.client.metrics.judgement import MIN_IMAGES
@@ -16,9 +17,11 @@ from dalidet.client.verification.comparison import Comparison
 from dalidet.client.verification.reference import Reference
 
 _MODEL_CHECKS = "head, box_format, channels, mean and std, and resize"
-_CHECKS = (
-    f"check the recipe's {_MODEL_CHECKS}, the class names and their numbering (--classes), and the labels' label_format"
-)
+_NAME_CHECKS = {
+    "model": "the class names and their numbering (--classes)",
+    "shards": "the class names",
+    "option": "the class names and the numbering that was given",
+}
 
 
 def conclude(
@@ -32,17 +35,19 @@ def conclude(
     strict: bool,
 ) -> Verdict:
     labelled, metrics = run.labelled(run.records), summary.metrics
-    categories = run.card.class_names if run.categories is None else run.categories
+    categories = run.categories
+    if categories is None and original.class_names != run.card.class_names:
+        categories = run.card.class_names
     expected = tabulate(run.labelled(comparison.reference_records), original.class_names, categories)
     ap = judge_ap(summary.tables, expected, ap_floor) if labelled else None
     liveness = judge_liveness(labelled, summary.tables, metrics.accuracy.ap50) if labelled else None
     agreement = judge_agreement(comparison.agreements)
 
-    findings = comparison.findings() or _deadness(run.records, comparison.reference_records, liveness)
+    findings = comparison.findings() or _deadness(run, comparison.reference_records, liveness)
     if not findings and ap and not ap.passed:
-        findings = [_cause_of_loss(comparison, "AP")]
+        findings = [_cause_of_loss(comparison, run.card, "AP")]
     if not findings and (not ap or run.unlabelled) and not agreement.passed:
-        findings = [_cause_of_loss(comparison, "agreement")]
+        findings = [_cause_of_loss(comparison, run.card, "agreement")]
     failed = bool(findings or summary.failures)
     doubts = [] if failed else _doubts(run, ap, agreement, liveness, batching)
 
@@ -70,12 +75,19 @@ def conclude(
         data=metrics.data,
         build=run.card,
         client=metrics.client,
+        rules=metrics.rules,
     )
 
 
-def _deadness(served: Sequence[Record], expected: Sequence[Record], liveness: Liveness | None) -> list[StageFault]:
+def _checks(run: Run) -> str:
+    label_format = "" if run.is_packed else ", and the labels' label_format"  # packed labels have only one
+    return f"check the recipe's {_MODEL_CHECKS}, {_NAME_CHECKS[run.naming]}{label_format}"
+
+
+def _deadness(run: Run, expected: Sequence[Record], liveness: Liveness | None) -> list[StageFault]:
+    served = run.records
     if liveness and liveness.outcome == "failed":
-        message = f"{_finds_only(liveness)}, which is next to nothing, whatever the reference scores; {_CHECKS}"
+        message = f"{_finds_only(liveness)}, which is next to nothing, whatever the reference scores; {_checks(run)}"
     elif any(one.error is None for one in served) and (best := best_score([*served, *expected])) < FAINT:
         message = (
             f"neither side detects anything (the best score is {best:.3f}), so nothing was compared; use images that "
@@ -90,12 +102,14 @@ def _finds_only(liveness: Liveness) -> str:
     return f"the served model finds {liveness.found} of {liveness.objects} labelled objects"
 
 
-def _cause_of_loss(comparison: Comparison, measure: str) -> StageFault:
+def _cause_of_loss(comparison: Comparison, card: Card, measure: str) -> StageFault:
     """For a loss that no stage explains: the recipe's canvas where it is not the reference's, else its precision."""
-    stage, cause = "network", "the pixels are the reference's, so try --precision fp32 or a higher max_detections"
+    precision = "" if card.precision == "fp32" else "--precision fp32 or "
+    stage, cause = "network", f"the pixels are the reference's, so try {precision}a higher max_detections"
     if comparison.other_sizes:
         stage = "resize"
-        cause = "the canvas differs from the reference's sizes; try a larger one, or --resize checkpoint"
+        resize = "" if card.preprocessing.resize == "checkpoint" else ", or --resize checkpoint"
+        cause = f"the canvas differs from the reference's sizes; try a larger one{resize}"
     return StageFault(stage, f"{measure} is below its floor: {cause}", "all samples", 1)
 
 
@@ -105,7 +119,8 @@ def _doubts(
     """Each question that these samples leave open, and what would settle it."""
     doubts = []
     if liveness and liveness.outcome == "not settled":
-        doubts.append(f"{_finds_only(liveness)}, too few to tell a dead model from a weak one; use more, and {_CHECKS}")
+        few = "too few to tell a dead model from a weak one"
+        doubts.append(f"{_finds_only(liveness)}, {few}; use more, and {_checks(run)}")
     if (ap or agreement).outcome == "not settled":
         doubts.append(_ap_doubt(ap) if ap else _agreement_doubt(agreement))
     if run.card.scheduling.max_batch_size > 1 and not batching.formed:

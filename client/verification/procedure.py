@@ -84,7 +84,16 @@ def verify(
 
         names, unlabelled = [shown(location) for location in locations], frozenset(reader.unlabelled)
         categories = numbering or reader.classes.categories
-        run = Run(card, names, categories, records, tally.traffic, conditions, unlabelled=unlabelled)
+        run = Run(
+            card,
+            names,
+            categories,
+            records,
+            tally.traffic,
+            conditions,
+            unlabelled=unlabelled,
+            classes_given=bool(numbering),
+        )
         if not run.labelled(records) and len(unlabelled) < len(locations):
             comparison.warnings.append("--limit ended the run before any labelled sample; name labelled shards first")
         summary = summarise(run)

@@ -2,6 +2,9 @@
 
 import re
 import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dalidet.errors import InputError
@@ -37,14 +40,59 @@ def read_numbering(numbering: str | Path) -> Names:
     return dict(enumerate(names))
 
 
+@dataclass(frozen=True)
+class Matching:
+    """Twins are categories whose names are the same, or differ only as a loose match allows."""
+
+    category_by_class: dict[int, int] = field(default_factory=dict)
+    merged: dict[int, int] = field(default_factory=dict)  # a twin with objects, and the one that it is scored as
+    apart: list[list[int]] = field(default_factory=list)  # twins of one exact name that the model tells apart by id
+
+
 def category_by_class(model: Names, data: Names) -> dict[int, int]:
     """The data's id for each model class that the data has. An exact name beats a loose match."""
-    if all(data.get(number) == name for number, name in model.items()):
-        return {number: number for number in model}
-    exact = {name: number for number, name in data.items()}
-    loose = {_plain(name): number for number, name in data.items()}
-    matches = {number: exact.get(name, loose.get(_plain(name))) for number, name in model.items()}
-    return {number: match for number, match in matches.items() if match is not None}
+    return match_classes(model, data).category_by_class
+
+
+def match_classes(
+    model: Names, data: Names, *, labelled: Collection[int] = (), score_sums: Mapping[int, float] | None = None
+) -> Matching:
+    """Among twins, the categories that are `labelled`, which hold objects, are the ones that count.
+
+    Twins stay apart where each labelled one has a class of its own in the model, and the model's busiest class of
+    that exact name, by `score_sums`, belongs to a labelled one. Otherwise they become one.
+    """
+    matching, categories_by_name, sums = Matching(), _by_plain_name(data), score_sums or {}
+    for name, classes in _by_plain_name(model).items():
+        if not (twins := categories_by_name.get(name)):
+            continue
+        used = [number for number in twins if number in labelled]
+        partners = _partners({one: model[one] for one in classes}, {one: data[one] for one in used + twins})
+        busiest = max(classes, key=lambda one: (sums.get(one, 0), partners[one] in used))
+        is_astray = partners[busiest] not in used and model[busiest] in (data[number] for number in used)
+        if is_astray or not set(used) <= set(partners.values()):
+            kept = partners[busiest] if partners[busiest] in used and len(classes) == 1 else used[0]
+            partners = dict.fromkeys(classes, kept)
+            matching.merged.update({number: kept for number in used if number != kept})
+        elif len({data[number] for number in used}) < len(used):
+            matching.apart.append(used)
+        matching.category_by_class.update(partners)
+    return matching
+
+
+def _partners(classes: Names, twins: Names) -> dict[int, int]:
+    """By id where the data has all the classes under the model's ids; else the first of the exact name, or any."""
+    if len(classes) > 1 and classes.items() <= twins.items():
+        return {number: number for number in classes}
+    first = {name: number for number, name in reversed(twins.items())}
+    return {number: first.get(name, next(iter(twins))) for number, name in classes.items()}
+
+
+def _by_plain_name(names: Names) -> dict[str, list[int]]:
+    groups = defaultdict(list)
+    for number in sorted(names):
+        groups[_plain(names[number])].append(number)
+    return groups
 
 
 def _plain(name: str) -> str:

@@ -1,0 +1,89 @@
+"""Why an AP may be low for a reason other than the model."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from dalidet.client.metrics.scoring import Accuracy, FullAccuracy, Scores, Tables, class_blind_ap50, most_of_one_class
+from dalidet.client.runs.records import Record
+from dalidet.client.runs.run import Naming
+
+_VISIBLE = 5e-5  # of AP, which is shown in hundredths of a point
+_ADVICE = {
+    "model": "if the labels are numbered differently, name their numbering with --classes",
+    "shards": "classes are matched by name, so compare the data's names with the model's",
+    "option": "compare the numbering that was given with the labels, and its names with the model's",
+}
+
+
+def class_warnings(tables: Tables, scores: Scores, naming: Naming) -> list[str]:
+    lacking, advice = [entry for entry in scores.per_class if entry.id not in tables.matched], _ADVICE[naming]
+    if lacking:
+        names = ", ".join(entry.name for entry in lacking[:8]) + (", ..." if len(lacking) > 8 else "")
+        objects = sum(entry.objects for entry in lacking)
+        problem = f"the model lacks {len(lacking)} of the data's classes ({names})"
+        return [f"{problem}, so {objects} objects count as missed; {advice}"]
+    ap50 = scores.accuracy.ap50
+    if ap50 is None:
+        return ["the labels hold no objects, so there is no AP"] if tables.images else []
+    if ap50 < 0.1 and (blind := class_blind_ap50(tables)) > 3 * ap50 + 0.1:
+        return [
+            f"the boxes fit the labels (AP50 {100 * blind:.0f} with classes ignored) but the classes do not; {advice}"
+        ]
+    return []
+
+
+def twin_warnings(tables: Tables) -> list[str]:
+    def have_objects(numbers: Sequence[int]) -> str:
+        named = " and ".join(f"{number} ({tables.categories[number]})" for number in sorted(numbers))
+        return f"the data's categories {named} share a name and each holds objects"
+
+    merged = defaultdict(list)
+    for twin, kept in tables.matching.merged.items():
+        merged[kept].append(twin)
+    return [
+        f"{have_objects([kept, *twins])}; the model cannot tell them apart, so they are scored as one, under id {kept}"
+        for kept, twins in merged.items()
+    ] + [
+        f"{have_objects(twins)}; the model has them under the same ids, so they are scored apart"
+        for twins in tables.matching.apart
+    ]
+
+
+def repeat_warnings(tables: Tables, records: Sequence[Record]) -> list[str]:
+    truth = tables.truth[~tables.truth.crowd]
+    rows = np.column_stack([truth.boxes_xywh, truth.categories, truth.images])
+    rows = rows[np.lexsort(rows.T)]
+    images = rows[1:, -1][(rows[1:] == rows[:-1]).all(axis=1)].astype(int)
+    if not len(images):
+        return []
+    first = records[images[0]].key
+    return [
+        f"{len(images)} of the {len(rows)} label rows repeat another of their image, first in sample {first}; "
+        "each is scored as an object of its own, which caps the AP, so remove the repeats"
+    ]
+
+
+def limit_warnings(tables: Tables, usual: Accuracy, full: FullAccuracy | None, max_detections: int) -> list[str]:
+    """Where the build's limit on detections, or that of the rules, costs AP."""
+    truth, warnings = tables.truth[~tables.truth.crowd], []
+    counts = np.bincount(truth.images, minlength=1)
+    if beyond := int((counts > max_detections).sum()):
+        warnings.append(
+            f"the build gives at most {max_detections} detections an image, and {beyond} of the images hold more "
+            f"objects, up to {counts.max()}, so the rest count as missed; raise max_detections in the recipe"
+        )
+    if tables.federation:
+        crowded, cap = counts.max(), f"LVIS's AP scores only the best {tables.limit} detections of an image"
+    else:
+        crowded = most_of_one_class(truth)
+        cap = f"COCO's AP scores only the best {tables.limit} detections of a class in an image"
+    if crowded > tables.limit:
+        cap += f", and one has {crowded} such objects"
+    if full and full.ap is not None and usual.ap is not None and abs(full.ap - usual.ap) >= _VISIBLE:
+        figures = f"AP is {100 * usual.ap:.2f}, and {100 * full.ap:.2f} at the build's max_detections"
+        warnings.append(f"{cap}: {figures} of {max_detections}")
+    elif crowded > tables.limit:
+        warnings.append(f"{cap}, so no model can reach 100")
+    return warnings
