@@ -204,3 +204,19 @@ def test_keypoints_without_flags_are_not_read_as_polygons(samples, root):
 def test_a_file_of_another_kind_is_called_what_it_is(samples, root, name, content, cause):
     with pytest.raises(InputError, match=cause):
         packed(write(root / name, content))
+
+
+def test_folders_that_only_sound_like_splits_are_all_packed(samples, root):
+    voc_files(samples[:2], root / "train station", root / "train station")
+    voc_files(samples[2:], root / "test_track", root / "test_track")
+    assert sorted(packed(root)) == sorted(map(named, samples))
+
+
+def test_a_second_set_of_annotations_and_twin_classes_are_mentioned(samples, root, caplog):
+    document = coco(samples)
+    document["categories"][1]["name"] = "Traffic\xa0light"
+    write(root / "mine.json", document), write(root / "annotations/older.json", coco(samples[:1]))
+    copy_images(samples, root)
+    with caplog.at_level("INFO", "dalidet"):
+        assert len(packed(root)) == len(samples)
+    assert re.search("(?s)older.json was not read.*differ only in case or spaces", caplog.text)

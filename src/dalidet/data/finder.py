@@ -5,12 +5,12 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from dalidet.data.keys import is_image
-from dalidet.data.splits import kind_of_path
+from dalidet.data.splits import kind_of, kind_of_path
 
 
 def files_under(folder: Path, _above: frozenset[Path] = frozenset()) -> list[Path]:
@@ -54,6 +54,7 @@ class Finder:
     def __init__(self, root: Path, bases: Sequence[Path] = (), split: str | None = None, *, only_root: bool = False):
         self._root, self._bases, self._split, self._only_root = root, [*bases, root], split, only_root
         self._taken: set[Path] = set()
+        self._ranks = functools.cache(self._ranks_for)
 
     def find(self, names: Iterable[str], *, any_extension: bool = False) -> dict[str, Path | str]:
         """For each name its file, or why it has none."""
@@ -88,21 +89,32 @@ class Finder:
         return place not in self._taken and os.path.isfile(place)  # noqa: PTH113 - it takes any name, however odd
 
     def _seek(self, path: PurePosixPath, within: Path | None, any_extension: bool) -> tuple[Path | str, int]:
-        written = kind_of_path(path.parent.parts[-2:])
-        split, top = written or kind_of_path([self._split or ""]), self._absolute_root.name if written else ""
-        ranks = {}
-        for file in self._by_stem[_plain(path.stem)]:
-            its_split = kind_of_path([top, *file.parent.relative_to(self._root).parts])
-            if file in self._taken or not file.is_relative_to(within or self._root):
-                continue
-            if (any_extension or _plain(file.name) == _plain(path.name)) and split in (its_split or split, None):
-                likeness = _common_end(path.parent.parts, file.absolute().parent.parts)
-                is_in_place = file.parent == self._root / path.parent
-                ranks[file] = likeness, is_in_place, its_split == split is not None, file.name == path.name
+        folders, name = self._ranks(path.parent, within), _plain(path.name)
+        ranks = {
+            file: (*rank, file.name == path.name)
+            for file, folder, its_name in self._by_stem[_plain(path.stem)]
+            if (rank := folders(folder)) and (any_extension or its_name == name) and file not in self._taken
+        }
         if not ranks:
             return f"{path} is not in {within or self._root}", 0
-        first, *others = (file for file, rank in ranks.items() if rank == max(ranks.values()))
-        return f"{path} may be {first} or {others[0]}" if others else first, ranks[first][0]
+        best = max(ranks.values())
+        first, *others = (file for file, rank in ranks.items() if rank == best)
+        return f"{path} may be {first} or {others[0]}" if others else first, best[0]
+
+    def _ranks_for(self, written: PurePosixPath, within: Path | None) -> Callable[[Path], tuple[int, ...]]:
+        """How well each folder suits the names in `written`; empty for one that they cannot be in."""
+        own = kind_of_path(written.parts[-2:])
+        split, top = own or kind_of(self._split or ""), self._absolute_root.name if own else ""
+
+        @functools.cache
+        def rank(folder: Path) -> tuple[int, ...]:
+            its_split = kind_of_path([top, *folder.relative_to(self._root).parts])
+            if not folder.is_relative_to(within or self._root) or split not in (its_split or split, None):
+                return ()
+            likeness = _common_end(written.parts, folder.absolute().parts)
+            return likeness, folder == self._root / written, its_split == split is not None
+
+        return rank
 
     @functools.cached_property
     def _absolute_root(self) -> Path:
@@ -113,10 +125,10 @@ class Finder:
         return images_under(self._root)
 
     @functools.cached_property
-    def _by_stem(self) -> dict[str, list[Path]]:
-        files = defaultdict(list)
+    def _by_stem(self) -> dict[str, list[tuple[Path, Path, str]]]:
+        files, folders = defaultdict(list), dict[Path, Path]()
         for file in self._files:
-            files[_plain(file.stem)].append(file)
+            files[_plain(file.stem)].append((file, folders.setdefault(file.parent, file.parent), _plain(file.name)))
         return files
 
 
@@ -127,4 +139,4 @@ def _common_end(first: Sequence[str], second: Sequence[str]) -> int:
 
 def _plain(name: str) -> str:
     """Windows ignores case, and macOS takes accents apart."""
-    return unicodedata.normalize("NFC", name).casefold()
+    return unicodedata.normalize("NFKC", name).casefold().strip()

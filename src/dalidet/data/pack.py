@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _ODD_PICTURE = "an image that cannot be read"
 _MAX_BYTES, _MAX_PIXELS = 2**30, 2**31
+_UNITS_ADVICE = "export them in pixels or, for COCO JSON, give --box-format, such as xywh_normalised"
 _FAR = 0.1  # of an image's side
 
 
@@ -70,6 +71,7 @@ def pack_with_account(
     asked = Source(Path(source), Path(images) if images else None, split, stated)
     dataset = read_dataset(asked)
     _check_units(asked, dataset)
+    _doubt_class_names(dataset)
     account = Account(dataset.omissions)
     samples = _samples(dataset, account, on_progress or (lambda *_: None))
     most = [Path(out, f"shard-{index:06d}.tar") for index in range(-(-len(dataset.pictures) // shard_size))]
@@ -102,7 +104,13 @@ def _check_units(source: Source, dataset: Dataset) -> None:
             raise InputError(f"the boxes of {source.path} are pixels, and fractions are due; {advice}")
 
 
-_UNITS_ADVICE = "export them in pixels or, for COCO JSON, give --box-format, such as xywh_normalised"
+def _doubt_class_names(dataset: Dataset) -> None:
+    first: dict[str, str] = {}
+    for name in dataset.categories.values():
+        if not name.strip():
+            dataset.doubts.append("a class has no name")
+        elif (alike := first.setdefault("".join(name.casefold().split()), name)) != name:
+            dataset.doubts.append(f"the classes {alike!r} and {name!r} differ only in case or spaces")
 
 
 def _why_empty(source: Source, dataset: Dataset) -> str:

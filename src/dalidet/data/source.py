@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element
 
 from dalidet.boxes import BoxFormat
 from dalidet.data.finder import Finder
-from dalidet.data.splits import kind_of_path, matching
+from dalidet.data.splits import kind_of, matching
 from dalidet.errors import InputError
 from dalidet.files import read_text
 
@@ -28,7 +28,8 @@ class Source:
     def document(self) -> Any:
         """The content of a JSON file; None for any other."""
         is_json = self.path.suffix.lower() == ".json" or self.start.startswith(b"{")
-        return read_json(self.path) if is_json and self.path.suffix.lower() not in _NOT_JSON and self.start else None
+        is_json &= self.path.suffix.lower() not in _NOT_JSON and self.path.is_file()
+        return read_json(self.path) if is_json else None
 
     @functools.cached_property
     def start(self) -> bytes:
@@ -47,7 +48,7 @@ class Source:
         """For the pictures of one annotation file. `usual` are their folders, from the data set's own."""
         here = self.path.parent
         is_apart = here.absolute().name.lower().startswith(("annotation", "labels"))
-        split = self.split or kind_of_path(self.path.absolute().parts[-2:])
+        split = self.split or kind_of(self.path.stem, loosely=True) or kind_of(here.absolute().name)
         if self.images:
             return Finder(self.images, [self.images, *(self.images / one for one in usual)], split, only_root=True)
         above = here.absolute().parent

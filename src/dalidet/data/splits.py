@@ -10,12 +10,14 @@ from dalidet.errors import InputError
 log = logging.getLogger(__name__)
 
 _KINDS = {"val": r"val|valid|validation|minival", "test": r"test|testing", "train": r"train|training|trainval"}
+_FILLERS = {"annotations", "data", "dev", "images", "instances", "labels", "obj", "set", "split"}
 
 
-def kind_of(name: str) -> str | None:
-    """val, test or train, for a name such as `Validation`, `train2017` or `instances_val.json`."""
-    words = re.findall(r"[a-z]+", name.lower())
-    return next((kind for word in words[::-1] for kind, pattern in _KINDS.items() if re.fullmatch(pattern, word)), None)
+def kind_of(name: str, *, loosely: bool = False) -> str | None:
+    """val, test or train, for a name such as `Validation` or `train2017`. Only loosely for `train_station`."""
+    words = [word for word in re.findall(r"[a-z]+", name.lower()) if word not in _FILLERS]
+    kinds = [next((kind for kind, pattern in _KINDS.items() if re.fullmatch(pattern, word)), None) for word in words]
+    return next(filter(None, kinds[::-1]), None) if loosely or all(kinds) else None
 
 
 def kind_of_path(parts: Collection[str]) -> str | None:
@@ -30,7 +32,7 @@ def matching(wanted: str, names: Collection[str]) -> list[str]:
     return (
         [name for name in names if name == wanted]
         or [name for name in names if word.search(name)]
-        or [name for name in names if is_plain and kind_of(name) == kind_of(wanted)]
+        or [name for name in names if is_plain and kind_of(name, loosely=True) == kind_of(wanted)]
     )
 
 
@@ -46,7 +48,7 @@ def choose_split(names: Collection[str], wanted: str | None, holder: Path, remar
         advice = "give one of these names in full" if wanted else "choose one with --split"
         raise InputError(f"{holder} has the splits {', '.join(chosen)}; {advice}")
     others = ", ".join(name for name in names if name != chosen[0])
-    if not wanted and kind_of(chosen[0]) in ("test", "train"):
+    if not wanted and kind_of(chosen[0], loosely=True) in ("test", "train"):
         log.warning("%s has no split for validation; packing %s", holder, chosen[0])
     if others:
         remarks.append(f"This is the split {chosen[0]}, without {others}")

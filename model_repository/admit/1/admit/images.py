@@ -3,33 +3,20 @@
 import contextlib
 import io
 import math
+import re
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from . import Refusal, check_length
+from .jpeg import admit_plain_jpeg, is_jpeg, is_usual_jpeg, jpeg_for_dali, open_jpeg, whole_jpeg
+from .kinds import kind_of, open_as
+from .tiff import LEVELS, check_range, correct, is_usual_tiff
 
-_SIGNATURES = {
-    "JPEG": (0, b"\xff\xd8"),
-    "PNG": (0, b"\x89PNG"),
-    "WEBP": (8, b"WEBP"),
-    "TIFF": (0, (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")),
-    "BMP": (0, b"BM"),
-    "GIF": (0, b"GIF8"),
-    "AVIF": (4, (b"ftypavif", b"ftypavis")),
-    "PPM": (0, (b"P4\n", b"P5\n", b"P6\n")),
-    "JPEG2000": (0, (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")),
-}
-_APP1, _START_OF_SCAN, _PROGRESSIVE = 0xE1, 0xDA, 0xC2
-_HUFFMAN_FRAMES = {0xC0, 0xC1, 0xC2}  # baseline, extended and progressive
-# Also tables, comments and applications' blocks; not Adobe's, which may change the colours.
-_PLAIN_MARKERS = {_START_OF_SCAN, *_HUFFMAN_FRAMES, 0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)} - {0xEE}
-_ORIENTATION_SIGNS = (b"\x01\x12", b"\x12\x01", b"Orientation")  # EXIF's tag in either byte order, and XMP's
-_USUAL_SAMPLING = {b"\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x12\x11\x11", b"\x22\x11\x11"}
+_UNSUPPORTED = re.compile("unsupported|not supported|no decoding plugin", re.IGNORECASE)  # as the decoders say it
 
 
 @dataclass(frozen=True)
@@ -48,95 +35,66 @@ def admit_image(data: bytes, *, max_file_bytes: int, max_pixels: int) -> Admitte
     check_length(data, max_file_bytes)
     if plain := admit_plain_jpeg(data, max_pixels):
         return AdmittedImage(bytes(plain[0]), plain[1])
-    kind = _kind(data)
     with opened(data, max_pixels) as image:
-        if kind == "JPEG":
+        if is_jpeg(image):
             return _admit_jpeg(data, image)
-        if kind in _IS_USUAL and _IS_USUAL[kind](data, image):
+        if image.format in _IS_USUAL and _IS_USUAL[image.format](data, image):
             return AdmittedImage(data, (image.height, image.width))
-        return _rewrite(Image.open(io.BytesIO(data), formats=[kind]))
+        return _rewrite(open_as("PNG", data) if image.format == "PNG" else image)  # a verified PNG is used up
+
+
+def read_rgb(data: bytes) -> Image.Image:
+    """The picture that the server sees in a file, of any size. Raises `Refusal` as the server would."""
+    with opened(data, math.inf) as image:
+        return upright_rgb(decodable(data, image))
 
 
 @contextlib.contextmanager
-def opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
+def opened(data: bytes, max_pixels: float) -> Iterator[Image.Image]:
     """The picture, not yet decoded. What Pillow raises in the block becomes a refusal."""
-    kind = _kind(data)
+    kind = kind_of(data)
     try:
-        image = Image.open(io.BytesIO(data), formats=[kind])
+        image = open_as(kind, data)
         if image.width * image.height > max_pixels:
             raise Refusal(
                 f"the image has {image.width} x {image.height} pixels and the limit (max_pixels) is {max_pixels:,}"
             )
+        check_range(image)
         yield image
     except (Refusal, MemoryError):
         raise
     except UnidentifiedImageError:
         raise Refusal(f"the {kind} file is cut short or its header is damaged") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise Refusal(f"the {kind} image passes Pillow's limit (MAX_IMAGE_PIXELS): {error}") from None
     except Exception as error:  # Pillow's parsers raise many types on bad bytes
-        raise Refusal(f"the {kind} file is cut short or damaged: {error}") from None
+        fault = "is of a variant that cannot be read" if _UNSUPPORTED.search(str(error)) else "is cut short or damaged"
+        raise Refusal(f"the {kind} file {fault}: {str(error).strip()}") from None
 
 
-def is_quick_jpeg(image: Image.Image) -> bool:
-    """Whether a GPU's hardware decoder takes it."""
-    return image.format in ("JPEG", "MPO") and "progressive" not in image.info and _usual_colours(image)
-
-
-def admit_plain_jpeg(
-    data: bytes | memoryview, max_pixels: int, max_progressive_pixels: float = math.inf
-) -> tuple[bytes | memoryview, tuple[int, int]] | None:
-    """The file for DALI and the size of a whole, usual JPEG that has no orientation; None for any other file.
-
-    Most requests are such files, and this needs a tenth of the time that Pillow takes to open one.
-    """
-    if data[:2] != b"\xff\xd8" or data[-2:] != b"\xff\xd9":
-        return None
-    position, size_hw, pieces, kept_from = 2, None, [], 0
-    while position + 12 < len(data):
-        fill, marker, length = struct.unpack_from(">BBH", data, position)
-        end = position + 2 + length
-        if fill != 0xFF or marker not in _PLAIN_MARKERS or length < 2 or end + 2 >= len(data):
-            return None
-        if marker == _START_OF_SCAN:
-            return size_hw and (b"".join([*pieces, data[kept_from:]]) if pieces else data, size_hw)
-        if marker == _APP1:  # left out, as `_admit_jpeg` does
-            if any(sign in bytes(data[position:end]) for sign in _ORIENTATION_SIGNS):
-                return None
-            pieces.append(data[kept_from:position])
-            kept_from = end
-        elif marker in _HUFFMAN_FRAMES:
-            bits, height, width, count = struct.unpack_from(">BHHB", data, position + 4)
-            layers = bytes(data[position + 10 : end])
-            usual = layers[1::3] in _USUAL_SAMPLING and layers[::3] != b"RGB" and len(layers) == 3 * count
-            if size_hw or bits != 8 or not usual or not 0 < height * width <= max_pixels:
-                return None
-            if marker == _PROGRESSIVE and height * width > max_progressive_pixels:
-                return None
-            size_hw = height, width
-        position = end
-    return None
+def decodable(data: bytes, image: Image.Image) -> Image.Image:
+    """The opened picture, to be decoded here. Pillow by itself would make up the rest of a cut JPEG with a trailer."""
+    return open_jpeg(whole_jpeg(data, image)[0]) if is_jpeg(image) else image
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    """The first frame as 8-bit RGB, turned upright. Alpha is dropped, and 16-bit grey is scaled, not clipped."""
+    """The first frame as 8-bit RGB, turned upright. Alpha is dropped, and deeper gray is scaled, not clipped."""
+    check_range(image)
+    correct(image)  # the loader's caller may have opened it
     return to_rgb(ImageOps.exif_transpose(image), image.format)
 
 
 def to_rgb(image: Image.Image, kind: str | None) -> Image.Image:
     if image.mode.startswith("I;16") or (image.mode == "I" and kind == "PPM"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        black, white = image.info.get(LEVELS, (0, 2**16 - 1))
+        levels = (np.asarray(image) >> (max(black, white).bit_length() - 8)).astype(np.uint8)
+        image = Image.fromarray(~levels if black else levels)
     elif image.mode in ("I", "F"):
         raise Refusal("the image has signed or 32-bit samples, whose range is unknown; save it as 8 or 16 bits")
+    elif image.mode == "La":
+        image = image.convert("LA")
     image.info.pop("transparency", None)
     return image.convert("RGB")
-
-
-def _kind(data: bytes) -> str:
-    for kind, (offset, signature) in _SIGNATURES.items():
-        if data.startswith(signature, offset):  # type: ignore[arg-type]
-            return kind
-    if data.startswith((b"ftyphei", b"ftypmif1"), 4):
-        raise Refusal("HEIC images are not supported; convert the file to JPEG")
-    raise Refusal(f"the file is not an image: it starts with {data[:12]!r}; send one of {', '.join(_SIGNATURES)}")
 
 
 def _rewrite(image: Image.Image) -> AdmittedImage:
@@ -156,49 +114,11 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def _admit_jpeg(data: bytes, image: Image.Image) -> AdmittedImage:
-    segments, scan_start = _jpeg_segments(data)
-    end = data.rfind(b"\xff\xd9", scan_start) + 2
-    if end < scan_start:
-        raise Refusal("the JPEG file is cut short: its end marker is missing")
-    markers = {segment[1] for segment in segments}
-    if not markers & _HUFFMAN_FRAMES or not _usual_colours(image):
-        return _rewrite(image)
-    if _APP1 not in markers:
-        return AdmittedImage(data[:end], (image.height, image.width))
-    # Pillow and DALI read odd EXIF and XMP blocks differently. One plain tag keeps size and pixels in step.
+    whole, is_ended = whole_jpeg(data, image)
+    if not is_ended or not is_usual_jpeg(image):
+        return _rewrite(open_jpeg(whole))
     orientation = orientation_of(image)
-    header = [segment for segment in segments if segment[1] != _APP1]
-    if orientation != 1:
-        exif = b"Exif\0\0MM" + struct.pack(">HIHHHIHHI", 42, 8, 1, ExifTags.Base.Orientation, 3, 1, orientation, 0, 0)
-        header.insert(0, struct.pack(">BBH", 0xFF, _APP1, len(exif) + 2) + exif)
-    size_hw = image.size if orientation >= 5 else image.size[::-1]
-    return AdmittedImage(b"".join([data[:2], *header, data[scan_start:end]]), size_hw)
-
-
-def _usual_colours(jpeg: Any) -> bool:
-    """The hardware decoder silently garbles RGB-coded files, and gray ones that claim to be subsampled."""
-    sampling = [(across, down) for _, across, down, _ in jpeg.layer]
-    if jpeg.mode == "L":
-        return sampling == [(1, 1)]
-    rgb_coded = jpeg.info.get("adobe_transform") == 0 or bytes(layer[0] for layer in jpeg.layer) == b"RGB"
-    return not rgb_coded and sampling[1:] == [(1, 1)] * 2 and sampling[0] in ((1, 1), (2, 1), (1, 2), (2, 2))
-
-
-def _jpeg_segments(data: bytes) -> tuple[list[bytes], int]:
-    """The header's segments, and the offset of the first scan."""
-    segments: list[bytes] = []
-    position = 2
-    while True:
-        position = data.index(0xFF, position)
-        marker = data[position + 1]
-        if marker == _START_OF_SCAN:
-            return segments, position
-        if marker in (0x00, 0xFF) or 0xD0 <= marker <= 0xD9:  # filler, or a marker with no length
-            position += 1
-            continue
-        end = position + 2 + int.from_bytes(data[position + 2 : position + 4])
-        segments.append(data[position:end])
-        position = end
+    return AdmittedImage(jpeg_for_dali(whole, orientation), image.size if orientation >= 5 else image.size[::-1])
 
 
 def _usual_png(data: bytes, image: Image.Image) -> bool:
@@ -221,23 +141,9 @@ def _usual_bmp(data: bytes, image: Image.Image) -> bool:
     return plain and len(data) >= offset + row_bytes * image.height
 
 
-def _usual_tiff(data: bytes, image: Image.Image) -> bool:
-    tags, tag = image.getexif(), ExifTags.Base
-    if image.mode != "RGB" or tag.StripOffsets not in tags or tag.StripByteCounts not in tags:
-        return False
-    plain = (
-        tags.get(tag.BitsPerSample) == (8, 8, 8)
-        and tags.get(tag.PhotometricInterpretation) == 2
-        and tags.get(tag.PlanarConfiguration, 1) == tags.get(tag.Orientation, 1) == 1
-        and image.info.get("compression") in ("raw", "tiff_lzw", "tiff_adobe_deflate", "packbits")
-        and b"+" not in data[:4]  # BigTIFF
-    )
-    return plain and bool(np.max(np.add(tags[tag.StripOffsets], tags[tag.StripByteCounts])) <= len(data))
-
-
 _IS_USUAL: dict[str, Callable[[bytes, Image.Image], bool]] = {
     "PNG": _usual_png,
     "WEBP": _usual_webp,
     "BMP": _usual_bmp,
-    "TIFF": _usual_tiff,
+    "TIFF": is_usual_tiff,
 }

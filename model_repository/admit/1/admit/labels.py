@@ -12,6 +12,8 @@ from . import Refusal, check_length
 
 Rows = NDArray[np.float32]
 
+FORMAT_ADVICE = "; build with the label_format that they have"  # clients drop it for packed shards
+
 _MAX_CLASS = 2**24  # float32 holds whole numbers exactly up to here
 _MAX_HEADER_BYTES = 10_000
 
@@ -37,8 +39,12 @@ def read_npy(data: bytes) -> NDArray[np.generic]:
         raise Refusal(f"the file is not a .npy file: it starts with {data[:12]!r}")
     start = 10 if data[6:7] == b"\x01" else 12
     offset = start + int.from_bytes(data[8:start], "little")
-    if len(data) < offset or offset > _MAX_HEADER_BYTES:
+    if len(data) < offset:
         raise Refusal("the .npy file is cut short or its header is damaged")
+    if offset > _MAX_HEADER_BYTES:
+        raise Refusal(
+            f"the .npy header has {offset:,} bytes and the limit is {_MAX_HEADER_BYTES:,}; save a plain array"
+        )
     shape, fortran_order, dtype = _parse_header(data[:offset])
     if dtype.hasobject:
         raise Refusal("the .npy file holds pickled objects, which are never loaded; save a numeric array")
@@ -99,7 +105,7 @@ def _check_values(rows: NDArray[np.float64], size_hw: tuple[int, int], label_for
     elif 0 < largest < 1.5 and max(size_hw) > 8:
         raise Refusal(
             f"the labels look normalised (no value is over {largest:.3g}, on a {size_hw[1]} x {size_hw[0]} "
-            f"image), but the server expects {label_format} in pixels; build with the label_format that they have"
+            f"image), but the server expects {label_format} in pixels{FORMAT_ADVICE}"
         )
     if layout == "xyxy":
         _refuse_rows(rows, (boxes[:, 2:] < boxes[:, :2]).any(axis=1), "has swapped corners; expected x1, y1, x2, y2")

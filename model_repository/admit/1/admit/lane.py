@@ -12,12 +12,14 @@ from typing import Any
 from PIL import Image
 
 from . import Overload, Refusal, check_length
-from .images import AdmittedImage, admit_plain_jpeg, as_bitmap, is_quick_jpeg, opened
+from .images import AdmittedImage, as_bitmap, decodable, opened
+from .jpeg import admit_plain_jpeg, is_quick_jpeg
 from .samples import image_under
 from .shrink import shrunk
 
 _QUICK_PIXELS = 2**22  # of a PNG, a progressive JPEG and any other kind that is decoded at about 50 megapixels a second
 _QUICK_BYTES = 2**25
+_QUICK_PIXELS_IN_PYTHON = 2**16  # of the kinds that Pillow decodes in Python, such as ASCII PPM
 
 _MAX_WAITING, _MAX_WAITING_BYTES = 16, 2**28
 _NICENESS = 10
@@ -46,7 +48,7 @@ class SlowLane:
         try:
             check_length(file, self._rules["max_file_bytes"])
             with opened(file, self._rules["max_pixels"]) as image:
-                return len(file) > _QUICK_BYTES or self._is_large(image)
+                return len(file) > _QUICK_BYTES or self._is_large(image) or _is_slow_to_parse(image)
         except Refusal:
             return False
 
@@ -65,8 +67,9 @@ class SlowLane:
         check_length(file, self._rules["max_file_bytes"])
         with opened(file, self._rules["max_pixels"]) as image:
             if self._is_large(image):
-                with _room_for(image.width * image.height / self._rules["max_pixels"]), contextlib.closing(image):
-                    small, size_hw = shrunk(image, self._rules["preprocessing"])
+                share = image.width * image.height / self._rules["max_pixels"]
+                with _room_for(share), contextlib.closing(decodable(file, image)) as whole:
+                    small, size_hw = shrunk(whole, self._rules["preprocessing"])
                 return AdmittedImage(as_bitmap(small), size_hw)
         return image_under(self._rules, file)
 
@@ -81,6 +84,11 @@ class SlowLane:
         with self._turn:
             self._waiting.remove(length)
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _is_slow_to_parse(image: Image.Image) -> bool:
+    in_python = any(tile.codec_name in Image.DECODERS for tile in getattr(image, "tile", ()))
+    return in_python and image.width * image.height > _QUICK_PIXELS_IN_PYTHON
 
 
 @contextlib.contextmanager

@@ -1,17 +1,16 @@
 """Admits a whole sample: its images or frames, boxes, mask and class lists. The loader calls this too."""
 
 import contextlib
-import io
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
 
 from . import Refusal, check_length
 from .images import AdmittedImage, admit_image
 from .labels import Rows, admit_labels, encode_npy, read_npy
+from .masks import admit_mask
 
 Array = NDArray[Any]
 Files = Mapping[str, Any]  # bytes by input name; FRAMES is a sequence of them
@@ -31,7 +30,7 @@ def admit_sample(files: Files, rules: Mapping[str, Any]) -> dict[str, Array]:
         arrays["LABELS_FILE"] = as_bytes(encode_npy(np.concatenate([rows, np.full((1, 5), -1, np.float32)])))
     if "MASK_IMAGE" in files:
         with naming("MASK_IMAGE"):
-            arrays["MASK_IDS"] = _mask(files["MASK_IMAGE"], (height, width), rules)
+            arrays["MASK_IDS"] = admit_mask(files["MASK_IMAGE"], (height, width), rules["max_file_bytes"])
     if "CLASS_IDS" in files:
         with naming("CLASS_IDS"):
             arrays["IMAGE_LIST"] = _class_lists(files["CLASS_IDS"], None, settings["image_classes"], rules)[0]
@@ -99,26 +98,6 @@ def _frames(files: list[bytes], rules: Mapping[str, Any]) -> dict[str, Array]:
         "SIZE": np.array(frames[0].size_hw, np.int32),
         "ADMITTED_COUNT": np.array([len(frames)], np.int32),
     }
-
-
-def _mask(file: bytes, size_hw: tuple[int, int], rules: Mapping[str, Any]) -> Array:
-    """(H, W, 1) ids. DALI's decoder would replace a palette's indices with their colours."""
-    check_length(file, rules["max_file_bytes"])
-    try:
-        image = Image.open(io.BytesIO(file), formats=["PNG", "TIFF", "BMP", "GIF", "PPM"])
-        fits = sorted(image.size) == sorted(size_hw)  # from the header, before anything is decoded
-        ids = np.asarray(ImageOps.exif_transpose(image)) if fits else np.zeros((0, 0))
-    except Exception:  # Pillow's parsers raise many types on bad bytes
-        raise Refusal("the file is no whole PNG, TIFF, BMP, GIF or PGM; a lossy format would blur the ids") from None
-    if ids.shape[:2] != size_hw:
-        raise Refusal(f"the mask is {image.width} x {image.height} pixels, and its image {size_hw[1]} x {size_hw[0]}")
-    if ids.ndim == 3:
-        if ids.shape[2] > 2 and (ids[..., :3] != ids[..., :1]).any():
-            raise Refusal("the mask holds colours; save the class ids as a gray or palette image")
-        ids = ids[..., 0]
-    if ids.dtype.kind == "f" or ids.min() < 0 or ids.max() >= 2**16:
-        raise Refusal("the mask's ids must be whole numbers from 0 to 65535")
-    return ids.astype(np.uint16)[..., None]
 
 
 def _class_lists(file: bytes, boxes: int | None, classes: int, rules: Mapping[str, Any]) -> Array:

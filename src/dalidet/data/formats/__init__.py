@@ -33,6 +33,8 @@ def read_dataset(source: Source) -> Dataset:
         raise InputError(f"there is no file or folder at {source.path}")
     if source.images and not source.images.is_dir():
         raise InputError(f"--images names {source.images}, which is no folder")
+    if source.path.is_file() and not source.path.stat().st_size:
+        raise InputError(f"{source.path} is empty")
     remarks: list[str] = []
     if not (found := _in_folder(source, remarks, _DEPTH) if source.path.is_dir() else _taken(source)):
         if source.start.startswith(_ARCHIVES) or source.start[257:262] == b"ustar":
@@ -58,12 +60,14 @@ def _taken(source: Source) -> tuple[Format, Source] | None:
 
 
 def _in_folder(source: Source, remarks: list[str], depth: int) -> tuple[Format, Source] | None:
-    files = _annotation_files(source.path)
-    if whole := _taken(source):
-        others = [file for file in files if file.suffix.lower() != ".xml"]
-        remarks += [f"This is the folder's {whole[0].name}; {file.name} was not read" for file in others]
-        return whole
-    if found := _among_files(source, files, remarks):
+    own, below = _annotation_files(source.path), _annotation_files(source.path / "annotations")
+    if found := _taken(source):
+        unread = [file for file in own + below if file.suffix.lower() != ".xml"]
+    else:
+        found = _among_files(source, own, remarks)
+        unread, found = below if found else [], found or _among_files(source, below, remarks)
+    if found:
+        remarks += [f"This is the folder's {found[0].name}; {file} was not read" for file in unread[:5]]
         return found
     folders = {path.name: path for path in sorted(source.path.glob("[!._]*")) if path.is_dir()}
     inner = []
@@ -71,7 +75,8 @@ def _in_folder(source: Source, remarks: list[str], depth: int) -> tuple[Format, 
         choice: list[str] = []
         path = folders[choose_split(splits, source.split, source.path, choice)]
         if found := _in_folder(dataclasses.replace(source, path=path, split=None), choice, depth - 1):
-            remarks += choice
+            others = ", ".join(name for name in folders if name not in splits)
+            remarks += choice + ([f"These folders are no splits, and were not read: {others}"] if others else [])
             return found
     elif last := next((one for one in _formats() if one.last_resort(source)), None):
         return last, source
@@ -83,16 +88,15 @@ def _in_folder(source: Source, remarks: list[str], depth: int) -> tuple[Format, 
 
 
 def _annotation_files(folder: Path) -> list[Path]:
-    for place in (folder / "annotations", folder):
-        if files := sorted(path for path in place.glob("*") if _ANNOTATION_FILE.fullmatch(path.name)):
-            # COCO keeps captions and keypoints beside the boxes.
-            return [file for file in files if file.name.startswith("instances_")] or files
-    return []
+    files = sorted(path for path in folder.glob("*") if _ANNOTATION_FILE.fullmatch(path.name))
+    return [file for file in files if file.name.startswith("instances_")] or files  # not COCO's captions
 
 
 def _among_files(source: Source, files: list[Path], remarks: list[str]) -> tuple[Format, Source] | None:
     splits = {file.stem: file for file in files if file.suffix in (".json", ".xml")}
-    if len(splits) == len(files) > 1 and all(kind_of(stem) or stem.startswith("instances_") for stem in splits):
+    if len(splits) == len(files) > 1 and all(
+        kind_of(stem, loosely=True) or stem.startswith("instances_") for stem in splits
+    ):
         chosen = splits[choose_split(list(splits), source.split, source.path, remarks)]
         return _taken(dataclasses.replace(source, path=chosen, split=None))
     return _only(source, list(filter(None, (_taken(dataclasses.replace(source, path=file)) for file in files))))

@@ -86,7 +86,7 @@ def _files(path: Path) -> dict[str, list[Path]]:
     splits = defaultdict(list)
     for file in files:
         stem, folder = re.sub(r"[-_]?\d+(-of-\d+.*)?$", "", file.stem), file.absolute().parent.name
-        splits[folder if not kind_of(stem) and (kind_of(folder) or not stem) else stem].append(file)
+        splits[folder if not kind_of(stem, loosely=True) and (kind_of(folder) or not stem) else stem].append(file)
     return splits
 
 

@@ -1,7 +1,7 @@
 """Label Studio's own JSON and JSON-MIN, whose boxes are in percent of the image."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -131,8 +131,8 @@ def _files(source: Source, names: list[str]) -> dict[str, Path | str]:
     finder = source.finder()
     found = finder.find(names)
     plain = {name: re.sub(r"(?<=/)[0-9a-f]{8}-(?=[^/]+$)", "", name) for name in names if isinstance(found[name], str)}
-    again, all_plain = finder.find(plain.values()), list(plain.values())
-    return found | {name: again[short] for name, short in plain.items() if all_plain.count(short) == 1}
+    again, uses = finder.find(plain.values()), Counter(plain.values())
+    return found | {name: again[short] for name, short in plain.items() if uses[short] == 1}
 
 
 def _box(shape: _Shape) -> Corners:

@@ -1,6 +1,7 @@
 """Pascal VOC: an XML file for each image."""
 
 import re
+from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 from xml.etree.ElementTree import Element
@@ -19,7 +20,7 @@ from dalidet.data.dataset import (
     numbered,
     rotated,
 )
-from dalidet.data.finder import Finder, as_path, files_under
+from dalidet.data.finder import Finder, as_path, files_under, images_under
 from dalidet.data.formats import Format
 from dalidet.data.keys import is_image
 from dalidet.data.source import Source, read_xml
@@ -35,7 +36,7 @@ _IMAGE_FOLDERS = ("jpegimages", "images", "data")
 def read_voc(source: Source) -> Dataset:
     """Classes are numbered in the order of their names, over all the splits."""
     dataset, folder = Dataset(), _subfolder(source.path, _XML_FOLDERS, ".xml") or source.path
-    is_apart = folder != source.path or folder.absolute().name.lower() in _XML_FOLDERS
+    is_apart = folder != source.path or not images_under(folder)
     home = folder.absolute().parent if is_apart else folder
     files = {_stem(file.relative_to(folder)): file for file in _xml_files(folder)}
     numbers = numbered(_class_names(home, folder, list(files.values())))
@@ -47,7 +48,10 @@ def read_voc(source: Source) -> Dataset:
             roots[stem] = _parse(files[stem]) if stem in files else Element("annotation")
     if unlabelled := [stem for stem in stems if stem not in files]:
         dataset.doubts.append(f"listed images without XML have no objects: {len(unlabelled)}, as {unlabelled[0]}")
-    images = source.images or _subfolder(home, _IMAGE_FOLDERS) or _subfolder(folder.absolute().parent, ("jpegimages",))
+    above = (
+        _subfolder(one, _IMAGE_FOLDERS) for one in ([home, home.parent] if folder == source.path != home else [home])
+    )
+    images = source.images or next(filter(None, above), None)
     finder = Finder(images or folder, split=kind_of_path(source.path.absolute().parts[-2:]))
     found = _pictures(finder, {stem: roots.get(stem, Element("annotation")) for stem in stems})
     for (stem, root), number in zip(roots.items(), image_ids([as_path(stem).name for stem in roots]), strict=True):
@@ -107,10 +111,13 @@ def _chosen(
 
 
 def _listed(listing: Path, files: dict[str, Path]) -> list[str]:
-    return [_meant_by(line.strip(), files) for line in read_text(listing).split("\n") if line.strip()]
+    by_name = defaultdict(list)
+    for stem in files:
+        by_name[stem.rpartition("/")[2]].append(stem)
+    return [_meant_by(line.strip(), files, by_name) for line in read_text(listing).split("\n") if line.strip()]
 
 
-def _meant_by(line: str, files: dict[str, Path]) -> str:
+def _meant_by(line: str, files: dict[str, Path], by_name: dict[str, list[str]]) -> str:
     """A line may have an extension, a class's flag, or lack its folder."""
     if (stem := line.replace("\\", "/")) in files:
         return stem
@@ -119,7 +126,7 @@ def _meant_by(line: str, files: dict[str, Path]) -> str:
     stem = stem.rpartition(".")[0] if is_image(stem) or stem.endswith(".xml") else stem
     if stem in files:
         return stem
-    alike = [one for one in files if one.endswith(f"/{stem}") or stem.endswith(f"/{one}")]
+    alike = [one for one in by_name[stem.rpartition("/")[2]] if one.endswith(f"/{stem}") or stem.endswith(f"/{one}")]
     if len(alike) > 1:
         raise InputError(f"the split lists {line}, which may be {files[alike[0]]} or {files[alike[1]]}")
     return alike[0] if alike else stem
@@ -136,12 +143,10 @@ def _pictures(finder: Finder, roots: dict[str, Element]) -> dict[str, Path | str
         if name.name and isinstance(by_own[own[stem]], str) and name.stem != as_path(stem).name
     }
     by_name = finder.find(named.values())
-    names = list(named.values())
+    uses = Counter(named.values())
     found = {stem: by_own[name] for stem, name in own.items()}
     return found | {
-        stem: by_name[name]
-        for stem, name in named.items()
-        if isinstance(by_name[name], Path) and names.count(name) == 1
+        stem: by_name[name] for stem, name in named.items() if isinstance(by_name[name], Path) and uses[name] == 1
     }
 
 
