@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 from dalidet.cli import options
 from dalidet.cli.console import out, print_error, print_table, printable
 from dalidet.client import Detections, Detector
-from dalidet.client.detections import CONFIDENT
+from dalidet.client.detections import CONFIDENT, as_dicts
 from dalidet.client.report.drawing import draw as draw_boxes
 from dalidet.client.report.pictures import picture_paths, save_picture
 from dalidet.client.rpc.connection import DEFAULT_URL
@@ -47,7 +47,7 @@ def detect(
                 results.append({"image": str(image), "error": str(answer)})
                 continue
             found = answer.above(min_score)
-            results.append({"image": str(image), "detections": _as_dicts(found, detector.class_names)})
+            results.append({"image": str(image), "detections": as_dicts(found, detector.class_names)})
             if draw and (problem := _save_drawn(image, found, detector.class_names, pictures[index])):
                 print_error(f"{image}: {problem}")
                 results[-1]["error"] = problem
@@ -57,20 +57,6 @@ def detect(
         _print(results, min_score)
     if any("error" in result for result in results):
         raise Exit(1)
-
-
-def _as_dicts(found: Detections, names: dict[int, str]) -> list[dict[str, Any]]:
-    return [
-        {
-            "class_id": class_id,
-            "class_name": names.get(class_id, str(class_id)),
-            "score": round(score, 5),
-            "box_xyxy": [round(value, 2) for value in box],
-        }
-        for box, score, class_id in zip(
-            found.boxes_xyxy.tolist(), found.scores.tolist(), found.class_ids.tolist(), strict=True
-        )
-    ]
 
 
 def _save_drawn(image: Path, found: Detections, names: dict[int, str], path: Path) -> str | None:

@@ -11,13 +11,15 @@ from PIL import Image
 from typer import Exit, Option, Typer
 
 from dalidet import __version__
-from dalidet.cli import build, detect, pack, replay, rollout, serve, verify
+from dalidet.cli import build, detect, gateway, pack, replay, rollout, serve, verify
 from dalidet.cli.console import print_error, show_library_messages
 from dalidet.errors import DalidetError
 
 _EXTRAS = {
     "docker": "docker",
     "ray": "ray",
+    "av": "video",
+    **dict.fromkeys(("fastapi", "prometheus_client", "python_multipart", "starlette", "uvicorn"), "gateway"),
     "nvidia": "all",
     "onnx": "all",
     "onnxruntime": "all",
@@ -30,6 +32,7 @@ app = Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable
 app.command()(build.build)
 app.command(context_settings={"allow_extra_args": True})(serve.serve)
 app.command()(detect.detect)
+app.command()(gateway.gateway)
 app.command()(pack.pack)
 app.command()(replay.replay)
 app.command()(replay.merge)

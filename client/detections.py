@@ -49,3 +49,18 @@ def detections_in(outputs: Arrays) -> Detections:
 
 def evaluation_in(outputs: Arrays) -> Evaluation:
     return Evaluation(detections_in(outputs), outputs["TARGETS"][: outputs["TARGET_COUNT"][0]])
+
+
+def as_dicts(found: Detections, names: Mapping[int, str]) -> list[dict[str, Any]]:
+    """As `detect --json`, `predict` and the gateway give them."""
+    return [
+        {
+            "class_id": class_id,
+            "class_name": names.get(class_id, str(class_id)),
+            "score": round(score, 5),
+            "box_xyxy": [round(value, 2) for value in box],
+        }
+        for box, score, class_id in zip(
+            found.boxes_xyxy.tolist(), found.scores.tolist(), found.class_ids.tolist(), strict=True
+        )
+    ]

@@ -1,0 +1,1 @@
+"""An HTTP front for a dalidet server: a file in, JSON out."""
