@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from dalidet.boxes import BoxFormat
+from dalidet.data.bucket import side_by_side
 from dalidet.data.objects import Convention
 from dalidet.data.sample import Sample
 from dalidet.data.shard import Shard, SharedClasses
@@ -90,6 +91,7 @@ class ShardSource(Source):
         try:
             for location in shelf.locations:
                 self._shards.append(shard := self._open.enter_context(shelf.open(location)))
+                shard.forget()
                 if len(self._shards) > MAX_OPEN_FILES:
                     shard.release(lambda: self._copies / str(len(self._shards)))
                 classes.add(shard.name, shard.categories)
@@ -97,6 +99,7 @@ class ShardSource(Source):
             self.close()
             raise
         self._starts = [0, *itertools.accumulate(map(len, self._shards))]
+        self._is_ranged = any(shard.is_ranged for shard in self._shards)
         self.length = self._starts[-1]
         self.categories = classes.categories
         self.label_format = None if self.categories is None else "xyxy"
@@ -104,8 +107,12 @@ class ShardSource(Source):
     def settle_labels(self, convention: Convention) -> None:
         for shard in self._shards:
             shard.settle_labels(convention)
+            shard.forget()
 
     def read(self, items: Sequence[int]) -> list[Item]:
+        if self._is_ranged:
+            fetched = {item.number: item for run in side_by_side(self._fetch, self._runs(items)) for item in run}
+            return [fetched[index] for index in items]
         found = []
         for index in items:
             number = bisect.bisect(self._starts, index) - 1
@@ -119,6 +126,18 @@ class ShardSource(Source):
 
     def close(self) -> None:
         self._open.close()
+
+    def _runs(self, items: Sequence[int]) -> list[list[int]]:
+        """The indices, in groups that follow each other within one shard."""
+        ranked = enumerate(sorted(set(items)))
+        runs = itertools.groupby(ranked, lambda pair: (pair[1] - pair[0], bisect.bisect(self._starts, pair[1])))
+        return [[index for _, index in run] for _, run in runs]
+
+    def _fetch(self, run: list[int]) -> list[Item]:
+        number = bisect.bisect(self._starts, run[0]) - 1
+        shard = self._shards[number]
+        samples = shard.fetch([index - self._starts[number] for index in run])
+        return [Item(index, sample, shard.name) for index, sample in zip(run, samples, strict=True)]
 
     @functools.cached_property
     def _copies(self) -> Path:

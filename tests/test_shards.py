@@ -20,7 +20,7 @@ from servers import dalidet
 
 from dalidet import DalidetError, InputError
 from dalidet.client import replay, verify
-from dalidet.data import fetch, shelf
+from dalidet.data import retries, shelf
 from dalidet.data.shard import write_shard
 from dalidet.loader import Loader
 
@@ -233,7 +233,7 @@ def test_http_urls_with_braces_keep_their_signature_out_of_the_results(read, tmp
 
 def test_a_passing_http_fault_is_waited_out_and_a_lasting_one_is_named(read, tmp_path, monkeypatch):
     write_tar(tmp_path / "a.tar", sample("k", 1))
-    monkeypatch.setattr(fetch, "_RETRY_DELAYS_S", [0] * 4)
+    monkeypatch.setattr(retries, "_DELAYS_S", [0] * 4)
     with web_server(tmp_path, [503, "cut", "silence", 429]) as site:
         assert read(site + "/a.tar") == ([("k", 1)], {})
     for status, tries in ((503, 5), (403, 1)):

@@ -1,27 +1,22 @@
 """From a shard, wherever it lies and however it is stored, to a plain tar file that can be read in any order."""
 
 import contextlib
-import http.client
-import logging
+import io
 import lzma
-import shutil
-import tempfile
-import time
-import urllib.error
-import urllib.request
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from dalidet.data.bucket import StoredObject, is_in_bucket
 from dalidet.data.compression import START_BYTES, Opener, opener_for
+from dalidet.data.download import download, spool
+from dalidet.data.ranges import RangedFile
+from dalidet.data.remote_tar import RemoteTar
 from dalidet.data.store import is_url, shown
 from dalidet.errors import InputError
 
-log = logging.getLogger(__name__)
-
-_HTTP_TIMEOUT_S = 60
-_RETRY_DELAYS_S = (0.25, 1, 2, 4, 8, 15, 30)
-_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+PlainTar = IO[bytes] | RemoteTar
 
 
 def is_plain_tar(shard: str) -> bool:
@@ -39,17 +34,30 @@ def check_compression(shard: str) -> None:
             is_plain_tar(shard)
 
 
-def open_plain_tar(shard: str) -> IO[bytes]:
-    """A remote or compressed shard is first copied to a temporary file that has no name."""
+def open_plain_tar(shard: str) -> PlainTar:
+    """A shard that is compressed or on a web server is first copied to a temporary file that has no name."""
+    if is_in_bucket(shard):
+        return open_stored_tar(StoredObject.at(shard))
+    with _faults_named(shard):
+        return _decompressed(download(shard) if is_url(shard) else Path(shard).open("rb"), shard)
+
+
+def open_stored_tar(stored: StoredObject) -> PlainTar:
+    tar = RemoteTar(stored)
+    if not opener_for(tar.ranges.read(START_BYTES, 0), stored.url):
+        return tar
+    with _faults_named(stored.url):
+        return _decompressed(io.BufferedReader(RangedFile(stored)), stored.url)
+
+
+@contextlib.contextmanager
+def _faults_named(shard: str) -> Iterator[None]:
     try:
-        file = _download(shard) if is_url(shard) else Path(shard).open("rb")  # noqa: SIM115
-        return _decompressed(file, shard)
-    except (EOFError, zlib.error, lzma.LZMAError, http.client.IncompleteRead) as error:
+        yield
+    except (EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{shown(shard)} is cut short or damaged: {error}") from None
-    except (http.client.InvalidURL, UnicodeError):
-        raise InputError(f"{shown(shard)} is not a valid URL; percent-encode it, and use no user:password@") from None
-    except (OSError, http.client.HTTPException) as error:
-        raise InputError(f"cannot read {shown(shard)}: {getattr(error, 'strerror', None) or error}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {shown(shard)}: {error.strerror or error}") from None
 
 
 def _opener(file: IO[bytes], shard: str) -> Opener | None:
@@ -65,48 +73,8 @@ def _decompressed(file: IO[bytes], shard: str) -> IO[bytes]:
             stack.pop_all()
             return file
         try:
-            return _spool(opener(file))
+            return spool(opener(file))
         except OSError as error:
             if error.errno:  # the system's, such as a full disk; those of gzip and bz2 have no number
                 raise
             raise EOFError(error) from None
-
-
-def _download(url: str) -> IO[bytes]:
-    for delay_s in _RETRY_DELAYS_S:
-        try:
-            return _download_once(url)
-        except (OSError, http.client.IncompleteRead) as error:
-            if not _may_pass(error):
-                raise
-            log.warning("cannot read %s (%s); trying again in %g s", shown(url), error, delay_s)
-        time.sleep(delay_s)
-    return _download_once(url)
-
-
-def _download_once(url: str) -> IO[bytes]:
-    response = urllib.request.urlopen(url, timeout=_HTTP_TIMEOUT_S)
-    file = _spool(response)
-    if response.length:  # a connection that closes early looks like the end
-        file.close()
-        raise ConnectionError(f"the connection closed with {response.length:,} bytes to go")
-    return file
-
-
-def _may_pass(error: Exception) -> bool:
-    if isinstance(error, urllib.error.HTTPError):
-        return error.code in _PASSING_STATUSES
-    cause = error.reason if isinstance(error, urllib.error.URLError) else error
-    return isinstance(cause, ConnectionError | TimeoutError | http.client.IncompleteRead)
-
-
-def _spool(stream: IO[bytes]) -> IO[bytes]:
-    file = tempfile.TemporaryFile()  # noqa: SIM115
-    try:
-        with stream:
-            shutil.copyfileobj(stream, file, 1 << 20)
-        file.seek(0)
-    except BaseException:
-        file.close()
-        raise
-    return file

@@ -9,16 +9,17 @@ import json
 import re
 import shutil
 import tarfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import IO
 
 from dalidet.data.classes import Names
-from dalidet.data.fetch import open_plain_tar
+from dalidet.data.fetch import PlainTar, open_plain_tar
 from dalidet.data.json_objects import holds_objects
 from dalidet.data.keys import Entry, extension, group, is_image
 from dalidet.data.label_survey import SURVEYED, has_plain_rows, survey
 from dalidet.data.objects import Convention, is_box_name
+from dalidet.data.remote_tar import RemoteTar
 from dalidet.data.sample import MAX_JSON_BYTES, SHARD_VERSION, Sample
 from dalidet.data.stamp import Stamp, read_unchanged
 from dalidet.data.store import shown
@@ -27,6 +28,8 @@ from dalidet.errors import InputError
 from dalidet.interfaces import Resource
 
 HEADER_NAME = "__dalidet__"  # the first member of a packed shard; WebDataset skips names of this form
+
+_MAX_FETCH_BYTES = 64 << 20
 
 Members = dict[str, bytes]
 
@@ -37,14 +40,13 @@ class Shard(Resource):
     Reading is thread-safe, and raises `DataChanged` if the bytes may no longer be those that were listed.
     """
 
-    def __init__(self, location: str, plain_tar: IO[bytes] | None = None) -> None:
+    def __init__(self, location: str, plain_tar: PlainTar | None = None) -> None:
         self.name = shown(location)
-        self._file = plain_tar or open_plain_tar(location)
-        self._stamp = Stamp.of(self._file.fileno())
-        self._path: str | Path | None = None  # once released
+        tar = plain_tar or open_plain_tar(location)
+        self._tar = tar if isinstance(tar, RemoteTar) else _TarFile(tar, self.name)
         self._convention: Convention | None = None
         try:
-            members = list_members(self._file.fileno(), self.name)
+            members = self._list_members()
             self.categories = self._read_categories(members)
             self._entries = group(members)
             if self._keeps_boxes_in_json(members):
@@ -60,10 +62,25 @@ class Shard(Resource):
         return len(self._entries)
 
     def __getitem__(self, position: int) -> Sample:
-        key, members, repeated = self._entries[position]
-        packed, problem = self.categories is not None, repeated and f"{repeated} is in the shard twice"
-        read = functools.partial(_read_named, self._read, members)
-        return Sample(key, members, read, packed, problem, self._convention)
+        return self._sample(position, self._tar)
+
+    @property
+    def is_ranged(self) -> bool:
+        """Whether reading it takes requests."""
+        return isinstance(self._tar, RemoteTar)
+
+    def fetch(self, positions: Sequence[int]) -> list[Sample]:
+        """Neighbouring samples, which a ranged shard fetches now, in one request, and keeps nothing of."""
+        if not isinstance(self._tar, RemoteTar):
+            return [self[position] for position in positions]
+        tar = self._tar.fork()
+        tar.hold((one for position in positions for one in self._entries[position].members.values()), _MAX_FETCH_BYTES)
+        return [self._sample(position, tar) for position in positions]
+
+    def forget(self) -> None:
+        """Frees what a ranged shard has read ahead."""
+        if isinstance(self._tar, RemoteTar):
+            self._tar.ranges.forget()
 
     def settle_labels(self, convention: Convention, *, labels_optional: bool = False) -> None:
         """Lets the samples read boxes that are in JSON or apart from their class ids, if this shard has such.
@@ -86,31 +103,43 @@ class Shard(Resource):
 
     def portable(self, position: int) -> Sample:
         """The sample in a form that outlives this object and can be pickled. The shard must be `is_plain_tar`."""
-        read = functools.partial(_read, self.name, self._stamp, self.name)
+        assert isinstance(self._tar, _TarFile)
+        read = functools.partial(_read, self.name, self._tar.stamp, self.name)
         return dataclasses.replace(
             self[position], read=functools.partial(_read_named, read, self._entries[position].members)
         )
 
     def close(self) -> None:
-        self._file.close()
+        self.forget()
+        if isinstance(self._tar, _TarFile):
+            self._tar.file.close()
 
     def release(self, spare: Callable[[], Path]) -> None:
         """For callers that hold more shards than a process may have open files: each read then opens the file.
 
-        The nameless copy of a remote or compressed shard moves to the path that `spare` gives.
+        The nameless copy of a downloaded or compressed shard moves to the path that `spare` gives.
         """
-        if self._file.name == self.name:
-            self._path = self.name
+        if isinstance(self._tar, _TarFile):
+            self._tar.release(spare)
+
+    def _sample(self, position: int, tar: "_TarFile | RemoteTar") -> Sample:
+        key, members, repeated = self._entries[position]
+        packed, problem = self.categories is not None, repeated and f"{repeated} is in the shard twice"
+        if isinstance(tar, _TarFile):
+            read = functools.partial(_read_named, tar.read, members)
         else:
-            self._path = spare()
-            with self._path.open("wb") as copy:
-                self._file.seek(0)
-                shutil.copyfileobj(self._file, copy)
-            self._stamp = Stamp.of(self._path)
-        self._file.close()
+            read = functools.partial(_read_ranged, tar, members)
+        return Sample(key, members, read, packed, problem, self._convention)
+
+    def _list_members(self) -> list[Member]:
+        if isinstance(self._tar, RemoteTar):
+            return self._tar.list_members(HEADER_NAME)
+        return list_members(self._tar.file.fileno(), self.name)
 
     def _read(self, member: Member, max_bytes: int) -> bytes:
-        return _read(self._path or self._file.fileno(), self._stamp, self.name, member, max_bytes)
+        if isinstance(self._tar, _TarFile):
+            return self._tar.read(member, max_bytes)
+        return _read_ranged(self._tar, {member.name: member}, member.name, max_bytes)
 
     def _keeps_boxes_in_json(self, members: list[Member]) -> bool:
         if any(extension(member.name) == "npy" for member in members):
@@ -149,14 +178,49 @@ class Shard(Resource):
             raise InputError(f"{self.name} is damaged: its {HEADER_NAME} member cannot be read") from None
 
 
+class _TarFile:
+    """A plain tar on this machine."""
+
+    def __init__(self, file: IO[bytes], shard: str) -> None:
+        self.file = file
+        self.stamp = Stamp.of(file.fileno())
+        self._shard = shard
+        self._path: str | Path | None = None  # once released
+
+    def read(self, member: Member, max_bytes: int) -> bytes:
+        return _read(self._path or self.file.fileno(), self.stamp, self._shard, member, max_bytes)
+
+    def release(self, spare: Callable[[], Path]) -> None:
+        if self.file.name == self._shard:
+            self._path = self._shard
+        else:
+            self._path = spare()
+            with self._path.open("wb") as copy:
+                self.file.seek(0)
+                shutil.copyfileobj(self.file, copy)
+            self.stamp = Stamp.of(self._path)
+        self.file.close()
+
+
 def _read_named(read: Callable[[Member, int], bytes], members: dict[str, Member], name: str, max_bytes: int) -> bytes:
     return read(members[name], max_bytes)
 
 
 def _read(file: int | str | Path, stamp: Stamp | None, shard: str, member: Member, max_bytes: int) -> bytes:
     if member.size > max_bytes:
-        raise InputError(f"{member.name} has {member.size:,} bytes and the limit (max_file_bytes) is {max_bytes:,}")
+        raise _too_large(member, max_bytes)
     return read_unchanged(file, stamp, shard, member.offset, member.size)
+
+
+def _read_ranged(tar: RemoteTar, members: dict[str, Member], name: str, max_bytes: int) -> bytes:
+    if members[name].size > max_bytes:
+        raise _too_large(members[name], max_bytes)
+    tar.hold(members.values())
+    return tar.read(members[name])
+
+
+def _too_large(member: Member, max_bytes: int) -> InputError:
+    return InputError(f"{member.name} has {member.size:,} bytes and the limit (max_file_bytes) is {max_bytes:,}")
 
 
 class SharedClasses:

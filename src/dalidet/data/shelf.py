@@ -12,7 +12,9 @@ from typing import IO, Any, Self, cast
 
 import xxhash
 
-from dalidet.data.fetch import check_compression, open_plain_tar
+from dalidet.data.bucket import StoredObject, is_in_bucket, side_by_side
+from dalidet.data.fetch import check_compression, open_plain_tar, open_stored_tar
+from dalidet.data.remote_tar import RemoteTar
 from dalidet.data.shard import Shard
 from dalidet.data.stamp import DataChanged, Stamp
 from dalidet.data.store import Shards, find_shards, is_url, shown
@@ -24,13 +26,15 @@ MAX_OPEN_FILES = 256  # a process may often have only 1,024
 class Shelf(Resource):
     """Opening a shard that has changed since the shelf was made raises `DataChanged`.
 
-    With `keep_copies`, a remote or compressed shard is fetched once, while `TMPDIR` has room for that.
+    With `keep_copies`, a compressed shard or one on a web server is fetched once, while `TMPDIR` has room for that.
     """
 
     def __init__(self, locations: Iterable[str], *, keep_copies: bool = True) -> None:
         self.locations = list(locations)
         self._stamps = {location: Stamp.of(location) for location in self.locations if not is_url(location)}
-        self._digests: dict[str, bytes] = {}  # of remote shards
+        stored = side_by_side(StoredObject.at, list(filter(is_in_bucket, self.locations)))
+        self._objects = {one.url: one for one in stored}
+        self._digests: dict[str, bytes] = {}  # of shards on web servers
         self._locks = {location: threading.Lock() for location in self.locations}
         self._copies: dict[str, IO[bytes]] = {}
         self._keep_copies = keep_copies
@@ -52,11 +56,12 @@ class Shelf(Resource):
         with self._locks[location]:
             if copy := self._copies.get(location):
                 return Shard(location, _duplicate(copy))
-            self.check(location)
-            shard = Shard(location, file := open_plain_tar(location))
+            self._check_file(location)
+            stored = self._objects.get(location)  # whose every read checks its version
+            shard = Shard(location, file := open_stored_tar(stored) if stored else open_plain_tar(location))
             try:
-                self.check(location)
-                if self._keep_copies and file.name != location:
+                self._check_file(location)
+                if self._keep_copies and not isinstance(file, RemoteTar) and file.name != location:
                     self._keep(location, file)
             except BaseException:
                 shard.close()
@@ -76,6 +81,11 @@ class Shelf(Resource):
                 unused.add_done_callback(lambda opened: None if opened.exception() else opened.result().close())
 
     def check(self, location: str) -> None:
+        self._check_file(location)
+        if location in self._objects:
+            self._objects[location].check()
+
+    def _check_file(self, location: str) -> None:
         if location in self._stamps and Stamp.of(location) != self._stamps[location]:
             raise DataChanged.at(location)
 
@@ -85,13 +95,13 @@ class Shelf(Resource):
             self._copies.popitem()[1].close()
 
     def _keep(self, location: str, file: IO[bytes]) -> None:
-        """Copies take at most half of the room. Of a remote shard that must be fetched again, a digest stays."""
+        """Copies take at most half of the room. Of a shard that must be downloaded again, a digest stays."""
         size = os.fstat(file.fileno()).st_size
         has_room = self._kept_bytes + size <= shutil.disk_usage(tempfile.gettempdir()).free
         if has_room and len(self._copies) < MAX_OPEN_FILES and location not in self._digests:
             self._copies[location] = _duplicate(file)
             self._kept_bytes += size
-        elif is_url(location):
+        elif is_url(location) and location not in self._objects:
             digest = hashlib.file_digest(cast(Any, file), cast(Any, xxhash.xxh3_128)).digest()
             if self._digests.setdefault(location, digest) != digest:
                 raise DataChanged.at(shown(location))

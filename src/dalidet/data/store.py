@@ -5,13 +5,14 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
-
+from dalidet.data.bucket import expand_braces, is_glob, is_in_bucket, list_objects
 from dalidet.errors import InputError
 
 Shards = str | Path | Iterable[str | Path]
 
 UNFINISHED_PACK = ".dalidet-pack-unfinished"  # lies beside shards while `pack` replaces them
+
+STREAM_SCHEMES = ("rtsp://", "rtsps://", "rtmp://", "rtmps://", "rtp://", "srt://", "udp://", "tcp://")
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.lzma", ".tar.bz2", ".tbz2", ".tbz")
 _UNREAD_SUFFIXES = (".tar.zst", ".tar.zstd", ".tzst", ".tar.lz4", ".tar.lz", ".tar.lzo", ".tar.z", ".tar.sz", ".tar.br")
@@ -19,7 +20,7 @@ _ARCHIVES = (".zip", ".7z", ".rar")
 
 
 def find_shards(patterns: Shards) -> list[str]:
-    """Files, folders, brace patterns, globs and HTTP URLs, in the order given. A name is never run as a command."""
+    """Files, folders, brace patterns, globs and URLs, in the order given. A name is never run as a command."""
     typed = [patterns] if isinstance(patterns, str | Path) else patterns
     shards = [shard for pattern in typed for shard in _expand(str(pattern))]
     if not shards:
@@ -33,7 +34,7 @@ def find_shards(patterns: Shards) -> list[str]:
 
 
 def is_url(shard: str) -> bool:
-    return shard.startswith(("http://", "https://"))
+    return shard.startswith(("http://", "https://")) or is_in_bucket(shard)
 
 
 def shards_in(folder: Path) -> list[str]:
@@ -44,6 +45,10 @@ def shards_in(folder: Path) -> list[str]:
 
 def shown(shard: str) -> str:
     """The name for messages and results: a URL loses its password and its query, which may be a signature."""
+    if shard.lower().startswith(STREAM_SCHEMES):  # a camera's password may hold any character, or lie in the path
+        return re.sub(r"(?i)(pass(?:word|wd)?|pwd)=.*", r"\1=...", re.sub(r"//.*@", "//", shard).partition("?")[0])
+    if is_in_bucket(shard):  # where a question mark is part of a key or a glob
+        return re.sub(r"^(\w+://)[^/]*[:@](.*@)?", r"\1", shard)
     return re.sub(r"//[^/]*@", "//", shard).partition("?")[0] if is_url(shard) else shard
 
 
@@ -64,20 +69,37 @@ def _plain_twin(shard: Path) -> Path:
 def _expand(pattern: str) -> list[str]:
     if not is_url(pattern) and Path(pattern).exists():
         return _shards_at(pattern)
-    try:
-        names = list(braceexpand(pattern, escape=False))
-    except UnbalancedBracesError:
-        names = [pattern]
+    names = expand_braces(pattern)
+    if is_in_bucket(pattern):
+        return [shard for name in names for shard in _shards_in_bucket(name)]
     if is_url(pattern):
         return names
     if re.match(r"pipe:|\w+://", pattern):
-        raise InputError(f"{pattern.partition(':')[0]}: sources are not read; give files, folders or HTTP URLs")
+        raise InputError(
+            f"{pattern.partition(':')[0]}: sources are not read; give files, folders, or http(s), s3 or gs URLs"
+        )
     shards = []
     for name in map(str, (Path(name).expanduser() for name in names)):
         matches = [name] if Path(name).exists() else sorted(glob.glob(name))  # noqa: PTH207
         if not matches:
             raise InputError(f"there is no shard at {name}")
         shards += [shard for match in matches for shard in _shards_at(match)]
+    return shards
+
+
+def _shards_in_bucket(url: str) -> list[str]:
+    if url.lower().endswith(_SUFFIXES) and not is_glob(url):
+        return [url]  # which needs no right to list the bucket
+    urls, is_prefix = list_objects(url, deep=False)
+    if not is_prefix:
+        return urls
+    if any(one.endswith(f"/{UNFINISHED_PACK}") for one in urls):
+        raise InputError(f"{url} holds part of a pack: it was copied before dalidet pack had finished")
+    visible = [one for one in urls if not one.rpartition("/")[2].startswith(".")]
+    unread = [one for one in visible if one.lower().endswith(_UNREAD_SUFFIXES)]
+    unread = [one for one in unread if one.rpartition(".")[0].removesuffix(".tar") + ".tar" not in urls]
+    if not (shards := sorted([one for one in visible if one.lower().endswith(_SUFFIXES)] + unread)):
+        raise InputError(f"{url} holds no .tar, .tar.gz, .tar.xz or .tar.bz2 object; dalidet pack makes them")
     return shards
 
 

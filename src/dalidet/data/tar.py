@@ -4,21 +4,25 @@
 detect its objects.
 """
 
+import contextlib
+import functools
 import os
 import posixpath
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from dalidet.data.compression import has_tar_magic, opener_for
 from dalidet.errors import InputError
 
-_BLOCK = 512
-_END = bytes(_BLOCK)
+BLOCK = 512
+_END = bytes(BLOCK)
 _MAX_EXTENSION_BYTES = 1 << 20
 _FILES, _HARD_LINK, _SOFT_LINK, _SPARSE = (b"0", b"\0", b"7"), b"1", b"2", b"S"
 _PAX, _GNU_NAMES = (b"x", b"X"), {b"L": b"path", b"K": b"linkpath"}
+
+Read = Callable[[int, int], bytes]  # of a size at an offset, as `os.pread`
 
 
 class Member(NamedTuple):
@@ -32,10 +36,25 @@ class _JoinedTars(Exception):
 
 
 def list_members(descriptor: int, shard: str) -> list[Member]:
+    return list_members_of(functools.partial(os.pread, descriptor), os.fstat(descriptor).st_size, shard)
+
+
+def first_member(read: Read, offset: int) -> Member | None:
+    """The entry whose header lies at `offset`, if one does."""
+    with contextlib.suppress(EOFError, ValueError, StopIteration):
+        return next(_walk(read, offset, offset))[1]
+    return None
+
+
+def padded(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK
+
+
+def list_members_of(read: Read, tar_bytes: int, shard: str) -> list[Member]:
     members: list[Member] = []
     links = []
     try:
-        for kind, member, target in _walk(descriptor):
+        for kind, member, target in _walk(read, 0, tar_bytes):
             if kind == _SPARSE:
                 raise InputError(f"{shard}: {member.name} is a sparse file; write the shard without --sparse")
             if kind in _FILES:
@@ -48,7 +67,7 @@ def list_members(descriptor: int, shard: str) -> list[Member]:
         raise InputError(f"{shard} is several tars joined, of which most readers see one; {advice}") from None
     except (EOFError, ValueError) as error:
         if not members:
-            raise InputError(f"{shard} {_fault_at_start(os.pread(descriptor, _BLOCK, 0), shard)}") from None
+            raise InputError(f"{shard} {_fault_at_start(read(BLOCK, 0), shard)}") from None
         if isinstance(error, ValueError):
             raise InputError(f"{shard} is damaged after {members[-1].name}") from None
         advice = "copy it again, or close the writer that makes it"
@@ -61,28 +80,27 @@ def list_members(descriptor: int, shard: str) -> list[Member]:
 def _fault_at_start(start: bytes, shard: str) -> str:
     if not start:
         return "is empty, or cut short at its start"
-    if has_tar_magic(start) or (len(start) < _BLOCK and re.fullmatch(rb"[^\0]+\0+", start[:100])):
+    if has_tar_magic(start) or (len(start) < BLOCK and re.fullmatch(rb"[^\0]+\0+", start[:100])):
         return "is cut short or damaged at its start"
     if opener_for(start, shard):
         return "is compressed twice; decompress it once"
     return f"is not a tar file: it starts with {start[:12]!r}; dalidet pack makes shards of a data set"
 
 
-def _walk(descriptor: int) -> Iterator[tuple[bytes, Member, bytes]]:
+def _walk(read: Read, offset: int, end: int) -> Iterator[tuple[bytes, Member, bytes]]:
     """Each entry's kind, place and link target. Raises `EOFError` at a cut, and `ValueError` at damage."""
-    offset = 0
     extended: dict[bytes, bytes] = {}
     while True:
-        header = os.pread(descriptor, _BLOCK, offset)
-        if len(header) < _BLOCK:
+        header = read(BLOCK, offset)
+        if len(header) < BLOCK:
             raise EOFError
         if header == _END:
-            return _check_only_zeros_follow(descriptor, offset)
+            return _check_only_zeros_follow(read, offset, end)
         if _number(header[148:156]) != _sum(header) - sum(header[148:156]) + 8 * ord(" "):
             raise ValueError("wrong checksum")
-        kind, size, offset = header[156:157], _number(header[124:136]), offset + _BLOCK
+        kind, size, offset = header[156:157], _number(header[124:136]), offset + BLOCK
         if kind in _PAX or kind in _GNU_NAMES:
-            content = os.pread(descriptor, min(size, _MAX_EXTENSION_BYTES), offset)
+            content = read(min(size, _MAX_EXTENSION_BYTES), offset)
             if len(content) < size:
                 raise EOFError
             extended |= _pax_records(content) if kind in _PAX else {_GNU_NAMES[kind]: content}
@@ -97,12 +115,12 @@ def _walk(descriptor: int) -> Iterator[tuple[bytes, Member, bytes]]:
             extended = {}
         if size < 0:
             raise ValueError("negative size")
-        offset += -(-size // _BLOCK) * _BLOCK
+        offset += -(-size // BLOCK) * BLOCK
 
 
-def _check_only_zeros_follow(descriptor: int, offset: int) -> None:
-    for start in range(offset, os.fstat(descriptor).st_size, 1 << 20):
-        if rest := os.pread(descriptor, 1 << 20, start).lstrip(b"\0"):
+def _check_only_zeros_follow(read: Read, offset: int, end: int) -> None:
+    for start in range(offset, end, 1 << 20):
+        if rest := read(1 << 20, start).lstrip(b"\0"):
             raise _JoinedTars if has_tar_magic(rest) else ValueError("data after the end")
 
 

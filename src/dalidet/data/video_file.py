@@ -1,0 +1,135 @@
+"""The frames of a video file, wherever it lies."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+from dalidet.data.remote import open_file
+from dalidet.data.store import is_url, shown
+from dalidet.data.video_frame import Converter, Frame, check_every, require_av
+from dalidet.data.video_length import is_cut
+from dalidet.errors import InputError
+
+if TYPE_CHECKING:
+    from av import VideoFrame
+    from av.container import InputContainer
+    from av.video.stream import VideoStream
+
+_SUFFIXES = (
+    ".mp4",
+    ".m4v",
+    ".mov",
+    ".3gp",
+    ".mkv",
+    ".webm",
+    ".avi",
+    ".ts",
+    ".mts",
+    ".m2ts",
+    ".mpg",
+    ".mpeg",
+    ".flv",
+    ".wmv",
+)
+# Playlists are left out: under any name, they would make FFmpeg open the files and addresses that they list.
+_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf"
+
+
+class _Broken(Exception):
+    """The video cannot be read beyond this point; the message says what it is."""
+
+
+def is_video(name: str | Path) -> bool:
+    """By the suffix of a path or URL."""
+    return shown(str(name)).lower().endswith(_SUFFIXES)
+
+
+def frames(location: str | Path, every: int = 1, start: int = 0) -> Iterator[Frame]:
+    """The frames from number `start` on whose numbers are multiples of `every`.
+
+    A cut or damaged file raises `InputError` after its good frames.
+    """
+    name = shown(str(location))
+    check_every(every)
+    require_av(name)
+    count = 0
+    try:
+        with _open(str(location)) as file, _demuxer(file, name) as container:
+            stream = _video_stream(container, name)
+            for number, picture in enumerate(_pictures(container, stream, file)):
+                if number == 0:
+                    converter = Converter(picture)
+                if number >= start and number % every == 0:
+                    yield Frame(number, _time_s(picture, number, stream), converter.rgb(picture))
+                count += 1
+    except _Broken as fault:
+        where = f"after frame {count - 1}" if count else "before its first frame"
+        raise InputError(f"{name} is {fault} {where}") from None
+    if not count:
+        raise InputError(f"{name} holds no frames")
+
+
+def _open(location: str) -> IO[bytes]:
+    try:
+        return open_file(location) if is_url(location) else Path(location).open("rb")
+    except OSError as error:
+        raise InputError(f"cannot read {location}: {error.strerror}") from None
+
+
+def _demuxer(file: IO[bytes], name: str) -> "InputContainer":
+    import av
+
+    try:
+        return av.open(file, "r", container_options={"format_whitelist": _CONTAINERS}, metadata_errors="replace")
+    except (av.FFmpegError, OSError):
+        if is_cut(file):
+            raise InputError(f"{name} is cut short and lacks its index, without which no frame can be read") from None
+        raise InputError(f"{name} is damaged, unfinished or no video in a container that is read") from None
+
+
+def _video_stream(container: "InputContainer", name: str) -> "VideoStream":
+    from av.stream import Disposition
+
+    stream = next((one for one in container.streams.video if not one.disposition & Disposition.attached_pic), None)
+    if stream is None:
+        raise InputError(f"{name} holds no video stream")
+    if not stream.codec_context:
+        raise InputError(f"{name} has a video codec that FFmpeg cannot decode")
+    stream.thread_type = "AUTO"
+    return stream
+
+
+def _pictures(container: "InputContainer", stream: "VideoStream", file: IO[bytes]) -> Iterator["VideoFrame"]:
+    import av
+
+    try:
+        for picture in _decoded(container, stream, file):
+            if picture.is_corrupt:
+                raise _Broken("damaged")
+            yield picture
+    except (av.FFmpegError, OSError):
+        raise _Broken("cut short" if is_cut(file) else "damaged") from None
+
+
+def _decoded(container: "InputContainer", stream: "VideoStream", file: IO[bytes]) -> Iterator["VideoFrame"]:
+    last_dts, is_whole = None, True
+    for packet in container.demux(stream):
+        if packet.is_corrupt:
+            is_whole = False
+            break
+        if packet.size:
+            last_dts = packet.dts
+            yield from stream.decode(packet)
+    held = stream.decode(None)
+    if is_whole and not is_cut(file):
+        yield from held
+        return
+    # A lost frame may belong before one that is shown later than the last packet, whose number would then be wrong.
+    yield from (one for one in held if last_dts is not None and one.pts is not None and one.pts <= last_dts)
+    raise _Broken("cut short" if is_cut(file) else "cut short or damaged")
+
+
+def _time_s(picture: "VideoFrame", number: int, stream: "VideoStream") -> float:
+    if picture.pts is None or not stream.time_base:
+        return float(number / (stream.guessed_rate or 25))
+    return float(picture.pts * stream.time_base)
