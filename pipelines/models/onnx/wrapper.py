@@ -16,6 +16,8 @@ from dalidet.pipelines.triton.tensors import DETECTOR_INPUTS, DETECTOR_OUTPUTS, 
 _PREFIX = "model/"
 _TYPES = {"FP16": onnx.TensorProto.FLOAT16, "FP32": FLOAT, "INT32": INT32}
 
+_REACH = 4  # canvases past the edge, up to which NMS sees a box whole
+
 
 def wrap(file: OnnxFile, card: Card) -> onnx.ModelProto:
     op, pixels = Writer(opset_of(file.model)), "PIXELS"
@@ -99,8 +101,8 @@ def _suppress(op: Writer, found: Candidates[Value], file: OnnxFile, limit: int) 
     assert file.preprocessing.canvas_hw
     side, count = float(max(file.preprocessing.canvas_hw)), file.outputs.classes
     cells = np.divmod(np.arange(count), math.ceil(math.sqrt(count)))  # a square, since far places lose precision
-    offsets = op("Gather", 3 * side * np.stack(cells * 2, axis=1), op("Cast", classes, to=INT64))
-    apart = op("Add", op("Clip", boxes, -side, 2 * side), offsets)
+    offsets = op("Gather", (2 * _REACH + 1) * side * np.stack(cells * 2, axis=1), op("Cast", classes, to=INT64))
+    apart = op("Add", op("Clip", boxes, -_REACH * side, (_REACH + 1) * side), offsets)
     entries = op("Reshape", scores, [0, 1, -1])
     chosen = op("NonMaxSuppression", apart, entries, [limit], [file.settings.iou], [file.settings.min_score])
     places = op.pick(chosen, [0, 2], axis=1)  # rows of image and box
