@@ -119,6 +119,7 @@ def test_other_operators(name, tmp_path):
 def planned(monkeypatch, caplog):
     """The card that a machine with a GPU of 16 GB plans."""
     monkeypatch.setattr(machine, "gpu_count", lambda: 1)
+    monkeypatch.setattr(machine, "usable_gpus", lambda: ["a card"])
     monkeypatch.setattr(machine, "gpu_memory_bytes", lambda: 16 * 10**9)
     monkeypatch.setattr(logging.getLogger("dalidet"), "handlers", [caplog.handler])
 

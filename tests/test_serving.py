@@ -117,6 +117,7 @@ def test_a_tritonserver_with_native_backends_is_preferred(repository, tmp_path, 
         (tmp_path / "backends" / name / f"libtriton_{name}.so").touch()
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/tritonserver").touch(0o755)
+    (tmp_path / "bin/tritonserver").write_text("#!/bin/sh\n")
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
     flags = [f"--model-repository={repository}", *ANY_PORTS]
     assert prepare(flags).runtime.binary == tmp_path / "bin/tritonserver"
