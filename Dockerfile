@@ -15,7 +15,7 @@ FROM base AS cpu-runtime
 ARG HEIC
 COPY . /src
 RUN python3 -m venv /opt/dalidet \
- && pip install --no-cache-dir --constraint /src/constraints.txt '/src[server]' onnxruntime $HEIC \
+ && pip install --no-cache-dir --constraint /src/constraints.txt '/src[gateway,server]' onnxruntime $HEIC \
  && install /src/deploy/tritonserver /opt/dalidet/bin/
 
 FROM cpu-runtime AS cpu-models
@@ -62,7 +62,7 @@ FROM gpu-libraries AS gpu
 ARG HEIC
 COPY --from=gpu-models /wheel /tmp/wheel
 COPY deploy/tritonserver /opt/dalidet/bin/
-RUN pip install --no-cache-dir --constraint /tmp/constraints.txt "$(echo /tmp/wheel/*.whl)[server]" $HEIC \
+RUN pip install --no-cache-dir --constraint /tmp/constraints.txt "$(echo /tmp/wheel/*.whl)[gateway,server]" $HEIC \
  && install --directory --owner 10001 --group 0 --mode 775 /cache
 # The hardware JPEG decoder needs the driver's video libraries. PyTorch asks for a user's name and home.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video USER=dalidet HOME=/tmp
@@ -83,7 +83,8 @@ ARG HEIC
 COPY constraints.txt /tmp/
 COPY --from=production-wheel /wheel /tmp/wheel
 # No [dali] extra: this image has its own DALI on PYTHONPATH.
-RUN pip install --no-cache-dir --break-system-packages --ignore-installed --constraint /tmp/constraints.txt /tmp/wheel/* $HEIC
+RUN pip install --no-cache-dir --break-system-packages --ignore-installed --constraint /tmp/constraints.txt \
+      "$(echo /tmp/wheel/*.whl)[gateway]" $HEIC
 
 FROM production-runtime AS production-models
 ARG REPOSITORY

@@ -1,4 +1,4 @@
-# docker compose up gpu, or: docker compose up cpu
+# docker compose up gpu, or: docker compose up cpu. With its HTTP gateway: docker compose --profile gpu up
 x-server: &server
   ports: ["127.0.0.1:8000-8002:8000-8002"]
   shm_size: 2gb
@@ -6,6 +6,14 @@ x-server: &server
   tmpfs: [/tmp]
   stop_grace_period: 45s
   restart: unless-stopped
+
+x-gateway: &gateway
+  ports: ["127.0.0.1:8080:8080"]
+  read_only: true
+  tmpfs: [/tmp]
+  restart: unless-stopped
+  healthcheck:
+    test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/health')"]
 
 services:
   gpu:
@@ -24,6 +32,22 @@ services:
     profiles: [cpu]
     image: dalidet:cpu
     build: {context: ., target: cpu}
+
+  gpu-gateway:
+    <<: *gateway
+    profiles: [gpu]
+    image: dalidet:gpu
+    pull_policy: never
+    depends_on: [gpu]
+    command: [dalidet, gateway, --host=0.0.0.0, --url=gpu:8001]
+
+  cpu-gateway:
+    <<: *gateway
+    profiles: [cpu]
+    image: dalidet:cpu
+    pull_policy: never
+    depends_on: [cpu]
+    command: [dalidet, gateway, --host=0.0.0.0, --url=cpu:8001]
 
 volumes:
   cache:

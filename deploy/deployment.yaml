@@ -64,6 +64,25 @@ spec:
             - {name: shared-memory, mountPath: /dev/shm}
             - {name: cache, mountPath: /cache}
             - {name: scratch, mountPath: /tmp}
+        - name: gateway
+          image: dalidet
+          args: [dalidet, gateway, --host=0.0.0.0]
+          ports:
+            - {name: gateway, containerPort: 8080}
+          resources:
+            requests: {cpu: "1", memory: 1Gi}
+            limits: {memory: 2Gi}
+          readinessProbe:  # the port alone: Triton's own probes speak for the pod
+            tcpSocket: {port: gateway}
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, "30"]}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: scratch, mountPath: /tmp}
       volumes:
         - name: shared-memory
           emptyDir: {medium: Memory, sizeLimit: 2Gi}

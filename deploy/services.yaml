@@ -16,3 +16,4 @@ metadata:
 spec:
   ports:
     - {name: http, port: 8000, targetPort: http}
+    - {name: gateway, port: 8080, targetPort: gateway}

@@ -69,7 +69,7 @@ def test_the_shared_cache_takes_the_place_of_each_pods_own(kubectl, tmp_path):
 
 
 def test_triton_takes_the_deployments_flags_and_ending_connections_fails_no_request(repository, shards, tmp_path):
-    [container] = yaml.safe_load((ROOT / "deploy/deployment.yaml").read_text())["spec"]["template"]["spec"][
+    [container, _] = yaml.safe_load((ROOT / "deploy/deployment.yaml").read_text())["spec"]["template"]["spec"][
         "containers"
     ]
     flags = [flag.replace("age=30000", "age=300") for flag in container["args"][2:]]

@@ -1,0 +1,127 @@
+"""The gateway's routes."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import numpy as np
+from fastapi import FastAPI, HTTPException, Query, Request, Response, Security
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import BaseModel, Field
+
+from dalidet import __version__
+from dalidet.admit import Refusal
+from dalidet.client.detections import CONFIDENT, Detections, as_dicts
+from dalidet.client.gateway.meters import Meters
+from dalidet.client.gateway.uploads import Uploads
+from dalidet.client.gateway.upstream import Unavailable, Upstream
+from dalidet.errors import DalidetError, InputError
+from dalidet.picture_size import plain_jpeg_size, upright_size
+
+_BEARER = HTTPBearer(auto_error=False)
+_BINARY = {"type": "string", "format": "binary"}
+_BODY = {
+    "application/octet-stream": {"schema": _BINARY},
+    "multipart/form-data": {"schema": {"type": "object", "properties": {"file": _BINARY}, "required": ["file"]}},
+}
+
+
+class Filter(BaseModel, extra="forbid"):
+    min_score: float = Field(CONFIDENT, ge=0, le=1, description="Leave out lower scores.")
+    classes: list[str] = Field([], alias="class", description="Keep only these, by name or id. It may be repeated.")
+
+
+class Detection(BaseModel):
+    class_id: int
+    class_name: str
+    score: float
+    box_xyxy: tuple[float, float, float, float] = Field(description="In pixels of the upright picture.")
+
+
+class Answer(BaseModel):
+    width: int
+    height: int
+    detections: list[Detection]
+
+
+class Problem(BaseModel):
+    error: str
+
+
+def make_app(upstream: Upstream, token: str | None, max_bytes: int | None) -> FastAPI:
+    meters, uploads = Meters(), Uploads()
+    app = FastAPI(title="dalidet", version=__version__, redoc_url=None)
+
+    async def check_token(given: Annotated[HTTPAuthorizationCredentials | None, Security(_BEARER)]) -> None:
+        if not (given and token and hmac.compare_digest(given.credentials.encode(), token.encode())):
+            raise HTTPException(401, "send the header Authorization: Bearer TOKEN", {"WWW-Authenticate": "Bearer"})
+
+    guarded = [Security(check_token)] if token else []
+    problems: dict[int | str, dict[str, Any]] = {"4XX": {"model": Problem}, "5XX": {"model": Problem}}
+    body = {"requestBody": {"required": True, "content": _BODY}}
+
+    @app.post("/detect", dependencies=guarded, response_model=Answer, responses=problems, openapi_extra=body)
+    async def detect(request: Request, wanted: Annotated[Filter, Query()]) -> Response:
+        """Detects objects in one image file, which is the body or a multipart upload."""
+        began, limit = time.monotonic(), (await upstream.card()).limits.max_file_bytes
+        async with uploads.file_of(request, min(limit, max_bytes or limit)) as file:
+            if not file:
+                raise InputError("the body is empty; post an image file")
+            found, card = await upstream.detect(file)
+            height, width = plain_jpeg_size(file) or await asyncio.to_thread(upright_size, file)
+        shown = as_dicts(_of_classes(found.above(wanted.min_score), wanted.classes, card.class_names), card.class_names)
+        meters.answered(found, card.class_names, time.monotonic() - began)
+        return JSONResponse({"width": width, "height": height, "detections": shown})
+
+    @app.get("/health", responses=problems)
+    async def health() -> dict[str, str]:
+        """200 only if the server answers a real picture."""
+        try:
+            await upstream.check()
+        except DalidetError as error:
+            raise Unavailable(str(error)) from None
+        return {"status": "ready"}
+
+    @app.get("/metrics", dependencies=guarded, response_class=Response)
+    async def metrics() -> Response:
+        """For Prometheus."""
+        return Response(meters.text(), media_type=CONTENT_TYPE_LATEST)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        status, cause, headers = _explained(error)
+        if request.url.path == "/detect":
+            meters.refused(status)
+        return JSONResponse({"error": cause}, status, headers)
+
+    for kind in (DalidetError, Refusal, HTTPException, RequestValidationError, 404, 405):
+        app.add_exception_handler(kind, refuse)
+    return app
+
+
+def _explained(error: Any) -> tuple[int, str, Mapping[str, str] | None]:
+    if isinstance(error, RequestValidationError):
+        return 400, "; ".join(f"{one['loc'][-1]}: {one['msg']}" for one in error.errors()), None
+    if isinstance(error, Unavailable):
+        return 503, str(error), {"Retry-After": "1"}
+    if isinstance(error, DalidetError | Refusal):
+        return 422 if isinstance(error, InputError | Refusal) else 502, str(error), None
+    return error.status_code, error.detail, error.headers
+
+
+def _of_classes(found: Detections, wanted: list[str], names: Mapping[int, str]) -> Detections:
+    """A name comes before an id."""
+    if not wanted:
+        return found
+    numbers = []
+    for text in wanted:
+        own = [number for number, name in names.items() if name == text] or [n for n in names if str(n) == text]
+        if not own:
+            raise HTTPException(400, f"the model has no class {text}")
+        numbers += own
+    keep = np.isin(found.class_ids, numbers)
+    return Detections(found.boxes_xyxy[keep], found.scores[keep], found.class_ids[keep])

@@ -1,0 +1,38 @@
+"""The gateway's Prometheus metrics. They count at one threshold, whatever a caller filters by."""
+
+from collections.abc import Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+
+from dalidet.client.detections import CONFIDENT, Detections
+
+_SCORES = [step / 10 for step in range(1, 11)]
+_STATUSES = (400, 401, 408, 413, 422, 502, 503)
+
+
+class Meters:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        confident = f"that score {CONFIDENT} or more"
+        self._found = Counter("dalidet_detections", f"Detections {confident}", ["class"], registry=registry)
+        self._empty = Counter("dalidet_empty_answers", f"Answers without any {confident}", registry=registry)
+        self._best = Histogram("dalidet_best_score", "Each answer's best score", buckets=_SCORES, registry=registry)
+        self._seconds = Histogram("dalidet_answer_seconds", "From a request to its answer", registry=registry)
+        self._refused = Counter("dalidet_refusals", "Requests that got an error", ["status"], registry=registry)
+        for status in _STATUSES:
+            self._refused.labels(status)  # a rate needs the 0 before the first
+
+    def answered(self, found: Detections, names: Mapping[int, str], seconds: float) -> None:
+        confident = found.class_ids[found.scores >= CONFIDENT].tolist()
+        for number in set(confident):
+            self._found.labels(names.get(number, str(number))).inc(confident.count(number))
+        self._empty.inc(not confident)
+        self._best.observe(float(found.scores.max(initial=0)))
+        self._seconds.observe(seconds)
+
+    def refused(self, status: int) -> None:
+        self._refused.labels(status).inc()
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
