@@ -1,22 +1,39 @@
-"""The client for single images."""
+"""The client for single images, and its twin for asyncio."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import asyncio
+import itertools
+import os
+import threading
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Self
+
+import numpy as np
+from PIL import Image
 
 from dalidet.client.detections import Arrays, Detections, Evaluation, detections_in, evaluation_in
+from dalidet.client.frames import Frame, as_file
 from dalidet.client.rpc.connection import DEFAULT_URL, Access, Connection, Inputs
-from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S, Dispatcher, Pace, default_concurrency
+from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S, Dispatcher, Outcome, Pace, default_concurrency
 from dalidet.client.runs.jobs import sample_inputs
+from dalidet.client.tiles import Tiler
 from dalidet.data.sample import Sample
 from dalidet.errors import DalidetError, InputError
 from dalidet.interfaces import Resource
 
 File = bytes | str | Path
+Answer = Detections | DalidetError
+
+_TILED_AT_ONCE = 2  # pictures: one is decoded while the tiles of the other keep the server busy
 
 
 class Detector(Resource):
     """A served detector. Methods take a file's bytes or its path, and may be called from several threads.
+
+    An image may also be a Pillow image, or a `uint8` RGB array of shape (height, width, 3).
 
     A refused file raises `InputError`, and a server that does not answer `ServerError`. Each try has the deadline
     `timeout_s`; a server that is restarting or overloaded is given as long again.
@@ -47,27 +64,31 @@ class Detector(Resource):
         """The name of each class id, in the version of the model that answered last."""
         return dict(self._card.class_names)
 
-    def detect(self, image: File) -> Detections:
-        """Every detection, best first; `Detections.above` applies a threshold."""
-        return detections_in(self._call("detect", IMAGE=image))
+    def detect(self, image: File | Frame, *, tile: bool = False) -> Detections:
+        """Every detection, best first; `Detections.above` applies a threshold.
 
-    def detect_many(self, images: Iterable[File]) -> Iterator[Detections | DalidetError]:
+        With `tile`, a large picture is also sent as tiles at the model's own scale, which finds small objects.
+        """
+        return detections_in(self._send("detect", self._read(IMAGE=image), tile=tile))
+
+    def detect_many(self, images: Iterable[File | Frame], *, tile: bool = False) -> Iterator[Answer]:
         """Sends images concurrently and yields in their order. An image that fails yields its error."""
+        _check_several(images)
         work = ((index, self._read(IMAGE=image)) for index, image in enumerate(images))
-        early: dict[int, Detections | DalidetError] = {}
+        early: dict[int, Answer] = {}
         due = 0
-        for outcome in self._dispatcher("detect").run(work):
+        for outcome in self._sender("detect", tile).run(work):
             self._follow(outcome.model_version)
             early[outcome.tag] = outcome.error or detections_in(outcome.outputs)
             while due in early:
                 yield early.pop(due)
                 due += 1
 
-    def evaluate(self, image: File, labels: File) -> Evaluation:
+    def evaluate(self, image: File | Frame, labels: File) -> Evaluation:
         """The detections, and the `.npy` labels as the server decoded them, in the same frame."""
         return evaluation_in(self._call("evaluate", IMAGE=image, LABELS=labels))
 
-    def preprocess(self, image: File, labels: File) -> Arrays:
+    def preprocess(self, image: File | Frame, labels: File) -> Arrays:
         """The outputs of the `preprocess` ensemble by name, without the batch axis."""
         return self._call("preprocess", IMAGE=image, LABELS=labels)
 
@@ -79,34 +100,191 @@ class Detector(Resource):
         sample = Sample("", files, lambda name, _: files[name])
         return self._send("sample", sample_inputs(sample, self._card, seed))
 
-    def _call(self, role: str, **files: File) -> Arrays:
+    def _call(self, role: str, **files: File | Frame) -> Arrays:
         return self._send(role, self._read(**files))
 
-    def _send(self, role: str, inputs: Inputs | InputError) -> Arrays:
-        [outcome] = self._dispatcher(role).run([(None, inputs)])
+    def _send(self, role: str, inputs: Inputs | InputError, *, tile: bool = False) -> Arrays:
+        outcome = self._outcome(role, inputs, tile)
         if outcome.error:
             raise outcome.error
-        self._follow(outcome.model_version)
         return outcome.outputs
 
-    def _dispatcher(self, role: str) -> Dispatcher:
-        return Dispatcher([self._connection], self._card, role, self._pace, follow=partial(setattr, self, "_card"))
+    def _outcome(
+        self, role: str, inputs: Inputs | InputError, tile: bool, cancel: threading.Event | None = None
+    ) -> Outcome[None]:
+        [outcome] = self._sender(role, tile, cancel).run([(None, inputs)])
+        self._follow(outcome.model_version)
+        return outcome
+
+    def _sender(self, role: str, tile: bool, cancel: threading.Event | None = None) -> Dispatcher | Tiler:
+        follow = partial(setattr, self, "_card")
+        dispatcher = Dispatcher([self._connection], self._card, role, self._pace, follow=follow, cancel=cancel)
+        return Tiler(dispatcher, self._card) if tile else dispatcher
 
     def _follow(self, version: str) -> None:
         if version and version != str(self._card.model_version):
             self._card = self._connection.card()
 
-    def _read(self, /, **files: File) -> dict[str, bytes] | InputError:
-        limit = self._card.limits.max_file_bytes
-        inputs = {}
-        for name, file in files.items():
+    def _read(self, /, **files: File | Frame) -> dict[str, bytes] | InputError:
+        try:
+            return {name: _bytes_of(name, file, self._card.limits.max_file_bytes) for name, file in files.items()}
+        except InputError as error:
+            return error
+        except OSError as error:
+            return InputError(f"cannot read {error.filename}: {error.strerror}")
+
+
+class AsyncDetector:
+    """`Detector` for asyncio, with the same retries and errors. It connects in `async with`, or at the first call.
+
+    Files are read, frames packed and answers awaited on threads, so the loop is never blocked. Calls beyond
+    what the server can queue wait their turn. Cancelling a call withdraws its requests and ends its retries.
+    """
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        name: str = "",
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+        access: Access | None = None,
+    ) -> None:
+        self._connect = partial(Detector, url, name=name, timeout_s=timeout_s, access=access)
+        self._connecting: Future[Detector] | None = None
+        self._connector = ThreadPoolExecutor(1, "dalidet-connect")
+        self._senders: ThreadPoolExecutor | None = None
+        self._tiling = asyncio.Semaphore(_TILED_AT_ONCE)
+        self._calls: set[threading.Event] = set()  # the means to cancel each
+        self._is_closed = False
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._connected()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Cancels the calls that are under way."""
+        self._is_closed = True
+        for cancel in self._calls:
+            cancel.set()
+        await asyncio.to_thread(self._release)
+
+    @property
+    def class_names(self) -> dict[int, str]:
+        """As `Detector.class_names`, once connected."""
+        if not (self._connecting and self._connecting.done()):
+            raise InputError("the class names come from the server; enter `async with` or await a call first")
+        return self._connecting.result().class_names
+
+    async def detect(self, image: File | Frame, *, tile: bool = False) -> Detections:
+        """As `Detector.detect`. Leave an array unchanged until the call returns."""
+        answer = await self._answer(partial((await self._connected())._read, IMAGE=image), tile)
+        if isinstance(answer, DalidetError):
+            raise answer
+        return answer
+
+    async def detect_many(
+        self, images: Iterable[File | Frame] | AsyncIterable[File | Frame], *, tile: bool = False
+    ) -> AsyncGenerator[Answer, None]:
+        """As `Detector.detect_many`. An answer is yielded when it is due, even while `images` waits for its next."""
+        _check_several(images)
+        detector = await self._connected()
+        room = asyncio.Semaphore(_TILED_AT_ONCE if tile else detector._pace.concurrency)
+        calls: asyncio.Queue[asyncio.Task[Answer] | None] = asyncio.Queue()
+
+        async def feed() -> None:
+            async for image in images if isinstance(images, AsyncIterable) else _off_the_loop(images):
+                # Read before the next is asked for, since a camera may write it into the same array.
+                inputs = await asyncio.to_thread(detector._read, IMAGE=image)
+                await room.acquire()
+                calls.put_nowait(asyncio.create_task(self._answer(inputs, tile)))
+
+        feeder = asyncio.create_task(feed())
+        feeder.add_done_callback(lambda _: calls.put_nowait(None))
+        try:
+            while call := await calls.get():
+                yield await call
+                room.release()
+            await feeder  # raises what `images` raised
+        finally:
+            left = [feeder, *filter(None, (calls.get_nowait() for _ in range(calls.qsize())))]
+            for task in left:
+                task.cancel()
+            await asyncio.gather(*left, return_exceptions=True)
+
+    async def _connected(self) -> Detector:
+        self._check_open()
+        if not self._connecting or (self._connecting.done() and self._connecting.exception()):
+            self._connecting = self._connector.submit(self._connect)
+        if self._connecting.done():
+            return self._connecting.result()
+        return await asyncio.shield(asyncio.wrap_future(self._connecting))  # other calls wait for it too
+
+    async def _answer(self, inputs: Inputs | InputError | Callable[[], Inputs | InputError], tile: bool) -> Answer:
+        """Inputs that are still to be read are read when their turn has come, which bounds the memory."""
+        detector, cancel = await self._connected(), threading.Event()
+
+        def send() -> Answer:
+            outcome = detector._outcome("detect", inputs() if callable(inputs) else inputs, tile, cancel)
+            return outcome.error or detections_in(outcome.outputs)
+
+        async with self._tiling if tile else nullcontext():
+            self._check_open()
+            self._senders = self._senders or ThreadPoolExecutor(detector._pace.concurrency, "dalidet-send")
+            self._calls.add(cancel)
             try:
-                length = len(file) if isinstance(file, bytes) else Path(file).stat().st_size
-                if length > limit:
-                    return InputError(
-                        f"{name}: the file has {length:,} bytes and the limit (max_file_bytes) is {limit:,}"
-                    )
-                inputs[name] = file if isinstance(file, bytes) else Path(file).read_bytes()
-            except OSError as error:
-                return InputError(f"cannot read {error.filename}: {error.strerror}")
-        return inputs
+                return await asyncio.wrap_future(self._senders.submit(send))
+            finally:
+                cancel.set()
+                self._calls.discard(cancel)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise InputError("this AsyncDetector is closed; make a new one")
+
+    def _release(self) -> None:
+        if self._senders:
+            self._senders.shutdown(cancel_futures=True)
+        self._connector.shutdown(wait=False)
+        if self._connecting:
+            self._connecting.add_done_callback(lambda done: done.exception() or done.result().close())
+
+
+def _bytes_of(name: str, file: File | Frame, limit: int) -> bytes:
+    if isinstance(file, str | os.PathLike):
+        _check_length(name, Path(file).stat().st_size, limit)
+        return Path(file).read_bytes()
+    if isinstance(file, bytes | bytearray | memoryview):
+        data = bytes(file)
+    elif name == "IMAGE":
+        data = as_file(file, max_bytes=limit)
+    else:
+        raise InputError(f"{name}: expected a file's bytes or its path, not {type(file).__name__}")
+    _check_length(name, len(data), limit)
+    return data
+
+
+def _check_length(name: str, length: int, limit: int) -> None:
+    if length > limit:
+        raise InputError(f"{name}: the file has {length:,} bytes and the limit (max_file_bytes) is {limit:,}")
+
+
+def _check_several(images: object) -> None:
+    """The rows of one array would otherwise pass for gray pictures."""
+    if isinstance(images, str | bytes | os.PathLike | Image.Image) or (
+        isinstance(images, np.ndarray) and images.dtype.kind not in "OU" and images.ndim < 4
+    ):
+        raise InputError(f"detect_many takes several images, not one {type(images).__name__}; pass a list of them")
+
+
+async def _off_the_loop(images: Iterable[File | Frame]) -> AsyncIterator[File | Frame]:
+    """A plain iterator may block, as a video reader does."""
+    rest = iter(images)
+    while taken := await asyncio.to_thread(lambda: list(itertools.islice(rest, 1))):
+        yield taken[0]

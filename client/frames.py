@@ -1,5 +1,7 @@
 """Pictures held in memory, as the files that the server takes."""
 
+import io
+import math
 from typing import Any
 
 import numpy as np
@@ -12,15 +14,24 @@ from dalidet.errors import InputError
 Frame = NDArray[np.uint8] | Image.Image
 
 
-def as_file(frame: Frame) -> bytes:
-    """A 24-bit BMP, which loses nothing and which the server hands to DALI as it is.
+def as_file(frame: Frame, *, max_bytes: float = math.inf) -> bytes:
+    """A 24-bit BMP, which loses nothing and which the server hands to DALI as it is; a PNG if that passes `max_bytes`.
 
     An array is `uint8` RGB of shape (height, width, 3), or gray of shape (height, width). A Pillow image is read as
     the server reads its file: turned upright by its EXIF tag, and without alpha. Anything else raises `InputError`.
     """
+    rgb = _as_rgb(frame)
+    if len(bitmap := as_bitmap(rgb)) <= max_bytes:
+        return bitmap
+    rgb.info.clear()
+    rgb.save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def _as_rgb(frame: Frame) -> Image.Image:
     if isinstance(frame, np.ndarray):
         _check(frame)
-        return as_bitmap(Image.fromarray(frame) if frame.ndim == 3 else Image.fromarray(frame).convert("RGB"))
+        return Image.fromarray(frame) if frame.ndim == 3 else Image.fromarray(frame).convert("RGB")
     if not isinstance(frame, Image.Image):
         raise InputError(
             f"an image is a file's bytes or path, an RGB NumPy array or a Pillow image, not {type(frame).__name__}"
@@ -28,11 +39,11 @@ def as_file(frame: Frame) -> bytes:
     if not frame.width or not frame.height:
         raise InputError(f"the Pillow image is empty: it has {frame.width} x {frame.height} pixels")
     try:
-        return as_bitmap(upright_rgb(frame))
+        return upright_rgb(frame)
     except MemoryError:
         raise
     except Exception as error:  # Pillow decodes only now, and its parsers raise many types on bad bytes
-        raise InputError(f"cannot read the Pillow image: {error or 'its file is closed'}") from None
+        raise InputError(f"cannot read the Pillow image: {str(error) or 'its file is closed'}") from None
 
 
 def _check(array: NDArray[Any]) -> None:

@@ -6,8 +6,10 @@ import logging
 import math
 import queue
 import random
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -111,14 +113,17 @@ class Dispatcher:
         absent: Sequence[Connection] = (),
         *,
         follow: Callable[[Card], object] | None = None,
+        cancel: threading.Event | None = None,
     ) -> None:
         """A server in `absent` gets work once it answers with the model of `card`.
 
         A server that now has another build is an error, unless `follow` is there to take its card.
+        Once another thread sets `cancel`, `run` withdraws its requests and raises `CancelledError`.
         """
         now = time.monotonic()
         self._servers = [_Server(one, down_since=now if one in absent else None) for one in connections]
         self._follow = follow
+        self._cancel = cancel
         self._expect(card)
         self._role = role
         self._pace = pace
@@ -168,6 +173,8 @@ class Dispatcher:
         heapq.heappush(self._waiting, (time.monotonic() + delay_s, next(self._order), request))
 
     def _send_due(self) -> None:
+        if self._cancel and self._cancel.is_set():
+            raise CancelledError
         while self._waiting and self._waiting[0][0] <= time.monotonic():
             for server in self._servers:
                 if server.down_since is None and time.monotonic() - server.connection.heard_at > _SAME_SERVER_S:
