@@ -6,14 +6,25 @@ from typing import Annotated
 from typer import Argument, Option
 
 from dalidet.client import Access
+from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.errors import InputError
 from dalidet.files import read_text
 
 Name = Annotated[str, Option("--name", metavar="PREFIX", help="The name given to dalidet build, if any.")]
 Url = Annotated[str, Option("--url", metavar="HOST:PORT", help="The server's gRPC address.")]
+Urls = Annotated[
+    list[str] | None,
+    Option("--url", metavar="HOST:PORT", help=f"A server's gRPC address ({DEFAULT_URL}); repeat it for several."),
+]
+Concurrency = Annotated[int | None, Option(min=1, metavar="N", help="Requests in flight.")]
+Patience = Annotated[float, Option(min=0, metavar="SECONDS", help="How long to wait for a lost or overloaded server.")]
+Processes = Annotated[
+    int | None, Option(min=1, metavar="N", help="Processes that send. Default: up to 6 for a GPU server.")
+]
+Tile = Annotated[bool, Option("--tile", help="Cut large pictures into tiles at the model's own scale.")]
 Timeout = Annotated[float, Option("--timeout", metavar="SECONDS", help="The deadline of each request.")]
 Out = Annotated[Path, Option("--out", metavar="DIR", help="The folder to write.")]
-Shards = Annotated[list[str], Argument(metavar="SHARDS...", help="Files, folders, brace patterns or HTTP URLs.")]
+Shards = Annotated[list[str], Argument(metavar="SHARDS...", help="Files, folders, brace patterns or URLs.")]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Use only the first N samples.")]
 Classes = Annotated[
     str | None, Option(metavar="NUMBERING", help="What bare class numbers mean: coco80, coco91 or a file of names.")

@@ -19,10 +19,7 @@ from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
 def replay(
     shards: options.Shards,
     out: options.Out,
-    url: Annotated[
-        list[str] | None,
-        Option(metavar="HOST:PORT", help=f"A server's gRPC address ({DEFAULT_URL}); repeat it for several."),
-    ] = None,
+    url: options.Urls = None,
     name: options.Name = "",
     limit: options.Limit = None,
     classes: options.Classes = None,
@@ -30,21 +27,18 @@ def replay(
     ensemble: Annotated[
         str, Option(metavar="NAME", help="sample sends whole samples through that ensemble, and scores nothing.")
     ] = "evaluate",
+    tile: options.Tile = False,
     min_ap: options.MinAp = None,
     max_p99_ms: options.MaxP99 = None,
     repeat: Annotated[int, Option(min=1, metavar="N", help="Loop the data N times; the first pass is scored.")] = 1,
-    concurrency: Annotated[int | None, Option(min=1, metavar="N", help="Requests in flight.")] = None,
+    concurrency: options.Concurrency = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT_S,
-    patience: Annotated[
-        float, Option(min=0, metavar="SECONDS", help="How long to wait for a lost or overloaded server.")
-    ] = DEFAULT_PATIENCE_S,
+    patience: options.Patience = DEFAULT_PATIENCE_S,
     part: Annotated[
         str | None, Option(metavar="I/N", help="Replay one share, for dalidet merge; I counts from 0.")
     ] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Spread the shards over this Ray cluster.")] = None,
-    processes: Annotated[
-        int | None, Option(min=1, metavar="N", help="Processes that send. Default: up to 6 for a GPU server.")
-    ] = None,
+    processes: options.Processes = None,
     restart: Annotated[bool, Option("--restart", help="Discard an unfinished replay in --out.")] = False,
     tls: options.Tls = False,
     ca_file: options.CaFile = None,
@@ -64,6 +58,7 @@ def replay(
             classes=classes,
             member=member,
             ensemble=ensemble,
+            tile=tile,
             min_ap=min_ap,
             max_p99_ms=max_p99_ms,
             concurrency=concurrency,

@@ -17,7 +17,7 @@ from dalidet.client.rpc.statistics import read_totals, steps_between
 from dalidet.client.runs.jobs import NO_SAMPLE_ENSEMBLE, JobReader
 from dalidet.client.runs.journal import JOURNAL_NAME, Identity, Journal, Sent, open_journal
 from dalidet.client.runs.parts import Part, glimpses, load_together
-from dalidet.client.runs.processes import Workers
+from dalidet.client.runs.processes import Workers, worthwhile_processes
 from dalidet.client.runs.run import Conditions, Run, Servers
 from dalidet.client.runs.send import Plan, send
 from dalidet.data.classes import Names, read_numbering
@@ -27,11 +27,6 @@ from dalidet.data.shelf import Shelf
 from dalidet.data.store import Shards, is_url, shown
 from dalidet.errors import InputError
 from dalidet.interfaces import Progress
-from dalidet.machine import core_count
-
-_MAX_PROCESSES = 6
-_SAMPLES_PER_PROCESS = 1000  # about a second's work, which is what a process takes to start
-_IN_FLIGHT_PER_PROCESS = 16
 
 
 def replay(
@@ -45,6 +40,7 @@ def replay(
     classes: str | Path | None = None,
     member: str | None = None,
     ensemble: str = "evaluate",
+    tile: bool = False,
     min_ap: float | None = None,
     max_p99_ms: float | None = None,
     concurrency: int | None = None,
@@ -64,6 +60,8 @@ def replay(
     out, shelf, urls = Path(out), Shelf.of(shards), [url] if isinstance(url, str) else list(url)
     locations = shelf.locations
     _check(limit, repeat, ensemble, processes, on_ray=bool(ray))
+    if tile and ensemble != "evaluate":
+        raise InputError("--tile does not go with --ensemble sample, which detects nothing")
     gates, share = Gates(min_ap, max_p99_ms), Part.parse(part or "0/1", len(locations))
     numbering = read_numbering(classes) if classes else None
     own = {index: locations[index] for index in share.shards()}
@@ -73,7 +71,7 @@ def replay(
         if ensemble == "sample" and card.sample is None:
             raise InputError(NO_SAMPLE_ENSEMBLE)
         pace = Pace(concurrency or (min if ray else sum)(fleet.concurrencies()), timeout_s, patience_s)
-        plan = Plan(card, pace, ensemble, member, limit, repeat, share)
+        plan = Plan(card, pace, ensemble, member, limit, repeat, share, tile=tile)
         reader = plan.reader(own, shelf)
         with claim_results(out, "replay") as results, open_journal(out) as journal:
             sent = journal.begin(_identity(plan, locations), restart=restart)
@@ -93,7 +91,9 @@ def replay(
                 numbering or categories,
                 list(journal.records()),
                 journal.traffic(),
-                Conditions(ensemble, pace.concurrency, steps, Servers(fleet.version, urls), part or None),
+                Conditions(
+                    ensemble, pace.concurrency, steps, Servers(fleet.version, urls), part or None, tile=tile or None
+                ),
                 classes_given=bool(numbering),
                 glimpses=seen,
                 ended=ended,
@@ -136,6 +136,8 @@ def _check(limit: int | None, repeat: int, ensemble: str, processes: int | None,
 def _identity(plan: Plan, locations: Sequence[str]) -> Identity:
     shards = [[PurePosixPath(shown(one)).name, None if is_url(one) else Path(one).stat().st_size] for one in locations]
     options = [plan.limit, plan.member, plan.ensemble]
+    if plan.tile:  # only then, so that the journals of release 1 resume
+        options.append("tile")
     return Identity(plan.card.fingerprint(), shards, options, [plan.part.index, plan.part.count])
 
 
@@ -163,8 +165,7 @@ def _process_count(wanted: int | None, plan: Plan, shards: Mapping[int, str], re
         return 1
     if wanted is None:
         next(reader.tickets(), None)
-        worthwhile = plan.estimated_total(reader) // _SAMPLES_PER_PROCESS
-        wanted = min(_MAX_PROCESSES, core_count() // 2, worthwhile, plan.pace.concurrency // _IN_FLIGHT_PER_PROCESS)
+        wanted = worthwhile_processes(plan.estimated_total(reader), plan.pace.concurrency)
     return min(wanted, plan.pace.concurrency)
 
 
@@ -175,7 +176,7 @@ def _send_by_workers(
     tickets = plan.tickets(reader, sent, portable=True)
     with journal.timed():
         for report in workers.send(tickets):
-            journal.take_all(report.tally.records, report.tally.traffic)
+            journal.take_all(report.records, report.traffic)
             total = plan.estimated_total(reader)
             for count in range(done + 1, done + report.done + 1):
                 show(count, total)

@@ -10,7 +10,11 @@ from dalidet.data.classes import Names
 
 
 def draw(image_file: bytes, detections: Detections, class_names: Names) -> Image.Image:
-    picture = read_rgb(image_file)
+    return draw_on(read_rgb(image_file), detections, class_names)
+
+
+def draw_on(picture: Image.Image, detections: Detections, class_names: Names) -> Image.Image:
+    """Changes `picture`, and returns it."""
     pen = ImageDraw.Draw(picture)
     unit = max(2, round(max(picture.size) / 320))
     font = ImageFont.load_default(7 * unit)

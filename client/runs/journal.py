@@ -50,7 +50,7 @@ class Identity:
 
     model: str  # the card's fingerprint
     shards: list[list[Any]]  # name and length, without the folder: the same data may lie elsewhere tomorrow
-    options: list[Any]  # limit, member and ensemble
+    options: list[Any]  # limit, member and ensemble, and then "tile" if it is on
     part: list[int]  # index and count
 
 

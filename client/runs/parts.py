@@ -125,4 +125,5 @@ def _joint_conditions(parts: Sequence[Conditions]) -> Conditions:
         ],
         server=Servers(parts[0].server.version, sorted({url for part in parts for url in part.server.urls})),
         merged_parts=len(parts),
+        tile=parts[0].tile,
     )

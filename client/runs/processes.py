@@ -22,31 +22,47 @@ from typing import IO, Any
 from dalidet.client.rpc.connection import Access
 from dalidet.client.rpc.dispatcher import Outcome
 from dalidet.client.rpc.fleet import open_connections
-from dalidet.client.runs.jobs import Job, Ticket
-from dalidet.client.runs.records import Record
-from dalidet.client.runs.send import Plan, Tally, send
-from dalidet.data.shelf import Shelf
+from dalidet.client.runs.records import Traffic
+from dalidet.client.runs.send import BasePlan, send
 from dalidet.errors import DalidetError, ServerError
 from dalidet.interfaces import Resource
+from dalidet.machine import core_count
 
 _PROGRAM = f"from {__name__} import work; work()"
 _HAND = 16  # tickets dealt at a time
 _REPORT_INTERVAL_S = 0.05
+_MAX_PROCESSES = 6
+_SAMPLES_PER_PROCESS = 1000  # about a second's work, which is what a process takes to start
+_IN_FLIGHT_PER_PROCESS = 16
 
 
-@dataclasses.dataclass(frozen=True)
+def worthwhile_processes(samples: int, concurrency: int) -> int:
+    """As many as repay their start against a GPU."""
+    return min(
+        _MAX_PROCESSES, core_count() // 2, samples // _SAMPLES_PER_PROCESS, concurrency // _IN_FLIGHT_PER_PROCESS
+    )
+
+
+@dataclasses.dataclass
 class Report:
     """What a worker has sent since its last report."""
 
-    tally: Tally
-    done: int
+    records: list[Any] = dataclasses.field(default_factory=list)  # of the plan's kind
+    traffic: Traffic = dataclasses.field(default_factory=Traffic)
+    done: int = 0
     is_last: bool = False
+
+    def take(self, outcome: Outcome[Any], record: object) -> None:
+        self.traffic.note(outcome)
+        self.done += 1
+        if record:
+            self.records.append(record)
 
 
 class Workers(Resource):
     """They share the plan's concurrency, and are ready to send when the constructor returns."""
 
-    def __init__(self, count: int, plan: Plan, urls: Sequence[str], access: Access | None) -> None:
+    def __init__(self, count: int, plan: BasePlan[Any, Any], urls: Sequence[str], access: Access | None) -> None:
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []
         try:
@@ -59,7 +75,7 @@ class Workers(Resource):
             self.close()
             raise
 
-    def send(self, tickets: Iterator[Ticket]) -> Iterator[Report]:
+    def send(self, tickets: Iterator[object]) -> Iterator[Report]:
         """Yields the workers' reports until every ticket has its outcome."""
         threading.Thread(target=self._deal, args=[tickets], daemon=True).start()
         working = len(self._processes)
@@ -91,9 +107,9 @@ class Workers(Resource):
                 self._messages.put(message)
                 if isinstance(message, Report) and message.is_last:
                     return
-        self._messages.put(ServerError("a sending process has died; run the replay again, and it resumes"))
+        self._messages.put(ServerError("a sending process has died; run the command again, and it resumes"))
 
-    def _deal(self, tickets: Iterator[Ticket]) -> None:
+    def _deal(self, tickets: Iterator[object]) -> None:
         try:
             for process in itertools.cycle(self._processes):
                 if not (hand := list(itertools.islice(tickets, _HAND))):
@@ -130,18 +146,17 @@ class _Reporter:
     """A worker's sink, and the queue of its log."""
 
     def __init__(self) -> None:
-        self._tally, self._done, self._reported_at = Tally(), 0, time.monotonic()
+        self._report, self._reported_at = Report(), time.monotonic()
         self._lock = threading.Lock()
 
-    def take(self, outcome: Outcome[Job], record: Record | None) -> None:
-        self._tally.take(outcome, record)
-        self._done += 1
+    def take(self, outcome: Outcome[Any], record: object) -> None:
+        self._report.take(outcome, record)
         if time.monotonic() - self._reported_at > _REPORT_INTERVAL_S:
             self.report()
 
     def report(self, *, is_last: bool = False) -> None:
-        self.put_nowait(Report(self._tally, self._done, is_last))
-        self._tally, self._done, self._reported_at = Tally(), 0, time.monotonic()
+        self.put_nowait(dataclasses.replace(self._report, is_last=is_last))
+        self._report, self._reported_at = Report(), time.monotonic()
 
     def put_nowait(self, message: object) -> None:
         with self._lock:
@@ -157,8 +172,8 @@ def work() -> None:
     try:
         with open_connections(urls, plan.card.name, access) as connections:
             reporter.report()
-            # All count as absent, so that each gets work only after it has shown the replay's model.
-            send(map(plan.reader({}, Shelf([])).read, tickets), reporter, plan, connections, absent=connections)
+            # All count as absent, so that each gets work only after it has shown the plan's model.
+            send(plan.read(tickets), reporter, plan, connections, absent=connections)
         reporter.report(is_last=True)
     except BrokenPipeError:
         os._exit(0)  # the parent has gone

@@ -4,6 +4,7 @@ from array import array
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +14,26 @@ from dalidet.admit.labels import FORMAT_ADVICE, as_rows, read_npy
 from dalidet.boxes import layout_of
 from dalidet.card import Card
 from dalidet.client.detections import Detections, evaluation_in
+from dalidet.client.rpc.connection import Inputs
 from dalidet.client.rpc.dispatcher import Outcome
 from dalidet.client.runs.jobs import Job, Place
 from dalidet.data.sample import Notes
 from dalidet.errors import NOT_FINITE, InputError
 
 _NO_TARGETS, _NO_DETECTIONS = np.zeros((0, 5), np.float32), Detections.empty()
+
+
+class Sendable(Protocol):
+    """What the send loop needs of a job."""
+
+    @property
+    def files(self) -> Inputs: ...
+
+    @property
+    def problem(self) -> InputError | None: ...
+
+    @property
+    def counts(self) -> bool: ...
 
 
 class Fault(IntEnum):
@@ -58,7 +73,7 @@ class Traffic:
     failed_repeats: int = 0
     answers_by_version: Counter[str] = field(default_factory=Counter)
 
-    def note(self, outcome: Outcome[Job]) -> None:
+    def note(self, outcome: Outcome[Any]) -> None:
         self.retries += outcome.retries
         if outcome.error is None:
             self.latencies_ms.append(outcome.latency_ms)

@@ -34,6 +34,7 @@ class Conditions:
     server: Servers
     part: str | None = None  # as the user gave it
     merged_parts: int | None = None
+    tile: bool | None = None  # True with --tile
 
     def as_json(self) -> dict[str, object]:
         return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}

@@ -1,9 +1,10 @@
 """The send loop, which every kind of run shares: jobs go from a source to the servers, and outcomes to a sink."""
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from dalidet.card import Card
 from dalidet.client.rpc.connection import Connection
@@ -11,12 +12,17 @@ from dalidet.client.rpc.dispatcher import Dispatcher, Outcome, Pace
 from dalidet.client.runs.jobs import Job, JobReader, Ticket
 from dalidet.client.runs.journal import Sent
 from dalidet.client.runs.parts import Part
-from dalidet.client.runs.records import Record, Traffic, record_of
+from dalidet.client.runs.records import Record, Sendable, Traffic, record_of
+from dalidet.client.tiles import Tiler
 from dalidet.data.shelf import Shelf
 
+AnyJob = TypeVar("AnyJob", bound=Sendable)
+AnyRecord = TypeVar("AnyRecord")
+Taken = TypeVar("Taken", contravariant=True)
 
-class Sink(Protocol):
-    def take(self, outcome: Outcome[Job], record: Record | None) -> None:
+
+class Sink(Protocol[Taken]):
+    def take(self, outcome: Outcome[Any], record: Taken | None) -> None:
         """Called once for each job, in order of completion. A repeat has no record."""
 
 
@@ -34,17 +40,37 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """What to send, and how hard."""
+class BasePlan(ABC, Generic[AnyJob, AnyRecord]):
+    """What to send, how hard, and what to keep of the answers. It is pickled for other processes."""
 
     card: Card
     pace: Pace
     ensemble: str = "evaluate"
+    tile: bool = field(default=False, kw_only=True)
+
+    @abstractmethod
+    def read(self, tickets: Iterable[Any]) -> Iterator[AnyJob]:
+        """Makes jobs of what another process has listed."""
+
+    @abstractmethod
+    def record(self, outcome: Outcome[AnyJob]) -> AnyRecord: ...
+
+
+@dataclass(frozen=True)
+class Plan(BasePlan[Job, Record]):
+    """For labelled samples."""
+
     member: str | None = None
     limit: int | None = None
     repeat: int = 1
     part: Part = field(default_factory=Part)
     labels_optional: bool = False
+
+    def read(self, tickets: Iterable[Ticket]) -> Iterator[Job]:
+        return map(self.reader({}, Shelf([])).read, tickets)
+
+    def record(self, outcome: Outcome[Job]) -> Record:
+        return record_of(outcome, self.card, scored=self.ensemble == "evaluate")
 
     def reader(self, shards: Mapping[int, str], shelf: Shelf) -> JobReader:
         return JobReader(
@@ -74,19 +100,23 @@ class Plan:
 
 
 def send(
-    source: Iterable[Job],
-    sink: Sink,
-    plan: Plan,
+    source: Iterable[AnyJob],
+    sink: Sink[AnyRecord],
+    plan: BasePlan[AnyJob, AnyRecord],
     connections: Sequence[Connection],
     *,
     absent: Sequence[Connection] = (),
     on_done: Callable[[int], object] = lambda _: None,
+    singly: bool = False,
 ) -> None:
-    """Sends every job. A server in `absent` gets work once it shows the plan's model; `on_done` gets the count."""
-    dispatcher, scored = (
-        Dispatcher(connections, plan.card, plan.ensemble, plan.pace, absent),
-        plan.ensemble == "evaluate",
-    )
-    for done, outcome in enumerate(dispatcher.run((job, job.problem or job.files) for job in source), 1):
-        sink.take(outcome, record_of(outcome, plan.card, scored=scored) if outcome.tag.counts else None)
+    """Sends every job. A server in `absent` gets work once it shows the plan's model; `on_done` gets the count.
+
+    With `singly`, each job is answered before the next is taken, so that no answer waits for a live source.
+    """
+    dispatcher = Dispatcher(connections, plan.card, plan.ensemble, plan.pace, absent)
+    sender = Tiler(dispatcher, plan.card) if plan.tile else dispatcher
+    work = ((job, job.problem or job.files) for job in source)
+    outcomes = (outcome for one in work for outcome in sender.run([one])) if singly else sender.run(work)
+    for done, outcome in enumerate(outcomes, 1):
+        sink.take(outcome, plan.record(outcome) if outcome.tag.counts else None)
         on_done(done)

@@ -1,0 +1,108 @@
+"""`dalidet predict`."""
+
+import itertools
+import json
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+from typer import Argument, Exit, Option
+
+from dalidet.cli import options
+from dalidet.cli.console import out as stdout
+from dalidet.cli.console import print_error, printable, progress_bar
+from dalidet.client import predictions
+from dalidet.client.detections import CONFIDENT
+from dalidet.client.rpc.connection import DEFAULT_URL
+from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
+from dalidet.client.runs.ledger import DRAWN, FAILURES, LABELS, PREDICTIONS
+from dalidet.data.video import is_live
+
+_FAILURES_SHOWN = 5
+
+
+def predict(
+    sources: Annotated[
+        list[str], Argument(metavar="SOURCES...", help="Images, folders, globs, shards, videos, URLs or a live source.")
+    ],
+    out: options.Out,
+    url: options.Urls = None,
+    name: options.Name = "",
+    min_score: Annotated[float, Option(min=0, max=1, metavar="S", help="Leave out lower scores.")] = CONFIDENT,
+    every: Annotated[int, Option(min=1, metavar="N", help="Use every Nth frame of a video.")] = 1,
+    tile: options.Tile = False,
+    draw: Annotated[bool, Option("--draw", help="Save each image and video with its boxes.")] = False,
+    labels: Annotated[
+        str | None, Option(metavar="FORMAT", help="Also write a model-labelled data set: coco or yolo.")
+    ] = None,
+    concurrency: options.Concurrency = None,
+    timeout: options.Timeout = DEFAULT_TIMEOUT_S,
+    patience: options.Patience = DEFAULT_PATIENCE_S,
+    part: Annotated[str | None, Option(metavar="I/N", help="Do one share of the files; I counts from 0.")] = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Spread the files over this Ray cluster.")] = None,
+    processes: options.Processes = None,
+    restart: Annotated[bool, Option("--restart", help="Discard an unfinished prediction in --out.")] = False,
+    tls: options.Tls = False,
+    ca_file: options.CaFile = None,
+    cert_file: options.CertFile = None,
+    key_file: options.KeyFile = None,
+    header: options.Headers = None,
+) -> None:
+    """Detect objects in images, folders, shards and videos; write a line for each image or frame."""
+    with progress_bar("Predicting") as show, _stoppable() if any(map(is_live, sources)) else nullcontext():
+        summary = predictions.predict(
+            sources,
+            out,
+            url=url or DEFAULT_URL,
+            name=name,
+            min_score=min_score,
+            every=every,
+            tile=tile,
+            draw=draw,
+            labels=labels,
+            concurrency=concurrency,
+            timeout_s=timeout,
+            patience_s=patience,
+            part=part,
+            ray=ray,
+            processes=processes,
+            restart=restart,
+            access=options.access(tls, ca_file, cert_file, key_file, header),
+            on_progress=lambda done, total: show(done, cast(int, total or None)),  # the bar takes None for unknown
+        )
+    _conclude(summary, out)
+
+
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    """A service manager's SIGTERM ends a live source as Ctrl-C does."""
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
+def _conclude(summary: dict[str, Any], out: Path) -> None:
+    """Prints what `predict.json` holds, and exits 1 if anything failed."""
+    items, failed = summary["items"], summary["failed"]
+    lines = [
+        f"Wrote {items:,} line{'' if items == 1 else 's'} to {out / PREDICTIONS}, {summary['items_per_s']:.1f} a second"
+    ]
+    if "dropped" in summary:
+        lines.append(f"Frames dropped to keep up: {summary['dropped']:,}")
+    if summary["draw"] and items:
+        lines.append(f"The boxes are drawn in {out / DRAWN}")
+    if summary["labels"]:
+        lines.append(f"The model-labelled data set is in {out / LABELS}")
+    stdout.print(printable("\n".join(lines)))
+    with (out / FAILURES).open(encoding="utf-8") as listed:
+        for failure in map(json.loads, itertools.islice(listed, _FAILURES_SHOWN)):
+            frame = "" if failure["frame"] is None else f", frame {failure['frame']}"
+            print_error(f"{failure['source']}{frame}: {failure['error']}")
+    if failed > _FAILURES_SHOWN:
+        print_error(f"and {failed - _FAILURES_SHOWN:,} more in {out / FAILURES}")
+    if failed:
+        raise Exit(1)

@@ -1,0 +1,112 @@
+"""Predictions as a COCO or YOLO data set, which says that a model labelled it."""
+
+import io
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from dalidet.admit.images import read_rgb
+from dalidet.admit.kinds import kind_of
+from dalidet.client.runs.catalogue import Entry, Kind
+from dalidet.client.runs.items import Item
+from dalidet.client.runs.lines import PredictionPlan
+from dalidet.data.keys import extension, is_image
+from dalidet.data.store import is_url
+
+_FRAME_QUALITY = 95
+_EXTENSIONS = {"JPEG": "jpg", "JPEG2000": "jp2", "SUN": "ras"}  # the others are their own
+
+
+class Predicted(NamedTuple):
+    entry: Entry
+    item: Item
+    line: dict[str, Any]
+
+
+Pictures = Iterator[tuple[Path, dict[str, Any]]]  # each in `images`, with its line
+
+
+def write_labels(label_format: str, predicted: Iterable[Predicted], plan: PredictionPlan, folder: Path) -> None:
+    """A local image is linked into `images`; any other is copied there, and a frame becomes a JPEG."""
+    (folder / "images").mkdir(parents=True)
+    pictures = ((_place_image(one, plan, folder / "images"), one.line) for one in predicted)
+    FORMATS[label_format](pictures, plan, folder)
+
+
+def _place_image(predicted: Predicted, plan: PredictionPlan, folder: Path) -> Path:
+    entry, item, _ = predicted
+    if entry.kind == Kind.IMAGE and not is_url(entry.location) and is_image(entry.location):
+        path = folder / f"{item.stem}.{extension(entry.location)}"
+        path.symlink_to(entry.location)
+        return path
+    data = item.read(plan.card.limits.max_file_bytes)
+    if item.frame is not None:
+        read_rgb(data).save(file := io.BytesIO(), "JPEG", quality=_FRAME_QUALITY)
+        data = file.getvalue()
+    path = folder / f"{item.stem}.{_EXTENSIONS.get(kind := kind_of(data), kind.lower())}"
+    path.write_bytes(data)
+    return path
+
+
+def _provenance(plan: PredictionPlan) -> dict[str, Any]:
+    description = f"Model-labelled by dalidet predict: the detections that score at least {plan.min_score:g}"
+    card = plan.card
+    return {
+        "description": description,
+        "model_labelled": True,
+        "model": card.model,
+        "weights_sha256": card.weights_sha256,
+    }
+
+
+def _write_coco(pictures: Pictures, plan: PredictionPlan, folder: Path) -> None:
+    categories = [{"id": number, "name": name} for number, name in plan.card.class_names.items()]
+    with (folder / "annotations.json").open("w") as file, tempfile.TemporaryFile("w+", dir=folder) as annotations:
+        file.write(f'{{"info": {json.dumps(_provenance(plan))},\n"categories": {json.dumps(categories)},\n"images": [')
+        count = 0
+        for image_id, (path, line) in enumerate(pictures, 1):
+            image = {"id": image_id, "file_name": f"images/{path.name}"}
+            image |= {name: line[name] for name in ("width", "height", "source", "frame")}
+            file.write(("," if image_id > 1 else "") + "\n" + json.dumps(image))
+            for found in _labels_in(line, plan):
+                count += 1
+                x1, y1, x2, y2 = found["box_xyxy"]
+                width, height = round(x2 - x1, 2), round(y2 - y1, 2)
+                box = {"bbox": [x1, y1, width, height], "area": round(width * height, 2), "iscrowd": 0}
+                ids = {"id": count, "image_id": image_id, "category_id": found["class_id"]}
+                annotations.write(("," if count > 1 else "") + "\n" + json.dumps(ids | box | {"score": found["score"]}))
+        file.write('],\n"annotations": [')
+        annotations.seek(0)
+        shutil.copyfileobj(annotations, file)
+        file.write("]}\n")
+
+
+def _write_yolo(pictures: Pictures, plan: PredictionPlan, folder: Path) -> None:
+    (folder / "labels").mkdir()
+    for path, line in pictures:
+        rows, (width, height) = [], (line["width"], line["height"])
+        for found in _labels_in(line, plan):
+            x1, y1, x2, y2 = found["box_xyxy"]
+            box = (x1 + x2) / 2 / width, (y1 + y2) / 2 / height, (x2 - x1) / width, (y2 - y1) / height
+            rows.append(f"{found['class_id']} {' '.join(f'{value:.6f}' for value in box)}\n")
+        (folder / "labels" / f"{path.stem}.txt").write_text("".join(dict.fromkeys(rows)))
+    known = plan.card.class_names
+    names = {number: known.get(number, f"class_{number}") for number in range(max(known, default=0) + 1)}  # no gaps
+    settings = {"info": _provenance(plan), "train": "images", "val": "images", "names": names}
+    (folder / "data.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
+
+
+def _labels_in(line: dict[str, Any], plan: PredictionPlan) -> Iterator[dict[str, Any]]:
+    """A box without an area, or of a class without a name, is no label."""
+    for found in line["detections"]:
+        x1, y1, x2, y2 = found["box_xyxy"]
+        if x2 > x1 and y2 > y1 and found["class_id"] in plan.card.class_names:
+            yield found
+
+
+FORMATS: dict[str, Callable[[Pictures, PredictionPlan, Path], None]] = {"coco": _write_coco, "yolo": _write_yolo}

@@ -1,0 +1,101 @@
+"""The source of a prediction: each image and frame in a catalogue's files."""
+
+import functools
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from dalidet.client.frames import as_file
+from dalidet.client.runs.catalogue import Entry, Kind
+from dalidet.data.keys import extension, is_image
+from dalidet.data.remote import read_file
+from dalidet.data.shelf import Shelf
+from dalidet.data.store import is_url
+from dalidet.data.video import Frame, frames
+from dalidet.errors import InputError
+
+WHOLE_FILE = -1  # the position of a failure that is no one item's
+
+
+class Item(NamedTuple):
+    """An image or a frame that has not been read yet."""
+
+    file: str  # its entry's name
+    stamp: str  # and stamp
+    position: int
+    source: str  # as its line gives it
+    stem: str  # for the files that are made of it
+    read: Callable[[int], bytes]  # an image file of at most so many bytes; it raises `InputError`
+    frame: int | None = None
+    time_s: float | None = None
+    is_remote: bool = False
+
+
+def items_of(entry: Entry, *, every: int = 1, portable: bool = False) -> Iterator[Item]:
+    """Those from `entry.start` on. A file that breaks off ends with an item that cannot be read.
+
+    Each must be read before the next is taken, unless they are `portable`; see `Shard.portable`.
+    """
+    try:
+        if entry.kind == Kind.VIDEO:
+            yield from frame_items(entry, frames(entry.location, every, entry.start))
+        elif entry.kind == Kind.SHARD:
+            yield from (item for item in _shard_items(entry, portable) if item.position >= entry.start)
+        elif not entry.start:
+            remote = is_url(entry.location)
+            read = functools.partial(read_file if remote else _read_local, entry.location)
+            yield Item(entry.name, entry.stamp, 0, entry.name, entry.stem, read, is_remote=remote)
+    except (InputError, OSError) as error:
+        yield broken(entry, error)
+
+
+def frame_items(entry: Entry, video: Iterable[Frame]) -> Iterator[Item]:
+    for frame in video:
+        stem, read = f"{entry.stem}@{frame.number:06d}", functools.partial(_read_frame, frame)
+        yield Item(entry.name, entry.stamp, frame.number, entry.name, stem, read, frame.number, frame.time_s)
+
+
+def broken(entry: Entry, error: Exception) -> Item:
+    return Item(entry.name, entry.stamp, WHOLE_FILE, entry.name, entry.stem, functools.partial(_refuse, str(error)))
+
+
+def _shard_items(entry: Entry, portable: bool) -> Iterator[Item]:
+    """Every image but the masks, since without labels nothing says which of a sample's is the one to detect on."""
+    with Shelf([entry.location], keep_copies=False) as shelf, shelf.open(entry.location) as shard:
+        samples = map(shard.portable if portable else shard.__getitem__, range(len(shard)))
+        images = ((sample, name) for sample in samples for name in sample.members if _is_picture(name))
+        position = -1
+        for position, (sample, name) in enumerate(images):
+            read = (
+                functools.partial(_refuse, sample.problem) if sample.problem else functools.partial(sample.read, name)
+            )
+            source = f"{entry.name}#{sample.key}.{name}"
+            yield Item(entry.name, entry.stamp, position, source, f"{entry.stem}@{position:06d}", read)
+    if position < 0:
+        raise InputError("the shard holds no images")
+
+
+def _is_picture(member: str) -> bool:
+    return is_image(member) and member.lower() != f"mask.{extension(member)}"
+
+
+def _read_local(path: str, max_bytes: int) -> bytes:
+    try:
+        status = os.stat(path)  # noqa: PTH116
+        if not stat.S_ISREG(status.st_mode):  # a pipe would never end
+            raise InputError("it is not a regular file")
+        if status.st_size > max_bytes:
+            raise InputError(f"the file has {status.st_size:,} bytes and the limit (max_file_bytes) is {max_bytes:,}")
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            return file.read()
+    except OSError as error:
+        raise InputError(f"cannot read the file: {error.strerror}") from None
+
+
+def _read_frame(frame: Frame, max_bytes: int) -> bytes:
+    return as_file(frame.rgb, max_bytes=max_bytes)
+
+
+def _refuse(cause: str, _max_bytes: int) -> bytes:
+    raise InputError(cause)
