@@ -113,7 +113,7 @@ class Loader(Resource):
         self._never_drawn = list(self.skipped)
 
     def close(self) -> None:
-        """Removes the temporary copies of remote and compressed shards."""
+        """Removes the temporary copies of downloaded and compressed shards."""
         self._source.close()
 
     @property

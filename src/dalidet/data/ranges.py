@@ -11,6 +11,7 @@ MAX_WINDOW_BYTES = 8 << 20
 
 _MIN_WINDOW_BYTES = 64 << 10
 _MAX_GAP_BYTES = 1 << 20  # a request's delay is worth about this much transfer
+_LOOK_BACK_BYTES = 256 << 10  # a video is checked a little behind where it is read
 _KEPT = 3  # such as one each for a tar's images, labels and masks, where those lie apart
 
 
@@ -59,8 +60,10 @@ class Ranges:
             return window
 
     def _fetch(self, start: int, end: int, passed: _Window | None) -> _Window:
-        known = passed.data[start - passed.start :] if passed else b""
-        return _Window(start, known + self.stored.read(start + len(known), end))
+        if passed is None or passed.end < start:
+            return _Window(start, self.stored.read(start, end))
+        first = max(passed.start, start - _LOOK_BACK_BYTES)
+        return _Window(first, passed.data[first - passed.start :] + self.stored.read(passed.end, end))
 
 
 class RangedFile(io.RawIOBase):

@@ -46,7 +46,7 @@ def shards_in(folder: Path) -> list[str]:
 def shown(shard: str) -> str:
     """The name for messages and results: a URL loses its password and its query, which may be a signature."""
     if shard.lower().startswith(STREAM_SCHEMES):  # a camera's password may hold any character, or lie in the path
-        return re.sub(r"(?i)(pass(?:word|wd)?|pwd)=.*", r"\1=...", re.sub(r"//.*@", "//", shard).partition("?")[0])
+        return re.sub(r"(?i)(pass(?:word|wd)?|pwd)=[^&]*", r"\1=...", re.sub(r"//.*@", "//", shard).partition("?")[0])
     if is_in_bucket(shard):  # where a question mark is part of a key or a glob
         return re.sub(r"^(\w+://)[^/]*[:@](.*@)?", r"\1", shard)
     return re.sub(r"//[^/]*@", "//", shard).partition("?")[0] if is_url(shard) else shard

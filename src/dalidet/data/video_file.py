@@ -7,7 +7,7 @@ from typing import IO, TYPE_CHECKING
 from dalidet.data.remote import open_file
 from dalidet.data.store import is_url, shown
 from dalidet.data.video_frame import Converter, Frame, check_every, require_av
-from dalidet.data.video_length import is_cut
+from dalidet.data.video_structure import MatroskaWalk, is_cut
 from dalidet.errors import InputError
 
 if TYPE_CHECKING:
@@ -112,16 +112,16 @@ def _pictures(container: "InputContainer", stream: "VideoStream", file: IO[bytes
 
 
 def _decoded(container: "InputContainer", stream: "VideoStream", file: IO[bytes]) -> Iterator["VideoFrame"]:
-    last_dts, is_whole = None, True
+    last_dts, is_whole, walk = None, True, MatroskaWalk(file)
     for packet in container.demux(stream):
-        if packet.is_corrupt:
+        if packet.is_corrupt or not walk.is_sound(packet.pos or 0):
             is_whole = False
             break
         if packet.size:
             last_dts = packet.dts
             yield from stream.decode(packet)
     held = stream.decode(None)
-    if is_whole and not is_cut(file):
+    if is_whole and walk.is_sound() and not is_cut(file):
         yield from held
         return
     # A lost frame may belong before one that is shown later than the last packet, whose number would then be wrong.

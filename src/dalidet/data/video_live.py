@@ -11,6 +11,7 @@ from dalidet.data.store import STREAM_SCHEMES, shown
 from dalidet.data.video_frame import Converter, Frame, check_every, require_av
 from dalidet.errors import InputError
 from dalidet.interfaces import Resource
+from dalidet.machine import core_count
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -22,6 +23,7 @@ _OPEN_TIMEOUT_S, _SILENCE_S = 15.0, 10.0
 _RECONNECT_DELAYS_S = (0.25, 0.5, 1, 2, 4)  # the last is repeated
 _CLOSE_WAIT_S = 1
 _MAX_DRIFT_S = 5
+_MAX_THREADS = 4  # each after the first delays the frames by one
 
 
 def is_live(name: str) -> bool:
@@ -125,7 +127,9 @@ class LiveFrames(Resource):
     def _pictures(self, container: "InputContainer") -> Iterator["VideoFrame"]:
         import av
 
-        for packet in container.demux(stream := container.streams.video[0]):
+        stream = container.streams.video[0]
+        stream.thread_type, stream.codec_context.thread_count = "AUTO", min(_MAX_THREADS, core_count())
+        for packet in container.demux(stream):
             if self._closed.is_set():
                 return
             try:

@@ -1,0 +1,100 @@
+"""Videos that are written for the tests, and an RTSP camera on loopback."""
+
+import contextlib
+import itertools
+import re
+import socket
+import struct
+import threading
+from fractions import Fraction
+
+import av
+import numpy as np
+
+ENCODERS = {
+    "h264": ("libx264", {"x264-params": "bframes=3:b-adapt=0:keyint=10:scenecut=0:open-gop=1:threads=1"}),
+    "h265": (
+        "libx265",
+        {"preset": "ultrafast", "x265-params": "bframes=3:b-adapt=0:keyint=10:open-gop=1:log-level=none:pools=none"},
+    ),
+}
+TIMES_MS = [0, *itertools.accumulate([40, 20, 100, 33, 67] * 6)][:30] + [1700 + 40 * step for step in range(6)]
+
+
+def numbered(number, height=64, width=96):
+    """The top half shows `number` in eight bars. The noise below gives every frame some weight in the file."""
+    picture = np.random.default_rng(number).integers(0, 256, (height, width, 3), np.uint8)
+    picture[: height // 2] = np.repeat(np.unpackbits(np.uint8([number])) * 255, width // 8)[:, None]
+    return picture
+
+
+def number_in(rgb):
+    bar = rgb.shape[1] // 8
+    return int(np.packbits(rgb[8, bar // 2 :: bar, 1] > 127)[0])
+
+
+def write_video(path, codec="h264", *, pictures=None, prepare=lambda _: None, **container_options):
+    """With B-frames, open GOPs and a variable rate."""
+    encoder, options = ENCODERS[codec]
+    pictures = pictures or [av.VideoFrame.from_ndarray(numbered(number), "rgb24") for number in range(len(TIMES_MS))]
+    with av.open(str(path), "w", container_options=container_options) as container:
+        stream = container.add_stream(encoder, 25, options)
+        stream.width, stream.height = pictures[0].width, pictures[0].height
+        stream.codec_context.time_base = Fraction(1, 1000)
+        prepare(stream)
+        for picture, time_ms in zip(pictures, TIMES_MS, strict=False):
+            picture.pts, picture.time_base = time_ms, Fraction(1, 1000)
+            container.mux(stream.encode(picture))
+        container.mux(stream.encode(None))
+    return path
+
+
+@contextlib.contextmanager
+def camera(port=0, first=0):
+    """Yields its port. Sends one client `numbered` frames from `first` on, 100 a second, as H.264 over RTSP."""
+    stopped = threading.Event()
+
+    def serve():
+        while not stopped.is_set():
+            with contextlib.suppress(OSError), listener.accept()[0] as client:
+                client.settimeout(5)
+                if _negotiate(client):
+                    _play(client, first, stopped)
+
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        listener.settimeout(0.05)
+        (thread := threading.Thread(target=serve, daemon=True)).start()
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            stopped.set()
+            thread.join(10)
+
+
+def _negotiate(client):
+    description = "v=0\r\ns=camera\r\nm=video 0 RTP/AVP 96\r\na=rtpmap:96 H264/90000\r\na=control:video\r\n"
+    while request := client.recv(4096).decode():
+        body = description if request.startswith("DESCRIBE") else ""
+        status = "401 Unauthorized" if "/locked" in request else "200 OK"
+        headers = [re.search(r"CSeq: \d+", request)[0], "Session: 1", f"Content-Length: {len(body)}"]
+        if request.startswith("SETUP"):
+            headers.append("Transport: RTP/AVP/TCP;unicast;interleaved=0-1")
+        client.sendall("\r\n".join([f"RTSP/1.0 {status}", *headers, "", body]).encode())
+        if request.startswith("PLAY"):
+            return True
+    return False
+
+
+def _play(client, first, stopped):
+    encoder = av.CodecContext.create("libx264", "w")
+    encoder.width, encoder.height, encoder.pix_fmt, encoder.framerate = 96, 64, "yuv420p", 100
+    encoder.options = {"tune": "zerolatency", "preset": "ultrafast", "threads": "1"}
+    sequence = itertools.count()
+    for index in itertools.count():
+        picture = av.VideoFrame.from_ndarray(numbered((first + index) % 256), "rgb24")
+        units = re.split(b"\0?\0\0\1", bytes(encoder.encode(picture)[0]))[1:]
+        for unit in units:
+            header = struct.pack(">BBHII", 0x80, 96 | 0x80 * (unit is units[-1]), next(sequence), 900 * (index + 1), 1)
+            client.sendall(struct.pack(">cBH", b"$", 0, len(header + unit)) + header + unit)
+        if stopped.wait(0.01):
+            return
