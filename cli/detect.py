@@ -1,20 +1,27 @@
 """`dalidet detect`."""
 
 import json
+import shlex
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from dalidet.admit import Refusal
+from dalidet.card import Card
 from dalidet.cli import options
-from dalidet.cli.console import out, print_error, print_table, printable
+from dalidet.cli.console import err, out, print_error, print_table, printable
 from dalidet.client import Detections, Detector
 from dalidet.client.detections import CONFIDENT, as_dicts
 from dalidet.client.report.drawing import draw as draw_boxes
 from dalidet.client.report.pictures import picture_paths, save_picture
-from dalidet.client.rpc.connection import DEFAULT_URL
+from dalidet.client.rpc.connection import DEFAULT_URL, Connection
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S
+from dalidet.client.tiles import advice_to_tile
+from dalidet.data.video import is_video
 from dalidet.errors import InputError
+from dalidet.picture_size import upright_size
 
 
 def detect(
@@ -24,6 +31,7 @@ def detect(
     min_score: Annotated[float, Option(min=0, max=1, metavar="S", help="Hide lower scores.")] = CONFIDENT,
     as_json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
     draw: Annotated[Path | None, Option(metavar="DIR", help="Save each image with its boxes.")] = None,
+    tile: Annotated[bool, Option("--tile", help="Also look at large pictures in tiles, for small objects.")] = False,
     timeout: options.Timeout = DEFAULT_TIMEOUT_S,
     tls: options.Tls = False,
     ca_file: options.CaFile = None,
@@ -34,14 +42,13 @@ def detect(
     """Detect objects in image files."""
     access = options.access(tls, ca_file, cert_file, key_file, header)
     for image in images:
-        if not image.is_file():
-            raise InputError(
-                f"{image} is a folder; name the files in it" if image.is_dir() else f"there is no file {image}"
-            )
+        _check(image)
+    with closing(Connection(url, name, access)) as connection:
+        card = connection.card()
     results: list[dict[str, Any]] = []
     with Detector(url, name=name, timeout_s=timeout, access=access) as detector:
         pictures = picture_paths(images, draw) if draw else []
-        for index, (image, answer) in enumerate(zip(images, detector.detect_many(images), strict=True)):
+        for index, (image, answer) in enumerate(zip(images, detector.detect_many(images, tile=tile), strict=True)):
             if not isinstance(answer, Detections):
                 print_error(f"{image}: {answer}")
                 results.append({"image": str(image), "error": str(answer)})
@@ -55,8 +62,28 @@ def detect(
         print(json.dumps(results, indent=2))
     else:
         _print(results, min_score)
+    answered = [image for image, result in zip(images, results, strict=True) if "detections" in result]
+    if not tile and (advice := _advice(answered, card)):
+        err.print(printable(advice))
     if any("error" in result for result in results):
         raise Exit(1)
+
+
+def _check(image: Path) -> None:
+    if image.is_dir() or (image.is_file() and is_video(image)):
+        kind, command = "folder" if image.is_dir() else "video", f"dalidet predict {shlex.quote(str(image))} --out DIR"
+        raise InputError(f"{image} is a {kind}, and detect takes image files; run: {command}")
+    if not image.is_file():
+        raise InputError(f"there is no file {image}")
+
+
+def _advice(images: list[Path], card: Card) -> str | None:
+    """For the first image that is shrunk very far."""
+    for image in images:
+        with suppress(OSError, Refusal):
+            if advice := advice_to_tile(upright_size(image.read_bytes()), card):
+                return f"{image}: {advice}"
+    return None
 
 
 def _save_drawn(image: Path, found: Detections, names: dict[int, str], path: Path) -> str | None:

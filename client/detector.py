@@ -253,7 +253,7 @@ class AsyncDetector:
             self._senders.shutdown(cancel_futures=True)
         self._connector.shutdown(wait=False)
         if self._connecting:
-            self._connecting.add_done_callback(lambda done: done.exception() or done.result().close())
+            self._connecting.add_done_callback(lambda done: None if done.exception() else done.result().close())
 
 
 def _bytes_of(name: str, file: File | Frame, limit: int) -> bytes:

@@ -1,4 +1,8 @@
-"""Joins what overlapping views of one picture have found, so that each object has one box."""
+"""Joins what overlapping views of one picture have found, so that each object has one box.
+
+Two views' boxes show one object if they agree within the part of the picture that both views hold. The views then
+vote on its sides and its score, each with a weight for how well it could see the object.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,10 +13,16 @@ from numpy.typing import NDArray
 from dalidet.client.detections import Detections
 
 Window = tuple[int, int, int, int]  # x1, y1, x2, y2 in the picture
-Boxes = NDArray[np.float32]
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
 
+# Chosen with benchmarks/tiles.py on another layout than it reports; see docs/tiles.md.
 _SAME_OBJECT_IOU = 0.5
-_AT_THE_EDGE = 0.01  # of a window's side
+_AT_THE_EDGE = 0.01  # of a tile's side; a box that ends this near a seam is taken to be cut by it
+_CUT_WEIGHT = 0.5  # of a view that cuts the object
+_SHARE_POWER = 2  # a view's weight falls with this power of the share of the object that it holds
+_CLEAR_SIDE = 0.1  # of the whole picture's longer side; its view of a smaller object has less weight
+_TINY = 1e-9  # a box without area has no weight
 
 
 @dataclass(frozen=True)
@@ -22,39 +32,112 @@ class View:
 
 
 def join(whole: View, tiles: Sequence[View]) -> Detections:
-    """The detections of all views in the picture's pixels, best first."""
+    """The objects in the picture's pixels, best first. Two boxes of one view are never joined."""
     views = [whole, *tiles]
+    windows = np.array([view.window for view in views], np.float64)
     owners = np.repeat(np.arange(len(views)), [len(view.found) for view in views])
-    windows = np.array([view.window for view in views], np.float32)
-    boxes = np.concatenate([view.found.boxes_xyxy for view in views]) + windows[owners][:, [0, 1, 0, 1]]
-    scores = np.concatenate([view.found.scores for view in views])
+    boxes = np.concatenate([view.found.boxes_xyxy for view in views]) + np.tile(windows[owners, :2], 2)
+    scores = np.concatenate([view.found.scores for view in views]).astype(np.float64)
     class_ids = np.concatenate([view.found.class_ids for view in views])
-    cut = _is_cut(boxes, windows[owners], windows[0])
-    order = np.lexsort((-scores, cut))
-    rank = np.argsort(order)
-    keep = np.ones(len(scores), bool)
-    for one, other in _matches(boxes, class_ids, owners, windows):
-        keep[np.where(rank[one] > rank[other], one, other)] = False
-    kept = np.flatnonzero(keep)[np.argsort(-scores[keep], kind="stable")]
-    return Detections(boxes[kept], scores[kept], class_ids[kept])
+    if not len(scores):
+        return Detections.empty()
 
-
-def _is_cut(boxes: Boxes, windows: Boxes, picture: Boxes) -> NDArray[np.bool_]:
-    margins = _AT_THE_EDGE * np.tile(windows[:, 2:] - windows[:, :2], 2)
-    return np.asarray(((np.abs(boxes - windows) < margins) & (windows != picture)).any(axis=1))
+    firsts, objects = _grouped(_matches(boxes, scores, class_ids, owners, windows), owners)
+    hulls = _hulls(boxes, objects, len(firsts))
+    say = scores * _weights(hulls[objects], windows[owners], windows[0])
+    joined = _voted_sides(boxes, say[:, None] * ~_cut_sides(boxes, windows[owners], windows[0]), objects, hulls)
+    # A view that holds the object and did not report it votes for a score of 0.
+    votes = np.bincount(objects, scores * _weights(joined[objects], windows[owners], windows[0]))
+    voted = votes / np.maximum(_turnout(joined, windows), _TINY)
+    order = np.argsort(-voted, kind="stable")
+    return Detections(joined[order].astype(np.float32), voted[order].astype(np.float32), class_ids[firsts[order]])
 
 
 def _matches(
-    boxes: Boxes, class_ids: NDArray[np.int32], owners: NDArray[np.intp], windows: Boxes
-) -> Iterator[tuple[NDArray[np.intp], NDArray[np.intp]]]:
+    boxes: Floats, scores: Floats, class_ids: NDArray[np.int32], owners: Indices, windows: Floats
+) -> list[list[int]]:
+    """Pairs of rows that may show one object, the surest first."""
+    pairs, strengths = [np.zeros((0, 2), np.intp)], [np.zeros(0)]
+    rows = np.split(np.arange(len(owners)), np.searchsorted(owners, np.arange(1, len(windows))))
+    for first, second, shared in _overlaps(windows):
+        ones, others = (part[_areas(_within(boxes[part], shared)) > 0] for part in (rows[first], rows[second]))
+        left, right = np.nonzero(class_ids[ones, None] == class_ids[others])
+        pair = np.column_stack([ones[left], others[right]])
+        iou = _iou(_within(boxes[pair[:, 0]], shared), _within(boxes[pair[:, 1]], shared))
+        pairs.append(pair[iou > _SAME_OBJECT_IOU])
+        strengths.append((iou * np.sqrt(scores[pair].prod(axis=1)))[iou > _SAME_OBJECT_IOU])
+    return list(np.concatenate(pairs)[np.argsort(-np.concatenate(strengths), kind="stable")].tolist())
+
+
+def _overlaps(windows: Floats) -> Iterator[tuple[int, int, Floats]]:
     for first, window in enumerate(windows):
-        for second in range(first + 1, len(windows)):
-            low, high = np.maximum(window[:2], windows[second, :2]), np.minimum(window[2:], windows[second, 2:])
-            if (low < high).all():
-                ones, others = np.flatnonzero(owners == first), np.flatnonzero(owners == second)
-                a, b = (boxes[rows].clip(np.tile(low, 2), np.tile(high, 2)) for rows in (ones, others))
-                shared = (np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])).clip(0).prod(2)
-                union = (a[:, 2:] - a[:, :2]).prod(1)[:, None] + (b[:, 2:] - b[:, :2]).prod(1) - shared
-                same = (shared > _SAME_OBJECT_IOU * union) & (class_ids[ones, None] == class_ids[others])
-                rows, columns = np.nonzero(same)
-                yield ones[rows], others[columns]
+        shared = _within(windows, window)
+        for second in np.flatnonzero(_areas(shared)).tolist():
+            if second > first:
+                yield first, second, shared[second]
+
+
+def _grouped(pairs: list[list[int]], owners: Indices) -> tuple[Indices, Indices]:
+    """One row of each object, and the object of each row. An object takes at most one box from a view."""
+    labels = list(range(len(owners)))
+    members = [{owner: row} for row, owner in enumerate(owners.tolist())]
+    for one, other in pairs:
+        kept, merged = labels[one], labels[other]
+        if members[kept].keys().isdisjoint(members[merged]):
+            members[kept] |= members[merged]
+            for row in members[merged].values():
+                labels[row] = kept
+    firsts, objects = np.unique(labels, return_inverse=True)
+    return firsts, objects
+
+
+def _hulls(boxes: Floats, objects: Indices, count: int) -> Floats:
+    outwards = np.array([-1, -1, 1, 1])
+    hulls = np.full((count, 4), -np.inf)
+    np.maximum.at(hulls, objects, boxes * outwards)
+    return np.asarray(hulls * outwards)
+
+
+def _voted_sides(boxes: Floats, say: Floats, objects: Indices, hulls: Floats) -> Floats:
+    """The weighted mean of each side. The hull stands in for a side that every view cuts."""
+    sums, totals = np.zeros_like(hulls), np.zeros_like(hulls)
+    np.add.at(sums, objects, boxes * say)
+    np.add.at(totals, objects, say)
+    sides = np.divide(sums, totals, out=hulls.copy(), where=totals > 0)
+    return np.where(_areas(sides)[:, None] > 0, sides, hulls)
+
+
+def _turnout(boxes: Floats, windows: Floats) -> Floats:
+    """The weight of all views for each box."""
+    total, (x1, y1, x2, y2) = np.zeros(len(boxes)), boxes.T.copy()
+    for window in windows:
+        near = np.flatnonzero((x1 < window[2]) & (y1 < window[3]) & (x2 > window[0]) & (y2 > window[1]))
+        total[near] += _weights(boxes[near], window[None], windows[0])
+    return total
+
+
+def _weights(boxes: Floats, windows: Floats, picture: Floats) -> Floats:
+    """How well each window shows its box, from 0 to 1."""
+    share = _areas(_within(boxes, windows)) / np.maximum(_areas(boxes), _TINY)
+    of_tile = share**_SHARE_POWER * np.where(_cut_sides(boxes, windows, picture).any(axis=1), _CUT_WEIGHT, 1)
+    of_whole = ((boxes[:, 2:] - boxes[:, :2]).min(axis=1) / (_CLEAR_SIDE * picture.max())).clip(0, 1) ** 2
+    return np.where((windows == picture).all(axis=1), of_whole, of_tile)
+
+
+def _cut_sides(boxes: Floats, windows: Floats, picture: Floats) -> NDArray[np.bool_]:
+    """(n, 4): whether a side reaches an edge of its window that is not the picture's own."""
+    gaps = (boxes - windows) * [1, 1, -1, -1]
+    return np.asarray((gaps < _AT_THE_EDGE * np.tile(windows[:, 2:] - windows[:, :2], 2)) & (windows != picture))
+
+
+def _within(boxes: Floats, windows: Floats) -> Floats:
+    return np.hstack([np.maximum(boxes[:, :2], windows[..., :2]), np.minimum(boxes[:, 2:], windows[..., 2:])])
+
+
+def _areas(boxes: Floats) -> Floats:
+    return np.asarray((boxes[:, 2:] - boxes[:, :2]).clip(0).prod(axis=1))
+
+
+def _iou(ones: Floats, others: Floats) -> Floats:
+    shared = _areas(_within(ones, others))
+    return shared / (_areas(ones) + _areas(others) - shared)

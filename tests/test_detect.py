@@ -76,3 +76,29 @@ def test_a_picture_that_cannot_be_saved_costs_no_detections(server, tmp_path, mo
     )
     [result] = json.loads(done.out)
     assert (done.status, len(result["detections"]), "No space left" in result["error"]) == (1, 20, True)
+
+
+def test_tile_gives_what_the_api_gives_and_is_otherwise_mentioned_once(server, detector, tmp_path):
+    small, wide, again = (tmp_path / name for name in ("small.png", "wide.png", "again.png"))
+    for path, width in ((small, 500), (wide, 640), (again, 640)):
+        path.write_bytes(png(100, width))
+    flags = ["--url", server.grpc_url, "--json", "--min-score", 0]
+    assert dalidet("detect", small, *flags).err == ""
+    plain = dalidet("detect", small, wide, again, *flags)
+    assert (plain.status, plain.err.count("--tile"), len(json.loads(plain.out))) == (0, 1, 3)
+    assert "wide.png: a picture of 640 x 100 pixels is shrunk 5 times" in plain.err
+
+    tiled, expected = dalidet("detect", wide, "--tile", *flags), detector.detect(wide, tile=True)
+    assert (tiled.status, tiled.err) == (0, "")
+    scores = [one["score"] for one in json.loads(tiled.out)[0]["detections"]]
+    assert len(scores) > 20
+    np.testing.assert_allclose(scores, expected.scores, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("my photos", "folder"), ("my clip.MP4", "video")])
+def test_a_folder_or_a_video_points_to_predict(server, tmp_path, name, kind):
+    path = tmp_path / name
+    path.mkdir() if kind == "folder" else path.touch()
+    done = dalidet("detect", path, "--url", server.grpc_url)
+    assert done.status == 2
+    assert f"is a {kind}, and detect takes image files; run: dalidet predict '{path}' --out DIR" in done.err

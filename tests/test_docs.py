@@ -2,9 +2,11 @@
 
 import re
 
+import numpy as np
 import pytest
 import typer
-from samples import jpeg
+from PIL import Image
+from samples import jpeg, png
 from servers import ROOT, dalidet, started
 
 from dalidet.cli.main import app
@@ -31,6 +33,19 @@ def test_calling_and_loading(server, repository, shards, tmp_path, monkeypatch, 
     printed = capsys.readouterr().out
     assert "CLASSES [" in printed
     assert printed.count("torch.Size([16, 3, 128, 128]) torch.Size([16, 300, 5])") == 4
+
+
+def test_frames_from_python(server, detector, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photo.png").write_bytes(png())
+    expected, examples = detector.detect(png()), []
+    for code in blocks("python.md", "python"):
+        examples.append({})
+        exec(code.replace("127.0.0.1:8001", server.grpc_url).replace("above(0.5)", "above(0)"), examples[-1])
+        np.testing.assert_allclose(examples[-1]["found"].boxes_xyxy, expected.boxes_xyxy, atol=0.01)
+    assert len(examples) == 4
+    assert examples[2]["detections"].data["class_name"][0] == detector.class_names[expected.class_ids[0]]
+    assert np.any(np.asarray(Image.open("boxes.png")) != np.asarray(Image.open("photo.png")))
 
 
 def test_richer_samples(checkpoint, tmp_path, monkeypatch, capsys):
