@@ -88,7 +88,7 @@ def predict(
         )
         kinds = Counter(entry.kind for entry in catalogue.entries() if plan.has_share_in(entry))
         count = 1 if ray else _process_count(processes, plan, catalogue, kinds)
-        summary = {"version": PREDICTIONS_VERSION, "finished": False, "sources": len(catalogue), **options}
+        summary = {"version": PREDICTIONS_VERSION, "finished": False, "files": len(catalogue), **options}
         origin = {"client": __version__, "build": card.model_dump(mode="json")}
         with open_ledger(out, names) as ledger:
             identity = {"model settings or weights": card.fingerprint(), "options": options}
