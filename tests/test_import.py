@@ -54,7 +54,8 @@ def both_ways(model, pixels, precision="fp32"):
 @pytest.mark.parametrize(("name", "options"), EXPORTS, ids=str)
 def test_an_ultralytics_export_gives_what_onnx_runtime_gives(name, options, tmp_path):
     side = 160 if "rtdetr" in name else 96
-    path = export(random_yolo(name, side), tmp_path / "a.onnx", imgsz=side, **options)
+    # Undamped, the deepest of these magnify a processor's own rounding past the tolerances.
+    path = export(random_yolo(name, side, damping=1.5), tmp_path / "a.onnx", imgsz=side, **options)
     source = open_source(Recipe(model=str(path)))
     found, expected = both_ways(onnx.load(path), photo_pixels(source.preprocessing))
     if found.shape[2] == 6:  # chosen by a top-k, whose near ties may fall either way

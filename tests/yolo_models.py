@@ -21,7 +21,7 @@ import ultralytics  # noqa: E402
 Image.open = _open  # Ultralytics replaces it with one that installs packages
 
 
-def random_yolo(architecture, side=96, classes=None):
+def random_yolo(architecture, side=96, classes=None, damping=1):
     """Its batch norms are fitted to real photos, so that the answer depends on the image, and some scores are high."""
     torch.manual_seed(0)
     yolo = (ultralytics.RTDETR if "rtdetr" in architecture else ultralytics.YOLO)(f"{architecture}.yaml")
@@ -32,7 +32,8 @@ def random_yolo(architecture, side=96, classes=None):
 
     def fit(norm, inputs):
         norm.running_mean.copy_(inputs[0].mean((0, 2, 3)))
-        norm.running_var.copy_(inputs[0].var((0, 2, 3)) + inputs[0].var())  # so no channel magnifies rounding
+        floor = damping * inputs[0].var()  # so that no channel magnifies rounding
+        norm.running_var.copy_(inputs[0].var((0, 2, 3)) + floor)
 
     norms = [module for module in yolo.model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
     hooks = [norm.register_forward_pre_hook(fit) for norm in norms]
