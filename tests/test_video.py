@@ -81,6 +81,8 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path):
     ]:
         (tmp_path / name).write_bytes(file)
         assert until_failure(tmp_path / name, f"{name} {message}") == []
+    (tmp_path / "cut.ts").write_bytes((tmp_path / "whole.ts").read_bytes()[:-100])
+    until_failure(tmp_path / "cut.ts", "cut.ts is cut short after frame")
     until_failure(tmp_path / "absent.mp4", "absent.mp4: No such file")
     (tmp_path / "trailer.mp4").write_bytes(content + b"a camera's own notes")
     assert len(list(frames(tmp_path / "trailer.mp4"))) == len(TIMES_MS)
@@ -135,7 +137,8 @@ def test_colours_follow_the_files_matrix_and_range(tmp_path, codec, bits, matrix
         stream.pix_fmt = picture.format.name
         stream.codec_context.colorspace, stream.codec_context.color_range = matrix, 1 + is_full
 
-    [frame] = frames(write_video(tmp_path / "a.mkv", codec, pictures=[picture], prepare=tag))
+    pictures = [picture] * 5  # with fewer than its B-frames need, x265 leaves the decoding time unset
+    frame, *_ = frames(write_video(tmp_path / "a.mkv", codec, pictures=pictures, prepare=tag))
     np.testing.assert_allclose(frame.rgb[32, 32], colour, atol=3)  # rounding; a wrong matrix or range is off by over 8
 
 

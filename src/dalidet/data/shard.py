@@ -44,6 +44,9 @@ class Shard(Resource):
         self.name = shown(location)
         tar = plain_tar or open_plain_tar(location)
         self._tar = tar if isinstance(tar, RemoteTar) else _TarFile(tar, self.name)
+        self._read_named: Callable[[dict[str, Member], str, int], bytes] = (
+            self._tar.read if isinstance(self._tar, _TarFile) else functools.partial(_read_ranged, self._tar)
+        )
         self._convention: Convention | None = None
         try:
             members = self._list_members()
@@ -62,7 +65,9 @@ class Shard(Resource):
         return len(self._entries)
 
     def __getitem__(self, position: int) -> Sample:
-        return self._sample(position, self._tar)
+        key, members, repeated = self._entries[position]
+        packed, problem = self.categories is not None, repeated and f"{repeated} is in the shard twice"
+        return Sample(key, members, functools.partial(self._read_named, members), packed, problem, self._convention)
 
     @property
     def is_ranged(self) -> bool:
@@ -75,7 +80,8 @@ class Shard(Resource):
             return [self[position] for position in positions]
         tar = self._tar.fork()
         tar.hold((one for position in positions for one in self._entries[position].members.values()), _MAX_FETCH_BYTES)
-        return [self._sample(position, tar) for position in positions]
+        reads = (functools.partial(_read_ranged, tar, self._entries[position].members) for position in positions)
+        return [dataclasses.replace(self[position], read=read) for position, read in zip(positions, reads, strict=True)]
 
     def forget(self) -> None:
         """Frees what a ranged shard has read ahead."""
@@ -122,24 +128,13 @@ class Shard(Resource):
         if isinstance(self._tar, _TarFile):
             self._tar.release(spare)
 
-    def _sample(self, position: int, tar: "_TarFile | RemoteTar") -> Sample:
-        key, members, repeated = self._entries[position]
-        packed, problem = self.categories is not None, repeated and f"{repeated} is in the shard twice"
-        if isinstance(tar, _TarFile):
-            read = functools.partial(_read_named, tar.read, members)
-        else:
-            read = functools.partial(_read_ranged, tar, members)
-        return Sample(key, members, read, packed, problem, self._convention)
-
     def _list_members(self) -> list[Member]:
         if isinstance(self._tar, RemoteTar):
             return self._tar.list_members(HEADER_NAME)
         return list_members(self._tar.file.fileno(), self.name)
 
     def _read(self, member: Member, max_bytes: int) -> bytes:
-        if isinstance(self._tar, _TarFile):
-            return self._tar.read(member, max_bytes)
-        return _read_ranged(self._tar, {member.name: member}, member.name, max_bytes)
+        return self._read_named({member.name: member}, member.name, max_bytes)
 
     def _keeps_boxes_in_json(self, members: list[Member]) -> bool:
         if any(extension(member.name) == "npy" for member in members):
@@ -187,8 +182,8 @@ class _TarFile:
         self._shard = shard
         self._path: str | Path | None = None  # once released
 
-    def read(self, member: Member, max_bytes: int) -> bytes:
-        return _read(self._path or self.file.fileno(), self.stamp, self._shard, member, max_bytes)
+    def read(self, members: dict[str, Member], name: str, max_bytes: int) -> bytes:
+        return _read(self._path or self.file.fileno(), self.stamp, self._shard, members[name], max_bytes)
 
     def release(self, spare: Callable[[], Path]) -> None:
         if self.file.name == self._shard:

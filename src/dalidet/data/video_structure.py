@@ -39,12 +39,15 @@ class MatroskaWalk:
 
 
 def is_cut(file: IO[bytes]) -> bool:
-    """Knows MP4, MOV, Matroska, WebM and AVI."""
+    """Knows MP4, MOV, Matroska, WebM, AVI and MPEG-TS."""
     size, start = _size(file), _read_at(file, 0, 8)
     if start[4:] in _FIRST_BOXES:
         return _boxes_overrun(file, size)
     if start.startswith(_EBML):
         return _elements_overrun(file, size)
+    for packet_bytes, mark_at in ((188, 0), (192, 4)):  # MPEG-TS, and its Blu-ray form
+        if _read_at(file, mark_at, 3 * packet_bytes)[::packet_bytes] == b"GGG":
+            return size % packet_bytes != 0
     return start.startswith(b"RIFF") and 8 + int.from_bytes(start[4:], "little") > size
 
 
