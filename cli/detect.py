@@ -31,7 +31,7 @@ def detect(
     min_score: Annotated[float, Option(min=0, max=1, metavar="S", help="Hide lower scores.")] = CONFIDENT,
     as_json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
     draw: Annotated[Path | None, Option(metavar="DIR", help="Save each image with its boxes.")] = None,
-    tile: Annotated[bool, Option("--tile", help="Also look at large pictures in tiles, for small objects.")] = False,
+    tile: options.Tile = False,
     timeout: options.Timeout = DEFAULT_TIMEOUT_S,
     tls: options.Tls = False,
     ca_file: options.CaFile = None,
