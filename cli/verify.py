@@ -17,7 +17,7 @@ from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S
 def verify(
     shards: Annotated[
         list[str],
-        Argument(metavar="SHARDS...", help="Files, folders, brace patterns or HTTP URLs; or a folder of images."),
+        Argument(metavar="SHARDS...", help="Files, folders, brace patterns or URLs; or a folder of images."),
     ],
     out: options.Out,
     url: options.Url = DEFAULT_URL,

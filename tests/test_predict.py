@@ -5,6 +5,7 @@ import http.server
 import itertools
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -23,7 +24,7 @@ import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 from samples import UNDECODABLE, encode, jpeg, npy, picture, png, write_tar
-from servers import DALIDET, dalidet, plain_call, run, wait_for
+from servers import DALIDET, ROOT, dalidet, plain_call, run, wait_for
 
 from dalidet import InputError
 from dalidet.admit.labels import read_npy
@@ -233,7 +234,7 @@ def test_pack_reads_the_labels_back(server, mixed, whole, tmp_path, label_format
     out = tmp_path / "out"
     predict(mixed, out, url=server.grpc_url, labels=label_format, every=5, min_score=least)
     done = dalidet("pack", out / "labels", "--out", tmp_path / "shards")
-    assert (done.status, "Packed 7 images" in done.out) == (0, True), done.err
+    assert (done.status, "Packed 7 images" in done.out, "model-labelled" in done.err) == (0, True, True), done.err
     with tarfile.open(tmp_path / "shards/shard-000000.tar") as shard:
         packed = [read_npy(shard.extractfile(name).read()) for name in shard.getnames() if name.endswith(".npy")]
     for line in lines(out):
@@ -245,6 +246,17 @@ def test_pack_reads_the_labels_back(server, mixed, whole, tmp_path, label_format
         assert COCO(out / "labels/annotations.json").dataset["info"]["model_labelled"] is True
     else:
         assert "model_labelled: true" in (out / "labels/data.yaml").read_text()
+
+
+def test_the_readmes_lines_run(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("photos").mkdir()
+    Path("photos/a.jpg").write_bytes(jpeg())
+    write_video("street.mp4")
+    for command in re.findall(r"(?m)^dalidet (predict[^#\n]*)", (ROOT / "README.md").read_text()):
+        assert dalidet(*command.split(), "--url", server.grpc_url).status == 0
+    assert places(Path("found")) == [("photos/a.jpg", None)]
+    assert len(lines(Path("seen"))) == len(decoded("seen/drawn/street.boxes.mp4")) == len(TIMES_MS)
 
 
 def test_it_draws_and_replaces_only_its_own(server, mixed, tmp_path):

@@ -19,6 +19,7 @@ ODD_LABELS = "labels that cannot be read"
 NO_PICTURE = "no image file"
 NO_LABELS = "not labelled"
 REPEATED = "an exact repeat"  # the one reason for which nothing is lost
+MODEL_LABELLED = "these labels are model-labelled, so an AP on them shows agreement, not accuracy"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,18 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from dalidet.boxes import BoxFormat, layout_of
-from dalidet.data.dataset import NO_PICTURE, ODD_BOX, ODD_LABELS, Box, Dataset, Picture, corners, enclosing, rotated
+from dalidet.data.dataset import (
+    MODEL_LABELLED,
+    NO_PICTURE,
+    ODD_BOX,
+    ODD_LABELS,
+    Box,
+    Dataset,
+    Picture,
+    corners,
+    enclosing,
+    rotated,
+)
 from dalidet.data.formats import Format
 from dalidet.data.source import Source
 from dalidet.errors import InputError, explain
@@ -59,6 +70,8 @@ def read_coco(source: Source) -> Dataset:
     dataset = Dataset({category.id: category.name for category in file.categories})
     if twice := [one.id for one in file.categories if dataset.categories[one.id] != one.name]:
         raise InputError(f"{path}: the category id {twice[0]} is used more than once")
+    if isinstance(info := source.document.get("info"), dict) and info.get("model_labelled"):
+        dataset.doubts.append(MODEL_LABELLED)
     boxes: dict[str, list[Box]] = {_key(image.get("id")): [] for image in file.images}
     for index, entry in enumerate(file.annotations):
         with dataset.leaving_out(ODD_BOX, f"{path}, annotation {entry.get('id', index)}", boxes=1):

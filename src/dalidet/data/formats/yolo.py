@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from dalidet.data.classes import Names
-from dalidet.data.dataset import Dataset
+from dalidet.data.dataset import MODEL_LABELLED, Dataset
 from dalidet.data.finder import Finder, as_path, images_under, tails
 from dalidet.data.formats import Format
 from dalidet.data.source import Source, read_json
@@ -24,6 +24,8 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 def read_yolo(source: Source) -> Dataset:
     path, settings = source.path, _settings(source.path)
     dataset = Dataset(_class_names(path, settings))
+    if isinstance(info := settings.get("info"), dict) and info.get("model_labelled") == "true":
+        dataset.doubts.append(MODEL_LABELLED)
     labelled = Labelled(dataset, _keypoint_values(path, settings))
     splits = [key for key, value in settings.items() if _is_split(key, value) or key == source.split]
     if source.images and not splits:
