@@ -2,6 +2,7 @@
 
 import colorsys
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dalidet.admit.images import read_rgb
@@ -16,7 +17,9 @@ def draw(image_file: bytes, detections: Detections, class_names: Names) -> Image
 def draw_on(picture: Image.Image, detections: Detections, class_names: Names) -> Image.Image:
     """Changes `picture`, and returns it."""
     pen = ImageDraw.Draw(picture)
-    unit = max(2, round(max(picture.size) / 320))
+    # By the picture, unless its objects are so small that such captions would bury them.
+    sides = (detections.boxes_xyxy[:, 2:] - detections.boxes_xyxy[:, :2]).max(axis=1)
+    unit = max(2, round(min(max(picture.size) / 320, float(np.median(sides)) / 40 if len(sides) else 0)))
     font = ImageFont.load_default(7 * unit)
     rows = list(zip(detections.boxes_xyxy.tolist(), detections.scores, detections.class_ids.tolist(), strict=True))
     for box, _, class_id in reversed(rows):
