@@ -6,9 +6,12 @@ import re
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from importlib.metadata import distributions
+from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 import psutil
 import pynvml
@@ -75,3 +78,15 @@ def gpu_memory_mib() -> Iterator[list[float]]:
 def _gpu() -> object:
     pynvml.nvmlInit()
     return pynvml.nvmlDeviceGetHandleByIndex(0)
+
+
+def peak_mib() -> int:
+    return (
+        int(next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line).split()[1])
+        // 1024
+    )
+
+
+def in_fresh_process(function: Any, *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()

@@ -11,7 +11,8 @@ from PIL import Image
 
 from dalidet.admit.labels import read_npy
 from dalidet.client import Detections
-from dalidet.client.metrics.scoring import score, tabulate
+from dalidet.client.metrics.scoring import score
+from dalidet.client.metrics.tables import tabulate
 from dalidet.client.runs.records import Record
 from dalidet.data.classes import Names
 from dalidet.data.shard import Shard

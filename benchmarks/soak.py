@@ -17,15 +17,15 @@ import threading
 import time
 import urllib.request
 import zlib
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import machine
 import numpy as np
 import psutil
+from machine import in_fresh_process, peak_mib
 from PIL import Image
 
 from dalidet import InputError
@@ -185,8 +185,7 @@ def replay_memory(shards: list[Path], out: Path, url: str) -> dict[str, int]:
             sending.append(resident_mib(os.getpid(), children=False))
 
     samples = replay(shards, out, url=url, concurrency=16, on_progress=watch)["samples"]
-    peak_kib = next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line).split()[1]
-    return {"samples": samples, "peak_while_sending_mib": max(sending), "peak_while_scoring_mib": int(peak_kib) // 1024}
+    return {"samples": samples, "peak_while_sending_mib": max(sending), "peak_while_scoring_mib": peak_mib()}
 
 
 def build(scratch: Path) -> Path:
@@ -194,11 +193,6 @@ def build(scratch: Path) -> Path:
 
     recipe = Recipe(model=str(save_tiny_detr(scratch / "tiny")), canvas=(64, 64), max_batch_size=8)
     return build_repository(recipe, scratch / "repository")
-
-
-def in_fresh_process(function: Any, *arguments: object) -> Any:
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
 
 
 def main() -> None:

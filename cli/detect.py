@@ -13,11 +13,12 @@ from dalidet.card import Card
 from dalidet.cli import options
 from dalidet.cli.console import err, out, print_error, print_table, printable
 from dalidet.client import Detections, Detector
-from dalidet.client.detections import CONFIDENT, as_dicts
+from dalidet.client.detections import as_dicts
 from dalidet.client.report.drawing import draw as draw_boxes
 from dalidet.client.report.pictures import picture_paths, save_picture
 from dalidet.client.rpc.connection import DEFAULT_URL, Connection
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S
+from dalidet.client.thresholds import Thresholds, thresholds_for
 from dalidet.client.tiles import advice_to_tile
 from dalidet.data.video import is_video
 from dalidet.errors import InputError
@@ -28,7 +29,8 @@ def detect(
     images: Annotated[list[Path], Argument(metavar="IMAGE...", help="Image files.")],
     url: options.Url = DEFAULT_URL,
     name: options.Name = "",
-    min_score: Annotated[float, Option(min=0, max=1, metavar="S", help="Hide lower scores.")] = CONFIDENT,
+    min_score: options.MinScore = None,
+    thresholds: options.Thresholds = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
     draw: Annotated[Path | None, Option(metavar="DIR", help="Save each image with its boxes.")] = None,
     tile: options.Tile = False,
@@ -45,6 +47,7 @@ def detect(
         _check(image)
     with closing(Connection(url, name, access)) as connection:
         card = connection.card()
+    least = thresholds_for(card, min_score, thresholds)
     results: list[dict[str, Any]] = []
     with Detector(url, name=name, timeout_s=timeout, access=access) as detector:
         pictures = picture_paths(images, draw) if draw else []
@@ -53,7 +56,7 @@ def detect(
                 print_error(f"{image}: {answer}")
                 results.append({"image": str(image), "error": str(answer)})
                 continue
-            found = answer.above(min_score)
+            found = least.apply(answer)
             results.append({"image": str(image), "detections": as_dicts(found, detector.class_names)})
             if draw and (problem := _save_drawn(image, found, detector.class_names, pictures[index])):
                 print_error(f"{image}: {problem}")
@@ -61,7 +64,7 @@ def detect(
     if as_json:
         print(json.dumps(results, indent=2))
     else:
-        _print(results, min_score)
+        _print(results, least)
     answered = [image for image, result in zip(images, results, strict=True) if "detections" in result]
     if not tile and (advice := _advice(answered, card)):
         err.print(printable(advice))
@@ -95,7 +98,7 @@ def _save_drawn(image: Path, found: Detections, names: dict[int, str], path: Pat
     return None
 
 
-def _print(results: list[dict[str, Any]], min_score: float) -> None:
+def _print(results: list[dict[str, Any]], least: Thresholds) -> None:
     rows = [
         (Path(result["image"]).name, one["class_name"], f"{one['score']:.2f}", *(f"{v:.0f}" for v in one["box_xyxy"]))
         for result in results
@@ -105,4 +108,4 @@ def _print(results: list[dict[str, Any]], min_score: float) -> None:
         print_table(("image", "class", "score", "x1", "y1", "x2", "y2"), rows, text_columns=2)
     for result in results:
         if result.get("detections") == []:
-            out.print(printable(f"{result['image']}: nothing scores {min_score:g} or more"))
+            out.print(printable(f"{result['image']}: nothing scores {least} or more"))

@@ -8,7 +8,9 @@ from typer import Option
 
 from dalidet.cli import options
 from dalidet.cli.console import out
+from dalidet.client.detections import CONFIDENT
 from dalidet.client.rpc.connection import DEFAULT_URL
+from dalidet.client.thresholds import ThresholdsFile
 from dalidet.errors import InputError
 from dalidet.files import read_text
 
@@ -19,6 +21,7 @@ def gateway(
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8080,
     token_file: Annotated[Path | None, Option(metavar="FILE", help="Require this bearer token.")] = None,
     max_bytes: Annotated[int | None, Option(min=1, metavar="N", help="Of a file; by default the server's.")] = None,
+    thresholds: options.Thresholds = None,
     name: options.Name = "",
     timeout: options.Timeout = 10.0,
     tls: options.Tls = False,
@@ -36,8 +39,9 @@ def gateway(
     token = read_text(token_file).strip() if token_file else None
     if token is not None and not (token.isascii() and len(token.split()) == 1):
         raise InputError(f"{token_file} must hold one token: ASCII, without spaces")
+    chosen = ThresholdsFile.read(thresholds) if thresholds else ThresholdsFile(min_score=CONFIDENT)
     upstream = Upstream(url, name, options.access(tls, ca_file, cert_file, key_file, header), timeout)
-    app, host = make_app(upstream, token, max_bytes), host.strip("[]")
+    app, host = make_app(upstream, token, max_bytes, chosen), host.strip("[]")
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:

@@ -11,7 +11,7 @@ from PIL import Image
 from typer import Exit, Option, Typer
 
 from dalidet import __version__
-from dalidet.cli import build, detect, gateway, pack, predict, replay, rollout, serve, verify
+from dalidet.cli import build, compare, detect, gateway, pack, predict, replay, rollout, serve, verify
 from dalidet.cli.console import print_error, show_library_messages
 from dalidet.errors import DalidetError
 
@@ -38,6 +38,7 @@ app.command()(pack.pack)
 app.command()(replay.replay)
 app.command()(replay.merge)
 app.command()(verify.verify)
+app.command()(compare.compare)
 app.command()(rollout.rollout)
 app.command()(build.serialize)
 

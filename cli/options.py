@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from dalidet.client import Access
+from dalidet.client.detections import CONFIDENT
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.errors import InputError
 from dalidet.files import read_text
@@ -32,6 +33,18 @@ Classes = Annotated[
 Member = Annotated[str | None, Option(metavar="NAME", help="The image to detect on, where a sample has several.")]
 MinAp = Annotated[float | None, Option(metavar="AP", help="Exit 1 below this AP, from 0 to 1.")]
 MaxP99 = Annotated[float | None, Option(metavar="MS", help="Exit 1 above this p99 latency.")]
+TargetPrecision = Annotated[
+    float | None,
+    Option(metavar="SHARE", help="Choose the thresholds for this precision, such as 0.9, not the best F1."),
+]
+TargetRecall = Annotated[float | None, Option(metavar="SHARE", help="Choose them for this recall.")]
+MinScore = Annotated[
+    float | None, Option(min=0, max=1, metavar="S", help=f"Leave out lower scores. Default: {CONFIDENT}.")
+]
+Thresholds = Annotated[
+    Path | None, Option(metavar="FILE", help="A threshold for each class: replay's thresholds.json.")
+]
+Strict = Annotated[bool, Option("--strict", help="Exit 1 also if the verdict is not settled.")]
 Tls = Annotated[bool, Option("--tls", help="Connect with TLS.")]
 CaFile = Annotated[Path | None, Option(metavar="PEM", help="Connect with TLS, and trust this authority.")]
 CertFile = Annotated[Path | None, Option(metavar="PEM", help="The client's certificate, for mutual TLS.")]

@@ -14,7 +14,6 @@ from dalidet.cli import options
 from dalidet.cli.console import out as stdout
 from dalidet.cli.console import print_error, printable, progress_bar
 from dalidet.client import predictions
-from dalidet.client.detections import CONFIDENT
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
 from dalidet.client.runs.ledger import DRAWN, FAILURES, LABELS, PREDICTIONS
@@ -30,7 +29,8 @@ def predict(
     out: options.Out,
     url: options.Urls = None,
     name: options.Name = "",
-    min_score: Annotated[float, Option(min=0, max=1, metavar="S", help="Leave out lower scores.")] = CONFIDENT,
+    min_score: options.MinScore = None,
+    thresholds: options.Thresholds = None,
     every: Annotated[int, Option(min=1, metavar="N", help="Use every Nth frame of a video.")] = 1,
     tile: options.Tile = False,
     draw: Annotated[bool, Option("--draw", help="Save each image and video with its boxes.")] = False,
@@ -58,6 +58,7 @@ def predict(
             url=url or DEFAULT_URL,
             name=name,
             min_score=min_score,
+            thresholds=thresholds,
             every=every,
             tile=tile,
             draw=draw,

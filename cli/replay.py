@@ -10,10 +10,14 @@ from dalidet import client
 from dalidet.cli import options
 from dalidet.cli.console import out as stdout
 from dalidet.cli.console import print_failures, print_table, printable, progress_bar
+from dalidet.client.metrics.operating import Operating
 from dalidet.client.metrics.summary import Failure, Metrics
-from dalidet.client.report.wording import gate_lines, points
+from dalidet.client.report.wording import gate_lines, percent, points, threshold_lines
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
+from dalidet.client.thresholds import THRESHOLDS_NAME
+
+_THRESHOLDS_SHOWN = (0.1, 0.25, 0.5, 0.75, 0.9)
 
 
 def replay(
@@ -30,6 +34,8 @@ def replay(
     tile: options.Tile = False,
     min_ap: options.MinAp = None,
     max_p99_ms: options.MaxP99 = None,
+    target_precision: options.TargetPrecision = None,
+    target_recall: options.TargetRecall = None,
     repeat: Annotated[int, Option(min=1, metavar="N", help="Loop the data N times; the first pass is scored.")] = 1,
     concurrency: options.Concurrency = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT_S,
@@ -61,6 +67,8 @@ def replay(
             tile=tile,
             min_ap=min_ap,
             max_p99_ms=max_p99_ms,
+            target_precision=target_precision,
+            target_recall=target_recall,
             concurrency=concurrency,
             timeout_s=timeout,
             patience_s=patience,
@@ -79,9 +87,14 @@ def merge(
     out: options.Out,
     min_ap: options.MinAp = None,
     max_p99_ms: options.MaxP99 = None,
+    target_precision: options.TargetPrecision = None,
+    target_recall: options.TargetRecall = None,
 ) -> None:
-    """Score the parts of a replay together."""
-    _conclude(client.merge(parts, out, min_ap=min_ap, max_p99_ms=max_p99_ms), out)
+    """Score the parts of a replay together, or a whole one again with other gates and targets."""
+    metrics = client.merge(
+        parts, out, min_ap=min_ap, max_p99_ms=max_p99_ms, target_precision=target_precision, target_recall=target_recall
+    )
+    _conclude(metrics, out)
 
 
 def _conclude(document: dict[str, Any], out: Path) -> None:
@@ -90,6 +103,8 @@ def _conclude(document: dict[str, Any], out: Path) -> None:
     accuracy, speed, conditions = metrics.accuracy, metrics.speed, metrics.conditions
     figures = (accuracy.ap, accuracy.ap50, accuracy.ap75, accuracy.ap_small, accuracy.ap_medium, accuracy.ap_large)
     print_table(("AP", "AP50", "AP75", "small", "medium", "large"), [[*map(points, figures)]], text_columns=0)
+    if metrics.thresholds:
+        _print_thresholds(metrics.thresholds, out)
     if conditions.steps:
         stdout.print()
         rows = [
@@ -107,3 +122,19 @@ def _conclude(document: dict[str, Any], out: Path) -> None:
         print_failures((Failure(**json.loads(line)) for line in lines), metrics.failed, out / "failures.jsonl")
     if not metrics.passed:
         raise Exit(1)
+
+
+def _print_thresholds(thresholds: Operating, out: Path) -> None:
+    rows = [
+        (f"{one.min_score:g}", *map(percent, (one.precision, one.recall, one.f1)), f"{one.false_per_image:.2f}")
+        for one in thresholds.curve
+        if one.min_score in _THRESHOLDS_SHOWN
+    ]
+    stdout.print()
+    print_table(("threshold", "precision", "recall", "F1", "false boxes an image"), rows, text_columns=0)
+    stdout.print("", *threshold_lines(thresholds), sep="\n")
+    if shipped := thresholds.shipped:
+        shares = f"precision {percent(shipped.precision)} and recall {percent(shipped.recall)}"
+        stdout.print(
+            printable(f"{out / THRESHOLDS_NAME} has thresholds by class, for {thresholds.goal}; they give {shares}")
+        )

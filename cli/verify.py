@@ -29,7 +29,7 @@ def verify(
     ap_floor: Annotated[
         float, Option(min=0, max=1, metavar="SHARE", help="The share of the reference's AP to keep.")
     ] = 0.99,
-    strict: Annotated[bool, Option("--strict", help="Exit 1 also if the verdict is not settled.")] = False,
+    strict: options.Strict = False,
     classes: options.Classes = None,
     member: options.Member = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT_S,

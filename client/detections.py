@@ -64,3 +64,11 @@ def as_dicts(found: Detections, names: Mapping[int, str]) -> list[dict[str, Any]
             found.boxes_xyxy.tolist(), found.scores.tolist(), found.class_ids.tolist(), strict=True
         )
     ]
+
+
+def from_dicts(found: list[dict[str, Any]]) -> Detections:
+    return Detections(
+        np.array([one["box_xyxy"] for one in found], np.float32).reshape(-1, 4),
+        np.array([one["score"] for one in found], np.float32),
+        np.array([one["class_id"] for one in found], np.int32),
+    )

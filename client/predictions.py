@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from dalidet import __version__
-from dalidet.client.detections import CONFIDENT
 from dalidet.client.report.films import Film, draw_video, drawn_still, filming
 from dalidet.client.report.labels import FORMATS, Predicted, write_labels
 from dalidet.client.rpc.connection import DEFAULT_URL, Access
@@ -22,20 +21,28 @@ from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S,
 from dalidet.client.rpc.fleet import Fleet, open_fleet
 from dalidet.client.runs.catalogue import Catalogue, Entry, Kind
 from dalidet.client.runs.items import Item, broken, frame_items, items_of
-from dalidet.client.runs.ledger import DRAWN, FAILURES, LABELS, PREDICTIONS, SUMMARY, Ledger, open_ledger
+from dalidet.client.runs.ledger import (
+    DRAWN,
+    FAILURES,
+    LABELS,
+    PREDICTIONS,
+    PREDICTIONS_VERSION,
+    SUMMARY,
+    Ledger,
+    open_ledger,
+)
 from dalidet.client.runs.lines import PredictionPlan, Turn
 from dalidet.client.runs.parts import Part
 from dalidet.client.runs.processes import Workers, worthwhile_processes
 from dalidet.client.runs.send import send
 from dalidet.client.runs.stream import Stream
+from dalidet.client.thresholds import thresholds_for
 from dalidet.data.fetch import is_plain_tar
 from dalidet.data.video import Frame, LiveFrames
 from dalidet.errors import InputError
 from dalidet.interfaces import Progress
 
 log = logging.getLogger(__name__)
-
-PREDICTIONS_VERSION = 1
 
 _FRAMES_IN_FLIGHT = 32  # for each server, by default: a frame travels uncompressed
 _IMAGES_PER_TASK = 1000  # on Ray; also a guess at a shard's
@@ -47,7 +54,8 @@ def predict(
     *,
     url: str | Sequence[str] = DEFAULT_URL,
     name: str = "",
-    min_score: float = CONFIDENT,
+    min_score: float | None = None,
+    thresholds: str | Path | None = None,
     every: int = 1,
     tile: bool = False,
     draw: bool = False,
@@ -69,18 +77,22 @@ def predict(
     """
     typed = [str(one) for one in ([sources] if isinstance(sources, str | Path) else sources)]
     out, urls = Path(out), [url] if isinstance(url, str) else list(url)
-    _check(typed, min_score, every, labels, processes, on_ray=bool(ray))
-    options = {"min_score": min_score, "every": every, "tile": tile, "draw": draw, "labels": labels, "part": part}
+    _check(typed, every, labels, processes, on_ray=bool(ray))
+    options: dict[str, Any] = {"every": every, "tile": tile, "draw": draw, "labels": labels, "part": part}
     folders = [folder for folder, wanted in ((DRAWN, draw), (LABELS, labels)) if wanted]
     names = [SUMMARY, PREDICTIONS, FAILURES, *folders]
     with open_fleet(urls, name, access) as fleet, Catalogue(typed, [out / DRAWN, out / LABELS]) as catalogue:
         card, live = fleet.card, next(catalogue.entries(Kind.LIVE), None)
         if live and (len(catalogue) > 1 or labels or part or ray):
             raise InputError("a live source goes with no other source, and not with --labels, --part or --ray")
+        least = thresholds_for(card, min_score, thresholds)
+        options["min_score"] = least.min_score
+        if least.by_class:
+            options["min_score_by_class"] = {str(number): score for number, score in least.by_class.items()}
         plan = PredictionPlan(
             card,
             Pace(concurrency or (min if ray else sum)(fleet.concurrencies()), timeout_s, patience_s),
-            min_score=min_score,
+            thresholds=least,
             every=every,
             part=Part.parse(part or "0/1", len(catalogue)),
             draw=functools.partial(drawn_still, card.class_names) if draw else None,
@@ -117,13 +129,11 @@ def predict(
             return summary | origin
 
 
-def _check(
-    sources: Sequence[str], min_score: float, every: int, labels: str | None, processes: int | None, *, on_ray: bool
-) -> None:
+def _check(sources: Sequence[str], every: int, labels: str | None, processes: int | None, *, on_ray: bool) -> None:
     if not sources:
         raise InputError("no sources were given")
-    if not 0 <= min_score <= 1 or every < 1:
-        raise InputError(f"--min-score is from 0 to 1 and --every at least 1, not {min_score} and {every}")
+    if every < 1:
+        raise InputError(f"--every is at least 1, not {every}")
     if labels is not None and labels not in FORMATS:
         raise InputError(f"--labels is {' or '.join(FORMATS)}, not {labels}")
     if processes is not None and (processes < 1 or on_ray):

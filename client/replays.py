@@ -7,7 +7,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dalidet.client.metrics.gates import Gates
+from dalidet.client.metrics.operating import Goal
 from dalidet.client.metrics.summary import summarise
+from dalidet.client.report.explanation import places_to_picture
 from dalidet.client.report.files import write_results
 from dalidet.client.report.folder import claim_results
 from dalidet.client.rpc.connection import DEFAULT_URL, Access
@@ -43,6 +45,8 @@ def replay(
     tile: bool = False,
     min_ap: float | None = None,
     max_p99_ms: float | None = None,
+    target_precision: float | None = None,
+    target_recall: float | None = None,
     concurrency: int | None = None,
     timeout_s: float = DEFAULT_TIMEOUT_S,
     patience_s: float = DEFAULT_PATIENCE_S,
@@ -63,7 +67,7 @@ def replay(
     if tile and ensemble != "evaluate":
         raise InputError("--tile does not go with --ensemble sample, which detects nothing")
     gates, share = Gates(min_ap, max_p99_ms), Part.parse(part or "0/1", len(locations))
-    numbering = read_numbering(classes) if classes else None
+    goal, numbering = Goal(target_precision, target_recall), read_numbering(classes) if classes else None
     own = {index: locations[index] for index in share.shards()}
     seen = glimpses(locations) if share.count > 1 else None  # only other parts are compared with it
     with shelf, open_fleet(urls, name, access) as fleet:
@@ -98,26 +102,32 @@ def replay(
                 glimpses=seen,
                 ended=ended,
             )
-            summary = summarise(run, gates)
-            run = dataclasses.replace(run, pictures=reader.thumbnails(summary.pictured()))
+            summary = summarise(run, gates, goal)
+            run = dataclasses.replace(run, pictures=reader.thumbnails(places_to_picture(summary)))
             write_results(run, summary, results)
             run.finish(journal)
             return summary.metrics.as_json()
 
 
 def merge(
-    parts: Iterable[str | Path], out: str | Path, *, min_ap: float | None = None, max_p99_ms: float | None = None
+    parts: Iterable[str | Path],
+    out: str | Path,
+    *,
+    min_ap: float | None = None,
+    max_p99_ms: float | None = None,
+    target_precision: float | None = None,
+    target_recall: float | None = None,
 ) -> dict[str, Any]:
     """Writes to `out` what one replay of all the data would, and returns what `metrics.json` holds.
 
     It needs neither the shards nor a server. Missing, repeated, unfinished or mismatched parts raise `InputError`.
     """
-    out, gates = Path(out), Gates(min_ap, max_p99_ms)
+    out, gates, goal = Path(out), Gates(min_ap, max_p99_ms), Goal(target_precision, target_recall)
     if (out / JOURNAL_NAME).exists():
         raise InputError(f"{out} holds a replay of its own; choose another --out")
     run = load_together([Path(folder) for folder in parts])
     with claim_results(out, "merge") as results:
-        summary = summarise(run, gates)
+        summary = summarise(run, gates, goal)
         write_results(run, summary, results)
     return summary.metrics.as_json()
 

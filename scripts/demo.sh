@@ -34,4 +34,4 @@ step dalidet verify shards --url "$url" --out verification
 
 echo
 echo "The boxes are model-labelled by the checkpoint itself, so this AP shows agreement with it, not accuracy."
-echo "Pictures are in $demo/pictures"
+echo "Pictures are in $demo/pictures. Open $demo/results/report.html, and move its threshold."

@@ -9,7 +9,8 @@ import sys
 import numpy as np
 
 from dalidet.client.metrics.gates import judge_ap
-from dalidet.client.metrics.scoring import Found, Tables, Truth, score
+from dalidet.client.metrics.scoring import score
+from dalidet.client.metrics.tables import Found, Tables, Truth
 
 POPULATION = 20_000
 CLASSES = 6

@@ -139,3 +139,18 @@ def test_it_tells_of_a_lost_or_full_server_follows_a_new_model_and_asks_for_its_
                 assert len(found) == plain_call(server, "detect", IMAGE=jpeg())["COUNT"].item()
                 answers.append(set(callers.map(lambda _: call(address, "/detect", jpeg(), **key)[0], range(48))))
     assert answers == [{200}, {200, 503}]
+
+
+def test_thresholds_by_class_are_the_default_and_must_fit_the_model(server, detector, tmp_path):
+    found, file = detector.detect(jpeg()), tmp_path / "thresholds.json"
+    least = float(found.scores[:2].mean())
+    file.write_text(json.dumps({"min_score": 0, "classes": {detector.class_names[found.class_ids[0]]: least}}))
+    with gateway_for(server.grpc_url, "--thresholds", file) as address:
+        usual, every = (call(address, route, jpeg())[1]["detections"] for route in ("/detect", "/detect?min_score=0"))
+        counted = sum(value for name, value in meters(address).items() if name[0] == "dalidet_detections_total")
+    assert usual == every[:1] + [one for one in every if one["class_id"] != found.class_ids[0]] != every
+    assert (len(every), counted) == (len(found), 2 * len(usual))
+    file.write_text(json.dumps({"min_score": 0, "classes": {"unicorn": 1}}))
+    with gateway_for(server.grpc_url, "--thresholds", file) as address:
+        for status, answer in (call(address, "/health"), call(address, "/detect", jpeg())):
+            assert (status, "unicorn" in answer["error"]) == (503, True)

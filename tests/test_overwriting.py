@@ -23,7 +23,7 @@ from dalidet.inventory import cards_in
 from dalidet.pipelines import build_repository, engines
 from dalidet.pipelines.triton import rollout
 
-RESULTS = ["metrics.json", "detections.json", "ground_truth.json", "failures.jsonl", "report.html"]
+RESULTS = ["metrics.json", "detections.json", "ground_truth.json", "failures.jsonl", "report.html", "thresholds.json"]
 NOT_OURS = "was not written by dalidet"
 
 

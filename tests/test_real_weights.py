@@ -10,7 +10,7 @@ import pytest
 import references
 from pycocotools import mask
 from scipy.optimize import linear_sum_assignment
-from servers import started
+from servers import dalidet, started
 
 from dalidet.client import pack, replay, verify
 from dalidet.pipelines import Recipe, build_repository
@@ -95,11 +95,17 @@ def yolos(data, tmp_path_factory):
         yield server.grpc_url
 
 
+@pytest.fixture(scope="module")
+def yolo_replays(coco, yolos, tmp_path_factory):
+    folders = {name: tmp_path_factory.mktemp(name) for name in ("yolox", "val")}
+    assert [replay(coco, out, url=yolos, name=name)["failed"] for name, out in folders.items()] == [0, 0]
+    return folders
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "own_ap", "tolerance"), [("yolox", 0.2733, 0.003), ("val", 0.3912, 0.001)])
-def test_a_yolo_scores_as_its_own_tools_score_it(data, coco, yolos, tmp_path, name, own_ap, tolerance):
-    assert replay(coco, tmp_path, url=yolos, name=name)["failed"] == 0
-    ap = references.coco_stats(data / "coco/instances.json", tmp_path / "detections.json")[0]
+def test_a_yolo_scores_as_its_own_tools_score_it(data, yolo_replays, name, own_ap, tolerance):
+    ap = references.coco_stats(data / "coco/instances.json", yolo_replays[name] / "detections.json")[0]
     assert ap == pytest.approx(own_ap, abs=tolerance)
 
 
@@ -108,3 +114,13 @@ def test_verify_fails_a_yolox_that_is_read_as_yolov5(coco, yolos, tmp_path):
     verdict = verify(coco, tmp_path, url=yolos, name="misread", limit=16)
     assert (verdict["passed"], verdict["stage"]) == (False, "box_mapping")
     assert verdict["ap"]["served"] == verdict["ap"]["reference"] == 0
+
+
+@pytest.mark.slow
+def test_two_yolos_compare_as_pycocotools_scores_them(data, yolo_replays, tmp_path):
+    done = dalidet("compare", yolo_replays["val"], yolo_replays["yolox"], "--out", tmp_path)
+    result = json.loads((tmp_path / "compare.json").read_text())
+    for side, name in (("ap_base", "val"), ("ap_new", "yolox")):
+        expected = references.coco_stats(data / "coco/instances.json", yolo_replays[name] / "detections.json")[0]
+        assert result[side] == pytest.approx(expected, abs=5e-4)
+    assert (done.status, result["warnings"], "Confirmed loss in person" in done.out) == (1, [], True)

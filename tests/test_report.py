@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 
 import pytest
 from detectors import CLASS_NAMES
+from pages import packed
 from PIL import Image
 from samples import boxes, jpeg, members_of, npy, write_tar
 from servers import dalidet
@@ -22,7 +23,7 @@ class Page(HTMLParser):
         self.tags.append((tag, dict(attributes)))
 
     def handle_data(self, data):
-        if data.strip() and self.lasttag not in ("style", "title"):
+        if data.strip() and self.lasttag not in ("style", "title", "script"):
             self.texts.append(data.strip())
 
 
@@ -35,17 +36,21 @@ def test_the_report_is_whole_and_users_text_stays_text(server, labelled, tmp_pat
 
     assert done.status == 1
     assert page.texts[0] == "Failed: not every sample was answered"
-    assert not {"script", "img", "b", "link"} & {tag for tag, _ in page.tags}
+    assert not {"img", "b"} & {tag for tag, _ in page.tags}
+    assert [attributes["type"] for tag, attributes in page.tags if tag == "script"] == ["application/json"] * 2 + [
+        "module"
+    ]
     assert {"<script>", CLASS_NAMES[4], f"{100 * metrics['ap']:.2f}", "detector", "Latency"} <= set(page.texts)
     assert any("starts with b'<b>oops</b>'" in text for text in page.texts)
     assert any(metrics["build"]["weights_sha256"] in text for text in page.texts)
-    assert sum(tag == "polyline" for tag, _ in page.tags) == 3
+    assert sum(tag == "polyline" for tag, _ in page.tags) == 6
 
-    links = [attributes["href"] for _, attributes in page.tags if "href" in attributes]
-    assert len(links) == 6
-    worst = Image.open(io.BytesIO(base64.b64decode(links[0].removeprefix("data:image/jpeg;base64,"))))
-    assert worst.size == (300, 200)
-    assert next(text for text in page.texts if " missed, " in text).startswith(f"{hostile}: ")
+    assert [attributes["href"] for _, attributes in page.tags if "href" in attributes] == ["data:,"]
+    shown = packed(tmp_path / "report.html")
+    worst = shown["figures"][shown["galleries"]["cases"]["figures"][0]]
+    url = shown["pictures"][worst["panels"][0]["picture"]]
+    assert Image.open(io.BytesIO(base64.b64decode(url.removeprefix("data:image/jpeg;base64,")))).size == (300, 200)
+    assert worst["name"] == hostile
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_three_merged_parts(parts, baseline, tmp_path):
     assert (done.status, "Gate MISSED" in done.out) == (1, True)
     assert_same(json.loads((tmp_path / "metrics.json").read_text()), baseline)
     assert [json.loads((part / "metrics.json").read_text())["samples"] for part in parts] == [19, 18, 3]
-    assert (tmp_path / "report.html").read_text().count("data:image/jpeg") == 6
+    assert (tmp_path / "report.html").read_text().count("data:image/jpeg") >= 8
 
 
 @pytest.mark.parametrize(("samples", "count"), [(40, 3), (2, 3)])

@@ -16,8 +16,9 @@ from dalidet.client import merge, replay, verify
 from dalidet.client.detections import Detections
 from dalidet.client.metrics.bootstrap import resampled_ap
 from dalidet.client.metrics.caveats import limit_warnings, twin_warnings
-from dalidet.client.metrics.mistakes import worst_images
-from dalidet.client.metrics.scoring import score, score_at, tabulate
+from dalidet.client.metrics.mistakes import mark
+from dalidet.client.metrics.scoring import score, score_at
+from dalidet.client.metrics.tables import tabulate
 from dalidet.client.runs.records import Record
 from dalidet.data.shard import write_shard
 from dalidet.pipelines import Recipe, build_repository
@@ -235,8 +236,8 @@ def lists(absent=(), partial=()):
 def test_only_a_checked_class_makes_a_false_detection():
     records = [record([], [0], lists()), record([0], [0, 0], lists(partial=[0])), record([], [0], lists([0]))]
     records += [record([0], [0, 0], lists()), record([], [0])]
-    false = {id(one.record): one.count("false") for one in worst_images(records, tabulate(records, {0: "a"}, None))}
-    assert [false[id(one)] for one in records] == [0, 0, 1, 1, 1]
+    tables = tabulate(records, {0: "a"}, None)
+    assert np.bincount(tables.found.images[mark(tables).false]).tolist() == [0, 0, 1, 1, 1]
 
 
 def test_federated_labels_in_replay_merge_and_verify(url, tmp_path):
@@ -252,3 +253,12 @@ def test_federated_labels_in_replay_merge_and_verify(url, tmp_path):
     verdict = verify(shard, tmp_path / "verified", url=url)
     assert (verdict["rules"], verdict["ap"]["served"], verdict["ap"]["reference"]) == ("lvis", *[pytest.approx(1)] * 2)
     assert "LVIS" in (tmp_path / "verified/report.html").read_text()
+
+
+@pytest.mark.parametrize("federated", [False, True], ids=["COCO", "LVIS"])
+def test_scoring_some_classes_and_cells_at_a_time_changes_nothing(federated, monkeypatch):
+    tables = tabulate(random_records(federated), dict(enumerate("abcd")), None)
+    whole, kinds = score(tables), mark(tables).kinds
+    monkeypatch.setattr("dalidet.client.metrics.scoring._DETECTIONS_AT_ONCE", 1)
+    monkeypatch.setattr("dalidet.client.metrics.matching._CELLS_AT_ONCE", 2)
+    assert (score(tables), mark(tables).kinds.tolist()) == (whole, kinds.tolist())

@@ -13,7 +13,8 @@ from dalidet.client import Detections
 from dalidet.client.metrics.gates import judge_agreement, judge_ap
 from dalidet.client.metrics.judgement import Judgement, judge, share_interval
 from dalidet.client.metrics.liveness import judge_liveness
-from dalidet.client.metrics.scoring import score, tabulate
+from dalidet.client.metrics.scoring import score
+from dalidet.client.metrics.tables import tabulate
 from dalidet.client.metrics.verdict import Verdict
 from dalidet.client.report.wording import verdict_lines
 from dalidet.client.runs.records import Record

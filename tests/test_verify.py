@@ -20,7 +20,7 @@ from dalidet.card import Card
 from dalidet.client import Detector, replay, verify
 from dalidet.client.metrics.bootstrap import draw_weights, resampled_ap
 from dalidet.client.metrics.gates import judge_agreement, judge_ap
-from dalidet.client.metrics.scoring import Found, Tables, Truth
+from dalidet.client.metrics.tables import Found, Tables, Truth
 from dalidet.data.shard import write_shard
 from dalidet.inventory import cards_in
 from dalidet.pipelines import Recipe, build_repository

@@ -16,10 +16,12 @@ from pydantic import BaseModel, Field
 
 from dalidet import __version__
 from dalidet.admit import Refusal
+from dalidet.card import Card
 from dalidet.client.detections import CONFIDENT, Detections, as_dicts
 from dalidet.client.gateway.meters import Meters
 from dalidet.client.gateway.uploads import Uploads
 from dalidet.client.gateway.upstream import Unavailable, Upstream
+from dalidet.client.thresholds import Thresholds, ThresholdsFile, classes_called
 from dalidet.errors import DalidetError, InputError
 from dalidet.picture_size import plain_jpeg_size, upright_size
 
@@ -32,7 +34,9 @@ _BODY = {
 
 
 class Filter(BaseModel, extra="forbid"):
-    min_score: float = Field(CONFIDENT, ge=0, le=1, description="Leave out lower scores.")
+    min_score: float | None = Field(
+        None, ge=0, le=1, description=f"Leave out lower scores. Default: {CONFIDENT}, or the gateway's --thresholds."
+    )
     classes: list[str] = Field([], alias="class", description="Keep only these, by name or id. It may be repeated.")
 
 
@@ -53,9 +57,19 @@ class Problem(BaseModel):
     error: str
 
 
-def make_app(upstream: Upstream, token: str | None, max_bytes: int | None) -> FastAPI:
+def make_app(upstream: Upstream, token: str | None, max_bytes: int | None, chosen: ThresholdsFile) -> FastAPI:
     meters, uploads = Meters(), Uploads()
+    by_model: dict[tuple[str, int], Thresholds] = {}
     app = FastAPI(title="dalidet", version=__version__, redoc_url=None)
+
+    def thresholds_of(card: Card) -> Thresholds:
+        """The server's model may change, and thresholds that do not fit it are no fault of the caller."""
+        if (model := (card.weights_sha256, hash(tuple(card.class_names.items())))) not in by_model:
+            try:
+                by_model[model] = chosen.for_model(card)
+            except InputError as error:
+                raise Unavailable(str(error)) from None
+        return by_model[model]
 
     async def check_token(given: Annotated[HTTPAuthorizationCredentials | None, Security(_BEARER)]) -> None:
         if not (given and token and hmac.compare_digest(given.credentials.encode(), token.encode())):
@@ -74,8 +88,10 @@ def make_app(upstream: Upstream, token: str | None, max_bytes: int | None) -> Fa
                 raise InputError("the body is empty; post an image file")
             found, card = await upstream.detect(file)
             height, width = plain_jpeg_size(file) or await asyncio.to_thread(upright_size, file)
-        shown = as_dicts(_of_classes(found.above(wanted.min_score), wanted.classes, card.class_names), card.class_names)
-        meters.answered(found, card.class_names, time.monotonic() - began)
+        usual = thresholds_of(card).apply(found)
+        kept = usual if wanted.min_score is None else found.above(wanted.min_score)
+        shown = as_dicts(_of_classes(kept, wanted.classes, card.class_names), card.class_names)
+        meters.answered(found, usual, card.class_names, time.monotonic() - began)
         return JSONResponse({"width": width, "height": height, "detections": shown})
 
     @app.get("/health", responses=problems)
@@ -83,6 +99,7 @@ def make_app(upstream: Upstream, token: str | None, max_bytes: int | None) -> Fa
         """200 only if the server answers a real picture."""
         try:
             await upstream.check()
+            thresholds_of(await upstream.card())
         except DalidetError as error:
             raise Unavailable(str(error)) from None
         return {"status": "ready"}
@@ -114,13 +131,11 @@ def _explained(error: Any) -> tuple[int, str, Mapping[str, str] | None]:
 
 
 def _of_classes(found: Detections, wanted: list[str], names: Mapping[int, str]) -> Detections:
-    """A name comes before an id."""
     if not wanted:
         return found
     numbers = []
     for text in wanted:
-        own = [number for number, name in names.items() if name == text] or [n for n in names if str(n) == text]
-        if not own:
+        if not (own := classes_called(text, names)):
             raise HTTPException(400, f"the model has no class {text}")
         numbers += own
     keep = np.isin(found.class_ids, numbers)

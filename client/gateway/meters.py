@@ -1,4 +1,4 @@
-"""The gateway's Prometheus metrics. They count at one threshold, whatever a caller filters by."""
+"""The gateway's Prometheus metrics. They count at its own thresholds, whatever a caller filters by."""
 
 from collections.abc import Mapping
 
@@ -14,7 +14,7 @@ class Meters:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        confident = f"that score {CONFIDENT} or more"
+        confident = f"that score {CONFIDENT} or more, or as --thresholds says"
         self._found = Counter("dalidet_detections", f"Detections {confident}", ["class"], registry=registry)
         self._empty = Counter("dalidet_empty_answers", f"Answers without any {confident}", registry=registry)
         self._best = Histogram("dalidet_best_score", "Each answer's best score", buckets=_SCORES, registry=registry)
@@ -23,8 +23,8 @@ class Meters:
         for status in _STATUSES:
             self._refused.labels(status)  # a rate needs the 0 before the first
 
-    def answered(self, found: Detections, names: Mapping[int, str], seconds: float) -> None:
-        confident = found.class_ids[found.scores >= CONFIDENT].tolist()
+    def answered(self, found: Detections, kept: Detections, names: Mapping[int, str], seconds: float) -> None:
+        confident = kept.class_ids.tolist()
         for number in set(confident):
             self._found.labels(names.get(number, str(number))).inc(confident.count(number))
         self._empty.inc(not confident)

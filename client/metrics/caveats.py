@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dalidet.client.metrics.scoring import Accuracy, FullAccuracy, Scores, Tables, class_blind_ap50, most_of_one_class
+from dalidet.client.metrics.operating import MIN_OBJECTS, Operating
+from dalidet.client.metrics.scoring import Accuracy, FullAccuracy, Scores, class_blind_ap50, most_of_one_class
+from dalidet.client.metrics.tables import Tables
 from dalidet.client.runs.records import Record
 from dalidet.client.runs.run import Naming
 
@@ -86,4 +88,21 @@ def limit_warnings(tables: Tables, usual: Accuracy, full: FullAccuracy | None, m
         warnings.append(f"{cap}: {figures} of {max_detections}")
     elif crowded > tables.limit:
         warnings.append(f"{cap}, so no model can reach 100")
+    return warnings
+
+
+def target_warnings(thresholds: Operating) -> list[str]:
+    goal = thresholds.goal
+    if goal.share is None:
+        return []
+    if not thresholds.overall.target:
+        return [f"no threshold reaches {goal}, so no thresholds.json is written"]
+    short = [one.name for one in thresholds.per_class if one.objects >= MIN_OBJECTS and not one.target]
+    names = ", ".join(short[:8]) + (", ..." if len(short) > 8 else "")
+    warnings = [f"no threshold reaches {goal} in {len(short)} of the classes ({names})"] if short else []
+    if (reached := getattr(thresholds.shipped, goal.measure)) < goal.share:
+        warnings.append(
+            f"with each class at its threshold in thresholds.json, {goal.measure} is only {reached:.1%}; "
+            f"--min-score {thresholds.overall.target.min_score:g} for all of them reaches the target"
+        )
     return warnings

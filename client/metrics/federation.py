@@ -19,6 +19,21 @@ def pair_keys(images: Integers, categories: Integers) -> Integers:
     return images.astype(np.int64) * _IMAGE_STEP + categories
 
 
+def is_among(keys: Integers, known: Integers) -> NDArray[np.bool_]:
+    """As `np.isin`, which needs several times the memory of millions of keys."""
+    known = np.unique(known)
+    return (
+        np.asarray(known.take(known.searchsorted(keys), mode="clip") == keys)
+        if len(known)
+        else np.zeros(len(keys), bool)
+    )
+
+
+def _keys_of(lists: Mapping[int, frozenset[int]]) -> Integers:
+    pairs = ((image, one) for image, ids in lists.items() for one in ids)
+    return np.fromiter((image * _IMAGE_STEP + one for image, one in pairs), np.int64)
+
+
 @dataclass(frozen=True)
 class Federation:
     """Category ids by the image's place. An image without an entry was checked for every class, as in COCO."""
@@ -40,9 +55,12 @@ class Federation:
 
     def are_checked(self, found: Integers, truth: Integers) -> NDArray[np.bool_]:
         """Whether each detection's class was looked for in its image. Both are `pair_keys`."""
-        absent = np.array([(image, one) for image, ids in self.absent.items() for one in ids], np.int64).reshape(-1, 2)
-        known = np.concatenate([truth, pair_keys(absent[:, 0], absent[:, 1])])
-        return np.isin(found, known) | ~np.isin(found // _IMAGE_STEP, list(self.absent))
+        known = np.concatenate([truth, _keys_of(self.absent)])
+        return is_among(found, known) | ~is_among(found // _IMAGE_STEP, np.fromiter(self.absent, np.int64))
+
+    def are_partial(self, found: Integers) -> NDArray[np.bool_]:
+        """Whether each detection's class may have objects without a box in its image."""
+        return is_among(found, _keys_of(self.partial))
 
     def lists_of(self, image: int, categories: Iterable[int], present: set[int]) -> dict[str, list[int]]:
         """As an image of an LVIS annotation file has them."""

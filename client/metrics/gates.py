@@ -10,7 +10,8 @@ import numpy as np
 
 from dalidet.client.metrics.bootstrap import draw_weights, interval_around, resampled_ap
 from dalidet.client.metrics.judgement import MIN_IMAGES, Outcome, judge, share_interval
-from dalidet.client.metrics.scoring import Tables, score
+from dalidet.client.metrics.scoring import score
+from dalidet.client.metrics.tables import Tables
 from dalidet.errors import InputError
 
 MIN_AGREEMENT = 0.8
@@ -81,6 +82,10 @@ class AgreementGate:
     samples_to_settle: int | None = None
 
 
+def unseen_loss(ap: float, objects: int) -> float:
+    return ap * min(1, _UNSEEN_OBJECTS / objects)
+
+
 def judge_ap(served: Tables, reference: Tables, floor: float) -> ApGate | None:
     """Both sides are scored on the same resamples, so that the luck of the images cancels. None without objects."""
     served_ap, reference_ap = (score(tables).accuracy.ap for tables in (served, reference))
@@ -92,7 +97,7 @@ def judge_ap(served: Tables, reference: Tables, floor: float) -> ApGate | None:
     weights, difference = draw_weights(served.images), served_ap - reference_ap
     resampled = resampled_ap(served, weights) - resampled_ap(reference, weights)
     low, high = interval_around(difference, resampled, served.images)
-    unseen = reference_ap * min(1, _UNSEEN_OBJECTS / int((~served.truth.crowd).sum()))
+    unseen = unseen_loss(reference_ap, int(served.objects.sum()))
     low -= unseen
     judged = judge(difference, (low, high), at_least=-gate.allowed_loss, samples=served.images, unseen=unseen)
     return dataclasses.replace(

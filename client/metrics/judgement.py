@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 Outcome = Literal["passed", "not settled", "failed"]
 Interval = tuple[float, float]
@@ -37,10 +39,10 @@ def judge(value: float, interval: Interval, *, at_least: float, samples: int, un
     return Judgement("not settled", _rounded_up(max(samples + 1, samples * growth)) if growth < _MAX_GROWTH else None)
 
 
-def share_interval(hits: float, total: float) -> Interval:
-    """Wilson's 95% interval, which keeps its width where all or none are hits."""
-    centre, reach = hits + Z_95**2 / 2, Z_95 * math.sqrt(hits * (total - hits) / total + Z_95**2 / 4)
-    return max(0.0, (centre - reach) / (total + Z_95**2)), min(1.0, (centre + reach) / (total + Z_95**2))
+def share_interval(hits: Any, total: Any) -> tuple[Any, Any]:
+    """Wilson's 95% interval, which keeps its width where all or none are hits. Of numbers, or of arrays."""
+    centre, reach = hits + Z_95**2 / 2, Z_95 * np.sqrt(hits * (total - hits) / total + Z_95**2 / 4)
+    return ((centre - reach) / (total + Z_95**2)).clip(0, 1), ((centre + reach) / (total + Z_95**2)).clip(0, 1)
 
 
 def _rounded_up(count: float) -> int:

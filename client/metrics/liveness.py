@@ -7,7 +7,7 @@ import numpy as np
 
 from dalidet.boxes import overlaps, pair_up
 from dalidet.client.metrics.judgement import Outcome, share_interval
-from dalidet.client.metrics.scoring import Found, Tables, Truth
+from dalidet.client.metrics.tables import Found, Tables, Truth
 from dalidet.client.runs.records import Record
 
 FAINT = 0.05  # a score below this is no detection

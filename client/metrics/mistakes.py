@@ -1,58 +1,188 @@
-"""Finds the images that a detector gets most wrong."""
+"""What kind of mistake each box is, and what each kind costs. The kinds are TIDE's (Bolya et al., 2020)."""
 
-import heapq
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
+from statistics import fmean
 
+import hotcoco
 import numpy as np
+from numpy.typing import NDArray
 
-from dalidet.boxes import overlaps, pair_up
+from dalidet.boxes import pair_up
 from dalidet.client.detections import CONFIDENT
-from dalidet.client.metrics.scoring import Found, Tables, Truth
+from dalidet.client.metrics.matching import match
+from dalidet.client.metrics.tables import Flags, Floats, Integers, Tables, rows_by_value
 from dalidet.client.runs.records import Record
 
-SHOWN = 6
+FITS, TOUCHES = 0.5, 0.1  # IoU
+
+_LISTED = 100  # confusions, and possible missing labels
+
+
+class Kind(IntEnum):
+    UNSCORED = 0  # beyond the rules' limit, or of a class that its image was not checked for
+    IGNORED = 1  # in a crowd, or beyond the labels of a partly labelled class
+    RIGHT = 2
+    WRONG_CLASS = 3
+    POOR_BOX = 4
+    WRONG_CLASS_AND_BOX = 5
+    DUPLICATE = 6
+    BACKGROUND = 7
+
+
+FALSE_KINDS = [kind for kind in Kind if kind > Kind.RIGHT]
+
+
+@dataclass(frozen=True, eq=False)
+class Marking:
+    """A run's boxes, judged at an IoU of 0.5. A detection's kind is the same at any threshold that keeps it."""
+
+    kinds: NDArray[np.int8]  # of each detection
+    about: NDArray[np.int32]  # the label that a wrong class or a poor box is about, else -1
+    found_at: Floats  # the score of the detection that finds each label, or -1
+    # With classes disregarded, each label takes the best detection that fits it, as in a confusion matrix:
+    taken_by: Integers  # that detection, or -1
+
+    @property
+    def right(self) -> Flags:
+        return np.asarray(self.kinds == Kind.RIGHT)
+
+    @property
+    def false(self) -> Flags:
+        return np.asarray(self.kinds > Kind.RIGHT)
 
 
 @dataclass(frozen=True)
-class Mark:
-    kind: str  # truth, missed, right or false
-    xywh: list[float]
-    caption: str
+class Confusion:
+    labelled: str
+    detected: str
+    count: int
 
 
 @dataclass(frozen=True)
-class Marked:
-    record: Record
-    marks: list[Mark]
+class Suspect:
+    sample: str
+    class_name: str
+    score: float
+    box_xyxy: list[float]
 
-    def count(self, *kinds: str) -> int:
-        return sum(mark.kind in kinds for mark in self.marks)
+
+@dataclass(frozen=True)
+class Mistakes:
+    ap50_lost: dict[str, float]  # by kind, over all thresholds
+    min_score: float  # at which the rest is counted
+    counts: dict[str, int]  # of false boxes by kind, and of the objects not found
+    confusions: list[Confusion]
+    possible_missing_labels: list[Suspect]
 
 
-def worst_images(records: Sequence[Record], tables: Tables) -> list[Marked]:
-    """By missed objects plus confident false detections, at an IoU of 0.5. Ties go to the earlier sample."""
-    checked = tables.checked()
-    truth, found = tables.truth.by_image(len(records)), checked[checked.scores >= CONFIDENT].by_image(len(records))
-    marked = (
-        Marked(record, _marks(labels, detections, tables))
-        for record, labels, detections in zip(records, truth, found, strict=False)
-        if not record.error
+def explain(tables: Tables, marking: Marking, min_score: float, records: Sequence[Record]) -> Mistakes:
+    by_kind = np.bincount(marking.kinds[tables.found.scores >= min_score], minlength=len(Kind)).tolist()
+    counts = {kind.name.lower(): by_kind[kind] for kind in FALSE_KINDS}
+    counts["missed"] = int(tables.objects.sum()) - by_kind[Kind.RIGHT]
+    doubted = tables.found[suspects(tables, marking, min_score)[:_LISTED]]
+    columns = (
+        one.tolist() for one in (doubted.images, doubted.categories, doubted.scores, doubted.boxes_xyxy.round(2))
     )
-    return heapq.nlargest(SHOWN, marked, key=lambda image: image.count("missed", "false"))
-
-
-def _marks(truth: Truth, found: Found, tables: Tables) -> list[Mark]:
-    fit = overlaps(found.boxes_xyxy, truth.boxes_xyxy) * (found.categories[:, None] == truth.categories)
-    partners = pair_up(fit * (fit >= 0.5) * ~truth.crowd)
-    excused = (fit * truth.crowd).any(axis=1) | (not len(tables.truth))  # in a crowd, or there are no labels at all
-    met, right = np.isin(np.arange(len(truth)), partners) | truth.crowd, (partners >= 0) | excused
-    if tables.federation and len(found):  # beyond the labels of a partly labelled class: neither right nor false
-        shown = right | ~np.isin(found.categories, list(tables.federation.partial.get(int(found.images[0]), ())))
-        found, right = found[shown], right[shown]
-    labels = zip(met, truth.boxes_xywh.tolist(), truth.categories.tolist(), strict=True)
-    detections = zip(right, found.boxes_xywh.tolist(), found.categories.tolist(), found.scores, strict=True)
-    return [Mark("truth" if good else "missed", box, tables.categories[number]) for good, box, number in labels] + [
-        Mark("right" if good else "false", box, f"{tables.categories[number]} {score:.2f}")
-        for good, box, number, score in detections
+    listed = [
+        Suspect(records[image].name, tables.categories[number], *rest)
+        for image, number, *rest in zip(*columns, strict=True)
     ]
+    return Mistakes(
+        ap50_lost(tables, marking), min_score, counts, confusions(tables, marking, min_score)[:_LISTED], listed
+    )
+
+
+def mark(tables: Tables) -> Marking:
+    truth, found, matches = tables.truth, tables.found, match(tables, ious=1)
+    kinds = tables.scored().astype(np.int8)
+    kinds[matches.counted[0]], kinds[matches.right[0]] = Kind.BACKGROUND, Kind.RIGHT
+    marking = Marking(kinds, np.full(len(found), -1, np.int32), np.full(len(truth), -1.0), np.full(len(truth), -1))
+    marking.found_at[matches.partners[matches.right[0]]] = found.scores[matches.right[0]]
+    for labels, rows in zip(truth.spans(tables.images), found.spans(tables.images), strict=True):
+        objects = labels.start + np.flatnonzero(matches.objects[labels])
+        scored = rows.start + np.flatnonzero(kinds[rows])
+        if len(objects) and len(scored):
+            _mark_image(tables, marking, objects, scored[np.argsort(-found.scores[scored], kind="stable")])
+    return marking
+
+
+def _mark_image(tables: Tables, marking: Marking, objects: Integers, rows: Integers) -> None:
+    """Fills in `marking`, where every false detection starts as background. `rows` are best first."""
+    truth, found = tables.truth, tables.found
+    fit = hotcoco.primitives.bbox_iou(found.boxes_xywh[rows], truth.boxes_xywh[objects], [False] * len(objects))
+    partners = pair_up(fit * (fit >= FITS))
+    marking.taken_by[objects[partners[partners >= 0]]] = rows[partners >= 0]
+
+    astray = (marking.kinds[rows] == Kind.BACKGROUND) & (fit.max(axis=1) >= TOUCHES)
+    rows, fit = rows[astray], fit[astray]
+    own = fit * (found.categories[rows, None] == truth.categories[objects])
+    other = fit - own
+    best_own, best_other = own.max(axis=1), other.max(axis=1)
+    for kind, holds, about in (  # a later line overrules an earlier one
+        (Kind.WRONG_CLASS_AND_BOX, best_other > TOUCHES, None),
+        (Kind.DUPLICATE, best_own >= FITS, None),
+        (Kind.WRONG_CLASS, best_other >= FITS, other),
+        (Kind.POOR_BOX, (best_own >= TOUCHES) & (best_own <= FITS), own),
+    ):
+        marking.kinds[rows[holds]] = kind
+        if about is not None:
+            marking.about[rows[holds]] = objects[about[holds].argmax(axis=1)]
+
+
+def ap50_lost(tables: Tables, marking: Marking) -> dict[str, float]:
+    """What AP50 would gain if one kind of mistake alone were put right.
+
+    The best wrong class or poor box on an object that is not found then finds it, and other false boxes vanish.
+    A missed object is one that no detection is about, at any score; it would leave the count of objects.
+    """
+    truth, found, kinds = tables.truth, tables.found, marking.kinds
+    unfound = tables.objects & (marking.found_at < 0)
+    near = np.flatnonzero(marking.about >= 0)
+    near = near[unfound[marking.about[near]]]
+    near = near[np.argsort(-found.scores[near], kind="stable")]
+    covered, first = np.unique(marking.about[near], return_index=True)
+    menders = {number: near[first[rows]] for number, rows in rows_by_value(truth.categories[covered]).items()}
+    unfound[covered] = False
+    objects, missed = (Counter(truth.categories[chosen].tolist()) for chosen in (tables.objects, unfound))
+    detections, none = rows_by_value(found.categories, np.flatnonzero(kinds >= Kind.RIGHT)), near[:0]
+
+    def class_ap50(number: int, count: int, without: Kind | None = None) -> float:
+        rows, mended = detections.get(number, none), menders.get(number, none)
+        if without:
+            rows = np.union1d(rows[kinds[rows] != without], mended[kinds[mended] == without])
+        right = (kinds[rows] == Kind.RIGHT) | (kinds[rows] == (without or Kind.RIGHT))
+        return float(hotcoco.metrics.average_precision(found.scores[rows], right, count))
+
+    def ap50(counts: Counter[int], without: Kind | None = None) -> float:
+        return fmean([class_ap50(number, count, without) for number, count in counts.items()] or [1.0])
+
+    now = ap50(objects)
+    mended = {kind.name.lower(): ap50(objects, kind) for kind in FALSE_KINDS} | {"missed": ap50(objects - missed)}
+    return {name: max(0.0, value - now) for name, value in mended.items()}
+
+
+def confused_scores(tables: Tables, marking: Marking) -> dict[tuple[int, int], Floats]:
+    """For each labelled category and another that it was taken for, the scores of those detections."""
+    labels = np.flatnonzero(marking.taken_by >= 0)
+    labels = labels[tables.truth.categories[labels] != tables.found.categories[marking.taken_by[labels]]]
+    labelled, takers = tables.truth.categories[labels], tables.found[marking.taken_by[labels]]
+    pairs, which = np.unique(np.column_stack([labelled, takers.categories]), axis=0, return_inverse=True)
+    return {tuple(pairs[pair].tolist()): takers.scores[rows] for pair, rows in rows_by_value(which.ravel()).items()}
+
+
+def confusions(tables: Tables, marking: Marking, min_score: float) -> list[Confusion]:
+    """The most frequent first."""
+    every = (
+        Confusion(tables.categories[labelled], tables.categories[detected], int((scores >= min_score).sum()))
+        for (labelled, detected), scores in confused_scores(tables, marking).items()
+    )
+    return sorted((one for one in every if one.count), key=lambda one: -one.count)
+
+
+def suspects(tables: Tables, marking: Marking, min_score: float) -> Integers:
+    """The detections that may be missing labels: confident, and where no label is. The best first."""
+    rows = np.flatnonzero((marking.kinds == Kind.BACKGROUND) & (tables.found.scores >= max(min_score, CONFIDENT)))
+    return rows[np.argsort(-tables.found.scores[rows], kind="stable")]

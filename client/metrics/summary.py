@@ -13,22 +13,19 @@ from pydantic import TypeAdapter
 
 from dalidet import __version__
 from dalidet.card import Card
-from dalidet.client.metrics.caveats import class_warnings, limit_warnings, repeat_warnings, twin_warnings
-from dalidet.client.metrics.gates import Gate, Gates
-from dalidet.client.metrics.mistakes import Marked, worst_images
-from dalidet.client.metrics.scoring import (
-    COCO_DETECTIONS,
-    Accuracy,
-    ClassScore,
-    FullAccuracy,
-    Rules,
-    Scores,
-    Tables,
-    score,
-    score_at,
-    tabulate,
+from dalidet.client.detections import CONFIDENT
+from dalidet.client.metrics.caveats import (
+    class_warnings,
+    limit_warnings,
+    repeat_warnings,
+    target_warnings,
+    twin_warnings,
 )
-from dalidet.client.runs.jobs import Place
+from dalidet.client.metrics.gates import Gate, Gates
+from dalidet.client.metrics.mistakes import Marking, Mistakes, explain, mark
+from dalidet.client.metrics.operating import Goal, Operating, choose_thresholds
+from dalidet.client.metrics.scoring import Accuracy, ClassScore, FullAccuracy, Scores, score, score_at
+from dalidet.client.metrics.tables import COCO_DETECTIONS, Rules, Tables, tabulate
 from dalidet.client.runs.records import Record, Traffic
 from dalidet.client.runs.run import Conditions, Run
 from dalidet.data.dataset import image_ids
@@ -84,6 +81,8 @@ class Metrics:
     client: str = __version__
     rules: Rules = "coco"
     at_max_detections: FullAccuracy | None = None  # where the build gives more than 100
+    thresholds: Operating | None = None  # these two where the labels hold objects
+    mistakes: Mistakes | None = None
 
     def as_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self) | {"conditions": self.conditions.as_json()}
@@ -106,15 +105,21 @@ class Summary:
     scores: Scores
     image_ids: Sequence[int | str]
     failures: list[Failure]
-    worst: list[Marked]
     metrics: Metrics
+    records: Sequence[Record]  # one for each image of `tables`
+    marking: Marking
 
-    def pictured(self) -> list[Place]:
-        """The samples whose pictures the report shows."""
-        return [image.record.place for image in self.worst]
+    @property
+    def min_score(self) -> float:
+        return working_threshold(self.metrics.thresholds)
 
 
-def summarise(run: Run, gates: Gates | None = None) -> Summary:
+def working_threshold(thresholds: Operating | None) -> float:
+    """At which mistakes are counted: that of the best F1."""
+    return best.min_score if thresholds and (best := thresholds.overall.best_f1) else CONFIDENT
+
+
+def summarise(run: Run, gates: Gates | None = None, goal: Goal | None = None) -> Summary:
     scored = run.labelled(run.records) or run.records  # with no labels at all, the report still shows pictures
     tables = tabulate(scored, run.card.class_names, run.categories)
     scores, speed = score(tables), _speed(run.traffic)
@@ -123,11 +128,14 @@ def summarise(run: Run, gates: Gates | None = None) -> Summary:
     changed = _version_warnings(run.traffic, run.card)
     most = run.card.max_detections
     full = score_at(tables, most, scores.accuracy) if most > COCO_DETECTIONS and len(tables.truth) else None
+    marking = mark(tables)
+    thresholds = choose_thresholds(tables, marking, goal or Goal()) if tables.objects.any() else None
     warnings = [
         *class_warnings(tables, scores, run.naming),
         *twin_warnings(tables),
         *repeat_warnings(tables, scored),
         *limit_warnings(tables, scores.accuracy, full, most),
+        *(target_warnings(thresholds) if thresholds else []),
         *id_warnings,
         *changed,
     ]
@@ -147,8 +155,10 @@ def summarise(run: Run, gates: Gates | None = None) -> Summary:
         build=run.card,
         rules=tables.rules,
         at_max_detections=full,
+        thresholds=thresholds,
+        mistakes=explain(tables, marking, working_threshold(thresholds), scored) if thresholds else None,
     )
-    return Summary(tables, scores, ids, failures, worst_images(scored, tables), metrics)
+    return Summary(tables, scores, ids, failures, metrics, scored, marking)
 
 
 def _speed(traffic: Traffic) -> Speed:

@@ -10,8 +10,8 @@ from dalidet.card import Card
 from dalidet.client.metrics.gates import AgreementGate, ApGate
 from dalidet.client.metrics.judgement import Outcome
 from dalidet.client.metrics.liveness import Liveness
-from dalidet.client.metrics.scoring import Rules
 from dalidet.client.metrics.summary import Data, Failure
+from dalidet.client.metrics.tables import Rules
 from dalidet.client.runs.run import Servers
 
 VERDICT_VERSION = 1

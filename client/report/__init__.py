@@ -1,1 +1,1 @@
-"""What people read: result files, sentences, pictures, and a page with no script and nothing to fetch."""
+"""What people read: result files, sentences, pictures, and pages with nothing to fetch."""

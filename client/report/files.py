@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dalidet.client.metrics.scoring import Found, Tables
 from dalidet.client.metrics.summary import Summary
+from dalidet.client.metrics.tables import Found, Tables
 from dalidet.client.report.folder import ResultsFolder
 from dalidet.client.report.page import write_report
 from dalidet.client.runs.records import Record
 from dalidet.client.runs.run import Run
+from dalidet.client.thresholds import THRESHOLDS_NAME, Thresholds, ThresholdsFile
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,8 @@ def write_results(run: Run, summary: Summary, out: ResultsFolder) -> None:
         write_json(scratch / "ground_truth.json", _ground_truth(tables, ids, run.records), indent=None)
         lines = (json.dumps(vars(failure), ensure_ascii=False) + "\n" for failure in summary.failures)
         (scratch / "failures.jsonl").write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
+        if thresholds := _thresholds_in(summary):
+            write_json(scratch / THRESHOLDS_NAME, thresholds.model_dump())
         write_report(scratch / "report.html", run, summary)
         write_json(scratch / "metrics.json", summary.metrics.as_json())
     for warning in summary.metrics.warnings:
@@ -35,6 +38,16 @@ def write_results(run: Run, summary: Summary, out: ResultsFolder) -> None:
 
 def write_json(path: Path, value: object, *, indent: int | None = 2) -> None:
     path.write_text(json.dumps(value, indent=indent, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def _thresholds_in(summary: Summary) -> ThresholdsFile | None:
+    chosen = summary.metrics.thresholds
+    if not chosen or not (overall := chosen.overall.for_goal(chosen.goal)):
+        return None
+    mapping = summary.tables.matching.category_by_class
+    shipped = {entry.id: entry.shipped for entry in chosen.per_class if entry.shipped is not None}
+    by_class = {number: shipped[category] for number, category in mapping.items() if category in shipped}
+    return ThresholdsFile.of(Thresholds(overall.min_score, by_class), summary.metrics.build, str(chosen.goal))
 
 
 def _write_detections(path: Path, found: Found, ids: Sequence[int | str]) -> None:

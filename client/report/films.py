@@ -3,12 +3,11 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from dalidet.client.detections import Detections
+from dalidet.client.detections import Detections, from_dicts
 from dalidet.client.report.drawing import draw, draw_on
 from dalidet.client.runs.catalogue import Entry
 from dalidet.client.runs.ledger import DRAWN, Ledger
@@ -34,7 +33,7 @@ class Film:
 
     def add(self, frame: Frame) -> None:
         if line := self._ledger.prediction(self._entry.name, frame.number):
-            picture = draw_on(Image.fromarray(frame.rgb), _detections(line["detections"]), self._names)
+            picture = draw_on(Image.fromarray(frame.rgb), from_dicts(line["detections"]), self._names)
             self._writer.write(np.asarray(picture), frame.time_s)
             self.is_empty = False
 
@@ -58,11 +57,3 @@ def draw_video(entry: Entry, ledger: Ledger, names: Names, every: int) -> None:
 def _good_frames(entry: Entry, every: int) -> Iterator[Frame]:
     with suppress(InputError):  # which is listed already
         yield from frames(entry.location, every)
-
-
-def _detections(found: list[dict[str, Any]]) -> Detections:
-    return Detections(
-        np.array([one["box_xyxy"] for one in found], np.float32).reshape(-1, 4),
-        np.array([one["score"] for one in found], np.float32),
-        np.array([one["class_id"] for one in found], np.int32),
-    )

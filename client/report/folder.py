@@ -9,14 +9,20 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dalidet.client.runs.journal import JOURNAL_NAME
+from dalidet.client.thresholds import THRESHOLDS_NAME
 from dalidet.files import flush_to_disk, scratch_beside, sole_writer
 from dalidet.receipts import receipt_in, refuse_to_replace, unproven, write_receipt
 
-Command = Literal["replay", "merge", "verify"]
+Command = Literal["replay", "merge", "verify", "compare"]
 
 # The first is removed first and arrives last: where it exists, the others are whole and belong to it.
-_SCORED = ("metrics.json", "detections.json", "failures.jsonl", "ground_truth.json", "report.html")
-_NAMES = {"replay": _SCORED, "merge": _SCORED, "verify": ("verify.json", "report.html")}
+_SCORED = ("metrics.json", "detections.json", "failures.jsonl", "ground_truth.json", "report.html", THRESHOLDS_NAME)
+_NAMES = {
+    "replay": _SCORED,
+    "merge": _SCORED,
+    "verify": ("verify.json", "report.html"),
+    "compare": ("compare.json", "report.html", "summary.md"),
+}
 _RELEASE_1_STARTS = {
     "detections.json": rb'\[\]\n\Z|\[\{"image_id":.*,"category_id":\d+,"bbox":\[.*\],"score":.*\}[,\]]\n',
     "failures.jsonl": rb'\Z|\{"shard": ".*", "key": ".*", "error": "',
@@ -43,7 +49,7 @@ class ResultsFolder:
         """A folder to write the results in. They replace the earlier ones once all are on disk."""
         with scratch_beside(self.path / "partial") as scratch:
             yield scratch
-            files = [scratch / name for name in reversed(_NAMES[self.command])]
+            files = [scratch / name for name in reversed(_NAMES[self.command]) if (scratch / name).exists()]
             write_receipt(scratch, self.command, files)
             flush_to_disk(scratch)
             self.clear()
@@ -54,6 +60,8 @@ class ResultsFolder:
         return [self.path / name for name in _NAMES[self.command]]
 
     def _is_from_release_1(self, path: Path) -> bool:
+        if self.command == "compare" or path.name == THRESHOLDS_NAME:
+            return False
         summary = _summary_in(self._files()[0])
         if self.command == "verify":
             is_own_folder = "findings" in summary

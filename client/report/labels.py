@@ -54,7 +54,7 @@ def _place_image(predicted: Predicted, plan: PredictionPlan, folder: Path) -> Pa
 
 
 def _provenance(plan: PredictionPlan) -> dict[str, Any]:
-    description = f"Model-labelled by dalidet predict: the detections that score at least {plan.min_score:g}"
+    description = f"Model-labelled by dalidet predict: the detections that score at least {plan.thresholds}"
     card = plan.card
     return {
         "description": description,

@@ -1,43 +1,90 @@
-"""Fills in the page. Jinja escapes every value, so keys and class names stay text."""
+"""Fills in the pages. Jinja escapes every value and the script sets only text, so keys and class names stay text."""
 
 import base64
+import hashlib
+from collections.abc import Mapping
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
 
+from dalidet.client.metrics.operating import MIN_OBJECTS
 from dalidet.client.metrics.summary import Summary
 from dalidet.client.metrics.verdict import Verdict
-from dalidet.client.report.wording import gate_lines, points, verdict_lines
+from dalidet.client.report import wording
+from dalidet.client.report.explanation import counts_of, galleries_of
+from dalidet.client.report.figures import LEVELS, Gallery, pack
 from dalidet.client.runs.run import Run
 
+_SCRIPTS = ("gallery.js", "classes.js", "slider.js")
 _MAX_FAILURES = 200
 _BINS = 40
 
 
-def write_report(path: Path, run: Run, summary: Summary, verdict: Verdict | None = None) -> None:
-    """Writes the page of a replay or, given its `verdict`, of a verification."""
+def write_page(path: Path, template: str, galleries: Mapping[str, Gallery], **values: Any) -> None:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("dalidet.client.report", "."),
+        loader=jinja2.PackageLoader("dalidet.client.report", "web"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"points": points, "base64": lambda data: base64.b64encode(data).decode()}
-    page = environment.get_template("page.html").render(
-        command="verify" if verdict else "replay",
-        result=verdict or summary.metrics,
-        outcome=verdict.outcome if verdict else "passed" if summary.metrics.passed else "failed",
-        lines=verdict_lines(verdict) if verdict else gate_lines(summary.metrics),
-        metrics=summary.metrics.as_json(),
-        curves=summary.scores.precision_by_recall,
-        histogram=_histogram(np.asarray(run.traffic.latencies_ms)),
-        pictures=[(one, run.pictures[one.record.place]) for one in summary.worst if one.record.place in run.pictures],
-        failures=summary.failures[:_MAX_FAILURES],
+    environment.filters |= {
+        one.__name__: one for one in (wording.points, wording.percent, wording.signed, wording.span)
+    }
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    script = "".join((files("dalidet.client.report") / "web" / name).read_text(encoding="utf-8") for name in _SCRIPTS)
+    page = environment.get_template(template).render(
+        galleries=galleries,
+        packed=pack(galleries),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        **values,
     )
     path.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+def write_report(
+    path: Path, run: Run, summary: Summary, verdict: Verdict | None = None, differences: Mapping[str, Gallery] = {}
+) -> None:
+    """Writes the page of a replay or, given its `verdict` and `differences`, of a verification."""
+    metrics = summary.metrics
+    counts = counts_of(summary) if metrics.thresholds else None
+    write_page(
+        path,
+        "run.html",
+        {**differences, **galleries_of(summary, run.pictures)},
+        command="verify" if verdict else "replay",
+        result=verdict or metrics,
+        outcome=verdict.outcome if verdict else "passed" if metrics.passed else "failed",
+        lines=wording.verdict_lines(verdict) if verdict else wording.gate_lines(metrics),
+        metrics=metrics.as_json(),
+        level=round(100 * summary.min_score),
+        counts=counts,
+        by_threshold=counts and _by_threshold(counts),
+        threshold_lines=wording.threshold_lines(metrics.thresholds) if metrics.thresholds else [],
+        best_by_class={one.id: one.best_f1 for one in metrics.thresholds.per_class} if metrics.thresholds else {},
+        kind_names=wording.KIND_NAMES,
+        min_objects=MIN_OBJECTS,
+        curves=summary.scores.precision_by_recall,
+        histogram=_histogram(np.asarray(run.traffic.latencies_ms)),
+        failures=summary.failures[:_MAX_FAILURES],
+    )
+
+
+def _by_threshold(counts: dict[str, Any]) -> dict[str, list[float]]:
+    """Precision ends where no box is left."""
+    right, false = (
+        np.array([sum(counts[name][level:]) for level in range(len(LEVELS))]) for name in ("right", "false")
+    )
+    kept = right + false
+    return {
+        "precision": (right[kept > 0] / kept[kept > 0]).tolist(),
+        "recall": (right / counts["objects"]).tolist(),
+        "F1": (2 * right / (kept + counts["objects"])).tolist(),
+    }
 
 
 def _histogram(latencies_ms: Any) -> dict[str, Any] | None:

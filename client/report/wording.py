@@ -1,9 +1,12 @@
 """A result in a few sentences, the same in the terminal and in the report."""
 
+from collections.abc import Sequence
+
 from dalidet.client.detections import CONFIDENT
 from dalidet.client.metrics.gates import AgreementGate, ApGate
-from dalidet.client.metrics.scoring import LVIS_DETECTIONS
+from dalidet.client.metrics.operating import Operating, Point
 from dalidet.client.metrics.summary import Metrics
+from dalidet.client.metrics.tables import LVIS_DETECTIONS
 from dalidet.client.metrics.verdict import Batching, Origin, StageFault, Verdict
 
 _BY_LVIS = (
@@ -11,9 +14,51 @@ _BY_LVIS = (
     f"with up to {LVIS_DETECTIONS} detections an image"
 )
 
+KIND_NAMES = {
+    "wrong_class": "wrong class",
+    "poor_box": "poor box",
+    "wrong_class_and_box": "both wrong",
+    "duplicate": "duplicate",
+    "background": "background",
+    "missed": "missed",
+}
+
 
 def points(ap: float | None) -> str:
     return "-" if ap is None else f"{100 * ap:.2f}"
+
+
+def signed(difference: float | None) -> str:
+    """In points."""
+    return "-" if difference is None else f"{round(100 * difference, 2) + 0.0:+.2f}"  # adding 0 turns -0.00 into 0.00
+
+
+def span(interval: Sequence[float] | None) -> str:
+    return " to ".join(map(signed, interval)) if interval else "-"
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def threshold_lines(thresholds: Operating) -> list[str]:
+    overall, goal = thresholds.overall, thresholds.goal
+    if not overall.best_f1:
+        return ["No detection is right at any threshold"]
+    lines = [f"Best F1 {percent(overall.best_f1.f1)} {_at(overall.best_f1)}"]
+    if overall.target:
+        lines.append(f"Target {goal} is reached {_at(overall.target)}")
+        doubt = f"{overall.objects:,} objects cannot make sure of it at any threshold"
+        lines.append(f"With 95% confidence it holds {_at(overall.safe)}" if overall.safe else doubt)
+    return lines
+
+
+def _at(point: Point) -> str:
+    precision, recall = (
+        " to ".join(f"{100 * end:.1f}" for end in one) for one in (point.precision_interval, point.recall_interval)
+    )
+    shares = f"precision {percent(point.precision)} ({precision}), recall {percent(point.recall)} ({recall})"
+    return f"at threshold {point.min_score:g}: {shares}, {point.false_per_image:.2f} false boxes an image"
 
 
 def gate_lines(metrics: Metrics) -> list[str]:

@@ -21,6 +21,7 @@ from dalidet.files import scratch_beside, sole_writer
 from dalidet.receipts import refuse_to_replace
 
 LEDGER_NAME, LEDGER_VERSION = "predict.sqlite", 1
+PREDICTIONS_VERSION = 1  # of the summary and the lines
 SUMMARY, PREDICTIONS, FAILURES, DRAWN, LABELS = "predict.json", "predictions.jsonl", "failures.jsonl", "drawn", "labels"
 
 _STREAMS = (PREDICTIONS, FAILURES)  # by `Line.failed`

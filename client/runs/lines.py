@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dalidet.admit import Refusal
-from dalidet.client.detections import CONFIDENT, Detections, as_dicts, detections_in
+from dalidet.client.detections import Detections, as_dicts, detections_in
 from dalidet.client.rpc.dispatcher import Outcome
 from dalidet.client.runs.catalogue import Entry, Kind
 from dalidet.client.runs.items import WHOLE_FILE, Item, items_of
 from dalidet.client.runs.parts import Part
 from dalidet.client.runs.send import BasePlan
+from dalidet.client.thresholds import Thresholds
 from dalidet.errors import InputError, ServerError
 from dalidet.picture_size import upright_size
 
@@ -50,7 +51,7 @@ class Line(NamedTuple):
 @dataclass(frozen=True)
 class PredictionPlan(BasePlan[Request, Line]):
     ensemble: str = "detect"
-    min_score: float = CONFIDENT
+    thresholds: Thresholds = field(default_factory=Thresholds)
     every: int = 1
     part: Part = field(default_factory=Part)
     draw: Callable[[bytes, Detections], bytes] | None = None  # makes a JPEG of a still
@@ -92,7 +93,7 @@ class PredictionPlan(BasePlan[Request, Line]):
             raise ServerError(
                 f"the model changed from version {self.card.model_version} to {outcome.model_version} during the run"
             )
-        found, (height, width) = detections_in(outcome.outputs).above(self.min_score), request.size_hw
+        found, (height, width) = self.thresholds.apply(detections_in(outcome.outputs)), request.size_hw
         drawing = None
         if self.draw and item.frame is None:
             try:

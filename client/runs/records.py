@@ -62,6 +62,11 @@ class Record:
     detections: Detections = field(default_factory=Detections.empty)
     error: Error | None = None
 
+    @property
+    def name(self) -> str:
+        """The one that its user knows: a packed sample's key is only a number."""
+        return str(self.notes.get("file_name", self.key))
+
 
 @dataclass
 class Traffic:

@@ -3,6 +3,8 @@
 import io
 from typing import NamedTuple
 
+from PIL import Image
+
 from dalidet.admit.images import read_rgb
 from dalidet.large_images import at_any_size
 
@@ -16,8 +18,12 @@ class Thumbnail(NamedTuple):
 
 
 def make_thumbnail(image_file: bytes) -> Thumbnail:
-    picture, file = at_any_size(lambda: read_rgb(image_file)), io.BytesIO()
-    width, height = picture.size
+    return thumbnail_of(at_any_size(lambda: read_rgb(image_file)))
+
+
+def thumbnail_of(picture: Image.Image) -> Thumbnail:
+    """Shrinks `picture` itself."""
+    (width, height), file = picture.size, io.BytesIO()
     picture.thumbnail((_LONG_SIDE, _LONG_SIDE))
     picture.save(file, "JPEG", quality=80)
     return Thumbnail(height, width, file.getvalue())

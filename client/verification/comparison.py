@@ -12,17 +12,20 @@ from dalidet.card import Card, shape_for
 from dalidet.client.detections import Detections
 from dalidet.client.detector import Detector
 from dalidet.client.metrics.verdict import PixelDifference, StageFault
+from dalidet.client.report.pairs import Answer
 from dalidet.client.runs.jobs import NO_LABELS, Job
 from dalidet.client.runs.records import Fault, Record
-from dalidet.client.verification.detection_stages import Pair, agreement, check_detections
+from dalidet.client.verification.detection_stages import Pair, agreement, check_detections, clipped
+from dalidet.client.verification.differences import Differences
 from dalidet.client.verification.pixel_stages import Finding, PixelCheck, framed_by_server, probe_image
 from dalidet.client.verification.reference import Framed, Reference, decode
-from dalidet.data.classes import category_by_class
+from dalidet.data.classes import Names, category_by_class
 from dalidet.errors import InputError
 
 _PIXEL_STAGES = ("decoding", "resize", "normalisation")
 STAGES = (*_PIXEL_STAGES, "batching", "network", "box_mapping", "classes")
 
+_PROBE = "a generated test picture"
 _TRACED = 8  # samples whose served pixels also go through the reference, which doubles their cost
 
 
@@ -32,6 +35,7 @@ class Comparison:
         self.agreements: list[tuple[int, int]] = []
         self.other_sizes = False  # the recipe's canvas is not the reference's
         self.warnings: list[str] = []
+        self.differences = Differences()
         self._detector, self._card, self._reference = detector, card, reference
         self._check_pixels = PixelCheck(reference)
         self._classes = dict.fromkeys(card.class_names, -1) | category_by_class(card.class_names, reference.class_names)
@@ -43,7 +47,7 @@ class Comparison:
         image, file = probe_image(self._card.preprocessing.canvas_hw or (500, 500)), io.BytesIO()
         image.save(file, "BMP")
         try:
-            self._compare_pixels("a generated test picture", file.getvalue(), image, self._reference.prepare(image))
+            self._compare_pixels(_PROBE, file.getvalue(), image, self._reference.prepare(image))
         except InputError as error:
             self.warnings.append(f"the server refused a large test picture, so only your images were checked: {error}")
         self._check_pixels.differences.clear()  # the figures are those of the user's images
@@ -98,6 +102,11 @@ class Comparison:
         classes = np.array([self._classes.get(number, number) for number in record.detections.class_ids.tolist()])
         served = dataclasses.replace(record.detections, class_ids=classes.astype(np.int32))
         self.agreements.append(agreement(Pair(served, expected, own.original_hw)))
+        self.differences.note_boxes(
+            record,
+            _answer("Served", clipped(served, own.original_hw), record.detections, self._card.class_names),
+            _answer("Reference", clipped(expected, own.original_hw), expected, self._reference.class_names),
+        )
         framed = self._compare_pixels(job.key, job.files["IMAGE"], image, own)
         if framed and len(self._traced) < _TRACED:
             if self._card.shapes_hw:  # the rest of the padding, which the network did not see either
@@ -110,5 +119,11 @@ class Comparison:
         framed = framed_by_server(self._detector.preprocess(file, NO_LABELS))
         self.other_sizes |= (framed.content_hw, framed.pixels.shape) != (own.content_hw, own.pixels.shape)
         if finding := self._check_pixels(image, framed, own):
+            if all(name == _PROBE for name, earlier in self._findings if earlier.stage == finding.stage):
+                self.differences.note_pixels(finding.stage, key, *self._check_pixels.side_by_side(image, framed, own))
             self._findings.append((key, finding))
         return None if finding else framed
+
+
+def _answer(title: str, found: Detections, as_given: Detections, names: Names) -> Answer:
+    return Answer(title, found, [names.get(number, str(number)) for number in as_given.class_ids.tolist()])

@@ -7,8 +7,8 @@ from dalidet.client.detections import CONFIDENT
 from dalidet.client.metrics.gates import AgreementGate, ApGate, judge_agreement, judge_ap
 from dalidet.client.metrics.judgement import MIN_IMAGES
 from dalidet.client.metrics.liveness import FAINT, Liveness, best_score, judge_liveness
-from dalidet.client.metrics.scoring import tabulate
 from dalidet.client.metrics.summary import Summary
+from dalidet.client.metrics.tables import tabulate
 from dalidet.client.metrics.verdict import Batching, StageFault, Verdict
 from dalidet.client.report.wording import points
 from dalidet.client.runs.records import Record

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dalidet.boxes import overlaps, pair_up
 from dalidet.card import Precision
 from dalidet.client.detections import CONFIDENT, Detections
+from dalidet.client.metrics.agreement import partners_in
 from dalidet.client.verification.pixel_stages import Finding
 
 _MIN_COMPARED = 5  # an image's best detections, however low they score
@@ -52,13 +52,11 @@ def check_detections(pairs: Sequence[Pair], precision: Precision) -> Finding | N
 
 def agreement(pair: Pair) -> tuple[int, int]:
     """How many of either side's confident detections the other side has too, and how many there are."""
-    served, expected = (_clipped(found, pair.size_hw) for found in (pair.served, pair.expected))
+    served, expected = (clipped(found, pair.size_hw) for found in (pair.served, pair.expected))
     matched = total = 0
     for one, other in ((served, expected), (expected, served)):
         one, other = one.above(CONFIDENT), other.above(CONFIDENT / 2)  # a score near the line may fall on either side
-        fit = overlaps(one.boxes_xyxy, other.boxes_xyxy)
-        fit[(one.boxes_xyxy[:, None] == other.boxes_xyxy).all(axis=2)] = 1  # an empty box overlaps nothing
-        matched += int((pair_up(fit * (fit >= 0.5) * (one.class_ids[:, None] == other.class_ids)) >= 0).sum())
+        matched += int((partners_in(other, one) >= 0).sum())
         total += len(one)
     return matched, total
 
@@ -69,7 +67,7 @@ def best_count(found: Detections) -> int:
 
 
 def _twins(pair: Pair, precision: Precision) -> _Twins:
-    served, expected = pair.served, _clipped(pair.expected, pair.size_hw)
+    served, expected = pair.served, clipped(pair.expected, pair.size_hw)
     count = best_count(expected)
     if len(served) and len(served.above(CONFIDENT)) == len(served):
         count = min(count, max(len(served), _MIN_COMPARED))  # max_detections may have cut the list
@@ -82,5 +80,5 @@ def _twins(pair: Pair, precision: Precision) -> _Twins:
     return _Twins(whole, placed, classed, by_rank)
 
 
-def _clipped(found: Detections, size_hw: tuple[int, int]) -> Detections:
+def clipped(found: Detections, size_hw: tuple[int, int]) -> Detections:
     return Detections(found.boxes_xyxy.clip(0, np.array(size_hw[::-1] * 2, np.float32)), found.scores, found.class_ids)

@@ -66,6 +66,16 @@ class PixelCheck:
             self.differences.append(PixelDifference(float(apart.mean()), float(apart.max())))
         return _compare(found, expected) or self._check_padding(served)
 
+    def side_by_side(self, image: Image.Image, served: Framed, own: Framed) -> tuple[Pixels, Pixels]:
+        """The server's input and the one that it should be, in levels of 255. Their sizes may differ."""
+        expected = own.pixels
+        fits = served.pixels[:, *served.region].shape[1:] == served.content_hw and min(served.content_hw) > 0
+        if served.original_hw == own.original_hw and fits and not self._check_shape(served, own):
+            expected = np.empty_like(served.pixels)
+            expected[:] = self._reference.padding[:, None, None]
+            expected[:, *served.region] = self._reference.pixels_at(image, served.content_hw)
+        return self._in_levels(served.pixels), self._in_levels(expected)
+
     def _in_levels(self, pixels: Pixels) -> Pixels:
         return np.asarray((pixels - self._black) / self._level)
 

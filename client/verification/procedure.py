@@ -9,6 +9,7 @@ from typing import Any
 
 from dalidet.client.detector import Detector
 from dalidet.client.metrics.summary import summarise
+from dalidet.client.report.explanation import places_to_picture
 from dalidet.client.report.files import write_json
 from dalidet.client.report.folder import claim_results
 from dalidet.client.report.page import write_report
@@ -97,10 +98,11 @@ def verify(
         if not run.labelled(records) and len(unlabelled) < len(locations):
             comparison.warnings.append("--limit ended the run before any labelled sample; name labelled shards first")
         summary = summarise(run)
-        run = dataclasses.replace(run, pictures=reader.thumbnails(summary.pictured()))
+        shown_places = {*places_to_picture(summary), *comparison.differences.places()}
+        run = dataclasses.replace(run, pictures=reader.thumbnails(shown_places))
         verdict = conclude(run, summary, comparison, batching, original, ap_floor=ap_floor, strict=strict)
         with results.publishing() as scratch:
-            write_report(scratch / "report.html", run, summary, verdict)
+            write_report(scratch / "report.html", run, summary, verdict, comparison.differences.galleries(run.pictures))
             write_json(scratch / "verify.json", verdict.as_json())
     for warning in verdict.warnings:
         log.warning("%s", warning)

@@ -1,0 +1,1 @@
+"""`compare`: two finished runs on the same data, with no server."""

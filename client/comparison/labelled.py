@@ -1,0 +1,216 @@
+"""Two replays: which is better by the labels, and which objects changed hands."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from dalidet.client.comparison.pictures import sample_pictures
+from dalidet.client.comparison.result import ClassChange, Contender, Result
+from dalidet.client.comparison.sides import Side, in_one_numbering, in_one_order
+from dalidet.client.comparison.wording import reason_for
+from dalidet.client.metrics.change import measure_changes
+from dalidet.client.metrics.mistakes import Kind, Marking, mark
+from dalidet.client.metrics.operating import Goal, choose_thresholds
+from dalidet.client.metrics.summary import working_threshold
+from dalidet.client.metrics.tables import Flags, Floats, Tables
+from dalidet.client.report.cases import Cases, worst_cases
+from dalidet.client.report.figures import Figure, Gallery, Mark, Panel
+from dalidet.data.classes import Names, category_by_class
+from dalidet.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class _Marked:
+    """One side, at the threshold of its own best F1: two models' scores do not mean the same."""
+
+    side: Side
+    tables: Tables
+    marking: Marking
+    min_score: float
+
+    @classmethod
+    def of(cls, side: Side, tables: Tables) -> Self:
+        marking = mark(tables)
+        return cls(side, tables, marking, working_threshold(choose_thresholds(tables, marking, Goal())))
+
+    @property
+    def finds(self) -> Flags:
+        return self.marking.found_at >= self.min_score
+
+    def contender(self) -> Contender:
+        metrics = self.side.metrics
+        speed = {"images_per_s": metrics.speed.images_per_s, "latency_ms": metrics.speed.latency_ms}
+        return Contender.of(
+            self.side.folder,
+            metrics.build,
+            failed=metrics.failed,
+            min_score=self.min_score,
+            concurrency=metrics.conditions.concurrency,
+            **speed,
+        )
+
+    def marks(self, image: int, lost: Flags, gained: Flags, classes: set[int]) -> list[Mark]:
+        """The objects that changed hands, with this side's score for each; and then its other boxes."""
+        truth, found, marking, names = self.tables.truth, self.tables.found, self.marking, self.tables.categories
+        labels = range(*truth.images.searchsorted([image, image + 1]))
+        changed = sorted(
+            (row for row in labels if lost[row] or gained[row]), key=lambda row: truth.categories[row] not in classes
+        )
+        marks = []
+        for row in changed:
+            score, name, box = (
+                float(marking.found_at[row]),
+                names[int(truth.categories[row])],
+                truth.boxes_xywh[row].tolist(),
+            )
+            if score >= self.min_score:
+                marks.append(Mark("found", name, box, score))
+            else:
+                marks.append(
+                    Mark("lost" if lost[row] else "gained", name, box, score, "too low" if score >= 0 else "not found")
+                )
+        for row in range(*found.images.searchsorted([image, image + 1])):
+            if found.scores[row] >= self.min_score and marking.kinds[row] > Kind.RIGHT:
+                marks.append(
+                    Mark(
+                        "false",
+                        names[int(found.categories[row])],
+                        found.boxes_xywh[row].tolist(),
+                        float(found.scores[row]),
+                    )
+                )
+        return marks
+
+
+def compare_replays(
+    base: Side,
+    new: Side,
+    *,
+    max_drop: float,
+    gated: Sequence[str],
+    strict: bool,
+    numbering: Names | None,
+    shards: list[str] | None,
+) -> tuple[Result, dict[str, Gallery]]:
+    base, new = in_one_order(base, new)
+    tables = in_one_numbering(base, new, numbering)
+    if not tables[0].objects.any():
+        raise InputError(
+            "the labels hold no objects, so there is no AP to compare; compare two runs of predict instead"
+        )
+    changes = measure_changes(*tables, max_drop, _categories_called(gated, tables[0]))
+    before, after = _Marked.of(base, tables[0]), _Marked.of(new, tables[1])
+    lost, gained = before.finds & ~after.finds, after.finds & ~before.finds
+    counts = [Counter(tables[0].truth.categories[one].tolist()) for one in (lost, gained)]
+    by_class = [
+        ClassChange(**vars(one), id=number, lost=counts[0][number], gained=counts[1][number])
+        for number, one in changes.by_class.items()
+    ]
+    by_class.sort(
+        key=lambda one: (
+            one.outcome != "failed",
+            one.confirmed != "loss",
+            one.outcome is None,
+            one.difference * one.objects,
+        )
+    )
+    gates = [changes.overall, *(one for one in by_class if one.outcome)]
+    failures, doubts = (
+        [reason_for(one, max_drop, one is gates[0]) for one in gates if one.outcome == outcome]
+        for outcome in ("failed", "not settled")
+    )
+    if unfair := base.failed_keys ^ new.failed_keys:
+        doubts.append(f"{len(unfair)} samples failed in only one of the replays, where their objects count as missed")
+    at_fault = [one.id for one in by_class if one.outcome == "failed" or one.confirmed == "loss"]
+    galleries, unpictured = _galleries(before, after, lost, gained, at_fault, shards)
+    result = Result(
+        passed=not failures and not (strict and doubts),
+        outcome="failed" if failures else "not settled" if doubts else "passed",
+        reasons=failures or doubts,
+        warnings=_warnings(before, after, unpictured),
+        samples=tables[0].images,
+        base=before.contender(),
+        new=after.contender(),
+        max_drop=max_drop,
+        overall=changes.overall,
+        by_size=changes.by_size,
+        by_class=by_class,
+    )
+    return result, galleries
+
+
+def _categories_called(texts: Sequence[str], tables: Tables) -> set[int]:
+    present = {
+        number: tables.categories[number] for number in np.unique(tables.truth.categories[tables.objects]).tolist()
+    }
+    numbers = set()
+    for text in texts:
+        exact = [number for number, name in present.items() if name == text]
+        if not (
+            own := exact or list(category_by_class(present, {0: text})) or [one for one in present if str(one) == text]
+        ):
+            known = ", ".join(sorted(present.values())[:12]) + (", ..." if len(present) > 12 else "")
+            raise InputError(f"--class {text}: the labels have no object of that class; they have {known}")
+        numbers.update(own)
+    return numbers
+
+
+def _galleries(
+    before: _Marked, after: _Marked, lost: Flags, gained: Flags, at_fault: Sequence[int], shards: list[str] | None
+) -> tuple[dict[str, Gallery], int]:
+    """With the number of images that could not be read."""
+    truth = before.tables.truth
+
+    def cases_of(chosen: Flags, weights: Floats) -> Cases:
+        some = truth[chosen]
+        return worst_cases(some.images, some.categories, weights[chosen], np.unique(some.images))
+
+    # An object counts for more the more its score changed, and above all in a class whose loss is confirmed.
+    weights = np.abs(before.marking.found_at.clip(0) - after.marking.found_at.clip(0)) + 0.01
+    losses = cases_of(lost, weights * (1 + 100 * np.isin(truth.categories, at_fault)))
+    losses = dataclasses.replace(losses, by_class=cases_of(lost | gained, weights * (1 + lost)).by_class)
+    gains = Cases(cases_of(gained, weights).overall, {})
+    images = losses.images | gains.images
+    pictures = sample_pictures((before.side, after.side), images, shards)
+
+    def figure(image: int, classes: set[int]) -> Figure:
+        panels = [
+            Panel(pictures.get(image), one.marks(image, lost, gained, classes), f"{title}, from {one.min_score:g}")
+            for title, one in (("Base", before), ("New", after))
+        ]
+        here = truth.images == image
+        return Figure(before.side.records[image].name, panels, f"{lost[here].sum()} lost, {gained[here].sum()} gained")
+
+    intro = "Each model at the threshold of its own best F1."
+    galleries = {
+        "cases": losses.gallery(f"Objects that the new model lost: {lost.sum():,}", figure, intro=intro),
+        "gains": gains.gallery(f"Objects that the new model gained: {gained.sum():,}", figure),
+    }
+    return galleries, len(images - pictures.keys())
+
+
+def _warnings(before: _Marked, after: _Marked, unpictured: int) -> list[str]:
+    warnings = []
+    for one in (before, after):
+        side = one.side
+        if side.categories is None and side.class_names.items() - one.tables.categories.items():
+            warnings.append(f"{side.folder} took the labels for its model's own numbers; here they are matched by name")
+        elif side.categories is None or side.categories.items() <= one.tables.categories.items():
+            warnings += [f"{side.folder}: {warning}" for warning in side.metrics.warnings]
+    first, second = (one.side.metrics for one in (before, after))
+    if both := before.side.failed_keys & after.side.failed_keys:
+        warnings.append(f"{len(both)} samples failed in both replays")
+    if first.conditions.concurrency != second.conditions.concurrency:
+        counts = f"{first.conditions.concurrency} and {second.conditions.concurrency}"
+        warnings.append(
+            f"the replays had {counts} requests in flight; give both one --concurrency to compare their speed"
+        )
+    if unpictured:
+        warnings.append(
+            f"{unpictured} pictures are missing from the report; if the shards have moved, name them with --shards"
+        )
+    return warnings

@@ -1,0 +1,86 @@
+"""Reads again the images that a comparison shows. One that cannot be had costs only its picture."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from dalidet.card import Card
+from dalidet.client.comparison.sides import Side
+from dalidet.client.runs.catalogue import Catalogue, Kind
+from dalidet.client.runs.items import items_of
+from dalidet.client.runs.jobs import JobReader
+from dalidet.client.runs.thumbnails import Thumbnail, make_thumbnail
+from dalidet.data.shelf import Shelf
+from dalidet.data.video import is_live
+
+log = logging.getLogger(__name__)
+
+ItemName = tuple[str, int | None]  # a line's source and frame
+
+
+def sample_pictures(sides: Collection[Side], images: Collection[int], shards: list[str] | None) -> dict[int, Thumbnail]:
+    """From the journals, and then from `shards` or those that the replays name."""
+    sides = sorted(sides, key=lambda side: not side.has_journal)
+    found = {
+        image: side.pictures[place]
+        for side in sides
+        for image in images
+        if (place := side.records[image].place) in side.pictures
+    }
+    for side in sides[:1] if shards else sides:
+        if wanted := [image for image in images if image not in found]:
+            with _forgiving():
+                found.update(_from_shards(side, wanted, shards))
+    return found
+
+
+def _from_shards(side: Side, images: list[int], shards: list[str] | None) -> Iterator[tuple[int, Thumbnail]]:
+    wanted, locations = defaultdict(list), dict(enumerate(shards or side.metrics.data.shards))
+    for image in images:
+        wanted[side.records[image].name].append(image)
+    if side.has_journal and not shards:
+        locations = {index: locations[index] for index in sorted({side.records[image].place[0] for image in images})}
+    with Shelf(locations.values(), keep_copies=False) as shelf:
+        reader = JobReader(locations, shelf, side.metrics.build, side.member)
+        for ticket in reader.tickets():
+            with _forgiving():
+                for image in wanted.get(str(ticket.sample.notes().get("file_name", ticket.sample.key)), ()):
+                    job = reader.read(ticket)
+                    if not side.has_journal or job.checksum == side.records[image].checksum:
+                        yield image, make_thumbnail(job.files["IMAGE"])
+
+
+def item_pictures(items: Collection[ItemName], card: Card) -> dict[ItemName, Thumbnail]:
+    """From the files that the lines name. A live source is not opened: its frames are gone."""
+    by_file = defaultdict(set)
+    found: dict[ItemName, Thumbnail] = {}
+    for source, frame in items:
+        for file in {
+            source,
+            *(source[:at] for at, letter in enumerate(source) if letter == "#"),
+        }:  # or a shard's member
+            by_file[file].add((source, frame))
+    for file in sorted(by_file, key=len):
+        if (wanted := by_file[file] - found.keys()) and not is_live(file):
+            with _forgiving():
+                found.update(_from_file(file, wanted, card))
+    return found
+
+
+def _from_file(file: str, wanted: set[ItemName], card: Card) -> Iterator[tuple[ItemName, Thumbnail]]:
+    with Catalogue([file]) as catalogue:
+        for entry in catalogue.entries(Kind.IMAGE, Kind.SHARD, Kind.VIDEO):
+            for item in items_of(entry):
+                if (name := (item.source, item.frame)) in wanted:
+                    yield name, make_thumbnail(item.read(card.limits.max_file_bytes))
+                    if not (wanted := wanted - {name}):
+                        return
+
+
+@contextmanager
+def _forgiving() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the caller counts what is missing
+        log.debug("a picture cannot be read: %s", error)

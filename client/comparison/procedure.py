@@ -1,0 +1,85 @@
+"""`compare`: from two folders to a verdict, a page and a few lines of Markdown."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from dalidet.client.comparison.labelled import compare_replays
+from dalidet.client.comparison.result import Result
+from dalidet.client.comparison.sides import Side
+from dalidet.client.comparison.unlabelled import Output, compare_predictions
+from dalidet.client.comparison.wording import TABLE_HEADERS, headline, markdown, sentences, table_rows
+from dalidet.client.report.files import write_json
+from dalidet.client.report.folder import claim_results
+from dalidet.client.report.page import write_page
+from dalidet.client.runs.journal import JOURNAL_NAME
+from dalidet.client.runs.ledger import SUMMARY
+from dalidet.data.classes import read_numbering
+from dalidet.data.store import find_shards
+from dalidet.errors import InputError
+
+log = logging.getLogger(__name__)
+
+DEFAULT_MAX_DROP = 0.01
+
+
+def compare(
+    base: Path,
+    new: Path,
+    out: Path,
+    *,
+    max_drop: float | None = None,
+    gated: Sequence[str] = (),
+    strict: bool = False,
+    classes: str | None = None,
+    shards: Sequence[str] = (),
+) -> Result:
+    """Writes `compare.json`, `report.html` and `summary.md` to `out`. The options are those of `dalidet compare`."""
+    if max_drop is not None and not 0 <= max_drop < 1:
+        raise InputError(
+            f"--max-drop is from 0 to below 1, as ap in metrics.json is; 1 point is 0.01, not {max_drop:g}"
+        )
+    kinds = _kind_of(base), _kind_of(new)
+    if kinds[0] != kinds[1]:
+        raise InputError(f"{base} holds a {kinds[0]} and {new} a {kinds[1]}; compare two of one kind")
+    if base.samefile(new):
+        raise InputError(f"{base} is given as both the base and the new run")
+    if kinds[0] == "prediction" and (max_drop is not None or gated or strict or classes or shards):
+        raise InputError(
+            "predictions have no labels, so --max-drop, --class, --strict, --classes and --shards need replays"
+        )
+    numbering, moved = read_numbering(classes) if classes else None, find_shards(shards) if shards else None
+    with claim_results(out, "compare") as results:
+        results.clear()  # so that a refusal leaves no earlier verdict behind
+        if kinds[0] == "prediction":
+            result, galleries = compare_predictions(Output.load(base), Output.load(new))
+        else:
+            allowed = DEFAULT_MAX_DROP if max_drop is None else max_drop
+            result, galleries = compare_replays(
+                Side.load(base),
+                Side.load(new),
+                max_drop=allowed,
+                gated=gated,
+                strict=strict,
+                numbering=numbering,
+                shards=moved,
+            )
+        with results.publishing() as scratch:
+            words = {"headline": headline(result), "lines": sentences(result), "headers": TABLE_HEADERS}
+            write_page(
+                scratch / "report.html", "compare.html", galleries, result=result, rows=table_rows(result), **words
+            )
+            (scratch / "summary.md").write_text(markdown(result), encoding="utf-8", errors="backslashreplace")
+            write_json(scratch / "compare.json", result.as_json())
+    for warning in result.warnings:
+        log.warning("%s", warning)
+    return result
+
+
+def _kind_of(folder: Path) -> str:
+    if (folder / JOURNAL_NAME).is_file() or (folder / "metrics.json").is_file():
+        return "replay"
+    if (folder / SUMMARY).is_file():
+        return "prediction"
+    found = "holds no results of theirs" if folder.is_dir() else "is not a folder"
+    raise InputError(f"compare takes the --out folders of replay, merge or predict, and {folder} {found}")

@@ -1,0 +1,133 @@
+"""Pictures with boxes on them, packed for the page's script to draw."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from dalidet.client.runs.thumbnails import Thumbnail
+
+LEVELS = np.arange(101) / 100  # the slider's thresholds
+
+# These two keep a page under 10 MB.
+_PICTURE_BYTES = 4_500_000
+_MARKS = 40_000
+_PROMINENCE = 8  # times the bytes and marks of a figure that is seen only when its class is chosen
+_MIN_SIDE = 96
+_QUALITY = 60
+
+
+class Mark(NamedTuple):
+    kind: str
+    class_name: str
+    box_xywh: Sequence[float]
+    score: float | None = None  # for a "label", that of the detection that finds it
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class Panel:
+    picture: Thumbnail | None  # without it, the boxes stand on a plain ground
+    marks: Sequence[Mark] = ()  # the last are left out if there are too many
+    title: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Figure:
+    name: str
+    panels: Sequence[Panel]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Gallery:
+    heading: str
+    figures: Sequence[Figure]
+    intro: str = ""
+    by_class: Mapping[int, Sequence[Figure]] = field(default_factory=dict)  # shown in place of `figures`
+    follows_slider: bool = False
+
+
+def level_of(scores: Any) -> Any:
+    """The index of the highest of `LEVELS` that keeps each score; -1 for a negative one."""
+    return LEVELS.searchsorted(scores, "right") - 1
+
+
+def pack(galleries: Mapping[str, Gallery]) -> dict[str, Any]:
+    """Each figure, picture and word stands once, and is referred to by its index."""
+    weights = {one: 1 for gallery in galleries.values() for some in gallery.by_class.values() for one in some}
+    weights |= {one: _PROMINENCE for gallery in galleries.values() for one in gallery.figures}
+    panels = [(panel, weight) for figure, weight in weights.items() for panel in figure.panels]
+    pictures = _fitted(
+        {panel.picture: weight for panel, weight in sorted(panels, key=lambda pair: pair[1]) if panel.picture}
+    )
+    marks_each = _MARKS / max(1, sum(weight for _, weight in panels))
+    figure_index, picture_index = ({one: index for index, one in enumerate(some)} for some in (weights, pictures))
+    words = {"": 0}
+
+    def word(text: str) -> int:
+        return words.setdefault(text, len(words))
+
+    def packed(panel: Panel, most: int) -> dict[str, Any]:
+        left_out = [100 if one.kind == "label" else level_of(one.score or 1) for one in panel.marks[most:]]
+        return {
+            "title": panel.title,
+            "picture": picture_index[panel.picture] if panel.picture else None,
+            "size": (panel.picture.width, panel.picture.height) if panel.picture else _extent(panel.marks),
+            "marks": [
+                [word(kind), word(name), word(remark), -1 if score is None else int(level_of(score)), *map(round, box)]
+                for kind, name, box, score, remark in panel.marks[:most]
+            ],
+            "leftOutFrom": int(max(left_out, default=-1)),
+        }
+
+    figures = [
+        {
+            "name": one.name,
+            "note": one.note,
+            "panels": [packed(panel, int(weight * marks_each)) for panel in one.panels],
+        }
+        for one, weight in weights.items()
+    ]
+    shown = {
+        name: {
+            "figures": [figure_index[one] for one in gallery.figures],
+            "byClass": {number: [figure_index[one] for one in some] for number, some in gallery.by_class.items()},
+            "followsSlider": gallery.follows_slider,
+        }
+        for name, gallery in galleries.items()
+    }
+    return {"galleries": shown, "figures": figures, "pictures": list(pictures.values()), "words": list(words)}
+
+
+def _extent(marks: Sequence[Mark]) -> tuple[int, int]:
+    corners = [(x + width, y + height) for x, y, width, height in (one.box_xywh for one in marks)]
+    width, height = np.max([(64, 48), *corners], axis=0).tolist()
+    return round(width), round(height)
+
+
+def _fitted(weights: Mapping[Thumbnail, int]) -> dict[Thumbnail, str]:
+    """As data URLs that share the page's bytes by weight. What a small one leaves goes to the larger."""
+    room, claims, urls = _PICTURE_BYTES, sum(weights.values()), {}
+    for picture in sorted(weights, key=lambda one: len(one.jpeg) / weights[one]):
+        share = room * weights[picture] / claims
+        kind, data = ("jpeg", picture.jpeg) if len(picture.jpeg) <= share else ("webp", _shrunk(picture.jpeg, share))
+        urls[picture] = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+        room, claims = room - len(data), claims - weights[picture]
+    return urls
+
+
+def _shrunk(jpeg: bytes, most_bytes: float) -> bytes:
+    picture = Image.open(io.BytesIO(jpeg))
+    scale = (2 * max(most_bytes, 1) / len(jpeg)) ** 0.5  # at first, supposing that WebP halves it
+    while True:
+        side = max(_MIN_SIDE, int(max(picture.size) * scale))
+        picture.thumbnail((side, side))
+        picture.save(file := io.BytesIO(), "WEBP", quality=_QUALITY, method=2)
+        if file.tell() <= most_bytes or side == _MIN_SIDE:
+            return file.getvalue()
+        scale = 0.95 * (max(most_bytes, 1) / file.tell()) ** 0.5

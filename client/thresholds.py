@@ -1,0 +1,109 @@
+"""The scores from which detections are kept: one for all classes, or each class's own from `thresholds.json`."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import BaseModel, Field, ValidationError
+
+from dalidet.card import Card
+from dalidet.client.detections import CONFIDENT, Detections
+from dalidet.errors import InputError
+from dalidet.files import read_text
+
+log = logging.getLogger(__name__)
+
+THRESHOLDS_NAME, THRESHOLDS_VERSION = "thresholds.json", 1
+
+Score = Annotated[float, Field(ge=0, le=1, strict=True)]
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    min_score: float = CONFIDENT
+    by_class: Mapping[int, float] = field(default_factory=dict)  # by the model's ids, in place of `min_score`
+
+    def apply(self, found: Detections) -> Detections:
+        if not self.by_class:
+            return found.above(self.min_score)
+        least = [self.by_class.get(number, self.min_score) for number in found.class_ids.tolist()]
+        keep = found.scores >= np.array(least, np.float32)
+        return Detections(found.boxes_xyxy[keep], found.scores[keep], found.class_ids[keep])
+
+    def __str__(self) -> str:
+        return "the class's threshold" if self.by_class else f"{self.min_score:g}"
+
+
+class ThresholdsFile(BaseModel, extra="forbid", frozen=True):
+    version: int = THRESHOLDS_VERSION
+    goal: str | None = None  # for its reader
+    model: str | None = None
+    weights_sha256: str | None = None
+    min_score: Score
+    classes: dict[str, Score] = {}  # by the model's name for it or, where two have one name, by id
+
+    @classmethod
+    def of(cls, thresholds: Thresholds, card: Card, goal: str) -> Self:
+        names, times = card.class_names, Counter(card.class_names.values())
+        classes = {
+            names[number] if times[names[number]] == 1 else str(number): least
+            for number, least in sorted(thresholds.by_class.items())
+            if least != thresholds.min_score
+        }
+        origin = {"goal": goal, "model": card.model, "weights_sha256": card.weights_sha256}
+        return cls.model_validate(origin | {"min_score": thresholds.min_score, "classes": classes})
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """The file, or the one in a replay's folder."""
+        path = path / THRESHOLDS_NAME if path.is_dir() else path
+        try:
+            document = json.loads(read_text(path), object_pairs_hook=_without_repeats)
+            version = document.get("version") if isinstance(document, dict) else None
+            if isinstance(version, int) and version > THRESHOLDS_VERSION:
+                raise InputError(f"{path} has the newer format {version}; upgrade dalidet")
+            return cls.model_validate(document)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = ": ".join([*map(str, first["loc"]), first["msg"]])
+            raise InputError(f"{path} is not a {THRESHOLDS_NAME} as replay writes it: {cause}") from None
+        except (json.JSONDecodeError, KeyError) as error:
+            raise InputError(f"{path} is not valid JSON: {error.args[0]}") from None
+
+    def for_model(self, card: Card) -> Thresholds:
+        """Raises `InputError` for a class that the model lacks. A name comes before an id."""
+        by_class: dict[int, float] = {}
+        for text, least in self.classes.items():
+            if not (numbers := classes_called(text, card.class_names)):
+                raise InputError(f"the thresholds name the class {text}, which the served model lacks")
+            by_class |= dict.fromkeys(numbers, least)
+        if self.weights_sha256 not in (None, card.weights_sha256):
+            log.warning("the thresholds were chosen for other weights (%s); replay this model for its own", self.model)
+        return Thresholds(self.min_score, by_class)
+
+
+def thresholds_for(card: Card, min_score: float | None, file: str | Path | None) -> Thresholds:
+    """From the two options."""
+    if min_score is not None and not 0 <= min_score <= 1:
+        raise InputError(f"--min-score is from 0 to 1, not {min_score}")
+    if file is None:
+        return Thresholds(CONFIDENT if min_score is None else min_score)
+    if min_score is not None:
+        raise InputError("give --min-score or --thresholds, not both")
+    return ThresholdsFile.read(Path(file)).for_model(card)
+
+
+def classes_called(text: str, names: Mapping[int, str]) -> list[int]:
+    """Those of this name or, if there is none, the one of this id."""
+    return [number for number, name in names.items() if name == text] or [one for one in names if str(one) == text]
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if repeated := [key for key, times in Counter(key for key, _ in pairs).items() if times > 1]:
+        raise KeyError(f"{repeated[0]} is given twice")
+    return dict(pairs)
