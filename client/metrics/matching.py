@@ -1,6 +1,9 @@
 """Which detection finds which object: the matching behind the AP, kept box by box."""
 
 import dataclasses
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,6 +59,19 @@ def match(tables: Tables, *, size: str = "all", ious: int = len(IOUS)) -> Matche
     return matches
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """hotcoco's many lists hold no cycles, and searching them for some more than doubles the time of matching."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def _match_cells(
     tables: Tables,
     matches: Matches,
