@@ -135,6 +135,25 @@ def test_classes_are_sorted_found_and_chosen_and_pictures_enlarge(browser, repla
         assert page.locator("img:not([src^='data:image/'])").count() == 0
 
 
+def test_every_row_of_a_long_table_is_reached_by_wheel_keyboard_and_search(browser, tmp_path):
+    random, names = np.random.default_rng(0), {number: f"thing {number}" for number in range(400)}
+    out = write_replay(tmp_path, run_of(detected(random, scenes(random, 300, len(names)), len(names)), names))
+    every = sorted(one["name"] for one in json.loads((out / "metrics.json").read_text())["per_class"])
+    for reach in ("wheel", "keyboard", "search"):
+        with opened(browser, out / "report.html") as page:
+            last = page.locator("#classes tbody button").last
+            assert len(column(page, 0)) < len(every)
+            if reach == "wheel":
+                page.locator("#classes tbody button").first.hover()
+                page.mouse.wheel(0, 200)
+            elif reach == "keyboard":
+                tab_to(page, "#classes tbody button")
+            else:
+                page.locator("#find").fill("thing")
+            last.wait_for()
+            assert sorted(column(page, 0)) == every
+
+
 @WINDOWS
 def test_a_comparison_shows_lost_objects_in_pairs(browser, records, replayed, tmp_path, window):
     new = write_replay(tmp_path / "new", run_of(only(records, lambda found: found.class_ids != 0), NAMES))

@@ -4,6 +4,12 @@
 const classTable = byId("classes");
 const classRows = () => [...(classTable?.tBodies[0].rows ?? [])];
 
+// Laying out a thousand rows takes a second, so a long table shows only its top until it is used.
+const unfold = (box) => box.classList.add("whole");
+for (const box of document.querySelectorAll(".scrolling")) {
+  for (const event of ["scroll", "focusin"]) box.addEventListener(event, () => unfold(box), { once: true });
+}
+
 function sortClasses() {
   const header = classTable?.querySelector("[aria-sort]");
   if (!header) return;
@@ -65,6 +71,7 @@ if (classTable) {
     usable[to].querySelector("button").focus();
   });
   byId("find").addEventListener("input", (event) => {
+    unfold(classTable.parentElement);
     const wanted = event.target.value.trim().toLowerCase();
     for (const row of classRows()) row.hidden = !row.querySelector("button").textContent.toLowerCase().includes(wanted);
     keepTabStop();
