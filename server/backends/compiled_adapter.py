@@ -82,10 +82,10 @@ class TritonPythonModel(BatchedModel):
 
     def execute(self, requests: list[Any]) -> None:
         """Returns when there is room for more, so that an overload waits in Triton's queue, which has a limit."""
-        ready, length = [], 0
-        for request in requests:
-            inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-            length += sum(array.nbytes for array in inputs.values())
+        ready, copies = [], [{one.name(): one.as_numpy() for one in request.inputs()} for request in requests]
+        # Before any answer, so that a refused caller who sends again finds the room.
+        give_back(requests, sum(array.nbytes for inputs in copies for array in inputs.values()))
+        for request, inputs in zip(requests, copies, strict=True):
             for image in _images_of(request, inputs):
                 try:
                     if self._admit_at_once(request, image):
@@ -97,7 +97,6 @@ class TritonPythonModel(BatchedModel):
                 self._unadmitted.acquire()
                 self._admitters.submit(self._admit_or_defer, image)
         self._submit(ready)
-        give_back(requests, length)
         if len(requests) < self._batch_size <= 2 * len(self._engine):
             time.sleep(_LINGER_S)  # the engine is busy, and a few large hand-overs cost less than many small ones
         self._engine.wait_for_fewer_than(2 * self._batch_size)
