@@ -23,7 +23,7 @@ from dalidet.admit import Overload, Refusal, check_length
 from dalidet.admit.images import AdmittedImage, prepare_pillow
 from dalidet.admit.labels import encode_npy
 from dalidet.admit.lane import SlowLane
-from dalidet.admit.requests import check_build, give_back
+from dalidet.admit.requests import check_build, take_inputs
 from dalidet.admit.samples import image_under, labels_under, naming
 from dalidet.admit.versions import check_dali
 from dalidet.engines import PROGRESS_MARK
@@ -82,10 +82,8 @@ class TritonPythonModel(BatchedModel):
 
     def execute(self, requests: list[Any]) -> None:
         """Returns when there is room for more, so that an overload waits in Triton's queue, which has a limit."""
-        ready, copies = [], [{one.name(): one.as_numpy() for one in request.inputs()} for request in requests]
-        # Before any answer, so that a refused caller who sends again finds the room.
-        give_back(requests, sum(array.nbytes for inputs in copies for array in inputs.values()))
-        for request, inputs in zip(requests, copies, strict=True):
+        ready = []
+        for request, inputs in zip(requests, take_inputs(requests), strict=True):
             for image in _images_of(request, inputs):
                 try:
                     if self._admit_at_once(request, image):

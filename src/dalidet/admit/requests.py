@@ -27,15 +27,23 @@ def refusal_of(error: Refusal | Overload) -> Any:
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(str(error), code))
 
 
-def give_back(requests: Sequence[Any], length: int) -> None:
-    """Frees the pages of a batch's inputs, `length` bytes in all, of which `as_numpy` gives a copy.
+def take_inputs(requests: Sequence[Any]) -> list[dict[str, Any]]:
+    """A copy of each request's inputs. Those of a large batch cannot be read again, since their pages are freed.
 
-    Triton copies them into /dev/shm before we can refuse them, and itself never gives that memory back.
+    Triton copies them into /dev/shm before we can refuse them, and itself never gives that memory back. Freeing it
+    before any answer lets a refused caller who sends again find the room.
     """
-    if length <= _KEPT_BYTES:
-        return
-    for array in (np.from_dlpack(tensor) for request in requests for tensor in request.inputs() if all(tensor.shape())):
-        start = -(-array.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
-        end = (array.ctypes.data + array.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
-        if start < end:
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_REMOVE)
+    copies = [{tensor.name(): tensor.as_numpy() for tensor in request.inputs()} for request in requests]
+    if sum(array.nbytes for inputs in copies for array in inputs.values()) > _KEPT_BYTES:
+        for request in requests:
+            for tensor in request.inputs():
+                if all(tensor.shape()):
+                    _free_pages(np.from_dlpack(tensor))
+    return copies
+
+
+def _free_pages(array: Any) -> None:
+    start = -(-array.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
+    end = (array.ctypes.data + array.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    if start < end:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_REMOVE)

@@ -13,7 +13,7 @@ from .images import AdmittedImage, prepare_pillow
 from .labels import encode_npy
 from .lane import SlowLane
 from .pulse import Pulse
-from .requests import check_build, give_back, refusal_of
+from .requests import check_build, refusal_of, take_inputs
 from .samples import Array, admit_sample, image_under, labels_under, naming, stack_files
 from .versions import check_dali
 
@@ -31,11 +31,9 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """A request in the slow lane has None here, and is answered later."""
-        inputs = [{tensor.name(): tensor.as_numpy() for tensor in request.inputs()} for request in requests]
+        inputs = take_inputs(requests)
         with self._pulse:
-            responses = [_response(partial(self._take, *pair)) for pair in zip(requests, inputs, strict=True)]
-        give_back(requests, sum(array.nbytes for arrays in inputs for array in arrays.values()))
-        return responses
+            return [_response(partial(self._take, *pair)) for pair in zip(requests, inputs, strict=True)]
 
     def finalize(self) -> None:
         self._lane.close()
