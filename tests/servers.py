@@ -70,11 +70,25 @@ def plain_call(server, model, **inputs):
     return {output.name: result.as_numpy(output.name) for output in result.get_response().outputs}
 
 
-def executions(server, model):
-    """How many requests a model has answered, and in how many batches."""
+def executions(server, model, *, since=(0, 0), at_least=0):
+    """How many requests a model has answered, and in how many batches.
+
+    Triton counts a batch after it has sent the answers, so this waits for `at_least` requests and for steady counts.
+    """
     with triton.InferenceServerClient(server.grpc_url) as client:
-        [stats] = client.get_inference_statistics(model).model_stats
-    return np.array([stats.inference_stats.success.count + stats.inference_stats.fail.count, stats.execution_count])
+
+        def read():
+            [stats] = client.get_inference_statistics(model).model_stats
+            requests = stats.inference_stats.success.count + stats.inference_stats.fail.count
+            return np.array([requests, stats.execution_count]) - since
+
+        def steady():
+            first = read()
+            time.sleep(0.2)
+            return first[0] >= at_least and (first == read()).all()
+
+        wait_for(steady, 20)
+        return read()
 
 
 def copy_of(repository, folder):

@@ -99,7 +99,7 @@ def test_requests_of_different_lengths_are_batched(server, detector):
     before = executions(server, "detector")
     with ThreadPoolExecutor(16) as pool:
         together = list(pool.map(lambda sample: detector.evaluate(sample[0], npy(sample[1])), samples))
-    requests, batches = executions(server, "detector") - before
+    requests, batches = executions(server, "detector", since=before, at_least=48)
     assert batches < requests == 48
     for evaluation, expected, (_, rows) in zip(together, alone, samples, strict=True):
         references.assert_same_detections(evaluation.detections, expected, pixels=1, score=5e-3)

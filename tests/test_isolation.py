@@ -9,7 +9,7 @@ import pytest
 import references
 import tritonclient.grpc as triton
 from samples import NO_BOXES, UNDECODABLE, boxes, jpeg, npy
-from servers import editing, executions, plain_call, plain_inputs, started, wait_for
+from servers import editing, executions, plain_call, plain_inputs, started
 from tritonclient.utils import InferenceServerException
 
 from dalidet import InputError
@@ -78,7 +78,7 @@ def test_one_bad_request_among_seven_good_ones(patient, alone, bad, cause, reach
     for index, answer in enumerate(answers):
         references.assert_same_detections(detections_of(answer), alone[index], pixels=1, score=5e-3)
         np.testing.assert_array_equal(answer.as_numpy("TARGETS")[0, :index], boxes(index, seed=index))
-    wait_for(lambda: (executions(server, decoder) - before).tolist() == [8, 1], 10)  # counted after the answer
+    assert executions(server, decoder, since=before, at_least=8).tolist() == [8, 1]
 
 
 def test_an_answer_does_not_depend_on_its_batch_mates(patient):

@@ -55,8 +55,8 @@ def test_each_option_matches_numpy_and_pillow_alone_and_in_a_mixed_batch(live, c
     before = executions(live, f"{name}_prepare_sample")
     with ThreadPoolExecutor(12) as pool:
         together = list(pool.map(lambda seed: clients[name].sample(samples[seed], seed=seed), reversed(range(12))))
-    requests, batches = executions(live, f"{name}_prepare_sample") - before
-    assert batches < requests
+    requests, batches = executions(live, f"{name}_prepare_sample", since=before, at_least=12)
+    assert batches < requests == 12
     for first, again in zip(alone, reversed(together), strict=True):
         np.testing.assert_equal(again, first)  # the same seed, whatever came before
 

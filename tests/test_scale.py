@@ -91,7 +91,7 @@ def test_two_servers_with_one_killed_midway_and_a_third_that_never_answers(
 
         def kill(done, _):
             if done == 18:
-                assert executions(doomed, "detector")[0] > 1
+                assert executions(doomed, "detector", at_least=2)[0] > 1
                 os.killpg(doomed.pid, signal.SIGKILL)
 
         urls = [f"127.0.0.1:{free_ports('127.0.0.1', 1)[0]}", doomed.grpc_url, server.grpc_url]
