@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -111,18 +112,27 @@ def wait_for(condition, timeout_s=90):
     return result
 
 
+def proc_text(pid, name):
+    """Empty for a process that has ended, as any may between two looks."""
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text()
+    except OSError:
+        return ""
+
+
 def descendants(pid):
-    children = [
-        int(child) for task in Path(f"/proc/{pid}/task").glob("*/children") for child in task.read_text().split()
-    ]
-    return children + [grandchild for child in children for grandchild in descendants(child)]
+    children = {}
+    for one in (path.name for path in Path("/proc").iterdir() if path.name.isdigit()):
+        if parent := re.search(r"PPid:\s+(\d+)", proc_text(one, "status")):
+            children.setdefault(int(parent[1]), []).append(int(one))
+    found = children.pop(pid, [])
+    for one in found:
+        found += children.pop(one, [])
+    return found
 
 
 def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
+    return proc_text(pid, "stat").rpartition(") ")[2][:1] not in ("", "Z")
 
 
 def is_listening(port):

@@ -29,6 +29,7 @@ from servers import (
     editing,
     is_running,
     plain_call,
+    proc_text,
     run,
     started,
     wait_for,
@@ -56,7 +57,7 @@ def is_ready(http_url):
 
 
 def process_of(pid, part):
-    return next(one for one in descendants(pid) if part in Path(f"/proc/{one}/cmdline").read_text())
+    return next(one for one in descendants(pid) if part in proc_text(one, "cmdline"))
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from pathlib import Path
 import grpc
 import pytest
 from samples import jpeg, members_of, write_tar
-from servers import dalidet, descendants, executions, run, started
+from servers import dalidet, descendants, executions, proc_text, run, started
 from tritonclient.grpc import InferenceServerClient, service_pb2_grpc
 
 from dalidet import InputError, ServerError
@@ -187,11 +187,7 @@ def test_with_several_processes_a_fault_is_still_named(server, shards, labelled,
 
     def kill_a_worker(done, _):
         if done == 1:
-            [victim, *_] = (
-                pid
-                for pid in descendants(os.getpid())
-                if b"runs.processes" in Path(f"/proc/{pid}/cmdline").read_bytes()
-            )
+            [victim, *_] = (pid for pid in descendants(os.getpid()) if "runs.processes" in proc_text(pid, "cmdline"))
             os.kill(victim, signal.SIGKILL)
 
     with pytest.raises(ServerError, match="a sending process has died"):

@@ -190,7 +190,9 @@ def test_a_slow_reader_of_a_camera_gets_new_frames_through_a_restart(caplog):
     assert all(b.number > a.number and b.time_s > a.time_s for a, b in itertools.pairwise(taken))
     assert after[0].time_s - before[-1].time_s > 0.4
     assert {frame.number % 2 for frame in taken} == {0}
-    assert 0 <= live.dropped - (taken[-1].number // 2 + 1 - len(taken)) <= 3  # some may come before it is closed
+    assert live.dropped >= taken[-1].number // 2 + 1 - len(taken)
+    due = len(range(0, live._received, 2))  # more may have come before it was closed, and the newest is not dropped
+    assert due - len(taken) - live.dropped in (0, 1)
     assert live.reconnections == 1
     assert f"lost rtsp://127.0.0.1:{port}/door" in caplog.text
     assert "s3cret" not in caplog.text
