@@ -4,6 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
 .venv/bin/python -m pip --disable-pip-version-check --quiet install -c constraints.txt -r tests/requirements.txt
+unset PYTHONDONTWRITEBYTECODE  # or each of the tests' hundreds of processes compiles its modules anew
 # Three workers fill two cores, since a test often waits for a server to stop. Spinning threads would only hinder.
 export OMP_WAIT_POLICY=PASSIVE
 exec .venv/bin/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder "$@"
