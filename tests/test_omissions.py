@@ -219,4 +219,18 @@ def test_a_second_set_of_annotations_and_twin_classes_are_mentioned(samples, roo
     copy_images(samples, root)
     with caplog.at_level("INFO", "dalidet"):
         assert len(packed(root)) == len(samples)
-    assert re.search("(?s)older.json was not read.*differ only in case or spaces", caplog.text)
+    assert re.search("(?s)older.json was not read.*differ only in case, spaces", caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("other", "is_alike"),
+    [("cafe\u0301 1.5", True), ("\uff43afé 1.5", True), ("café 1.5.", True), ("café_1.5", True), ("café 15", False)],
+)
+def test_classes_that_only_look_alike_are_packed_apart_with_a_warning(samples, root, caplog, other, is_alike):
+    document, names = coco(samples), [*NAMES[:3], "café 1.5", other]
+    document["categories"][3]["name"], document["categories"][4]["name"] = names[3:]
+    write(root / "mine.json", document), copy_images(samples, root)
+    _, classes, _ = unpacked(pack(root, root.parent / "alike"))[named(samples[-1])]
+    assert classes == [names[label] for *_, label in samples[-1]["boxes"]]
+    assert {*names[3:]} <= {*classes}
+    assert (f"'café 1.5' and {other!r} differ only in" in caplog.text) == is_alike

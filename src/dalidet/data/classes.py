@@ -95,6 +95,11 @@ def _by_plain_name(names: Names) -> dict[str, list[int]]:
     return groups
 
 
+def folded(name: str) -> str:
+    """A name without its case, its separators and the choice among Unicode's ways to write a letter."""
+    return re.sub(r"[\s_/-]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
 def _plain(name: str) -> str:
-    plain = re.sub(r"[\s_/-]+", "", unicodedata.normalize("NFKC", name).casefold())
+    plain = folded(name)
     return _SYNONYMS.get(plain, plain)

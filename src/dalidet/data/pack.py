@@ -15,6 +15,7 @@ from dalidet.admit.images import admit_image, opened, orientation_of
 from dalidet.admit.labels import encode_npy
 from dalidet.boxes import BoxFormat
 from dalidet.data.account import Account
+from dalidet.data.classes import folded
 from dalidet.data.dataset import NO_PICTURE, ODD_LABELS, Dataset, Picture
 from dalidet.data.formats import read_dataset
 from dalidet.data.frames import upright_boxes
@@ -109,8 +110,10 @@ def _doubt_class_names(dataset: Dataset) -> None:
     for name in dataset.categories.values():
         if not name.strip():
             dataset.doubts.append("a class has no name")
-        elif (alike := first.setdefault("".join(name.casefold().split()), name)) != name:
-            dataset.doubts.append(f"the classes {alike!r} and {name!r} differ only in case or spaces")
+        elif (alike := first.setdefault(folded(name).rstrip(".,;:"), name)) != name:
+            dataset.doubts.append(
+                f"the classes {alike!r} and {name!r} differ only in case, spaces, punctuation or Unicode form"
+            )
 
 
 def _why_empty(source: Source, dataset: Dataset) -> str:
