@@ -219,7 +219,9 @@ def test_a_second_set_of_annotations_and_twin_classes_are_mentioned(samples, roo
     copy_images(samples, root)
     with caplog.at_level("INFO", "dalidet"):
         assert len(packed(root)) == len(samples)
-    assert re.search("(?s)older.json was not read.*differ only in case, spaces", caplog.text)
+    assert re.search(
+        "(?s)older.json was not read.*differ only in case, spaces, punctuation or Unicode form", caplog.text
+    )
 
 
 @pytest.mark.parametrize(
@@ -230,7 +232,7 @@ def test_classes_that_only_look_alike_are_packed_apart_with_a_warning(samples, r
     document, names = coco(samples), [*NAMES[:3], "café 1.5", other]
     document["categories"][3]["name"], document["categories"][4]["name"] = names[3:]
     write(root / "mine.json", document), copy_images(samples, root)
-    _, classes, _ = unpacked(pack(root, root.parent / "alike"))[named(samples[-1])]
+    _, classes, _ = packed(root)[named(samples[-1])]
     assert classes == [names[label] for *_, label in samples[-1]["boxes"]]
     assert {*names[3:]} <= {*classes}
     assert (f"'café 1.5' and {other!r} differ only in" in caplog.text) == is_alike
