@@ -62,9 +62,9 @@ FROM gpu-libraries AS gpu
 ARG HEIC
 COPY --from=gpu-models /wheel /tmp/wheel
 COPY deploy/tritonserver /opt/dalidet/bin/
-RUN pip install --no-cache-dir --constraint /tmp/constraints.txt "$(echo /tmp/wheel/*.whl)[gateway,server]" $HEIC \
+RUN pip install --no-cache-dir --constraint /tmp/constraints.txt "$(echo /tmp/wheel/*.whl)[gateway,server,video]" $HEIC \
  && install --directory --owner 10001 --group 0 --mode 775 /cache
-# The hardware JPEG decoder needs the driver's video libraries. PyTorch asks for a user's name and home.
+# The hardware JPEG and video decoders need the driver's video libraries. PyTorch asks for a user's name and home.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video USER=dalidet HOME=/tmp
 ENV DALIDET_CACHE=/cache CUDA_CACHE_PATH=/cache/cuda
 VOLUME /cache

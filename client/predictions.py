@@ -16,7 +16,7 @@ from typing import Any
 from dalidet import __version__
 from dalidet.client.report.films import Film, draw_video, drawn_still, filming
 from dalidet.client.report.labels import FORMATS, Predicted, write_labels
-from dalidet.client.rpc.connection import DEFAULT_URL, Access
+from dalidet.client.rpc.connection import DEFAULT_URL, VIDEO_ENSEMBLE, Access
 from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S, Pace
 from dalidet.client.rpc.fleet import Fleet, open_fleet
 from dalidet.client.runs.catalogue import Catalogue, Entry, Kind
@@ -39,6 +39,7 @@ from dalidet.client.runs.stream import Stream
 from dalidet.client.thresholds import thresholds_for
 from dalidet.data.fetch import is_plain_tar
 from dalidet.data.video import Frame, LiveFrames
+from dalidet.data.video_packets import SERVER_CODECS
 from dalidet.errors import InputError
 from dalidet.interfaces import Progress
 
@@ -46,6 +47,7 @@ log = logging.getLogger(__name__)
 
 _FRAMES_IN_FLIGHT = 32  # for each server, by default: a frame travels uncompressed
 _IMAGES_PER_TASK = 1000  # on Ray; also a guess at a shard's
+_SENT_UNDECODED = {"gpu": SERVER_CODECS["gpu"]}  # a server without a GPU needs its cores for the network
 
 
 def predict(
@@ -179,7 +181,7 @@ class _Sender:
                 self.stream.take_all(report.records)
 
     def send_videos(self, catalogue: Catalogue, in_flight: int) -> None:
-        plan = self._at_most(in_flight)
+        plan = self._for_videos(in_flight)
         self._send_here(plan, plan.items(catalogue.entries(Kind.VIDEO, every=plan.every)))
 
     def send_on_ray(self, address: str, catalogue: Catalogue, frames_in_flight: int) -> None:
@@ -187,7 +189,7 @@ class _Sender:
 
         stills, videos = catalogue.entries(Kind.IMAGE, Kind.SHARD), catalogue.entries(Kind.VIDEO, every=self.plan.every)
         with cluster.connected(address):
-            for plan, entries in ((self.plan, stills), (self._at_most(frames_in_flight), videos)):
+            for plan, entries in ((self.plan, stills), (self._for_videos(frames_in_flight), videos)):
                 for lines in cluster.send_entries(
                     plan, _tasks(filter(plan.has_share_in, entries)), self.urls, self.access
                 ):
@@ -218,11 +220,11 @@ class _Sender:
         with self.stream.in_turn():
             send(plan.read(items), self.stream, plan, self.fleet.connections, absent=self.fleet.absent, singly=singly)
 
-    def _at_most(self, in_flight: int) -> PredictionPlan:
-        pace = self.plan.pace
-        return dataclasses.replace(
-            self.plan, pace=dataclasses.replace(pace, concurrency=min(pace.concurrency, in_flight))
-        )
+    def _for_videos(self, in_flight: int) -> PredictionPlan:
+        pace = dataclasses.replace(self.plan.pace, concurrency=min(self.plan.pace.concurrency, in_flight))
+        server_decodes = not self.plan.tile and self.fleet.serves(VIDEO_ENSEMBLE)  # tiles are cut from pixels
+        codecs = _SENT_UNDECODED.get(self.plan.card.device, ()) if server_decodes else ()
+        return dataclasses.replace(self.plan, pace=pace, server_codecs=codecs)
 
 
 def _tasks(entries: Iterable[Entry]) -> Iterator[list[Entry]]:

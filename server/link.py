@@ -42,6 +42,17 @@ class Images(NamedTuple):
     sizes_hw: list[tuple[int, int]]
 
 
+class Piece(NamedTuple):
+    """An admitted piece of video, whose file follows. Its answer is one row: those of its frames, end to end."""
+
+    number: int
+    length: int  # in frames
+    places: list[int]  # of those that are wanted, rising
+    size_hw: tuple[int, int]  # upright
+    warp: NDArray[np.float32]  # (2, 3), from an upright point to the stored one
+    colours: NDArray[np.float32]  # (3, 4), from DALI's (R, G, B, 1) to the true colour
+
+
 class Answers(NamedTuple):
     """Unless they failed, a float32 row for each follows: the detector's outputs, end to end."""
 

@@ -10,7 +10,7 @@ import time
 import av
 import numpy as np
 import pytest
-from videos import TIMES_MS, camera, number_in, numbered, write_video
+from videos import TIMES_MS, camera, flat, number_in, numbered, write_video
 
 from dalidet import InputError
 from dalidet.data.store import shown
@@ -126,17 +126,7 @@ def test_a_phones_turn_is_undone(tmp_path, turns, mirrored):
 )
 def test_colours_follow_the_files_matrix_and_range(tmp_path, codec, bits, matrix, red, blue, is_full):
     colour = np.array([40, 220, 70])
-    luma = colour @ [red, 1 - red - blue, blue]
-    chroma = np.array([(colour[2] - luma) / (2 - 2 * blue), (colour[0] - luma) / (2 - 2 * red)])
-    levels = [luma, *(128 + chroma)] if is_full else [16 + luma * 219 / 255, *(128 + chroma * 224 / 255)]
-    picture = av.VideoFrame(64, 64, "yuv420p" if bits == 8 else "yuv420p10le")
-    for plane, level in zip(picture.planes, levels, strict=True):
-        np.frombuffer(plane, np.uint8 if bits == 8 else np.uint16)[:] = round(level * 2 ** (bits - 8))
-
-    def tag(stream):
-        stream.pix_fmt = picture.format.name
-        stream.codec_context.colorspace, stream.codec_context.color_range = matrix, 1 + is_full
-
+    picture, tag = flat(colour, matrix, red, blue, bits=bits, is_full=is_full)
     pictures = [picture] * 5  # with fewer than its B-frames need, x265 leaves the decoding time unset
     frame, *_ = frames(write_video(tmp_path / "a.mkv", codec, pictures=pictures, prepare=tag))
     np.testing.assert_allclose(frame.rgb[32, 32], colour, atol=3)  # rounding; a wrong matrix or range is off by over 8

@@ -17,6 +17,7 @@ ENCODERS = {
         "libx265",
         {"preset": "ultrafast", "x265-params": "bframes=3:b-adapt=0:keyint=10:open-gop=1:log-level=none:pools=none"},
     ),
+    "vp9": ("libvpx-vp9", {"g": "10", "deadline": "realtime", "cpu-used": "8", "crf": "10", "b": "0"}),
 }
 TIMES_MS = [0, *itertools.accumulate([40, 20, 100, 33, 67] * 6)][:30] + [1700 + 40 * step for step in range(6)]
 
@@ -33,20 +34,38 @@ def number_in(rgb):
     return int(np.packbits(rgb[8, bar // 2 :: bar, 1] > 127)[0])
 
 
-def write_video(path, codec="h264", *, pictures=None, prepare=lambda _: None, **container_options):
+def write_video(
+    path, codec="h264", *, pictures=None, times_ms=TIMES_MS, encoding=None, prepare=lambda _: None, **container_options
+):
     """With B-frames, open GOPs and a variable rate."""
-    encoder, options = ENCODERS[codec]
+    encoder, options = ENCODERS[codec][0], encoding or ENCODERS[codec][1]
     pictures = pictures or [av.VideoFrame.from_ndarray(numbered(number), "rgb24") for number in range(len(TIMES_MS))]
     with av.open(str(path), "w", container_options=container_options) as container:
         stream = container.add_stream(encoder, 25, options)
         stream.width, stream.height = pictures[0].width, pictures[0].height
         stream.codec_context.time_base = Fraction(1, 1000)
         prepare(stream)
-        for picture, time_ms in zip(pictures, TIMES_MS, strict=False):
+        for picture, time_ms in zip(pictures, times_ms, strict=False):
             picture.pts, picture.time_base = time_ms, Fraction(1, 1000)
             container.mux(stream.encode(picture))
         container.mux(stream.encode(None))
     return path
+
+
+def flat(colour, matrix, red, blue, *, bits=8, is_full=False, side=64):
+    """A picture of one colour, encoded by the standard's own formulas, and the `prepare` that tags it so."""
+    luma = np.dot(colour, [red, 1 - red - blue, blue])
+    chroma = np.array([(colour[2] - luma) / (2 - 2 * blue), (colour[0] - luma) / (2 - 2 * red)])
+    levels = [luma, *(128 + chroma)] if is_full else [16 + luma * 219 / 255, *(128 + chroma * 224 / 255)]
+    picture = av.VideoFrame(side, side, "yuv420p" if bits == 8 else "yuv420p10le")
+    for plane, level in zip(picture.planes, levels, strict=True):
+        np.frombuffer(plane, np.uint8 if bits == 8 else np.uint16)[:] = round(level * 2 ** (bits - 8))
+
+    def tag(stream):
+        stream.pix_fmt = picture.format.name
+        stream.codec_context.colorspace, stream.codec_context.color_range = matrix, 1 + is_full
+
+    return picture, tag
 
 
 @contextlib.contextmanager

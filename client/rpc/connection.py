@@ -23,6 +23,7 @@ DEFAULT_URL = "127.0.0.1:8001"
 Inputs = Mapping[str, bytes | NDArray[Any]]  # one sample, without the batch axis
 
 ENSEMBLES = ("detect", "evaluate", "sample", "preprocess")
+VIDEO_ENSEMBLE = "detect_video"  # which only some builds have
 _QUESTION_TIMEOUT_S = 10.0
 _CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", -1),

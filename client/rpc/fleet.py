@@ -28,6 +28,10 @@ class Fleet:
             for one in self.connections
         ]
 
+    def serves(self, role: str) -> bool:
+        """Whether every server that is there has this ensemble."""
+        return not any(one.ask_config(role).exception() for one in self.connections if one not in self.absent)
+
 
 @contextmanager
 def open_connections(urls: Sequence[str], name: str, access: Access | None) -> Iterator[list[Connection]]:

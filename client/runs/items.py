@@ -13,9 +13,12 @@ from dalidet.data.remote import read_file
 from dalidet.data.shelf import Shelf
 from dalidet.data.store import is_url
 from dalidet.data.video import Frame, frames
+from dalidet.data.video_pieces import Piece, Wanted
 from dalidet.errors import InputError
 
 WHOLE_FILE = -1  # the position of a failure that is no one item's
+
+Video = Callable[[str, int, int], Iterable[Frame | Piece]]  # takes what `frames` takes
 
 
 class Item(NamedTuple):
@@ -30,16 +33,17 @@ class Item(NamedTuple):
     frame: int | None = None
     time_s: float | None = None
     is_remote: bool = False
+    part: tuple[Piece, Wanted] | None = None  # of a frame that is not read, since the server decodes it
 
 
-def items_of(entry: Entry, *, every: int = 1, portable: bool = False) -> Iterator[Item]:
+def items_of(entry: Entry, *, every: int = 1, portable: bool = False, video: Video = frames) -> Iterator[Item]:
     """Those from `entry.start` on. A file that breaks off ends with an item that cannot be read.
 
     Each must be read before the next is taken, unless they are `portable`; see `Shard.portable`.
     """
     try:
         if entry.kind == Kind.VIDEO:
-            yield from frame_items(entry, frames(entry.location, every, entry.start))
+            yield from frame_items(entry, video(entry.location, every, entry.start))
         elif entry.kind == Kind.SHARD:
             yield from (item for item in _shard_items(entry, portable) if item.position >= entry.start)
         elif not entry.start:
@@ -50,10 +54,16 @@ def items_of(entry: Entry, *, every: int = 1, portable: bool = False) -> Iterato
         yield broken(entry, error)
 
 
-def frame_items(entry: Entry, video: Iterable[Frame]) -> Iterator[Item]:
-    for frame in video:
-        stem, read = f"{entry.stem}@{frame.number:06d}", functools.partial(_read_frame, frame)
-        yield Item(entry.name, entry.stamp, frame.number, entry.name, stem, read, frame.number, frame.time_s)
+def frame_items(entry: Entry, video: Iterable[Frame | Piece]) -> Iterator[Item]:
+    def item(number: int, time_s: float, read: Callable[[int], bytes]) -> Item:
+        return Item(entry.name, entry.stamp, number, entry.name, f"{entry.stem}@{number:06d}", read, number, time_s)
+
+    for one in video:
+        if isinstance(one, Piece):
+            unread = functools.partial(_refuse, "it is not decoded")
+            yield from (item(frame.number, frame.time_s, unread)._replace(part=(one, frame)) for frame in one.wanted)
+        else:
+            yield item(one.number, one.time_s, functools.partial(_read_frame, one))
 
 
 def broken(entry: Entry, error: Exception) -> Item:

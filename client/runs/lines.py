@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 from dalidet.admit import Refusal
 from dalidet.client.detections import Detections, as_dicts, detections_in
-from dalidet.client.rpc.dispatcher import Outcome
+from dalidet.client.rpc.dispatcher import Dispatcher, Outcome, Pace
 from dalidet.client.runs.catalogue import Entry, Kind
 from dalidet.client.runs.items import WHOLE_FILE, Item, items_of
 from dalidet.client.runs.parts import Part
-from dalidet.client.runs.send import BasePlan
+from dalidet.client.runs.pieces import PieceSender
+from dalidet.client.runs.send import BasePlan, Sender
 from dalidet.client.thresholds import Thresholds
+from dalidet.data.video import Frame, frames
+from dalidet.data.video_pieces import Piece, pieces
 from dalidet.errors import InputError, ServerError
 from dalidet.picture_size import upright_size
 
@@ -55,6 +58,7 @@ class PredictionPlan(BasePlan[Request, Line]):
     every: int = 1
     part: Part = field(default_factory=Part)
     draw: Callable[[bytes, Detections], bytes] | None = None  # makes a JPEG of a still
+    server_codecs: tuple[str, ...] = ()  # the videos that the servers decode
 
     def has_share_in(self, entry: Entry) -> bool:
         """Where there are fewer files than parts, a shard is shared among them; a video never is."""
@@ -65,7 +69,7 @@ class PredictionPlan(BasePlan[Request, Line]):
         return enumerate(
             item
             for entry in filter(self.has_share_in, entries)
-            for item in items_of(entry, every=self.every, portable=portable)
+            for item in items_of(entry, every=self.every, portable=portable, video=self._video)
             if item.position not in entry.done and self._is_own(entry, item)
         )
 
@@ -103,11 +107,23 @@ class PredictionPlan(BasePlan[Request, Line]):
         fields = {"width": width, "height": height, "detections": as_dicts(found, self.card.class_names)}
         return _line(request, fields, drawing)
 
+    def sender(self, dispatcher_of: Callable[[str, Pace], Dispatcher]) -> Sender[Request]:
+        if not self.server_codecs:
+            return super().sender(dispatcher_of)
+        return PieceSender(dispatcher_of, self.card, self.pace, lambda request: request.item.part)
+
+    def _video(self, location: str, every: int, start: int) -> Iterable[Frame | Piece]:
+        if not self.server_codecs:
+            return frames(location, every, start)
+        return pieces(location, self.server_codecs, self.card.limits.max_file_bytes, every, start)
+
     def _is_own(self, entry: Entry, item: Item) -> bool:
         position = item.position if entry.kind == Kind.SHARD and item.position != WHOLE_FILE else 0
         return self.part.holds((entry.index, position))
 
     def _request(self, turn: int, item: Item) -> Request:
+        if item.part:
+            return Request(turn, item, size_hw=item.part[0].size_hw)
         try:
             data = item.read(self.card.limits.max_file_bytes)
             size_hw = upright_size(data)  # which the server does not tell

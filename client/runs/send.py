@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from dalidet.card import Card
-from dalidet.client.rpc.connection import Connection
+from dalidet.client.rpc.connection import Connection, Inputs
 from dalidet.client.rpc.dispatcher import Dispatcher, Outcome, Pace
 from dalidet.client.runs.jobs import Job, JobReader, Ticket
 from dalidet.client.runs.journal import Sent
@@ -15,6 +15,7 @@ from dalidet.client.runs.parts import Part
 from dalidet.client.runs.records import Record, Sendable, Traffic, record_of
 from dalidet.client.tiles import Tiler
 from dalidet.data.shelf import Shelf
+from dalidet.errors import InputError
 
 AnyJob = TypeVar("AnyJob", bound=Sendable)
 AnyRecord = TypeVar("AnyRecord")
@@ -24,6 +25,11 @@ Taken = TypeVar("Taken", contravariant=True)
 class Sink(Protocol[Taken]):
     def take(self, outcome: Outcome[Any], record: Taken | None) -> None:
         """Called once for each job, in order of completion. A repeat has no record."""
+
+
+class Sender(Protocol[AnyJob]):
+    def run(self, work: Iterable[tuple[AnyJob, Inputs | InputError]]) -> Iterator[Outcome[AnyJob]]:
+        """As `Dispatcher.run`."""
 
 
 @dataclass
@@ -54,6 +60,11 @@ class BasePlan(ABC, Generic[AnyJob, AnyRecord]):
 
     @abstractmethod
     def record(self, outcome: Outcome[AnyJob]) -> AnyRecord: ...
+
+    def sender(self, dispatcher_of: Callable[[str, Pace], Dispatcher]) -> Sender[AnyJob]:
+        """`dispatcher_of` takes an ensemble's role."""
+        dispatcher = dispatcher_of(self.ensemble, self.pace)
+        return Tiler(dispatcher, self.card) if self.tile else dispatcher
 
 
 @dataclass(frozen=True)
@@ -113,8 +124,7 @@ def send(
 
     With `singly`, each job is answered before the next is taken, so that no answer waits for a live source.
     """
-    dispatcher = Dispatcher(connections, plan.card, plan.ensemble, plan.pace, absent)
-    sender = Tiler(dispatcher, plan.card) if plan.tile else dispatcher
+    sender = plan.sender(lambda role, pace: Dispatcher(connections, plan.card, role, pace, absent))
     work = ((job, job.problem or job.files) for job in source)
     outcomes = (outcome for one in work for outcome in sender.run([one])) if singly else sender.run(work)
     for done, outcome in enumerate(outcomes, 1):

@@ -13,6 +13,7 @@ from dalidet.engines import ENGINES
 from dalidet.pipelines.triton.tensors import (
     DETECTOR_INPUTS,
     DETECTOR_OUTPUTS,
+    FRAME_OUTPUTS,
     LABEL_OUTPUTS,
     RELAYED_SIZE,
     Tensors,
@@ -88,9 +89,12 @@ def detector_config(card: Card) -> pb.ModelConfig:
         config = _step(card, "detector", engine.backend, named(card, *DETECTOR_INPUTS), named(card, *DETECTOR_OUTPUTS))
         _place_on_device(config, card)
         return config
-    inputs, outputs = named(card, "IMAGE_FILE", "SIZE", "LABELS"), named(card, *DETECTOR_OUTPUTS, *LABEL_OUTPUTS)
+    # A file that comes with its SIZE has been admitted, and one that comes with FRAMES is a piece of video.
+    inputs = named(card, "IMAGE_FILE", "SIZE", "LABELS", "FRAMES")
+    outputs = named(card, *DETECTOR_OUTPUTS, *LABEL_OUTPUTS, *FRAME_OUTPUTS)
     config = _step(card, "detector", engine.backend, inputs, outputs)
-    config.input[1].optional = config.input[2].optional = True  # a file that comes with its SIZE has been admitted
+    for tensor in config.input[1:]:
+        tensor.optional = True
     _place_on_device(config, card)
     config.instance_group[0].count *= _WORKERS_PER_ENGINE[card.device]
     parameters = {
@@ -117,7 +121,7 @@ def ensemble_config(
     config.max_batch_size = min(config.max_batch_size, *(step.max_batch_size for step in steps))
     config.parameters[CARD_PARAMETER].string_value = card.model_dump_json()
     produced = {tensor.name: tensor.name for tensor in inputs}
-    produced["IMAGE_FILE"] = "IMAGE"  # unless a step admits it first
+    produced["IMAGE_FILE"] = "VIDEO" if "VIDEO" in produced else "IMAGE"  # unless a step admits it first
     consumed = {tensor.name for tensors in (outputs, *(step.input for step in steps)) for tensor in tensors}
     for step in steps:
         wired = config.ensemble_scheduling.step.add(model_name=step.name, model_version=1)

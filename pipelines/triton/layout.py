@@ -8,10 +8,11 @@ import numpy as np
 from dalidet.card import Card
 from dalidet.engines import ENGINES
 from dalidet.pipelines.dali.graphs import engine_graphs, graphs_of, serialize
+from dalidet.pipelines.dali.video import video_graph
 from dalidet.pipelines.engines import builder_of
 from dalidet.pipelines.triton import configs
 from dalidet.pipelines.triton.configs import Model, ensemble
-from dalidet.pipelines.triton.tensors import DETECTOR_OUTPUTS, LABEL_OUTPUTS, named, sample_tensors
+from dalidet.pipelines.triton.tensors import DETECTOR_OUTPUTS, FRAME_OUTPUTS, LABEL_OUTPUTS, named, sample_tensors
 from dalidet.pipelines.triton.warmup import blank_sample, photo_inputs, warm_with, warm_with_zeros
 
 _ADMIT_ENTRY = b'''"""Triton's entry point to the admission rules beside it."""
@@ -31,7 +32,8 @@ def models_of(card: Card) -> dict[str, Model]:
     config = configs.detector_config(card)
     builder_of(card).configure(config, card)
     if ENGINES[card.engine].decodes:
-        pipelines = {f"1/{name}": serialize(graph, card) for name, graph in engine_graphs(card).items()}
+        graphs = engine_graphs(card) | {"video.dali": video_graph(card)}
+        pipelines = {f"1/{name}": serialize(graph, card) for name, graph in graphs.items()}
         models["detector"] = Model(config, pipelines)
         detecting = evaluating = ["detector"]
         if card.device == "gpu":  # only `preprocess` uses this step, and a second process takes a gigabyte of the GPU
@@ -54,6 +56,8 @@ def models_of(card: Card) -> dict[str, Model]:
             ("PIXELS", "CANVAS_TARGETS", "TARGET_COUNT", "GEOMETRY"),
         ),
     }
+    if ENGINES[card.engine].decodes:
+        ensembles["detect_video"] = (["detector"], ["VIDEO", "FRAMES"], FRAME_OUTPUTS)
     wiring = {role: (steps, named(card, *ins), named(card, *outs)) for role, (steps, ins, outs) in ensembles.items()}
     if card.sample:
         models["admit_sample"] = Model(configs.admit_sample_config(card), _admission_files())

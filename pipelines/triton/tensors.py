@@ -43,6 +43,11 @@ def tensors_of(card: Card) -> dict[str, Tensor]:
         Tensor("CLASSES", "INT32", (detections,)),
         Tensor("COUNT", "INT32", (1,)),
         Tensor("SEED", "INT64", (1,)),
+        file_bytes("VIDEO"),
+        Tensor("FRAMES", "INT32", (-1,)),  # the wanted ones, by their places in the order of display
+    ]
+    tensors += [
+        Tensor(f"FRAME_{one.name}", one.dtype, (-1, *one.dims)) for one in tensors if one.name in DETECTOR_OUTPUTS
     ]
     return {tensor.name: tensor for tensor in tensors}
 
@@ -94,4 +99,5 @@ def _pixel_tensors(settings: SampleSettings, image: Tensor) -> list[Tensor]:
 
 DETECTOR_INPUTS = ("PIXELS", "GEOMETRY")
 DETECTOR_OUTPUTS = ("BOXES", "SCORES", "CLASSES", "COUNT")
+FRAME_OUTPUTS = tuple(f"FRAME_{name}" for name in DETECTOR_OUTPUTS)
 LABEL_OUTPUTS = ("TARGETS", "TARGET_COUNT")

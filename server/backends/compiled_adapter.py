@@ -27,14 +27,17 @@ from dalidet.admit.requests import check_build, take_inputs
 from dalidet.admit.samples import image_under, labels_under, naming
 from dalidet.admit.versions import check_dali
 from dalidet.engines import PROGRESS_MARK
-from dalidet.errors import NOT_FINITE, ServerError
+from dalidet.errors import NOT_FINITE, VIDEO_NOT_DECODED, ServerError
 from dalidet.server.backends.batches import BatchedModel
 from dalidet.server.backends.engine_client import EngineClient, Outcome
+from dalidet.server.backends.pieces import admit_piece
 from dalidet.server.link import Task
 
 _SENDERS = 2  # each response is a round trip to Triton's process
 _ADMITTERS = 2  # for the files that Pillow must look at
 _LINGER_S = 0.004
+_PIECES = 8  # of video, that a worker holds
+_OF_FRAMES = "FRAME_"  # begins the names of a piece's outputs
 
 
 @dataclass(eq=False, slots=True)
@@ -54,6 +57,7 @@ class _Image:
     file: Any
     labels: bytes | None
     size_hw: tuple[int, int] = (0, 0)  # once it is admitted
+    places: list[int] | None = None  # of the wanted frames, if the file is a piece of video
 
 
 class TritonPythonModel(BatchedModel):
@@ -69,8 +73,12 @@ class TritonPythonModel(BatchedModel):
             check_dali(self._rules["dali"])
             prepare_pillow()
         self._outputs = [
-            (one["dims"], pb_utils.triton_string_to_numpy(one["data_type"])) for one in self.config["output"]
+            (one["dims"], pb_utils.triton_string_to_numpy(one["data_type"]))
+            for one in self.config["output"]
+            if not one["name"].startswith(_OF_FRAMES)
         ]
+        self._frame_names = [name for name in self.output_names if name.startswith(_OF_FRAMES)]
+        self._piece_admitter, self._pieces = ThreadPoolExecutor(1), threading.Semaphore(_PIECES)
         self._admitters, self._senders = ThreadPoolExecutor(_ADMITTERS), ThreadPoolExecutor(_SENDERS)
         self._lane = SlowLane(self._rules)
         self._unadmitted = threading.Semaphore(self._batch_size)
@@ -84,6 +92,9 @@ class TritonPythonModel(BatchedModel):
         """Returns when there is room for more, so that an overload waits in Triton's queue, which has a limit."""
         ready = []
         for request, inputs in zip(requests, take_inputs(requests), strict=True):
+            if "FRAMES" in inputs:
+                self._take_piece(request, inputs)
+                continue
             for image in _images_of(request, inputs):
                 try:
                     if self._admit_at_once(request, image):
@@ -101,6 +112,7 @@ class TritonPythonModel(BatchedModel):
 
     def finalize(self) -> None:
         self._admitters.shutdown()
+        self._piece_admitter.shutdown()
         self._lane.close()
         self._engine.close()
         self._senders.shutdown()
@@ -166,17 +178,54 @@ class TritonPythonModel(BatchedModel):
         with naming("LABELS"):
             return encode_npy(labels_under(self._rules, image.labels, image.size_hw))
 
-    def _on_answers(self, images: list[_Image], outcome: Outcome) -> None:
-        if isinstance(outcome, Exception):
-            answers: list[tuple[_Image, Any]] = [(image, outcome) for image in images]
+    def _take_piece(self, request: Any, inputs: dict[str, Any]) -> None:
+        whole = _Request(request.get_response_sender(), [None], 1)
+        video = _Image(whole, 0, inputs["IMAGE_FILE"][0].data, None, places=inputs["FRAMES"][0].tolist())
+        try:
+            check_build(request, self._rules)
+            if len(inputs["FRAMES"]) > 1:
+                raise Refusal("a request holds one video")
+            if not self._pieces.acquire(blocking=False):
+                raise Overload("Exceeds maximum queue size for video; send it again later")
+        except (Refusal, Overload) as error:
+            self._answer(video, error)
         else:
-            outputs, finite = [], np.isfinite(outcome).all(axis=1)
-            for dims, dtype in self._outputs:
-                columns, outcome = outcome[:, : math.prod(dims)], outcome[:, math.prod(dims) :]
-                if columns.size:  # without labels there are no targets
-                    outputs.append(columns.astype(dtype).reshape(-1, 1, *dims))
-            answers = list(zip(images, zip(*outputs, strict=True), strict=True))
-            for row in np.flatnonzero(~finite):
+            self._piece_admitter.submit(self._admit_piece, video)
+
+    def _admit_piece(self, video: _Image) -> None:
+        device = "cpu" if self.device_id is None else "gpu"
+        try:
+            with naming("VIDEO"):
+                piece, file = admit_piece(bytes(video.file), video.places or [], self._rules, device)
+        except Exception as error:
+            self._on_answers([video], error)
+        else:
+            video.file = None
+            self._engine.submit_piece(video, piece, file)
+
+    def _answer_of_piece(self, video: _Image, outcome: Outcome) -> Any:
+        self._pieces.release()
+        if isinstance(outcome, Exception):
+            return Refusal(f"VIDEO: {outcome}") if VIDEO_NOT_DECODED in str(outcome) else outcome
+        if not np.isfinite(outcome).all():
+            return ServerError(NOT_FINITE)
+        return [one.swapaxes(0, 1) for one in self._outputs_in(outcome.reshape(len(video.places or []), -1))]
+
+    def _outputs_in(self, rows: Any) -> list[Any]:
+        outputs = []
+        for dims, dtype in self._outputs:
+            columns, rows = rows[:, : math.prod(dims)], rows[:, math.prod(dims) :]
+            if columns.size:  # without labels there are no targets
+                outputs.append(columns.astype(dtype).reshape(-1, 1, *dims))
+        return outputs
+
+    def _on_answers(self, images: list[_Image], outcome: Outcome) -> None:
+        answers: list[tuple[_Image, Any]]
+        if any(image.places is not None for image in images) or isinstance(outcome, Exception):
+            answers = [(one, outcome if one.places is None else self._answer_of_piece(one, outcome)) for one in images]
+        else:
+            answers = list(zip(images, zip(*self._outputs_in(outcome), strict=True), strict=True))
+            for row in np.flatnonzero(~np.isfinite(outcome).all(axis=1)):
                 answers[row] = images[row], ServerError(NOT_FINITE)
         if len(answers) == 1 and not len(self._engine):  # waking a sender would only delay it
             self._answer_all(answers)
@@ -200,7 +249,8 @@ class TritonPythonModel(BatchedModel):
             response = self.failure(error)
         else:
             outputs = answer if len(request.answers) == 1 else map(np.concatenate, zip(*request.answers, strict=True))
-            response = pb_utils.InferenceResponse(list(map(pb_utils.Tensor, self.output_names, outputs)))
+            names = self.output_names if image.places is None else self._frame_names
+            response = pb_utils.InferenceResponse(list(map(pb_utils.Tensor, names, outputs)))
         request.sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
 

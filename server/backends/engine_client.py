@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dalidet.errors import ENGINE_GONE
-from dalidet.server.link import Images, Link, Progress, Task
+from dalidet.server.link import Images, Link, Piece, Progress, Task
 
 Tag = TypeVar("Tag")
 Outcome = NDArray[np.float32] | Exception  # one row for each tag, or what they all failed of
@@ -57,12 +57,18 @@ class EngineClient(Generic[Tag]):
 
     def submit(self, tags: list[Tag], files: list[Any], sizes_hw: list[tuple[int, int]]) -> None:
         """Any thread may call this. `files` are as `Images` says. Every tag reaches `on_answers` once."""
+        self._send(tags, files, lambda numbers: Images(numbers, [len(file) for file in files], sizes_hw))
+
+    def submit_piece(self, tag: Tag, piece: Piece, file: bytes) -> None:
+        self._send([tag], [file], lambda numbers: piece._replace(number=numbers[0]))
+
+    def _send(self, tags: list[Tag], files: list[Any], message_of: Callable[[list[int]], object]) -> None:
         with self._answered:
             numbers = list(range(self._next_number, self._next_number + len(tags)))
             self._next_number += len(tags)
             self._unanswered.update(zip(numbers, tags, strict=True))
         try:
-            self._link.send(Images(numbers, [len(file) for file in files], sizes_hw), files)
+            self._link.send(message_of(numbers), files)
         except OSError:
             self._deliver(numbers, RuntimeError(ENGINE_GONE))
 

@@ -30,12 +30,14 @@ from dalidet.server.cuda import end_if_cuda_is_broken
 from dalidet.server.engines.compiled import Engine, Launch
 from dalidet.server.engines.decoder import Decoder, Labeller
 from dalidet.server.engines.network import Layout, Shape
+from dalidet.server.engines.video import VideoDetector
 from dalidet.server.engines.waiting import WaitingRoom
 from dalidet.server.isolation import isolating
-from dalidet.server.link import Answers, Link, Progress, Started, Task
+from dalidet.server.link import Answers, Link, Piece, Progress, Started, Task
 
 _DECODERS = 2  # on a GPU: one parses its files while the other's are decoded
 _DEPTH = 4  # batches under way on a GPU
+_VIDEOS = 4  # pieces at a time on a GPU, which has several video decoders
 
 
 class _Image(NamedTuple):
@@ -88,6 +90,9 @@ class Service:
         self._finisher = ThreadPoolExecutor(1)
         if task.shapes_hw:  # release 1's detectors get no labels
             self._labeller = Labeller(task)
+        if Path(task.folder, "video.dali").exists():
+            self._video = VideoDetector(task, self._engine, self._room.beside)
+            self._video_threads = ThreadPoolExecutor(_VIDEOS if on_gpu else 1)
         self._decoders: queue.LifoQueue[Decoder] = queue.LifoQueue()
         for decoder in decoders.result():
             self._decoders.put(decoder)
@@ -109,7 +114,11 @@ class Service:
         _send(link, Started(self._error or None))
 
     def _listen(self, link: Link) -> None:
-        for (numbers, lengths, sizes_hw), data in link:
+        for message, data in link:
+            if isinstance(message, Piece):
+                self._video_threads.submit(self._answer_piece, link, message, data)
+                continue
+            numbers, lengths, sizes_hw = message
             files = [data[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(lengths)])]
             images = list(map(_Image, files[::2], files[1::2], sizes_hw, itertools.repeat(link), numbers))
             shapes = [shape_for(size_hw, self._engine.layout.shapes_hw) for size_hw in sizes_hw]
@@ -162,6 +171,14 @@ class Service:
             groups[image.link, len(row)][image.number] = row
         for (link, _), own in groups.items():
             _send(link, Answers(list(own), error), list(own.values()))
+
+    def _answer_piece(self, link: Link, piece: Piece, file: NDArray[np.uint8]) -> None:
+        try:
+            row, error = self._video.detect(piece, file).tobytes(), None
+        except Exception as cause:
+            end_if_cuda_is_broken(self.task.device_id, cause)
+            row, error = b"", str(cause)
+        _send(link, Answers([piece.number], error), [row])
 
     def _targets_of(self, images: list[_Image]) -> dict[int, bytes]:
         """By place in the batch, for the images that have labels."""

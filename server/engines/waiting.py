@@ -3,7 +3,8 @@
 import itertools
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 from dalidet.admit.pulse import Pulse
@@ -28,7 +29,7 @@ class WaitingRoom(Generic[Shape, Item]):
         self._full = max(sizes[-1] for sizes in batch_sizes.values())
         self._lines: dict[Shape, deque[tuple[int, Item]]] = defaultdict(deque)
         self._arrivals = itertools.count()
-        self._waiting = self._under_way = 0
+        self._waiting = self._under_way = self._beside = 0
         self._has_work = threading.Condition()
 
     def add(self, items: Iterable[tuple[Shape, Item]]) -> None:
@@ -62,13 +63,32 @@ class WaitingRoom(Generic[Shape, Item]):
     def finish(self) -> None:
         with self._has_work:
             self._under_way -= 1
-            self._pulse.mark(busy=self._under_way > 0)
+            self._mark()
             self._wake()
 
+    @contextmanager
+    def beside(self) -> Iterator[None]:
+        """For other work, which the watchdog is to see and which keeps no batch waiting."""
+        with self._has_work:
+            self._beside += 1
+            self._mark_if_first()
+        try:
+            yield
+        finally:
+            with self._has_work:
+                self._beside -= 1
+                self._mark()
+
     def _begin(self) -> None:
-        if not self._under_way:
-            self._pulse.mark(busy=True)
         self._under_way += 1
+        self._mark_if_first()
+
+    def _mark_if_first(self) -> None:
+        if self._under_way + self._beside == 1:
+            self._mark()
+
+    def _mark(self) -> None:
+        self._pulse.mark(busy=self._under_way + self._beside > 0)
 
     def _is_busy(self) -> bool:
         return self._waiting >= self._full

@@ -5,6 +5,7 @@ from pydantic import ValidationError
 # In a server's message, by which the client knows the fault.
 NOT_FINITE = "the detector returned NaN or infinity"
 ENGINE_GONE = "the engine's process has ended"
+VIDEO_NOT_DECODED = "DALI could not decode the video"
 
 NO_JPEG_DECODER = (
     "the GPU has too little free memory for its JPEG decoder, which would give wrong pixels; "

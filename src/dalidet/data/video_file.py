@@ -1,8 +1,10 @@
 """The frames of a video file, wherever it lies."""
 
+import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from dalidet.data.remote import open_file
 from dalidet.data.store import is_url, shown
@@ -35,6 +37,12 @@ _SUFFIXES = (
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf"
 
 
+class Keyframe(NamedTuple):
+    packets_before: int
+    number: int
+    pts: int
+
+
 class _Broken(Exception):
     """The video cannot be read beyond this point; the message says what it is."""
 
@@ -49,15 +57,18 @@ def frames(location: str | Path, every: int = 1, start: int = 0) -> Iterator[Fra
 
     A cut or damaged file raises `InputError` after its good frames.
     """
-    name = shown(str(location))
     check_every(every)
-    require_av(name)
-    count = 0
+    with opened(location) as file:
+        yield from frames_in(file, shown(str(location)), every, start)
+
+
+def frames_in(file: IO[bytes], name: str, every: int, start: int, keyframe: Keyframe | None = None) -> Iterator[Frame]:
+    """As `frames`. What comes before `keyframe` is passed over without decoding."""
+    count = first = keyframe.number if keyframe else 0
     try:
-        with _open(str(location)) as file, _demuxer(file, name) as container:
-            stream = _video_stream(container, name)
-            for number, picture in enumerate(_pictures(container, stream, file)):
-                if number == 0:
+        with demuxed(file, name) as (container, stream):
+            for number, picture in enumerate(_pictures(container, stream, file, keyframe), first):
+                if number == first:
                     converter = Converter(picture)
                 if number >= start and number % every == 0:
                     yield Frame(number, _time_s(picture, number, stream), converter.rgb(picture))
@@ -69,22 +80,30 @@ def frames(location: str | Path, every: int = 1, start: int = 0) -> Iterator[Fra
         raise InputError(f"{name} holds no frames")
 
 
-def _open(location: str) -> IO[bytes]:
+def opened(location: str | Path) -> IO[bytes]:
+    require_av(shown(str(location)))
     try:
-        return open_file(location) if is_url(location) else Path(location).open("rb")
+        return open_file(str(location)) if is_url(str(location)) else Path(location).open("rb")
     except OSError as error:
         raise InputError(f"cannot read {location}: {error.strerror}") from None
 
 
-def _demuxer(file: IO[bytes], name: str) -> "InputContainer":
+@contextmanager
+def demuxed(file: IO[bytes], name: str, **decoding: str) -> Iterator[tuple["InputContainer", "VideoStream"]]:
+    """From the file's start, with its first video stream. `decoding` holds options of FFmpeg's decoders."""
     import av
 
     try:
-        return av.open(file, "r", container_options={"format_whitelist": _CONTAINERS}, metadata_errors="replace")
+        file.seek(0)
+        container = av.open(
+            file, "r", options=decoding, container_options={"format_whitelist": _CONTAINERS}, metadata_errors="replace"
+        )
     except (av.FFmpegError, OSError):
         if is_cut(file):
             raise InputError(f"{name} is cut short and lacks its index, without which no frame can be read") from None
         raise InputError(f"{name} is damaged, unfinished or no video in a container that is read") from None
+    with container:
+        yield container, _video_stream(container, name)
 
 
 def _video_stream(container: "InputContainer", name: str) -> "VideoStream":
@@ -99,11 +118,16 @@ def _video_stream(container: "InputContainer", name: str) -> "VideoStream":
     return stream
 
 
-def _pictures(container: "InputContainer", stream: "VideoStream", file: IO[bytes]) -> Iterator["VideoFrame"]:
+def _pictures(
+    container: "InputContainer", stream: "VideoStream", file: IO[bytes], keyframe: Keyframe | None
+) -> Iterator["VideoFrame"]:
     import av
 
+    pictures = _decoded(container, stream, file, keyframe.packets_before if keyframe else 0)
+    if keyframe:
+        pictures = itertools.dropwhile(lambda one: (one.pts or 0) < keyframe.pts, pictures)
     try:
-        for picture in _decoded(container, stream, file):
+        for picture in pictures:
             if picture.is_corrupt:
                 raise _Broken("damaged")
             yield picture
@@ -111,13 +135,15 @@ def _pictures(container: "InputContainer", stream: "VideoStream", file: IO[bytes
         raise _Broken("cut short" if is_cut(file) else "damaged") from None
 
 
-def _decoded(container: "InputContainer", stream: "VideoStream", file: IO[bytes]) -> Iterator["VideoFrame"]:
+def _decoded(container: "InputContainer", stream: "VideoStream", file: IO[bytes], skip: int) -> Iterator["VideoFrame"]:
     last_dts, is_whole, walk = None, True, MatroskaWalk(file)
     for packet in container.demux(stream):
         if packet.is_corrupt or not walk.is_sound(packet.pos or 0):
             is_whole = False
             break
-        if packet.size:
+        if packet.size and skip:
+            skip -= 1
+        elif packet.size:
             last_dts = packet.dts
             yield from stream.decode(packet)
     held = stream.decode(None)

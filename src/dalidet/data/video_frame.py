@@ -19,6 +19,23 @@ class Frame(NamedTuple):
     rgb: NDArray[np.uint8]  # (height, width, 3), upright
 
 
+class Turn(NamedTuple):
+    """What makes a stored picture upright: a swap of its axes, and then a direction along each."""
+
+    is_sideways: bool
+    steps_yx: tuple[int, int]
+
+    @classmethod
+    def of(cls, picture: "VideoFrame") -> "Turn":
+        a, b, _, c, d, *_ = display_matrix(picture)  # it shows the stored point (x, y) at (a x + c y, b x + d y)
+        is_sideways = abs(b) > abs(a)
+        step_y, step_x = (-1 if factor < 0 else 1 for factor in ((b, c) if is_sideways else (d, a)))
+        return cls(is_sideways, (step_y, step_x))
+
+    def upright(self, size_hw: tuple[int, int]) -> tuple[int, int]:
+        return size_hw[::-1] if self.is_sideways else size_hw
+
+
 class Converter:
     """Turns one stream's pictures to RGB by their own matrix and range, and upright as its first picture says."""
 
@@ -26,16 +43,18 @@ class Converter:
         from av.video.reformatter import VideoReformatter
 
         self._reformatter = VideoReformatter()
-        # The display matrix shows the stored point (x, y) at (a x + c y, b x + d y).
-        matrix = first.side_data.get("DISPLAYMATRIX")
-        a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix)) if matrix else (1, 0, 0, 0, 1)
-        self._is_sideways = abs(b) > abs(a)
-        self._steps_yx = [-1 if factor < 0 else 1 for factor in ((b, c) if self._is_sideways else (d, a))]
+        self._turn = Turn.of(first)
 
     def rgb(self, picture: "VideoFrame") -> NDArray[np.uint8]:
         stored = self._reformatter.reformat(picture, format="rgb24").to_ndarray()
-        turned = stored.swapaxes(0, 1) if self._is_sideways else stored
-        return np.ascontiguousarray(turned[:: self._steps_yx[0], :: self._steps_yx[1]], np.uint8)
+        turned, (step_y, step_x) = stored.swapaxes(0, 1) if self._turn.is_sideways else stored, self._turn.steps_yx
+        return np.ascontiguousarray(turned[::step_y, ::step_x], np.uint8)
+
+
+def display_matrix(picture: "VideoFrame") -> tuple[int, ...]:
+    """FFmpeg's nine fixed-point numbers."""
+    matrix = picture.side_data.get("DISPLAYMATRIX")
+    return struct.unpack_from("=9i", bytes(matrix)) if matrix else (1 << 16, 0, 0, 0, 1 << 16, 0, 0, 0, 1 << 30)
 
 
 def require_av(name: str) -> None:

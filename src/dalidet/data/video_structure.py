@@ -6,9 +6,10 @@ from typing import IO, NamedTuple
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
 _BOXES = (*_FIRST_BOXES, b"moof", b"mfra", b"sidx", b"styp", b"meta", b"uuid")
 _EBML = b"\x1a\x45\xdf\xa3"
-_SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
+_SEGMENT, _CLUSTER, _BLOCK = 0x18538067, 0x1F43B675, 0xA3
+_NO_TRACK = (b"\0", b"\x80")  # as a block's first byte
 _IN_SEGMENT = {0x114D9B74, 0x1549A966, 0x1654AE6B, 0x1C53BB6B, 0x1941A469, 0x1043A770, 0x1254C367, _CLUSTER}
-_IN_CLUSTER = {0xE7, 0x5854, 0xA7, 0xAB, 0xA3, 0xA0, 0xAF}
+_IN_CLUSTER = {0xE7, 0x5854, 0xA7, 0xAB, _BLOCK, 0xA0, 0xAF}
 _ELEMENTS = {int.from_bytes(_EBML), _SEGMENT, 0xEC, 0xBF, *_IN_SEGMENT, *_IN_CLUSTER}  # with padding and checksums
 
 
@@ -30,7 +31,7 @@ class MatroskaWalk:
         """Up to an offset, or to the end. Always true of another container."""
         while self._offset < min(self._end, self._end if up_to is None else up_to):
             kind, start, length = _element_at(self._file, self._offset)
-            if kind not in _ELEMENTS:
+            if kind not in _ELEMENTS or (kind == _BLOCK and _read_at(self._file, start, 1) in _NO_TRACK):
                 return False
             if kind == _SEGMENT and length is not None:
                 self._end = min(self._end, start + length)

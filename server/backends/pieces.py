@@ -1,0 +1,99 @@
+"""Admission of a piece of video. DALI trusts what it gets, so the file that it gets is written here."""
+
+import importlib.util
+import io
+import itertools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dalidet.admit import Refusal, check_length
+from dalidet.data.video_file import demuxed
+from dalidet.data.video_frame import Turn
+from dalidet.data.video_packets import (
+    BT_601,
+    LUMA_SHARES,
+    MAX_FRAMES,
+    MAX_PIXELS,
+    SERVER_CODECS,
+    as_mp4,
+    check_codec,
+    first_picture,
+)
+from dalidet.data.video_units import Irregular, Units
+from dalidet.errors import InputError
+from dalidet.server.link import Piece
+
+if TYPE_CHECKING:
+    from av import VideoFrame
+
+# On a GPU, DALI takes every video as BT.601 and clips the result, so the pipeline corrects its colours afterwards.
+# Marked as full range, an ordinary video's levels are not stretched, and few of them are clipped before that.
+_AS_FULL_RANGE = {
+    "h264": "h264_metadata=video_full_range_flag=1:matrix_coefficients=6",
+    "hevc": "hevc_metadata=video_full_range_flag=1:matrix_coefficients=6",
+    "vp9": "vp9_metadata=color_range=pc:color_space=bt601",
+}
+_FULL_RANGE = 2
+
+
+def admit_piece(file: bytes, places: list[int], rules: Mapping[str, Any], device: str) -> tuple[Piece, bytes]:
+    """Raises `Refusal`."""
+    check_length(file, rules["max_file_bytes"])
+    if not importlib.util.find_spec("av"):
+        raise Refusal("the server lacks PyAV, which dalidet's [video] extra installs")
+    import av
+
+    try:
+        return _admitted(file, places, min(rules["max_pixels"], MAX_PIXELS), device)
+    except (Irregular, InputError) as cause:
+        raise Refusal(str(cause)) from None
+    except av.FFmpegError:
+        raise Refusal("the file is damaged, or its frames are too large") from None
+
+
+def _admitted(file: bytes, places: list[int], max_pixels: int, device: str) -> tuple[Piece, bytes]:
+    with demuxed(io.BytesIO(file), "the file", max_pixels=str(2 * MAX_PIXELS)) as (container, stream):
+        check_codec(stream, SERVER_CODECS[device])
+        units = Units(stream)
+        packets = list(itertools.islice((one for one in container.demux(stream) if one.size), MAX_FRAMES + 1))
+        if len(packets) > MAX_FRAMES:
+            raise Irregular(f"it has more than {MAX_FRAMES:,} frames")
+        if not places or places != sorted(set(places)) or places[0] < 0 or places[-1] >= len(packets):
+            raise Irregular(f"FRAMES must be rising numbers from 0, below the file's {len(packets)} frames")
+        if any(packet.is_corrupt or packet.is_discard for packet in packets):
+            raise Irregular("it is cut short, or trimmed by an edit list")
+        if not [units.is_entry(packet) for packet in packets][0]:  # noqa: RUF015 - each is checked
+            raise Irregular("it does not begin with a keyframe")
+        first = first_picture(stream, packets[0])
+        if first.width * first.height > max_pixels:
+            raise Irregular(f"a frame has more than {max_pixels:,} pixels (max_pixels)")
+        turn = Turn.of(first)
+        size_hw = turn.upright((first.height, first.width))
+        piece = Piece(0, len(packets), places, size_hw, _warp(turn, size_hw), _colours(first))
+        return piece, as_mp4(stream, packets, first, _AS_FULL_RANGE[stream.codec_context.name])
+
+
+def _warp(turn: Turn, size_hw: tuple[int, int]) -> NDArray[np.float32]:
+    (step_y, step_x), (height, width) = turn.steps_yx, size_hw
+    rows = [[step_x, 0, width * (step_x < 0)], [0, step_y, height * (step_y < 0)]]
+    return np.array(rows[::-1] if turn.is_sideways else rows, np.float32)
+
+
+def _colours(picture: "VideoFrame") -> NDArray[np.float32]:
+    is_full = picture.color_range == _FULL_RANGE or picture.format.name == "yuvj420p"
+    true = _to_rgb(LUMA_SHARES[picture.colorspace], is_full=is_full)
+    return np.asarray((true @ np.linalg.inv(_to_rgb(BT_601, is_full=True)))[:3], np.float32)
+
+
+def _to_rgb(luma_shares: tuple[float, float], *, is_full: bool) -> NDArray[np.float64]:
+    """From (Y, Cb, Cr, 1) to (R, G, B, 1)."""
+    red, blue = luma_shares
+    luma = np.array([red, 1 - red - blue, blue])
+    chroma = (np.eye(3)[[2, 0]] - luma) / [[2 - 2 * blue], [2 - 2 * red]]
+    encoding = np.eye(4)
+    encoding[:3, :3] = np.vstack([luma, chroma]) * (1 if is_full else np.array([[219], [224], [224]]) / 255)
+    encoding[:3, 3] = 0 if is_full else 16, 128, 128
+    return np.asarray(np.linalg.inv(encoding), np.float64)
