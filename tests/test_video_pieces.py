@@ -24,6 +24,7 @@ from dalidet.card import Preprocessing
 from dalidet.client import predictions
 from dalidet.data.video import Frame, frames
 from dalidet.data.video_pieces import Piece, pieces
+from dalidet.data.video_units import Irregular, Units
 from dalidet.inventory import cards_in
 from dalidet.machine import gpu_count
 from dalidet.pipelines import Recipe, build_repository
@@ -104,6 +105,20 @@ def test_frames_that_an_edit_list_hides_get_no_numbers(tmp_path):
     expected = by_pyav(path)
     assert number_in(expected[0][2]) == 5
     np.testing.assert_equal(collected(pieces(path, ALL, 2**27)), (expected, 35, None))
+
+
+def test_a_unit_that_hides_within_another_is_checked_too(tmp_path):
+    with av.open(str(filmed(tmp_path / "a.mp4", "h264", 5))) as container:
+        units, picture = Units(container.streams.video[0]), b"\x65\x88\x84"
+
+    def with_hidden(unit):
+        both = picture + b"\0\0\0\1" + unit
+        return units.is_entry(av.Packet(len(both).to_bytes(4) + both))
+
+    assert with_hidden(b"\x0a") is False  # the end of the sequence, as some editors write it
+    for unit, cause in [(picture, "exactly one picture"), (b"\x67\x42\x11", "its format changes")]:
+        with pytest.raises(Irregular, match=cause):
+            with_hidden(unit)
 
 
 def remuxed(sources, target, *, skip=0, in_order=False):

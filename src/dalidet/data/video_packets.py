@@ -27,8 +27,8 @@ _TICK = Fraction(1, 25)
 
 
 def check_codec(stream: "VideoStream", codecs: Collection[str]) -> None:
-    if stream.codec_context.name not in codecs:
-        raise Irregular(f"its codec is {stream.codec_context.name}, not {' or '.join(codecs)}")
+    if (codec := stream.codec_context.codec.canonical_name) not in codecs:
+        raise Irregular(f"its codec is {codec}, not {' or '.join(codecs)}")
 
 
 def first_picture(stream: "VideoStream", entry: "Packet[VideoStream]") -> "VideoFrame":

@@ -24,6 +24,7 @@ class Units:
     def __init__(self, stream: "VideoStream") -> None:
         self._codec, self._header = stream.codec_context.name, stream.codec_context.extradata or b""
         self._has_units = self._codec in ("h264", "hevc")
+        self._has_ended = False  # its sequence, with the last picture
         if not self._has_units:
             return
         if len(self._header) < (7 if self._codec == "h264" else 23) or self._header[0] != 1:
@@ -47,10 +48,10 @@ class Units:
         while end < len(data):
             start = end + self._length_bytes
             end = start + int.from_bytes(data[end:start])
-            unit = data[start:end]
-            if end > len(data) or not unit or unit[0] & 0x80 or _START_CODE in unit:
-                raise Irregular("a packet is damaged")
-            yield unit
+            for unit in data[start:end].split(_START_CODE):  # some encoders append a unit to another
+                if end > len(data) or not unit or unit[0] & 0x80:
+                    raise Irregular("a packet is damaged")
+                yield unit
 
     def _avc_start(self, unit: bytes) -> bool | None:
         """For a picture's first slice, whether it is intra-coded: a keyframe that only begins a refresh is not."""
@@ -66,8 +67,10 @@ class Units:
         kind, layer = unit[0] >> 1, int.from_bytes(unit[:2]) >> 3 & 0x3F
         if kind in (32, 33, 34):
             self._check_known(unit)
-        if kind in (16, 17, 18, 36, 37) or (layer and kind < 32):  # at a splice, a decoder drops pictures
+        is_splice = kind in (16, 17, 18) or (kind == 21 and self._has_ended)  # after which a decoder drops pictures
+        if is_splice or (layer and kind < 32):
             raise Irregular("it is spliced or has several layers")
+        self._has_ended = kind in (36, 37) or (self._has_ended and kind >= 32)
         return kind in (19, 20, 21) if kind < 32 and int.from_bytes(unit[2:3]) & 0x80 else None
 
     def _check_known(self, parameter_set: bytes) -> None:
