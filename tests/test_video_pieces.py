@@ -4,6 +4,7 @@ On a GPU the server's tests run H.264 and H.265 through NVDEC. On a CPU they run
 """
 
 import functools
+import io
 import itertools
 import json
 import logging
@@ -30,6 +31,7 @@ from dalidet.machine import gpu_count
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.pipelines.dali.graphs import serialize
 from dalidet.pipelines.dali.video import video_graph
+from dalidet.server.backends import pieces as admission
 from dalidet.server.backends.pieces import admit_piece
 from dalidet.server.engines.video import wanted_pixels
 
@@ -252,6 +254,27 @@ def test_a_picture_that_the_decoder_does_not_give_is_an_error(tmp_path, codec):
         arguments = piece._replace(length=length), np.frombuffer(file, np.uint8), np.int32([SIZE_HW])
         with pytest.raises(RuntimeError, match=r"DALI could not decode the video: .+"):
             list(wanted_pixels(serialize(video_graph(card), card), 0 if gpu_count() else None, *arguments))
+
+
+@pytest.mark.gpu
+def test_a_piece_of_which_nvdec_gives_nothing_is_an_error_and_not_an_earlier_ones_frames(film, monkeypatch):
+    monkeypatch.setitem(admission._FILTERS, "h264", "null")  # the second piece then lacks its header
+    with pytest.raises(RuntimeError, match="DALI could not decode the video: the decoder gave"):
+        served_pixels(film("h264"))
+
+
+def test_an_admitted_piece_of_an_open_gop_decodes_from_its_packets_alone(film):
+    """As NVDEC gets it, through the filter that DALI uses."""
+    part = list(pieces(film("h264"), ALL, 2**27))[1]
+    piece, file = admit_piece(part.file, [0], RULES, "gpu")
+    with av.open(io.BytesIO(file)) as container:
+        [stream], decoder = container.streams, av.CodecContext.create("h264", "r")
+        rewriter = av.BitStreamFilterContext("h264_mp4toannexb", stream)
+        packets = [copy for packet in container.demux() if packet.size for copy in rewriter.filter(packet)]
+        assert stream.frames == len(packets) + 8 == piece.length + 8
+    pictures = [one for packet in [*packets, None] for one in decoder.decode(packet)]
+    numbers = [number_in(one.to_ndarray(format="rgb24")) for one in pictures]
+    assert [numbers[one.place] for one in part.wanted] == [one.number for one in part.wanted]
 
 
 def test_admission_takes_the_size_from_the_stream_and_refuses_by_cause(film, tmp_path):

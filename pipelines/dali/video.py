@@ -6,12 +6,11 @@ from nvidia.dali import fn, types
 from nvidia.dali.data_node import DataNode
 
 from dalidet.card import Card
+from dalidet.data.video_packets import FRAMES_PER_RUN
 from dalidet.pipelines.dali import pixels
 from dalidet.pipelines.dali.geometry import Placement, constant
 from dalidet.pipelines.dali.graphs import Graph
 from dalidet.pipelines.triton.tensors import Tensor, named
-
-_FRAMES = 8  # at each run. `decoders.video` would hold the whole piece, which is gigabytes
 
 
 def video_graph(card: Card) -> Graph:
@@ -24,7 +23,7 @@ def video_graph(card: Card) -> Graph:
     ) -> Sequence[DataNode]:
         on_gpu = {"device": "mixed", "affine": False} if card.device == "gpu" else {}
         stored = fn.experimental.inputs.video(
-            name="VIDEO", sequence_length=_FRAMES, last_sequence_policy="pad", **on_gpu
+            name="VIDEO", sequence_length=FRAMES_PER_RUN, last_sequence_policy="pad", **on_gpu
         )
         colours = colours[::-1] if card.preprocessing.channels == "bgr" else colours
         upright = fn.warp_affine(stored, matrix=warp, size=upright_hw, interp_type=types.INTERP_NN)
@@ -34,5 +33,6 @@ def video_graph(card: Card) -> Graph:
         return pixels.onto_canvas(true, placement, own, "FHWC"), fn.reductions.max(stored, axes=[1, 2, 3])
 
     inputs = [Tensor("UPRIGHT_SIZE", "FP32", (2,)), size, Tensor("WARP", "FP32", (2, 3))]
-    outputs = [Tensor("PIXELS", image.dtype, (_FRAMES, *image.dims[1:], 3)), Tensor("BRIGHTEST", "UINT8", (_FRAMES,))]
+    frames = Tensor("PIXELS", image.dtype, (FRAMES_PER_RUN, *image.dims[1:], 3))
+    outputs = [frames, Tensor("BRIGHTEST", "UINT8", (FRAMES_PER_RUN,))]
     return Graph(define, [*inputs, Tensor("COLOURS", "FP32", (3, 4))], outputs, handles_pixels=True)

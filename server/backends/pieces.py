@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import itertools
+import struct
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from dalidet.data.video_file import demuxed
 from dalidet.data.video_frame import Turn
 from dalidet.data.video_packets import (
     BT_601,
+    FRAMES_PER_RUN,
     LUMA_SHARES,
     MAX_FRAMES,
     MAX_PIXELS,
@@ -31,12 +33,14 @@ if TYPE_CHECKING:
 
 # On a GPU, DALI takes every video as BT.601 and clips the result, so the pipeline corrects its colours afterwards.
 # Marked as full range, an ordinary video's levels are not stretched, and few of them are clipped before that.
-_AS_FULL_RANGE = {
-    "h264": "h264_metadata=video_full_range_flag=1:matrix_coefficients=6",
+# DALI hands NVDEC the header of H.264 only at an IDR picture, so `dump_extra` puts it before the other keyframes.
+_FILTERS = {
+    "h264": "h264_metadata=video_full_range_flag=1:matrix_coefficients=6,dump_extra=freq=keyframe",
     "hevc": "hevc_metadata=video_full_range_flag=1:matrix_coefficients=6",
     "vp9": "vp9_metadata=color_range=pc:color_space=bt601",
 }
 _FULL_RANGE = 2
+_GREY_CHROMA = {"gpu": 127.5, "cpu": 128}  # as DALI's decoder takes it
 
 
 def admit_piece(file: bytes, places: list[int], rules: Mapping[str, Any], device: str) -> tuple[Piece, bytes]:
@@ -72,8 +76,15 @@ def _admitted(file: bytes, places: list[int], max_pixels: int, device: str) -> t
             raise Irregular(f"a frame has more than {max_pixels:,} pixels (max_pixels)")
         turn = Turn.of(first)
         size_hw = turn.upright((first.height, first.width))
-        piece = Piece(0, len(packets), places, size_hw, _warp(turn, size_hw), _colours(first))
-        return piece, as_mp4(stream, packets, first, _AS_FULL_RANGE[stream.codec_context.name])
+        piece = Piece(0, len(packets), places, size_hw, _warp(turn, size_hw), _colours(first, device))
+        written = as_mp4(stream, packets, first, _FILTERS[stream.codec_context.name])
+        return piece, _overstated(written, len(packets)) if device == "gpu" else written
+
+
+def _overstated(file: bytes, length: int) -> bytes:
+    """With more frames in its table of durations than it holds, so that DALI can be asked for some past its end."""
+    head, table, rest = file.rpartition(b"stts" + struct.pack(">II", 0, 1))
+    return head + table + struct.pack(">I", length + FRAMES_PER_RUN) + rest[4:]
 
 
 def _warp(turn: Turn, size_hw: tuple[int, int]) -> NDArray[np.float32]:
@@ -82,18 +93,19 @@ def _warp(turn: Turn, size_hw: tuple[int, int]) -> NDArray[np.float32]:
     return np.array(rows[::-1] if turn.is_sideways else rows, np.float32)
 
 
-def _colours(picture: "VideoFrame") -> NDArray[np.float32]:
+def _colours(picture: "VideoFrame", device: str) -> NDArray[np.float32]:
     is_full = picture.color_range == _FULL_RANGE or picture.format.name == "yuvj420p"
     true = _to_rgb(LUMA_SHARES[picture.colorspace], is_full=is_full)
-    return np.asarray((true @ np.linalg.inv(_to_rgb(BT_601, is_full=True)))[:3], np.float32)
+    by_dali = _to_rgb(BT_601, is_full=True, grey_chroma=_GREY_CHROMA[device])
+    return np.asarray((true @ np.linalg.inv(by_dali))[:3], np.float32)
 
 
-def _to_rgb(luma_shares: tuple[float, float], *, is_full: bool) -> NDArray[np.float64]:
+def _to_rgb(luma_shares: tuple[float, float], *, is_full: bool, grey_chroma: float = 128) -> NDArray[np.float64]:
     """From (Y, Cb, Cr, 1) to (R, G, B, 1)."""
     red, blue = luma_shares
     luma = np.array([red, 1 - red - blue, blue])
     chroma = (np.eye(3)[[2, 0]] - luma) / [[2 - 2 * blue], [2 - 2 * red]]
     encoding = np.eye(4)
     encoding[:3, :3] = np.vstack([luma, chroma]) * (1 if is_full else np.array([[219], [224], [224]]) / 255)
-    encoding[:3, 3] = 0 if is_full else 16, 128, 128
+    encoding[:3, 3] = 0 if is_full else 16, grey_chroma, grey_chroma
     return np.asarray(np.linalg.inv(encoding), np.float64)

@@ -5,10 +5,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from nvidia.dali import Pipeline
 
 from dalidet.card import shape_for
 from dalidet.dali_pipeline import open_pipeline
@@ -70,8 +72,19 @@ def wanted_pixels(
             else:
                 yield from [frames[place - first][None] for place in own] or [frames[:0]]
             first = end
+        # Where NVDEC gives no picture at all, DALI returns whatever its buffers held, and never comes to an end.
+        if device_id is not None and _has_more(pipeline, inputs):
+            raise RuntimeError("the decoder gave no pictures, or too many")
     except RuntimeError as error:
         raise RuntimeError(f"{VIDEO_NOT_DECODED}: {_cause_of(error)}") from None
+
+
+def _has_more(pipeline: Pipeline, inputs: dict[str, NDArray[Any]]) -> bool:
+    try:
+        pipeline.run(**inputs)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _cause_of(error: RuntimeError) -> str:

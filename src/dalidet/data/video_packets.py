@@ -17,6 +17,7 @@ Packets: TypeAlias = "Sequence[Packet[VideoStream]]"  # in the order of decoding
 # By the build's device. DALI has no decoder of H.264 or H.265 for the CPU.
 SERVER_CODECS = {"gpu": ("h264", "hevc"), "cpu": ("vp9",)}
 MAX_FRAMES = 1000  # of a piece
+FRAMES_PER_RUN = 8  # of the server's pipeline. DALI's `decoders.video` would hold a whole piece, which is gigabytes
 MAX_PIXELS = 4096 * 2304  # of a frame, of which a decoder holds about thirty
 # The shares of red and blue in luma, by FFmpeg's number for the matrix. 2 is untagged.
 BT_601 = (0.299, 0.114)
@@ -75,8 +76,10 @@ def as_mp4(stream: "VideoStream", packets: Packets, first: "VideoFrame", filters
         track.time_base, track.width, track.height = _TICK, first.width, first.height
         track.set_display_matrix(display_matrix(first))
         for index, (packet, place) in enumerate(zip(packets, places_of(packets), strict=True)):
-            for copy in rewriter.filter(av.Packet(bytes(packet))):
-                copy.stream, copy.time_base, copy.is_keyframe = track, _TICK, packet.is_keyframe
+            bare = av.Packet(bytes(packet))
+            bare.is_keyframe = packet.is_keyframe
+            for copy in rewriter.filter(bare):
+                copy.stream, copy.time_base = track, _TICK
                 copy.dts, copy.pts, copy.duration = index, place + _MAX_DELAY, 1
                 container.mux(copy)
     return file.getvalue()
