@@ -3,7 +3,7 @@
     python benchmarks/predict.py IMAGES WEIGHTS
 
 IMAGES is a folder of JPEGs, which are linked over and over, and WEIGHTS holds yolov8n.onnx. dalidet's rate is that of
-the whole command, from its start to its exit, against a running server. Ultralytics' leaves out its start and a
+the whole command, from its start to its exit, against a warm server. Ultralytics' leaves out its start and a
 warm-up, and is the better of one image at a time and batches. Both keep the detections that score 0.25 or more.
 """
 
@@ -119,6 +119,7 @@ def main() -> None:
                 report["folder"] = {"dalidet, small": runs[0], "dalidet": runs[1]}
             if "video" in wanted:
                 sources["video"] = filmed(photos, options.frames, scratch / "1080p.mp4")
+                by_dalidet(sources["video"], target.address, scratch / "out")  # and its video decoders
                 report["video"] = {"dalidet": by_dalidet(sources["video"], target.address, scratch / "out")}
         for kind, source in sources.items():
             theirs = {

@@ -153,6 +153,7 @@ def with_x264(parameters, count=30, **options):
     [
         (joined, 100, "its format changes"),
         (with_x264(f"{X264}:interlaced=1"), 0, "it is interlaced"),
+        (with_x264("keyint=1"), 0, "it has only keyframes"),
         (with_x264(X264, prepare=lambda stream: setattr(stream, "pix_fmt", "yuv444p")), 0, "its pixels are yuv444p"),
         (with_x264("intra-refresh=1:keyint=10:bframes=0:scenecut=0:qp=4", 150), 0, "its keyframes are too far apart"),
         (lambda folder: filmed(folder / "a.ts", "h264", 30), 0, "its container is not MP4, MOV or MKV"),
@@ -211,7 +212,7 @@ def test_the_servers_frames_are_pyavs(film, codec):
         "keyint=50",
         "keyint=24:bframes=16:b-adapt=0:ref=8:open-gop=1:scenecut=0",
         "keyint=12:bframes=2:b-adapt=0:b-pyramid=none:open-gop=1:scenecut=0:slices=4",
-        "keyint=1",
+        "keyint=2:bframes=0:ref=1",
     ],
 )
 def test_nvdec_follows_other_orders_of_frames(tmp_path, parameters):
@@ -291,6 +292,8 @@ def test_admission_takes_the_size_from_the_stream_and_refuses_by_cause(film, tmp
         (jpeg(), [0], {}, "no video"),
         (film("vp9").read_bytes(), [0], {}, "its codec is vp9"),
         (joined(tmp_path).read_bytes(), [0], {}, "its format changes"),
+        (with_x264("keyint=1")(tmp_path).read_bytes(), [0], {}, "it has only keyframes"),
+        (remuxed([write_video(tmp_path / "1.mp4")], tmp_path / "c.mkv", skip=9).read_bytes(), [0], {}, "of a GOP"),
         (damaged(film("h264"), 20, tmp_path / "b.mp4", cut=False).read_bytes(), [0], {}, "a packet is damaged"),
     ]:
         with pytest.raises(Refusal, match=cause):

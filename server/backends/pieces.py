@@ -22,7 +22,9 @@ from dalidet.data.video_packets import (
     SERVER_CODECS,
     as_mp4,
     check_codec,
+    check_references,
     first_picture,
+    places_of,
 )
 from dalidet.data.video_units import Irregular, Units
 from dalidet.errors import InputError
@@ -71,6 +73,9 @@ def _admitted(file: bytes, places: list[int], max_pixels: int, device: str) -> t
             raise Irregular("it is cut short, or trimmed by an edit list")
         if not [units.is_entry(packet) for packet in packets][0]:  # noqa: RUF015 - each is checked
             raise Irregular("it does not begin with a keyframe")
+        if places_of(packets)[0]:  # NVDEC would give those pictures without what they refer to
+            raise Irregular("it begins in the middle of a GOP")
+        check_references(packets)
         first = first_picture(stream, packets[0])
         if first.width * first.height > max_pixels:
             raise Irregular(f"a frame has more than {max_pixels:,} pixels (max_pixels)")

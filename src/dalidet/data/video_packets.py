@@ -32,6 +32,12 @@ def check_codec(stream: "VideoStream", codecs: Collection[str]) -> None:
         raise Irregular(f"its codec is {codec}, not {' or '.join(codecs)}")
 
 
+def check_references(packets: Packets) -> None:
+    """DALI's NVDEC decoder fails with "invalid argument" on a stream that keeps no reference pictures."""
+    if len(packets) > 1 and all(packet.is_keyframe for packet in packets):
+        raise Irregular("it has only keyframes")
+
+
 def first_picture(stream: "VideoStream", entry: "Packet[VideoStream]") -> "VideoFrame":
     """Only a decoded picture tells its size, colours and turn for certain."""
     import av

@@ -10,7 +10,7 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 from dalidet.data.store import shown
 from dalidet.data.video_file import Keyframe, demuxed, frames_in, opened
 from dalidet.data.video_frame import Converter, Frame, Turn
-from dalidet.data.video_packets import MAX_FRAMES, as_mp4, check_codec, first_picture, places_of
+from dalidet.data.video_packets import MAX_FRAMES, as_mp4, check_codec, check_references, first_picture, places_of
 from dalidet.data.video_structure import MatroskaWalk, is_cut
 from dalidet.data.video_units import Irregular, Units
 from dalidet.errors import InputError
@@ -119,6 +119,7 @@ class _Cutter:
     def _release(self, end: int) -> Iterator[Piece]:
         """The frames that are shown from the first held packet up to the one at `end`."""
         held, places = self._held, places_of(self._held)
+        check_references(held)
         self._check_order(places)
         limit = places[end] if end < len(held) else len(held)
         if max(places[:end]) >= limit:
