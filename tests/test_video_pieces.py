@@ -24,6 +24,7 @@ from dalidet.admit import Refusal
 from dalidet.card import Preprocessing
 from dalidet.client import predictions
 from dalidet.data.video import Frame, frames
+from dalidet.data.video_packets import as_mp4, first_picture
 from dalidet.data.video_pieces import Piece, pieces
 from dalidet.data.video_units import Irregular, Units
 from dalidet.inventory import cards_in
@@ -38,18 +39,19 @@ from dalidet.server.engines.video import wanted_pixels
 DEVICE, SERVED = ("gpu", ["h264", "h265"]) if gpu_count() else ("cpu", ["vp9"])
 ALL = ("h264", "hevc", "vp9")
 SIZE_HW = (160, 192)  # NVDEC takes no H.265 under 144 pixels
+CROPPED_HW = (150, 182)  # which H.264 and H.265 code as SIZE_HW
 TIMES_MS = list(itertools.accumulate([40, 20, 100, 33, 67] * 50, initial=0))
 RULES = {"max_file_bytes": 2**27, "max_pixels": 2**28}
 X264 = "bframes=3:b-adapt=0:keyint=10:scenecut=0:threads=1"
 
 
-def filmed(path, codec, count=None, **options):
+def filmed(path, codec, count=None, size_hw=SIZE_HW, **options):
     """`numbered` frames, with a photo that moves in place of their noise."""
     photo = np.asarray(Image.open(ROOT / "pipelines/models/onnx/photos/coffee.jpg").resize((448, 80)))
     pictures = [numbered(number, *SIZE_HW) for number in range(count or len(TIMES_MS))]
     for number, picture in enumerate(pictures):
         picture[80:] = photo[:, number : number + 192]
-    pictures = [av.VideoFrame.from_ndarray(picture, "rgb24") for picture in pictures]
+    pictures = [av.VideoFrame.from_ndarray(picture[: size_hw[0], : size_hw[1]].copy(), "rgb24") for picture in pictures]
     return write_video(path, codec, pictures=pictures, **{"times_ms": TIMES_MS} | options)
 
 
@@ -223,7 +225,7 @@ def test_nvdec_follows_other_orders_of_frames(tmp_path, parameters):
 @pytest.mark.parametrize(("turns", "mirrored"), [*itertools.product(range(4), [False, True])])
 def test_the_server_undoes_a_phones_turn(tmp_path, turns, mirrored):
     turn = lambda stream: stream.set_display_rotation(90 * turns, hflip=mirrored)  # noqa: E731
-    path = filmed(tmp_path / "a.mp4", SERVED[0], 6, prepare=turn)
+    path = filmed(tmp_path / "a.mp4", SERVED[-1 if mirrored else 0], 6, CROPPED_HW, prepare=turn)
     turned = [np.rot90(rgb, turns) for *_, rgb in by_pyav(path)]
     assert_nearly_equal(served_pixels(path), [one[:, ::-1] if mirrored else one for one in turned])
 
@@ -276,6 +278,22 @@ def test_an_admitted_piece_of_an_open_gop_decodes_from_its_packets_alone(film):
     pictures = [one for packet in [*packets, None] for one in decoder.decode(packet)]
     numbers = [number_in(one.to_ndarray(format="rgb24")) for one in pictures]
     assert [numbers[one.place] for one in part.wanted] == [one.number for one in part.wanted]
+
+
+@pytest.mark.parametrize(("codec", "rewriter"), [("h264", "h264_metadata"), ("h265", "hevc_metadata")])
+def test_dali_gets_the_uncropped_picture_so_that_it_reuses_its_decoders(tmp_path, codec, rewriter):
+    path = filmed(tmp_path / "a.mp4", codec, 10, CROPPED_HW)
+    piece, admitted = admit_piece(path.read_bytes(), [0], RULES, "gpu")
+    assert (piece.size_hw, admitted.count(b"\0\xc0\0\xa0\0\x48")) == (CROPPED_HW, 1)
+    with av.open(io.BytesIO(admitted)) as whole, av.open(str(path)) as cropped:
+        found, expected = (next(container.decode()).to_ndarray() for container in (whole, cropped))
+    assert found.shape == (240, 192)  # luma, and then chroma
+    np.testing.assert_equal(found[:150, :182], expected[:150])
+    with av.open(str(path)) as container:
+        [stream], packets = container.streams, [packet for packet in container.demux() if packet.size]
+        shifted = as_mp4(stream, packets, first_picture(stream, packets[0]), f"{rewriter}=crop_top=4:crop_bottom=6")
+    with pytest.raises(Refusal, match="it is cropped at the top"):
+        admit_piece(shifted, [0], RULES, "gpu")
 
 
 def test_admission_takes_the_size_from_the_stream_and_refuses_by_cause(film, tmp_path):

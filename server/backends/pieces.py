@@ -20,6 +20,7 @@ from dalidet.data.video_packets import (
     MAX_FRAMES,
     MAX_PIXELS,
     SERVER_CODECS,
+    Packets,
     as_mp4,
     check_codec,
     check_references,
@@ -32,15 +33,19 @@ from dalidet.server.link import Piece
 
 if TYPE_CHECKING:
     from av import VideoFrame
+    from av.video.stream import VideoStream
 
 # On a GPU, DALI takes every video as BT.601 and clips the result, so the pipeline corrects its colours afterwards.
 # Marked as full range, an ordinary video's levels are not stretched, and few of them are clipped before that.
 # DALI hands NVDEC the header of H.264 only at an IDR picture, so `dump_extra` puts it before the other keyframes.
 _FILTERS = {
-    "h264": "h264_metadata=video_full_range_flag=1:matrix_coefficients=6,dump_extra=freq=keyframe",
-    "hevc": "hevc_metadata=video_full_range_flag=1:matrix_coefficients=6",
+    "h264": "h264_metadata={}:video_full_range_flag=1:matrix_coefficients=6,dump_extra=freq=keyframe",
+    "hevc": "hevc_metadata={}:video_full_range_flag=1:matrix_coefficients=6",
     "vp9": "vp9_metadata=color_range=pc:color_space=bt601",
 }
+# DALI keeps an NVDEC decoder under its cropped size and looks it up by the coded one. Each piece of 1080p, which is
+# coded as 1088, would leave a decoder behind. So DALI gets the uncropped picture, and the pipeline's warp crops it.
+_WHOLE_END, _WHOLE_START = "crop_bottom=0:crop_right=0", "crop_top=0:crop_left=0"
 _FULL_RANGE = 2
 _GREY_CHROMA = {"gpu": 127.5, "cpu": 128}  # as DALI's decoder takes it
 
@@ -82,8 +87,20 @@ def _admitted(file: bytes, places: list[int], max_pixels: int, device: str) -> t
         turn = Turn.of(first)
         size_hw = turn.upright((first.height, first.width))
         piece = Piece(0, len(packets), places, size_hw, _warp(turn, size_hw), _colours(first, device))
-        written = as_mp4(stream, packets, first, _FILTERS[stream.codec_context.name])
+        written = _for_dali(stream, packets, first)
         return piece, _overstated(written, len(packets)) if device == "gpu" else written
+
+
+def _for_dali(stream: "VideoStream", packets: Packets, first: "VideoFrame") -> bytes:
+    codec = stream.codec_context
+    coded_hw = codec.coded_height, codec.coded_width
+
+    def written(some: Packets, cropping: str) -> bytes:
+        return as_mp4(stream, some, first, _FILTERS[codec.name].format(cropping), coded_hw)
+
+    if written(packets[:1], _WHOLE_END) != written(packets[:1], f"{_WHOLE_END}:{_WHOLE_START}"):
+        raise Irregular("it is cropped at the top or on the left")
+    return written(packets, _WHOLE_END)
 
 
 def _overstated(file: bytes, length: int) -> bytes:

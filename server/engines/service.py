@@ -37,7 +37,8 @@ from dalidet.server.link import Answers, Link, Piece, Progress, Started, Task
 
 _DECODERS = 2  # on a GPU: one parses its files while the other's are decoded
 _DEPTH = 4  # batches under way on a GPU
-_VIDEOS = 4  # pieces at a time on a GPU, which has several video decoders
+_MOST_VIDEOS = 8  # pieces at a time on a GPU, which has several video decoders
+_GPU_BYTES_PER_VIDEO = 4 << 30  # so that the pieces take a small share of the card, even in 4K
 
 
 class _Image(NamedTuple):
@@ -92,7 +93,8 @@ class Service:
             self._labeller = Labeller(task)
         if Path(task.folder, "video.dali").exists():
             self._video = VideoDetector(task, self._engine, self._room.beside)
-            self._video_threads = ThreadPoolExecutor(_VIDEOS if on_gpu else 1)
+            memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
+            self._video_threads = ThreadPoolExecutor(min(max(1, memory // _GPU_BYTES_PER_VIDEO), _MOST_VIDEOS))
         self._decoders: queue.LifoQueue[Decoder] = queue.LifoQueue()
         for decoder in decoders.result():
             self._decoders.put(decoder)

@@ -70,8 +70,14 @@ def places_of(packets: Packets) -> list[int]:
     return places
 
 
-def as_mp4(stream: "VideoStream", packets: Packets, first: "VideoFrame", filters: str = "null") -> bytes:
-    """A file in which the packets follow each other at a steady rate, after FFmpeg's bitstream `filters`."""
+def as_mp4(
+    stream: "VideoStream",
+    packets: Packets,
+    first: "VideoFrame",
+    filters: str = "null",
+    size_hw: tuple[int, int] | None = None,
+) -> bytes:
+    """A file in which the packets follow at a steady rate. FFmpeg's bitstream `filters` may give them a new size."""
     import av
     from av.bitstream import BitStreamFilterContext
 
@@ -79,7 +85,7 @@ def as_mp4(stream: "VideoStream", packets: Packets, first: "VideoFrame", filters
     with av.open(file := io.BytesIO(), "w", "mp4", container_options=options) as container:
         track = container.add_stream_from_template(stream, opaque=True)
         rewriter = BitStreamFilterContext(filters, stream, track)
-        track.time_base, track.width, track.height = _TICK, first.width, first.height
+        track.time_base, (track.height, track.width) = _TICK, size_hw or (first.height, first.width)
         track.set_display_matrix(display_matrix(first))
         for index, (packet, place) in enumerate(zip(packets, places_of(packets), strict=True)):
             bare = av.Packet(bytes(packet))
