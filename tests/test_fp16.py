@@ -3,8 +3,10 @@
 On a GPU these are default builds. A CPU runs the same programs in fp16 too, which `build` does not offer.
 """
 
+import json
 import os
 import shutil
+import sys
 from contextlib import ExitStack
 from unittest import mock
 
@@ -15,7 +17,7 @@ import torch
 from detectors import save_tiny, save_tiny_detr
 from onnx_models import CASES, expected_detections, save_onnx
 from samples import jpeg, png, write_tar
-from servers import editing, plain_call, started
+from servers import ROOT, editing, plain_call, run, started
 
 from dalidet.card import shape_for
 from dalidet.client import verify
@@ -136,6 +138,17 @@ def test_a_head_matches_onnx_runtime(heads, name):
     for size_hw in SIZES:
         pixels, geometry, found = pixels_and_answer(server, name, size_hw)
         assert_nearly_same(found, expected_detections(folder / f"{name}.onnx", name, pixels, geometry), size_hw)
+
+
+@pytest.mark.parametrize("name", FAMILIES + HEADS if "DALIDET_TEST_INDUCTOR" in os.environ else ["detr", "raw"])
+def test_the_kernels_for_a_gpu_compile(name, tmp_path):
+    """A failure would only slow the server down, so no answer shows it. This needs no GPU."""
+    card, program = (build_family if name in FAMILIES else build_head)(name, tmp_path)
+    layout = json.dumps([4, card.shapes_hw or [card.preprocessing.canvas_hw]])
+    caches = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
+    status, out, errors = run(sys.executable, ROOT / "tests/cuda_kernels.py", program, layout, env=os.environ | caches)
+    assert status == 0, errors[-3000:]
+    assert int(out.split()[-1]) >= 5
 
 
 def changed(output, operator, operand):

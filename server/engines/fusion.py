@@ -30,6 +30,8 @@ def fuse(module: GraphModule) -> None:
             _sample_rows(node)
         elif node.target is aten.scaled_dot_product_attention.default:
             _keep_attention(node, masks)
+        elif _is_half_floor_division(node):
+            _replace([node], floor_divided, node.args)
         elif node.target in _VIEWS:
             node.target = aten.reshape.default  # traced on contiguous tensors, run on channels-last ones
     graph.eliminate_dead_code()
@@ -42,6 +44,16 @@ def _arguments(node: Any) -> dict[str, Any]:
     schema = node.target._schema.arguments
     given = dict(zip((one.name for one in schema), node.args, strict=False)) | node.kwargs
     return {one.name: given.get(one.name, one.default_value) for one in schema}
+
+
+def _is_half_floor_division(node: Node) -> bool:
+    is_floor = node.target is aten.floor_divide.default or node.kwargs.get("rounding_mode") == "floor"
+    return bool(is_floor and node.meta["val"].dtype == torch.float16)
+
+
+def floor_divided(dividend: Tensor, divisor: Tensor | float) -> Tensor:
+    """In float32. For an fp16 `arange`, as in DETR's positions, PyTorch 2.14 writes a kernel that does not compile."""
+    return torch.div(dividend.float(), divisor, rounding_mode="floor").half()
 
 
 def _sample_rows(node: Any) -> None:

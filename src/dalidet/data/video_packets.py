@@ -53,6 +53,9 @@ def first_picture(stream: "VideoStream", entry: "Packet[VideoStream]") -> "Video
         raise Irregular("it is interlaced")
     if picture.colorspace not in LUMA_SHARES:
         raise Irregular("its colours are not BT.601, BT.709 or BT.2020")
+    # NVDEC rounds the coded size up, and DALI's cache of decoders then misses, or gives one of another size.
+    if (codec := stream.codec_context).name == "hevc" and (codec.coded_height % 16 or codec.coded_width % 16):
+        raise Irregular(f"it is coded as {codec.coded_width} x {codec.coded_height}, not in multiples of 16")
     if picture.width * picture.height > MAX_PIXELS:
         raise Irregular(f"a frame has more than {MAX_PIXELS:,} pixels")
     return picture
