@@ -146,9 +146,9 @@ def test_the_kernels_for_a_gpu_compile(name, tmp_path):
     card, program = (build_family if name in FAMILIES else build_head)(name, tmp_path)
     layout = json.dumps([4, card.shapes_hw or [card.preprocessing.canvas_hw]])
     caches = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
-    status, out, errors = run(sys.executable, ROOT / "tests/cuda_kernels.py", program, layout, env=os.environ | caches)
-    assert status == 0, errors[-3000:]
-    assert int(out.split()[-1]) >= 5
+    done = run(sys.executable, ROOT / "tests/cuda_kernels.py", program, layout, env=os.environ | caches)
+    assert done.status == 0, done.err[-3000:]
+    assert int(done.out.split()[-1]) >= 5
 
 
 def changed(output, operator, operand):
