@@ -13,7 +13,6 @@ import sys
 import tarfile
 import threading
 import time
-import tracemalloc
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
@@ -30,7 +29,6 @@ from dalidet import InputError
 from dalidet.admit.labels import read_npy
 from dalidet.client import replay
 from dalidet.client.predictions import predict
-from dalidet.client.runs.catalogue import Catalogue
 from dalidet.client.runs.journal import open_journal
 
 TIMES_MS = [0, 40, 80, 200, 240, 280, 500, 540, 580, 620]
@@ -333,10 +331,12 @@ def test_tiles_in_predict_and_replay(server, tmp_path):
 def test_the_list_of_files_is_not_held_in_memory(tmp_path):
     for index in range(3000):
         (tmp_path / f"{index}.jpg").touch()
-    tracemalloc.start()
-    try:
-        with Catalogue([str(tmp_path)]) as catalogue:
-            assert sum(1 for _ in catalogue.entries()) == 3000
-            assert tracemalloc.get_traced_memory()[1] < 100_000  # their paths alone are three times that
-    finally:
-        tracemalloc.stop()
+    script = """import sys, tracemalloc
+from dalidet.client.runs.catalogue import Catalogue
+tracemalloc.start()
+with Catalogue(sys.argv[1:]) as catalogue:
+    print(sum(1 for _ in catalogue.entries()), tracemalloc.get_traced_memory()[1])
+"""  # in a process of its own, since tracemalloc also counts what other threads allocate
+    count, peak_bytes = map(int, run(sys.executable, "-c", script, tmp_path).out.split())
+    assert count == 3000
+    assert peak_bytes < 100_000  # their paths alone are three times that
