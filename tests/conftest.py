@@ -1,3 +1,4 @@
+import functools
 import gc
 import itertools
 import os
@@ -111,3 +112,13 @@ def sample_repository(tmp_path_factory):
         recipe = Recipe(name=name, sample=settings, onnx={"antialias": True}, max_batch_size=8, **shared)
         build_repository(recipe, folder / "repository")
     return folder / "repository"
+
+
+@pytest.fixture(scope="session")
+def film(tmp_path_factory):
+    from films import filmed  # only the tests of video need PyAV
+
+    folder = tmp_path_factory.mktemp("films")
+    return functools.cache(
+        lambda codec, ending="mp4": filmed(folder / f"{codec}.{ending}", codec, movflags="faststart")
+    )
