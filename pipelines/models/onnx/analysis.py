@@ -3,7 +3,6 @@
 ONNX Runtime works those out in one run, so the arithmetic on shapes that exporters leave behind needs no code here.
 """
 
-import graphlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ import onnx
 from numpy.typing import NDArray
 
 from dalidet.pipelines.models import NoProgram
+from dalidet.pipelines.models.onnx.order import needed_nodes
 from dalidet.pipelines.models.onnx.session import open_session, opset_of
 
 Shape = tuple[int, ...]
@@ -42,7 +42,7 @@ def analyse(model: onnx.ModelProto, pixels: NDArray[Any], known_operators: Mappi
     """`model` has one input, which takes `pixels`. If those are a batch of several, the graph is cut down to one."""
     source, outputs = model.graph.input[0].name, [tensor.name for tensor in model.graph.output]
     live, nodes = {source}, []
-    for node in _needed(model.graph, outputs):
+    for node in needed_nodes(model.graph):
         has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)  # it may read any tensor
         if has_subgraph or (node.op_type not in ("Shape", "Size") and live.intersection(node.input)):
             live.update(filter(None, node.output))
@@ -56,24 +56,6 @@ def analyse(model: onnx.ModelProto, pixels: NDArray[Any], known_operators: Mappi
     read = {name for node in nodes for name in node.inputs if name} - live
     shapes, constants = _measure(model, pixels, sorted(live), read)
     return _for_one_image(Graph(source, outputs, nodes, shapes, constants, opset_of(model)), len(pixels))
-
-
-def _needed(graph: onnx.GraphProto, outputs: list[str]) -> list[onnx.NodeProto]:
-    """The nodes that the outputs depend on, in an order that runs: converters to fp16 append theirs at the end."""
-    maker = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
-    needs: dict[int, list[int]] = {}
-    wanted = [maker[name] for name in outputs]
-    while wanted:
-        if (index := wanted.pop()) not in needs:
-            needs[index] = [maker[name] for name in graph.node[index].input if name in maker]
-            wanted += needs[index]
-    sorter, ready, order = graphlib.TopologicalSorter(needs), list[int](), []
-    sorter.prepare()
-    while sorter.is_active():  # as near to the file's own order as can be, which keeps few tensors alive
-        ready = sorted([*ready, *sorter.get_ready()], reverse=True)
-        order.append(graph.node[ready[-1]])
-        sorter.done(ready.pop())
-    return order
 
 
 def _measure(

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
+from dalidet.pipelines.models.onnx.order import needed_nodes
 from dalidet.pipelines.models.onnx.session import opset_of
 from dalidet.pipelines.models.onnx.writer import Value, Writer
 
@@ -55,7 +56,7 @@ def _branch(inner: onnx.ModelProto, size: int, images: Value) -> onnx.GraphProto
     rows = op("Mod", np.arange(size), images)
     for tensor in inner.graph.input:
         op("Gather", tensor.name.removeprefix(_INNER), rows, name=tensor.name)
-    op.nodes += inner.graph.node
+    op.nodes += needed_nodes(inner.graph)  # ONNX Runtime sorts only the outermost graph itself
     outputs = [_renamed(output, op("Slice", output.name, [0], images, [0])) for output in inner.graph.output]
     return onnx.helper.make_graph(op.nodes, f"batch{size}", [], outputs, inner.graph.initializer)
 
