@@ -26,6 +26,15 @@ def test_pixels_match_pillow(detector, size_hw):
     assert difference.max() < 2.1
 
 
+def test_an_image_that_keeps_its_size_is_copied_while_its_neighbour_is_filtered(server):
+    files = [png(128, 96), png(127, 96)]
+    images = np.array([np.frombuffer(file.ljust(max(map(len, files)), b"\0"), np.uint8) for file in files])
+    labels = np.array([np.frombuffer(NO_BOXES, np.uint8)] * 2)
+    kept, filtered = plain_call(server, "preprocess", IMAGE=images, LABELS=labels)["PIXELS"]
+    assert references.levels_apart(kept, references.letterbox(picture(128, 96))).max() < 0.2
+    assert references.levels_apart(filtered, references.letterbox(picture(127, 96))).max() < 2.1
+
+
 @pytest.mark.parametrize("count", [0, 1, 7, 300])
 @pytest.mark.parametrize("size_hw", SIZES)
 def test_boxes_follow_the_pixels(detector, size_hw, count):

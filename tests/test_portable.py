@@ -1,4 +1,4 @@
-"""What a GPU build does to the ONNX engine's model, against the model as it was exported."""
+"""What a build does to the ONNX engine's model, against the model as it was exported."""
 
 import json
 from pathlib import Path
@@ -14,6 +14,7 @@ from onnx_models import CANVAS_HW, CASES, Grid, save_onnx
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from servers import dalidet
 from torch.nn import functional
+from yolo_models import export, random_yolo
 
 from dalidet.client import Detections
 from dalidet.errors import NOT_FINITE
@@ -21,12 +22,13 @@ from dalidet.inventory import cards_in, read_configs
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.pipelines.engines import export_detector
 from dalidet.pipelines.models import open_source
+from dalidet.pipelines.models.onnx.order import needed_nodes
 from dalidet.pipelines.models.onnx.placement import keep_on_gpu
 from dalidet.pipelines.models.onnx.session import opset_of
 
 
-def built_and_exported(folder, **options):
-    recipe = Recipe(device="gpu", engine="onnx", **options)
+def built_and_exported(folder, device="gpu", **options):
+    recipe = Recipe(device=device, engine="onnx", **options)
     repository = build_repository(recipe, folder / "repository")
     card = cards_in(repository)[""]
     return repository / "detector/1/model.onnx", export_detector(open_source(recipe), card), card
@@ -63,8 +65,8 @@ def nodes_run(session, operators):
 @pytest.mark.parametrize("form", ["detr-family", "raw", "val", "sized", "softmax"])
 def test_every_batch_size_gets_the_same_answers_from_one_of_the_warmed_branches(form, checkpoint, tmp_path):
     if form in CASES:
-        export, options = CASES[form]
-        options = options | {"model": str(save_onnx(tmp_path / "a.onnx", form, **export))}
+        exporting, options = CASES[form]
+        options = options | {"model": str(save_onnx(tmp_path / "a.onnx", form, **exporting))}
     else:
         options = {"model": str(checkpoint), "precision": "fp32"}
     built, exported, card = built_and_exported(tmp_path, max_batch_size=6, **options)
@@ -78,12 +80,40 @@ def test_every_batch_size_gets_the_same_answers_from_one_of_the_warmed_branches(
     assert sum(tensor.ByteSize() for tensor in onnx.load(built).graph.initializer) > 0.9 * weights  # held once
 
 
+def test_an_fp16_export_with_its_casts_at_the_end_runs_in_branches(tmp_path):
+    file = export(random_yolo("yolov8n"), tmp_path / "a.onnx", imgsz=96, dynamic=True, quantize=16)
+    with pytest.raises(onnx.checker.ValidationError, match="topologically sorted"):
+        onnx.checker.check_model(file)
+    built, exported, card = built_and_exported(tmp_path, model=str(file), max_batch_size=2)
+    assert_same_answers(session_of(built), session_of(exported), feed(card, 2))
+
+
+def test_a_node_that_only_a_subgraph_reads_is_kept_and_comes_first():
+    graph = onnx.parser.parse_graph("""
+        choose (bool flag, float[2] x) => (float[2] y) {
+            y = If(flag) <then_branch = a () => (float[2] z) { z = Abs(minus) },
+                          else_branch = b () => (float[2] z) { z = Relu(x) }>
+            unused = Exp(x)
+            minus = Neg(x)
+        }""")
+    assert [node.op_type for node in needed_nodes(graph)] == ["Neg", "If"]
+
+
 def test_a_nan_is_an_error_in_a_branch_too(tmp_path):
     built, _, card = built_and_exported(tmp_path, model=str(save_onnx(tmp_path / "a.onnx", "raw")))
     inputs = feed(card, 3)
     inputs["PIXELS"][2] = np.nan
     with pytest.raises(Exception, match=NOT_FINITE):
         session_of(built).run(None, inputs)
+
+
+@pytest.mark.parametrize(("opset", "left"), [(12, 1), (13, 0), (18, 0)])
+def test_a_cpu_build_spells_out_the_softmax_of_yolos_boxes_with_the_same_answers(opset, left, tmp_path):
+    file = export(random_yolo("yolov8n"), tmp_path / "a.onnx", imgsz=96, opset=opset)
+    built, exported, card = built_and_exported(tmp_path, "cpu", model=str(file))
+    counts = [sum(node.op_type == "Softmax" for node in onnx.load(one).graph.node) for one in (exported, built)]
+    assert counts == [1, left]
+    assert_same_answers(session_of(built), session_of(exported), feed(card, 1))
 
 
 class Sampling(Grid):

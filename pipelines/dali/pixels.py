@@ -6,7 +6,7 @@ from nvidia.dali import fn, math, types
 from nvidia.dali.data_node import DataNode
 
 from dalidet.card import Card, Preprocessing
-from dalidet.pipelines.dali.geometry import Placement, constant
+from dalidet.pipelines.dali.geometry import Placement, constant, select
 
 _INTERPOLATIONS = {"bilinear": types.INTERP_LINEAR, "bicubic": types.INTERP_CUBIC}
 
@@ -29,8 +29,13 @@ def decode(encoded: DataNode, card: Card) -> DataNode:
 def onto_canvas(image: DataNode, placement: Placement, card: Card, layout: str = "CHW") -> DataNode:
     """An HWC image: resized, normalised and padded to the canvas."""
     settings = card.preprocessing
+    interpolation = _INTERPOLATIONS[settings.interpolation]
+    if card.device == "cpu" and not placement.window_yx and "F" not in layout:
+        # On a CPU, DALI's filters take 5 ms even over an image that keeps its size. This gives the same pixels.
+        change = fn.reductions.max(math.abs(image.shape(dtype=types.FLOAT)[:2] - placement.resized_hw))
+        interpolation = fn.cast(select(change == 0, int(types.INTERP_NN), int(interpolation)), dtype=types.INTERP_TYPE)
     return fn.crop_mirror_normalize(
-        _resize(image, placement, _INTERPOLATIONS[settings.interpolation], antialias=settings.antialias),
+        _resize(image, placement, interpolation, antialias=settings.antialias),
         mean=[255 * value for value in settings.mean],
         std=[255 * value for value in settings.std],
         dtype=types.FLOAT16 if card.pixel_type == "fp16" else types.FLOAT,
@@ -52,7 +57,7 @@ def place_mask(ids: DataNode, placement: Placement, settings: Preprocessing, pad
     )
 
 
-def _resize(image: DataNode, placement: Placement, interpolation: int, *, antialias: bool) -> DataNode:
+def _resize(image: DataNode, placement: Placement, interpolation: int | DataNode, *, antialias: bool) -> DataNode:
     window = {}
     if placement.window_yx:  # relative, so that cameras of different resolutions are cropped alike
         start, end = (corner / placement.original_hw for corner in placement.window_yx)

@@ -1,7 +1,6 @@
 """The portable engine: one ONNX file, for ONNX Runtime."""
 
 import logging
-import shutil
 from pathlib import Path
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
@@ -38,15 +37,17 @@ def _save(source: Source, card: Card, path: Path) -> None:
 
 
 def _place(export: Path, card: Card, path: Path) -> None:
-    if card.device == "cpu":
-        shutil.copyfile(export, path)
-        return
     import onnx
 
     from dalidet.pipelines.models.onnx.branches import with_branches
     from dalidet.pipelines.models.onnx.placement import keep_on_gpu
+    from dalidet.pipelines.models.onnx.softmax import spell_out_softmax
 
     model = onnx.load(export)
+    if card.device == "cpu":
+        spell_out_softmax(model)
+        onnx.save(model, path)
+        return
     if on_cpu := keep_on_gpu(model):
         log.warning(
             "%s will be slow on a GPU: ONNX Runtime may run its %s on the CPU. Export it with opset 18, not quantised",

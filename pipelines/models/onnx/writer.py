@@ -1,4 +1,4 @@
-"""Appends nodes to an ONNX graph. Only operators whose form is the same from opset 11 on are used, but for a sum."""
+"""Appends nodes to an ONNX graph. Only operators whose form is the same from opset 11 on are used, but to reduce."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -45,10 +45,14 @@ class Writer:
         """The rows of (B, n, 4) that (B, k) name."""
         return self("GatherElements", boxes, self("Expand", self.with_last_axis(indices), [1, 1, 4]), axis=1)
 
+    def reduced(self, operator: str, values: Value, axes: list[int]) -> Value:
+        """The axes stay, with a length of 1."""
+        takes_input = self._opset >= (13 if operator == "ReduceSum" else 18)
+        return self(operator, values, axes) if takes_input else self(operator, values, axes=axes)
+
     def totals(self, values: Value, rank: int) -> Value:
         """(B, 1): the sum of each image's values."""
-        axes, values = list(range(1, rank)), self("Cast", values, to=FLOAT)
-        sums = self("ReduceSum", values, axes) if self._opset >= 13 else self("ReduceSum", values, axes=axes)
+        sums = self.reduced("ReduceSum", self("Cast", values, to=FLOAT), list(range(1, rank)))
         return self("Reshape", sums, [0, 1])
 
     def is_finite(self, values: Value) -> Value:
