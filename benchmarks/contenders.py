@@ -15,6 +15,7 @@ from pathlib import Path
 from load import Target
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from dalidet.engines import PROGRESS_MARK
 from dalidet.inventory import cards_in, read_configs
 from dalidet.machine import free_ports
 from dalidet.pipelines.triton.configs import Model
@@ -98,7 +99,8 @@ def litserve(ours: Path, checkpoint: str, scratch: Path, *, workers: int, batch_
 
 
 def _show_errors(line: str) -> None:
-    if re.match(r"E\d{4} ", line) and "CUDA driver" not in line:
+    """And the engine's own lines, which say if it fell back to slower kernels."""
+    if PROGRESS_MARK in line or (re.match(r"E\d{4} ", line) and "CUDA driver" not in line):
         print(line[:600], file=sys.stderr)
 
 

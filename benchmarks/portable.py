@@ -3,6 +3,7 @@
     python benchmarks/portable.py SHARDS WEIGHTS [--out benchmarks/results]
 
 SHARDS and WEIGHTS are those of serving.py. YOLOv8n is exported again, with a free batch size and in fp16.
+Where the `tritonserver` on PATH has NVIDIA's native backends, it runs those and writes portable_native.json.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from dalidet.client.rpc.statistics import read_totals, steps_between
 from dalidet.inventory import cards_in
 from dalidet.machine import gpu_count
 from dalidet.pipelines import Recipe, build_repository
+from dalidet.server.runtime import find_runtime
 
 NAMES = ["YOLOv8n", "RT-DETRv2-R50", "DETR-R50"]
 
@@ -61,6 +63,7 @@ def main() -> None:
     parser.add_argument("--scratch", type=Path, help="keep the builds in this folder, and reuse those that it has")
     options = parser.parse_args()
     report = {"machine": machine.describe(), "seconds": options.seconds, "models": {}}
+    out = options.out / ("portable_native.json" if find_runtime({"dali", "onnxruntime"}).native else "portable.json")
     with tempfile.TemporaryDirectory() as folder:
         photos, scratch = Photos(options.shards, Path(folder), options.images), options.scratch or Path(folder)
         with ProcessPoolExecutor(len(NAMES), get_context("spawn")) as builders:
@@ -79,7 +82,7 @@ def main() -> None:
                         result["ap"] = photos.ap(lambda file: caller(target)(file), card.class_names, 11)
                     report["models"][name] = result | {"peak_gpu_mib": round(max(memory))}
                 print(name, json.dumps(report["models"][name]), flush=True)
-                (options.out / "portable.json").write_text(json.dumps(report, indent=1) + "\n")
+                out.write_text(json.dumps(report, indent=1) + "\n")
 
 
 if __name__ == "__main__":

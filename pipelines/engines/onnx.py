@@ -1,6 +1,7 @@
 """The portable engine: one ONNX file, for ONNX Runtime."""
 
 import logging
+import shutil
 from pathlib import Path
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
@@ -45,8 +46,10 @@ def _place(export: Path, card: Card, path: Path) -> None:
 
     model = onnx.load(export)
     if card.device == "cpu":
-        spell_out_softmax(model)
-        onnx.save(model, path)
+        if spell_out_softmax(model):
+            onnx.save(model, path)
+        else:
+            shutil.copyfile(export, path)
         return
     if on_cpu := keep_on_gpu(model):
         log.warning(

@@ -11,11 +11,11 @@ from dalidet.pipelines.models.onnx.writer import Writer
 _ONE_AXIS_FROM_OPSET = 13  # before it, a Softmax spans every axis from its own on
 
 
-def spell_out_softmax(model: onnx.ModelProto) -> None:
-    """Changes each Softmax that follows a Transpose, and does not run along the last axis, in place."""
+def spell_out_softmax(model: onnx.ModelProto) -> bool:
+    """Changes each Softmax that follows a Transpose and does not run along the last axis. False if there is none."""
     if (opset := opset_of(model)) < _ONE_AXIS_FROM_OPSET:
-        return
-    nodes = model.graph.node
+        return False
+    nodes, count = model.graph.node, len(model.graph.node)
     ranks = {one.output[0]: len(one.attribute[0].ints) for one in nodes if one.op_type == "Transpose" and one.attribute}
     for index, node in reversed(list(enumerate(nodes))):
         if node.op_type != "Softmax" or not node.attribute or not (rank := ranks.get(node.input[0])):
@@ -28,3 +28,4 @@ def spell_out_softmax(model: onnx.ModelProto) -> None:
         del nodes[index]
         for step in reversed(op.nodes):
             nodes.insert(index, step)
+    return len(nodes) > count
