@@ -10,6 +10,7 @@ import json
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -43,6 +44,12 @@ def as_streams(url: str, calls: dict[str, Callable[[bytes], object]], files: lis
         streams = {name: partial(map, call) for name, call in calls.items()} | {"dalidet": detector.detect_many}
         rounds = {name: lambda _, stream=stream: list(stream(files)) for name, stream in streams.items()}
         return {name: round(seconds / len(files), 4) for name, seconds in in_turns(rounds, files[:3]).items()}
+
+
+def four_at_once(call: Callable[[bytes], object], files: list[bytes]) -> float:
+    """The mean seconds until four callers, who start together, all have their answers."""
+    with ThreadPoolExecutor(4) as callers:
+        return in_turns({"": lambda file: list(callers.map(call, [file] * 4))}, files)[""]
 
 
 def by_ultralytics(path: str) -> dict[str, Callable[[bytes], object]]:
@@ -88,8 +95,9 @@ def main() -> None:
                 report["seconds_per_image"][name] = in_turns(calls, files)
                 if name == "YOLOv8n":
                     report["seconds_per_image"][f"{name}, a stream"] = as_streams(target.address, calls, files)
+                    report["seconds_for_four_at_once"] = four_at_once(calls["dalidet"], files)
     (options.out / "cpu.json").write_text(json.dumps(report, indent=1) + "\n")
-    print(report["seconds_per_image"])
+    print(report)
 
 
 if __name__ == "__main__":

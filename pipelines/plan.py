@@ -135,7 +135,8 @@ def _scheduling(recipe: Recipe, device: Device, engine: Engine, precision: Preci
         usual = _CPU_BATCH_SIZE
     return Scheduling(
         max_batch_size=(wanted or usual) if engine.runs_program else source.onnx_batch_size(usual, wanted),
-        instances=recipe.instances or 1,  # processes take a GPU in turns, which costs more than it overlaps
+        # Processes take a GPU in turns, which costs more than it overlaps. For a CPU, see `_step` in triton/configs.py.
+        instances=recipe.instances or (2 if device == "cpu" and not engine.decodes else 1),
         max_queue_size=recipe.max_queue_size or (256 if device == "gpu" else 64),
     )
 

@@ -32,6 +32,17 @@ def as_dict(config):
     return json_format.MessageToDict(config, preserving_proto_field_name=True)
 
 
+@pytest.mark.parametrize("engine", ["onnx", "compiled"])
+def test_no_step_of_detect_on_a_cpu_is_a_lone_instance_that_the_batcher_could_leave_idle(opened, engine):
+    def counts(**options):
+        models = models_of(plan(Recipe(device="cpu", engine=engine, **options), opened)).values()
+        configs = {model.config.name: model.config for model in models}
+        return [configs[step.model_name].instance_group[0].count for step in configs["detect"].ensemble_scheduling.step]
+
+    assert set(counts()) == {2}
+    assert counts(instances=1) == ([2, 1, 1] if engine == "onnx" else [2])
+
+
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_generated_models_obey_the_native_backend(opened, options, device):

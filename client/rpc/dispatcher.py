@@ -72,7 +72,9 @@ class Outcome(Generic[Tag]):
 def default_concurrency(card: Card, gpus: int = 1) -> int:
     """Requests in flight at one server: enough to fill every batch with more waiting, too few to overflow a queue."""
     scheduling, decodes = card.scheduling, ENGINES[card.engine].decodes
-    batches = scheduling.instances + ((7 if decodes else 3) if card.device == "gpu" else 0)
+    if card.device == "cpu":  # its instances share the same cores, which one batch fills
+        return min(max(2, scheduling.max_batch_size, scheduling.instances), scheduling.max_queue_size)
+    batches = scheduling.instances + (7 if decodes else 3)
     # A server has one queue, but each further card holds batches that have left it.
     held = scheduling.max_batch_size * scheduling.instances * (_HELD_BY_AN_ENGINE if decodes else 1)
     return min(gpus * max(2, scheduling.max_batch_size * batches), scheduling.max_queue_size + (gpus - 1) * held)

@@ -72,8 +72,9 @@ def dali_config(card: Card, role: str, inputs: Tensors, outputs: Tensors, *, han
     if handles_pixels:
         _place_on_device(config, card)
         config.parameters["num_threads"].string_value = _DECODE_THREADS[card.device]
-        # Handing pixels over waits for the GPU, so one instance decodes while the other waits.
-        config.instance_group[0].count = 2 if card.device == "gpu" and not ENGINES[card.engine].decodes else 1
+        # Handing pixels over waits for the GPU, so one instance decodes while the other waits. For a CPU, see `_step`.
+        count = 2 if card.device == "gpu" else min(2, card.scheduling.instances)
+        config.instance_group[0].count = 1 if ENGINES[card.engine].decodes else count
     else:
         config.instance_group.add(kind=pb.ModelInstanceGroup.KIND_CPU, count=1)
         config.parameters["num_threads"].string_value = "1"
@@ -135,6 +136,11 @@ def ensemble_config(
 
 
 def _step(card: Card, role: str, backend: str, inputs: Tensors, outputs: Tensors) -> pb.ModelConfig:
+    """With a limit on its queue, Triton's batcher can miss that a step's only instance has become free.
+
+    What waits then stays for 500 ms, or until the next request. On few, busy cores that is the rule. A second instance
+    prevents it, since whichever ends last finds the other one free.
+    """
     config = _with_tensors(card, role, inputs, outputs)
     config.backend = backend  # `runtime` stays unset, so a native library wins wherever there is one
     config.dynamic_batching.default_queue_policy.max_queue_size = card.scheduling.max_queue_size

@@ -19,7 +19,9 @@ class TritonPythonModel(BatchedModel):
         options.log_severity_level = 3
         options.intra_op_num_threads = int(self.parameter("intra_op_thread_count", "0")) or len(os.sched_getaffinity(0))
         if self.device_id is None:
-            options.add_session_config_entry("session.force_spinning_stop", "1")  # other steps need the cores
+            # Other steps and instances need the cores.
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+            options.add_session_config_entry("session.intra_op.spin_duration_us", "100")
             self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
             return
         onnxruntime.preload_dlls()  # CUDA and cuDNN, from the wheels that PyTorch brought
