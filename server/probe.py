@@ -8,6 +8,7 @@ from typing import Any
 
 _GREY = b"P6\n8 8\n255\n" + b"\x80" * 192
 _REQUEST = {"inputs": [{"name": "IMAGE", "shape": [1, len(_GREY)], "datatype": "UINT8", "data": list(_GREY)}]}
+_TURNS = 2  # most steps have two instances, which take requests in turns
 # A busy server is not a broken one, and NVIDIA's DALI backend fails a batch over another caller's damaged file.
 _HARMLESS = ("Exceeds maximum queue size", "Failed to decode", "Failed to parse")
 
@@ -23,7 +24,8 @@ def probe(address: str, timeout_s: float = 60.0) -> str | None:
     try:
         for model in post("repository/index", {"ready": True}):
             if model["name"].rpartition("_")[2] == "detect":
-                post(f"models/{model['name']}/infer", _REQUEST)
+                for _ in range(_TURNS):
+                    post(f"models/{model['name']}/infer", _REQUEST)
     except urllib.error.HTTPError as error:
         cause = error.read().decode(errors="replace")
         return None if any(sign in cause for sign in _HARMLESS) else f"a test request failed: {cause[:400]}"

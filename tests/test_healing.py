@@ -63,7 +63,8 @@ def process_of(pid, part):
 @pytest.fixture(scope="module")
 def yolo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("yolo")
-    return build_repository(Recipe(model=str(save_onnx(folder / "a.onnx", "raw")), engine="onnx"), folder / "r")
+    recipe = Recipe(model=str(save_onnx(folder / "a.onnx", "raw")), engine="onnx", instances=2)
+    return build_repository(recipe, folder / "r")
 
 
 def test_a_replay_runs_through_a_dead_worker_a_stopped_one_and_a_crash(repository, shards, baseline, tmp_path):
@@ -144,14 +145,15 @@ def test_a_command_reports_a_dead_worker_and_recovers(yolo, command):
     assert process.returncode == 0
 
 
-def test_the_probe_sees_a_dead_worker_behind_a_ready_triton(yolo):
+@pytest.mark.parametrize("instance", ["detector_0_0", "detector_0_1"])
+def test_the_probe_sees_a_dead_worker_behind_a_ready_triton(yolo, instance):
     """With its log in a file, Triton has no supervisor over it."""
     [port] = free_ports("127.0.0.1", 1)
     flags = [f"--model-repository={yolo}", f"--http-port={port}", "--allow-grpc=0", "--allow-metrics=0"]
     with subprocess.Popen([ROOT / "scripts/tritonserver", *flags, f"--log-file={os.devnull}"]) as process:
         try:
             wait_for(lambda: is_ready(f"127.0.0.1:{port}"))
-            os.kill(process_of(process.pid, "/detector/"), signal.SIGKILL)
+            os.kill(process_of(process.pid, instance), signal.SIGKILL)
             done = run(sys.executable, "-m", "dalidet.server.probe", f"127.0.0.1:{port}")
             assert (done.status, "is not healthy" in done.err, is_ready(f"127.0.0.1:{port}")) == (1, True, True)
         finally:
