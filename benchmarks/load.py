@@ -20,8 +20,8 @@ import machine
 import numpy as np
 from tritonclient.grpc import service_pb2
 
-from dalidet.client.detections import Detections, detections_in
 from dalidet.client.rpc.connection import Connection, outputs_in
+from dalidet.detections import Detections
 
 PROCESSES = max(1, min(5, len(os.sched_getaffinity(0)) // 2))
 _TIMEOUT_S = 20
@@ -42,7 +42,9 @@ def caller(target: Target) -> Callable[[bytes], Detections]:
     """A function for one thread to call."""
     if target.protocol == "grpc":
         channel = _connection(target.address)
-        return lambda file: detections_in(outputs_in(channel.infer("detect", {"IMAGE": file}, _TIMEOUT_S).result()))
+        return lambda file: Detections.from_outputs(
+            outputs_in(channel.infer("detect", {"IMAGE": file}, _TIMEOUT_S).result()), {}
+        )
     session = http.client.HTTPConnection(target.address, timeout=_TIMEOUT_S)
 
     def post(file: bytes) -> Detections:

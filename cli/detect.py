@@ -13,16 +13,15 @@ from dalidet.card import Card
 from dalidet.cli import options
 from dalidet.cli.console import err, out, print_error, print_table, printable
 from dalidet.client import Detections, Detector
-from dalidet.client.detections import as_dicts
 from dalidet.client.report.drawing import draw as draw_boxes
 from dalidet.client.report.pictures import picture_paths, save_picture
 from dalidet.client.rpc.connection import DEFAULT_URL, Connection
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S
-from dalidet.client.thresholds import Thresholds, thresholds_for
 from dalidet.client.tiles import advice_to_tile
 from dalidet.data.video import is_video
 from dalidet.errors import InputError
 from dalidet.picture_size import upright_size
+from dalidet.thresholds import Thresholds, thresholds_for
 
 
 def detect(
@@ -56,9 +55,9 @@ def detect(
                 print_error(f"{image}: {answer}")
                 results.append({"image": str(image), "error": str(answer)})
                 continue
-            found = least.apply(answer)
-            results.append({"image": str(image), "detections": as_dicts(found, detector.class_names)})
-            if draw and (problem := _save_drawn(image, found, detector.class_names, pictures[index])):
+            found = answer.above(least)
+            results.append({"image": str(image), "detections": found.to_dicts()})
+            if draw and (problem := _save_drawn(image, found, pictures[index])):
                 print_error(f"{image}: {problem}")
                 results[-1]["error"] = problem
     if as_json:
@@ -89,10 +88,10 @@ def _advice(images: list[Path], card: Card) -> str | None:
     return None
 
 
-def _save_drawn(image: Path, found: Detections, names: dict[int, str], path: Path) -> str | None:
+def _save_drawn(image: Path, found: Detections, path: Path) -> str | None:
     """Returns why it could not, since one picture must not cost the detections of all."""
     try:
-        save_picture(draw_boxes(image.read_bytes(), found, names), path)
+        save_picture(draw_boxes(image.read_bytes(), found), path)
     except (OSError, ValueError, SyntaxError) as error:
         return f"cannot draw it to {path}: {getattr(error, 'strerror', None) or error}"
     return None

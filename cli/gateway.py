@@ -8,11 +8,10 @@ from typer import Option
 
 from dalidet.cli import options
 from dalidet.cli.console import out
-from dalidet.client.detections import CONFIDENT
 from dalidet.client.rpc.connection import DEFAULT_URL
-from dalidet.client.thresholds import ThresholdsFile
 from dalidet.errors import InputError
 from dalidet.files import read_text
+from dalidet.thresholds import CONFIDENT, ThresholdsFile
 
 
 def gateway(

@@ -6,10 +6,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from dalidet.client import Access
-from dalidet.client.detections import CONFIDENT
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.errors import InputError
 from dalidet.files import read_text
+from dalidet.thresholds import CONFIDENT
 
 Name = Annotated[str, Option("--name", metavar="PREFIX", help="The name given to dalidet build, if any.")]
 Url = Annotated[str, Option("--url", metavar="HOST:PORT", help="The server's gRPC address.")]

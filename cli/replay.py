@@ -15,7 +15,7 @@ from dalidet.client.metrics.summary import Failure, Metrics
 from dalidet.client.report.wording import gate_lines, percent, points, threshold_lines
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
-from dalidet.client.thresholds import THRESHOLDS_NAME
+from dalidet.thresholds import THRESHOLDS_NAME
 
 _THRESHOLDS_SHOWN = (0.1, 0.25, 0.5, 0.75, 0.9)
 

@@ -14,13 +14,13 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
-from dalidet.client.detections import Arrays, Detections, Evaluation, detections_in, evaluation_in
 from dalidet.client.frames import Frame, as_file
 from dalidet.client.rpc.connection import DEFAULT_URL, Access, Connection, Inputs
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S, Dispatcher, Outcome, Pace, default_concurrency
 from dalidet.client.runs.jobs import sample_inputs
 from dalidet.client.tiles import Tiler
 from dalidet.data.sample import Sample
+from dalidet.detections import Arrays, Detections, Evaluation
 from dalidet.errors import DalidetError, InputError
 from dalidet.interfaces import Resource
 
@@ -69,7 +69,7 @@ class Detector(Resource):
 
         With `tile`, a large picture is also sent as tiles at the model's own scale, which finds small objects.
         """
-        return detections_in(self._send("detect", self._read(IMAGE=image), tile=tile))
+        return self._detections(self._send("detect", self._read(IMAGE=image), tile=tile))
 
     def detect_many(self, images: Iterable[File | Frame], *, tile: bool = False) -> Iterator[Answer]:
         """Sends images concurrently and yields in their order. An image that fails yields its error."""
@@ -79,14 +79,14 @@ class Detector(Resource):
         due = 0
         for outcome in self._sender("detect", tile).run(work):
             self._follow(outcome.model_version)
-            early[outcome.tag] = outcome.error or detections_in(outcome.outputs)
+            early[outcome.tag] = outcome.error or self._detections(outcome.outputs)
             while due in early:
                 yield early.pop(due)
                 due += 1
 
     def evaluate(self, image: File | Frame, labels: File) -> Evaluation:
         """The detections, and the `.npy` labels as the server decoded them, in the same frame."""
-        return evaluation_in(self._call("evaluate", IMAGE=image, LABELS=labels))
+        return Evaluation.from_outputs(self._call("evaluate", IMAGE=image, LABELS=labels), self._card.class_names)
 
     def preprocess(self, image: File | Frame, labels: File) -> Arrays:
         """The outputs of the `preprocess` ensemble by name, without the batch axis."""
@@ -99,6 +99,9 @@ class Detector(Resource):
             raise files
         sample = Sample("", files, lambda name, _: files[name])
         return self._send("sample", sample_inputs(sample, self._card, seed))
+
+    def _detections(self, outputs: Arrays) -> Detections:
+        return Detections.from_outputs(outputs, self._card.class_names)
 
     def _call(self, role: str, **files: File | Frame) -> Arrays:
         return self._send(role, self._read(**files))
@@ -232,7 +235,7 @@ class AsyncDetector:
 
         def send() -> Answer:
             outcome = detector._outcome("detect", inputs() if callable(inputs) else inputs, tile, cancel)
-            return outcome.error or detections_in(outcome.outputs)
+            return outcome.error or detector._detections(outcome.outputs)
 
         async with self._tiling if tile else nullcontext():
             self._check_open()

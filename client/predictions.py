@@ -36,12 +36,12 @@ from dalidet.client.runs.parts import Part
 from dalidet.client.runs.processes import Workers, worthwhile_processes
 from dalidet.client.runs.send import send
 from dalidet.client.runs.stream import Stream
-from dalidet.client.thresholds import thresholds_for
 from dalidet.data.fetch import is_plain_tar
 from dalidet.data.video import Frame, LiveFrames
 from dalidet.data.video_packets import SERVER_CODECS
 from dalidet.errors import InputError
 from dalidet.interfaces import Progress
+from dalidet.thresholds import thresholds_for
 
 log = logging.getLogger(__name__)
 

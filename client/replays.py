@@ -10,8 +10,7 @@ from dalidet.client.metrics.gates import Gates
 from dalidet.client.metrics.operating import Goal
 from dalidet.client.metrics.summary import summarise
 from dalidet.client.report.explanation import places_to_picture
-from dalidet.client.report.files import write_results
-from dalidet.client.report.folder import claim_results
+from dalidet.client.report.files import RESULTS, write_results
 from dalidet.client.rpc.connection import DEFAULT_URL, Access
 from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S, Pace
 from dalidet.client.rpc.fleet import Fleet, open_fleet
@@ -29,6 +28,7 @@ from dalidet.data.shelf import Shelf
 from dalidet.data.store import Shards, is_url, shown
 from dalidet.errors import InputError
 from dalidet.interfaces import Progress
+from dalidet.outputs import claim
 
 
 def replay(
@@ -77,9 +77,8 @@ def replay(
         pace = Pace(concurrency or (min if ray else sum)(fleet.concurrencies()), timeout_s, patience_s)
         plan = Plan(card, pace, ensemble, member, limit, repeat, share, tile=tile)
         reader = plan.reader(own, shelf)
-        with claim_results(out, "replay") as results, open_journal(out) as journal:
+        with claim(out, "replay", RESULTS) as results, open_journal(out) as journal:
             sent = journal.begin(_identity(plan, locations), restart=restart)
-            results.clear()
             totals, show = read_totals(fleet.connections, ensemble), on_progress or (lambda *_: None)
             if ray:
                 categories = _send_on_ray(ray, plan, own, shelf, sent, journal, urls, access, show)
@@ -126,7 +125,7 @@ def merge(
     if (out / JOURNAL_NAME).exists():
         raise InputError(f"{out} holds a replay of its own; choose another --out")
     run = load_together([Path(folder) for folder in parts])
-    with claim_results(out, "merge") as results:
+    with claim(out, "merge", RESULTS) as results:
         summary = summarise(run, gates, goal)
         write_results(run, summary, results)
     return summary.metrics.as_json()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from dalidet.client.detections import Detections
+from dalidet.detections import Detections
 
 Window = tuple[int, int, int, int]  # x1, y1, x2, y2 in the picture
 Floats = NDArray[np.float64]

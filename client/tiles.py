@@ -14,10 +14,10 @@ from dalidet.admit.images import as_bitmap, decodable, opened, upright_rgb
 from dalidet.admit.labels import encode_npy
 from dalidet.admit.shrink import resized_size
 from dalidet.card import Card
-from dalidet.client.detections import detections_in
 from dalidet.client.rpc.connection import Inputs
 from dalidet.client.rpc.dispatcher import Dispatcher, Outcome, Tag
 from dalidet.client.seams import View, Window, join
+from dalidet.detections import Detections
 from dalidet.errors import InputError, ServerError
 from dalidet.large_images import at_any_size
 
@@ -132,7 +132,7 @@ def _joined(picture: _Picture[Tag]) -> Outcome[Tag]:
     if any(answer.model_version != version for answer in answers):
         error = ServerError("two versions of the model answered the picture's tiles; send it again")
         return Outcome(picture.tag, error=error, retries=retries)
-    whole, *tiles = map(View, picture.windows, (detections_in(answer.outputs) for answer in answers))
+    whole, *tiles = map(View, picture.windows, (Detections.from_outputs(answer.outputs, {}) for answer in answers))
     found = join(whole, tiles)
     outputs = {"BOXES": found.boxes_xyxy, "SCORES": found.scores, "CLASSES": found.class_ids}
     outputs = {**answers[0].outputs, **outputs, "COUNT": np.array([len(found)], np.int32)}

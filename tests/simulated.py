@@ -9,12 +9,12 @@ from servers import ROOT
 from dalidet.client import Detections
 from dalidet.client.metrics.summary import summarise
 from dalidet.client.report.explanation import places_to_picture
-from dalidet.client.report.files import write_results
-from dalidet.client.report.folder import claim_results
+from dalidet.client.report.files import RESULTS, write_results
 from dalidet.client.runs.journal import Identity, open_journal
 from dalidet.client.runs.records import Record, Traffic
 from dalidet.client.runs.run import Conditions, Run, Servers
 from dalidet.inventory import cards_in
+from dalidet.outputs import claim
 
 SIZE_HW = (480, 640)
 
@@ -58,12 +58,7 @@ def _guesses(random, targets, classes, most):
 
 def only(records, keep):
     """`keep` takes an image's detections and gives a mask."""
-    return [
-        dataclasses.replace(
-            one, detections=Detections(*(rows[keep(one.detections)] for rows in vars(one.detections).values()))
-        )
-        for one in records
-    ]
+    return [dataclasses.replace(one, detections=one.detections[keep(one.detections)]) for one in records]
 
 
 def run_of(records, names, categories=None, **card):
@@ -75,7 +70,7 @@ def run_of(records, names, categories=None, **card):
 
 def write_replay(folder, run, picture_of=None, goal=None):
     """`picture_of` gives the thumbnail for an image's number."""
-    with claim_results(folder, "replay") as results, open_journal(folder) as journal:
+    with claim(folder, "replay", RESULTS) as results, open_journal(folder) as journal:
         journal.begin(
             Identity(run.card.fingerprint(), [["simulated.tar", 0]], [None, None, "evaluate"], [0, 1]), restart=True
         )

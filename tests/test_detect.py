@@ -1,6 +1,7 @@
 """`dalidet detect`."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -51,7 +52,9 @@ def test_draw_marks_the_box_and_overwrites_no_picture(server, detector, tmp_path
 @pytest.mark.parametrize("name", ["two\nlines", "two\r\nlines\n", "two\0lines", "two\ud800lines"])
 def test_a_class_name_is_drawn_on_one_line(detector, name):
     found = detector.detect(jpeg())
-    drawn, expected = (draw(jpeg(), found, dict.fromkeys(range(5), one)) for one in (name, "two lines"))
+    drawn, expected = (
+        draw(jpeg(), replace(found, class_names=dict.fromkeys(range(5), one))) for one in (name, "two lines")
+    )
     assert drawn.tobytes() == expected.tobytes()
 
 

@@ -13,7 +13,6 @@ from samples import npy, png, write_tar
 from servers import dalidet, started
 
 from dalidet.client import merge, replay, verify
-from dalidet.client.detections import Detections
 from dalidet.client.metrics.bootstrap import resampled_ap
 from dalidet.client.metrics.caveats import limit_warnings, twin_warnings
 from dalidet.client.metrics.mistakes import mark
@@ -21,6 +20,7 @@ from dalidet.client.metrics.scoring import score, score_at
 from dalidet.client.metrics.tables import tabulate
 from dalidet.client.runs.records import Record
 from dalidet.data.shard import write_shard
+from dalidet.detections import Detections
 from dalidet.pipelines import Recipe, build_repository
 
 GRID = np.array([[4 * x, 4 * y, 4 * x + 4, 4 * y + 4] for y in range(10) for x in range(15)], np.float32)

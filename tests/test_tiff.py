@@ -14,10 +14,10 @@ from dalidet.admit import Refusal
 from dalidet.admit.images import admit_image, opened, read_rgb, upright_rgb
 from dalidet.admit.masks import admit_mask
 from dalidet.admit.shrink import shrunk
-from dalidet.client.detections import Detections
 from dalidet.client.report.drawing import draw
 from dalidet.client.runs.thumbnails import make_thumbnail
 from dalidet.client.verification.reference import decode
+from dalidet.detections import Detections
 from dalidet.loader.values import _file, as_sample
 
 RGB = np.asarray(picture(37, 45))  # no side is a whole number of tiles, strips or bytes
@@ -69,7 +69,7 @@ def by_the_lane(file):
 
 
 def drawn(file):
-    return draw(file, Detections(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int32)), {})
+    return draw(file, Detections.empty())
 
 
 def apart(found, expected):

@@ -11,10 +11,10 @@ from samples import UNDECODABLE, boxes, encode, jpeg, npy, picture, png
 from dalidet import InputError
 from dalidet.card import EdgeRule, Preprocessing
 from dalidet.client import Detections
-from dalidet.client.detections import detections_in, evaluation_in
 from dalidet.client.rpc.dispatcher import Outcome
 from dalidet.client.seams import View, join
 from dalidet.client.tiles import Tiler, advice_to_tile, tile_size_hw, windows_of
+from dalidet.detections import Evaluation
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_each_object_has_one_exact_box_wherever_the_seams_fall(card, shift):
     thin, large, neighbours = [20, 40, 520, 52], [30, 90, 330, 390], [[400, 100, 460, 170], [460, 100, 520, 170]]
     truth = [*(np.array([*small, thin, large, *neighbours]) + shift).tolist(), [685, 485, 700, 500]]
     [outcome] = Tiler(RectangleFinder(), card).run([("tag", rectangles(truth))])
-    found = detections_in(outcome.outputs)
+    found = Detections.from_outputs(outcome.outputs, {})
     assert outcome.tag == "tag"
     assert sorted(found.boxes_xyxy.round(2).tolist()) == sorted(truth)
     assert found.scores.max() == pytest.approx(0.9)
@@ -109,7 +109,7 @@ def test_the_server_is_asked_for_upright_tiles_and_the_whole_pictures_targets(de
     [outcome] = detector._sender("evaluate", tile=True).run([(0, {"IMAGE": file, "LABELS": labels})])
     windows = [(0, 0, 224, 128), (0, 0, 128, 128), (96, 0, 224, 128)]
     whole, *tiles = (View(window, detector.detect(encode(image.crop(window)))) for window in windows)
-    answer, expected = evaluation_in(outcome.outputs), join(whole, tiles)
+    answer, expected = Evaluation.from_outputs(outcome.outputs, {}), join(whole, tiles)
     assert len(answer.detections) > len(whole.found)
     np.testing.assert_allclose(answer.detections.boxes_xyxy, expected.boxes_xyxy, atol=0.01)
     np.testing.assert_allclose(answer.targets, boxes(3, 128, 224), atol=1e-3)

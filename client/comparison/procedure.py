@@ -10,15 +10,17 @@ from dalidet.client.comparison.sides import Side
 from dalidet.client.comparison.unlabelled import Output, compare_predictions
 from dalidet.client.comparison.wording import TABLE_HEADERS, headline, markdown, sentences, table_rows
 from dalidet.client.report.files import write_json
-from dalidet.client.report.folder import claim_results
 from dalidet.client.report.page import write_page
 from dalidet.client.runs.journal import JOURNAL_NAME
 from dalidet.client.runs.ledger import SUMMARY
 from dalidet.data.classes import read_numbering
 from dalidet.data.store import find_shards
 from dalidet.errors import InputError
+from dalidet.outputs import claim
 
 log = logging.getLogger(__name__)
+
+_RESULTS = ("compare.json", "report.html", "summary.md")
 
 DEFAULT_MAX_DROP = 0.01
 
@@ -49,8 +51,8 @@ def compare(
             "predictions have no labels, so --max-drop, --class, --strict, --classes and --shards need replays"
         )
     numbering, moved = read_numbering(classes) if classes else None, find_shards(shards) if shards else None
-    with claim_results(out, "compare") as results:
-        results.clear()  # so that a refusal leaves no earlier verdict behind
+    with claim(out, "compare", _RESULTS) as results:
+        results.remove(_RESULTS)  # so that a refusal leaves no earlier verdict behind
         if kinds[0] == "prediction":
             result, galleries = compare_predictions(Output.load(base), Output.load(new))
         else:
@@ -64,7 +66,7 @@ def compare(
                 numbering=numbering,
                 shards=moved,
             )
-        with results.publishing() as scratch:
+        with results.publishing(_RESULTS) as scratch:
             words = {"headline": headline(result), "lines": sentences(result), "headers": TABLE_HEADERS}
             write_page(
                 scratch / "report.html", "compare.html", galleries, result=result, rows=table_rows(result), **words

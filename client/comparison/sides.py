@@ -11,7 +11,6 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from dalidet.client.detections import Detections
 from dalidet.client.metrics.summary import RESULTS_VERSION, Metrics
 from dalidet.client.metrics.tables import Tables, tabulate
 from dalidet.client.runs.jobs import Place
@@ -21,6 +20,7 @@ from dalidet.client.runs.run import Run
 from dalidet.client.runs.thumbnails import Thumbnail
 from dalidet.data.classes import Names, category_by_class
 from dalidet.data.sample import Notes
+from dalidet.detections import Detections
 from dalidet.errors import InputError
 
 _SAME_PIXELS = 0.05  # for labels that two servers decoded

@@ -15,12 +15,12 @@ from dalidet.card import Card
 from dalidet.client.comparison.pictures import ItemName, item_pictures
 from dalidet.client.comparison.result import Agreement, Contender, Result
 from dalidet.client.comparison.sides import unshared
-from dalidet.client.detections import from_dicts
 from dalidet.client.report.cases import Cases, worst_cases
 from dalidet.client.report.figures import Figure, Gallery
 from dalidet.client.report.pairs import Answer, Pairing, pair_answers
 from dalidet.client.runs.ledger import FAILURES, PREDICTIONS, PREDICTIONS_VERSION, SUMMARY
 from dalidet.data.classes import category_by_class
+from dalidet.detections import Detections
 from dalidet.errors import InputError
 
 _FRAMES_OF_A_SCENE = 50  # of which one is shown
@@ -88,7 +88,7 @@ def compare_predictions(base: Output, new: Output) -> tuple[Result, dict[str, Ga
         answers = []
         for title, line, synonyms in zip(("Base", "New"), lines, ({}, called), strict=True):
             names = [synonyms.get(one["class_name"], one["class_name"]) for one in line["detections"]]
-            found = from_dicts(line["detections"])
+            found = Detections.from_dicts(line["detections"])
             found.class_ids[:] = [numbers.setdefault(name, len(numbers)) for name in names]
             answers.append(Answer(title, found, names))
         return pair_answers(answers[0], answers[1])

@@ -17,13 +17,13 @@ from pydantic import BaseModel, Field
 from dalidet import __version__
 from dalidet.admit import Refusal
 from dalidet.card import Card
-from dalidet.client.detections import CONFIDENT, Detections, as_dicts
 from dalidet.client.gateway.meters import Meters
 from dalidet.client.gateway.uploads import Uploads
 from dalidet.client.gateway.upstream import Unavailable, Upstream
-from dalidet.client.thresholds import Thresholds, ThresholdsFile, classes_called
+from dalidet.detections import Detections
 from dalidet.errors import DalidetError, InputError
 from dalidet.picture_size import plain_jpeg_size, upright_size
+from dalidet.thresholds import CONFIDENT, Thresholds, ThresholdsFile, classes_called
 
 _BEARER = HTTPBearer(auto_error=False)
 _BINARY = {"type": "string", "format": "binary"}
@@ -88,9 +88,9 @@ def make_app(upstream: Upstream, token: str | None, max_bytes: int | None, chose
                 raise InputError("the body is empty; post an image file")
             found, card = await upstream.detect(file)
             height, width = plain_jpeg_size(file) or await asyncio.to_thread(upright_size, file)
-        usual = thresholds_of(card).apply(found)
+        usual = found.above(thresholds_of(card))
         kept = usual if wanted.min_score is None else found.above(wanted.min_score)
-        shown = as_dicts(_of_classes(kept, wanted.classes, card.class_names), card.class_names)
+        shown = _of_classes(kept, wanted.classes, card.class_names).to_dicts()
         meters.answered(found, usual, card.class_names, time.monotonic() - began)
         return JSONResponse({"width": width, "height": height, "detections": shown})
 
@@ -138,5 +138,4 @@ def _of_classes(found: Detections, wanted: list[str], names: Mapping[int, str]) 
         if not (own := classes_called(text, names)):
             raise HTTPException(400, f"the model has no class {text}")
         numbers += own
-    keep = np.isin(found.class_ids, numbers)
-    return Detections(found.boxes_xyxy[keep], found.scores[keep], found.class_ids[keep])
+    return found[np.isin(found.class_ids, numbers)]

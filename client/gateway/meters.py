@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 
-from dalidet.client.detections import CONFIDENT, Detections
+from dalidet.detections import Detections
+from dalidet.thresholds import CONFIDENT
 
 _SCORES = [step / 10 for step in range(1, 11)]
 _STATUSES = (400, 401, 408, 413, 422, 502, 503)

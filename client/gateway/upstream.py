@@ -9,9 +9,9 @@ import grpc
 
 from dalidet.admit import OTHER_BUILD
 from dalidet.card import Card
-from dalidet.client.detections import Detections, detections_in
 from dalidet.client.rpc.connection import Access, Connection, card_in, outputs_in
 from dalidet.client.rpc.dispatcher import Dispatcher, Pace
+from dalidet.detections import Detections
 from dalidet.errors import NOT_FINITE, InputError, ServerError
 
 _CARD_AGE_S = 1.0  # release 1's builds do not check that a request means them
@@ -45,7 +45,7 @@ class Upstream:
             call = await _ended(self._connection.infer("detect", {"IMAGE": file}, self._pace.timeout_s, build=build))
             error = call.exception()
             if not error and call.result().model_version == str(card.model_version):
-                found = detections_in(outputs_in(call.result()))
+                found = Detections.from_outputs(outputs_in(call.result()), card.class_names)
                 if not math.isfinite(found.scores.sum() + found.boxes_xyxy.sum()):
                     raise ServerError(NOT_FINITE)
                 return found, card
@@ -90,7 +90,7 @@ class Upstream:
         [outcome] = Dispatcher([self._connection], card, "detect", self._pace).run([(None, {"IMAGE": file})])
         if outcome.error:
             raise outcome.error
-        return detections_in(outcome.outputs)
+        return Detections.from_outputs(outcome.outputs, card.class_names)
 
 
 async def _ended(call: grpc.Future) -> grpc.Future:

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dalidet.boxes import overlaps, pair_up
-from dalidet.client.detections import Detections
+from dalidet.detections import Detections
 
 
 def partners_in(other: Detections, one: Detections) -> NDArray[np.int64]:

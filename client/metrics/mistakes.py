@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dalidet.boxes import pair_up
-from dalidet.client.detections import CONFIDENT
 from dalidet.client.metrics.matching import match
 from dalidet.client.metrics.tables import Flags, Floats, Integers, Tables, rows_by_value
 from dalidet.client.runs.records import Record
+from dalidet.thresholds import CONFIDENT
 
 FITS, TOUCHES = 0.5, 0.1  # IoU
 

@@ -13,7 +13,6 @@ from pydantic import TypeAdapter
 
 from dalidet import __version__
 from dalidet.card import Card
-from dalidet.client.detections import CONFIDENT
 from dalidet.client.metrics.caveats import (
     class_warnings,
     limit_warnings,
@@ -29,6 +28,7 @@ from dalidet.client.metrics.tables import COCO_DETECTIONS, Rules, Tables, tabula
 from dalidet.client.runs.records import Record, Traffic
 from dalidet.client.runs.run import Conditions, Run
 from dalidet.data.dataset import image_ids
+from dalidet.thresholds import CONFIDENT
 
 RESULTS_VERSION = 1
 

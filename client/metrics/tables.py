@@ -9,10 +9,10 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dalidet.client.detections import Detections
 from dalidet.client.metrics.federation import Federation, pair_keys
 from dalidet.client.runs.records import Record
 from dalidet.data.classes import Matching, Names, match_classes
+from dalidet.detections import Detections
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]

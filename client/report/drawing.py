@@ -6,29 +6,29 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dalidet.admit.images import read_rgb
-from dalidet.client.detections import Detections
-from dalidet.data.classes import Names
+from dalidet.detections import Detections
 
 
-def draw(image_file: bytes, detections: Detections, class_names: Names) -> Image.Image:
-    return draw_on(read_rgb(image_file), detections, class_names)
+def draw(image_file: bytes, detections: Detections) -> Image.Image:
+    return draw_on(read_rgb(image_file), detections)
 
 
-def draw_on(picture: Image.Image, detections: Detections, class_names: Names) -> Image.Image:
+def draw_on(picture: Image.Image, detections: Detections) -> Image.Image:
     """Changes `picture`, and returns it."""
     pen = ImageDraw.Draw(picture)
     # By the picture, unless its objects are so small that such captions would bury them.
     sides = (detections.boxes_xyxy[:, 2:] - detections.boxes_xyxy[:, :2]).max(axis=1)
     unit = max(2, round(min(max(picture.size) / 320, float(np.median(sides)) / 40 if len(sides) else 0)))
     font = ImageFont.load_default(7 * unit)
-    rows = list(zip(detections.boxes_xyxy.tolist(), detections.scores, detections.class_ids.tolist(), strict=True))
-    for box, _, class_id in reversed(rows):
-        pen.rectangle(box, outline=_colour(class_id), width=unit)
-    for (x, y, _, _), score, class_id in reversed(rows):  # captions go over every box, the best on top
-        caption = f"{_one_line(class_names.get(class_id, str(class_id)))} {score:.2f}"
+    rows = list(detections[::-1])
+    for one in rows:
+        pen.rectangle(one.box_xyxy.tolist(), outline=_colour(one.class_id), width=unit)
+    for one in rows:  # captions go over every box, the best on top
+        x, y = one.box_xyxy[:2].tolist()
+        caption = f"{_one_line(one.class_name)} {one.score:.2f}"
         width, height = pen.textlength(caption, font) + 2 * unit, 9 * unit
         left, top = max(0, min(x, picture.width - width)), max(0, y - height)
-        pen.rectangle((left, top, left + width, top + height), fill=_colour(class_id))
+        pen.rectangle((left, top, left + width, top + height), fill=_colour(one.class_id))
         pen.text((left + unit, top), caption, fill="black", font=font)
     return picture
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from dalidet.client.detections import CONFIDENT
 from dalidet.client.metrics.mistakes import FALSE_KINDS, Kind, confused_scores, suspects
 from dalidet.client.metrics.summary import Summary
 from dalidet.client.metrics.tables import Floats, Integers, rows_by_value
@@ -13,6 +12,7 @@ from dalidet.client.report.cases import Cases, worst_cases
 from dalidet.client.report.figures import LEVELS, Figure, Gallery, Mark, Panel, level_of
 from dalidet.client.runs.jobs import Place
 from dalidet.client.runs.thumbnails import Thumbnail
+from dalidet.thresholds import CONFIDENT
 
 CONFUSIONS_SHOWN = 8
 

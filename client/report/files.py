@@ -10,20 +10,21 @@ from typing import Any
 
 from dalidet.client.metrics.summary import Summary
 from dalidet.client.metrics.tables import Found, Tables
-from dalidet.client.report.folder import ResultsFolder
 from dalidet.client.report.page import write_report
 from dalidet.client.runs.records import Record
 from dalidet.client.runs.run import Run
-from dalidet.client.thresholds import THRESHOLDS_NAME, Thresholds, ThresholdsFile
+from dalidet.outputs import Outputs
+from dalidet.thresholds import THRESHOLDS_NAME, Thresholds, ThresholdsFile
 
 log = logging.getLogger(__name__)
 
+RESULTS = ("metrics.json", "detections.json", "failures.jsonl", "ground_truth.json", "report.html", THRESHOLDS_NAME)
 _ROWS_AT_ONCE = 10_000
 
 
-def write_results(run: Run, summary: Summary, out: ResultsFolder) -> None:
+def write_results(run: Run, summary: Summary, out: Outputs) -> None:
     tables, ids = summary.tables, summary.image_ids
-    with out.publishing() as scratch:
+    with out.publishing(RESULTS) as scratch:
         _write_detections(scratch / "detections.json", tables.found, ids)
         write_json(scratch / "ground_truth.json", _ground_truth(tables, ids, run.records), indent=None)
         lines = (json.dumps(vars(failure), ensure_ascii=False) + "\n" for failure in summary.failures)

@@ -7,12 +7,12 @@ from contextlib import contextmanager, suppress
 import numpy as np
 from PIL import Image
 
-from dalidet.client.detections import Detections, from_dicts
 from dalidet.client.report.drawing import draw, draw_on
 from dalidet.client.runs.catalogue import Entry
 from dalidet.client.runs.ledger import DRAWN, Ledger
 from dalidet.data.classes import Names
 from dalidet.data.video import Frame, VideoWriter, frames
+from dalidet.detections import Detections
 from dalidet.errors import InputError
 from dalidet.large_images import at_any_size
 
@@ -20,7 +20,7 @@ _QUALITY = 92
 
 
 def drawn_still(names: Names, image_file: bytes, found: Detections) -> bytes:
-    at_any_size(lambda: draw(image_file, found, names)).save(file := io.BytesIO(), "JPEG", quality=_QUALITY)
+    at_any_size(lambda: draw(image_file, found)).save(file := io.BytesIO(), "JPEG", quality=_QUALITY)
     return file.getvalue()
 
 
@@ -33,7 +33,7 @@ class Film:
 
     def add(self, frame: Frame) -> None:
         if line := self._ledger.prediction(self._entry.name, frame.number):
-            picture = draw_on(Image.fromarray(frame.rgb), from_dicts(line["detections"]), self._names)
+            picture = draw_on(Image.fromarray(frame.rgb), Detections.from_dicts(line["detections"]))
             self._writer.write(np.asarray(picture), frame.time_s)
             self.is_empty = False
 

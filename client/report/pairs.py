@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dalidet.client.detections import Detections
 from dalidet.client.metrics.agreement import partners_in
 from dalidet.client.metrics.tables import Flags, Integers
 from dalidet.client.report.figures import Figure, Mark, Panel
 from dalidet.client.runs.thumbnails import Thumbnail
+from dalidet.detections import Detections
 
 
 class Answer(NamedTuple):

@@ -11,7 +11,7 @@ from PIL import Image
 
 from dalidet.admit.images import upright_rgb
 from dalidet.files import scratch_beside
-from dalidet.receipts import refuse_to_replace
+from dalidet.outputs import Outputs
 
 _QUALITY = 92
 _MAX_NAME_BYTES = 255
@@ -28,7 +28,7 @@ def picture_paths(images: Sequence[Path], folder: Path) -> list[Path]:
         paths.append(next(path for path in candidates if path.resolve() not in taken))
         taken.add(paths[-1].resolve())
     foreign = [path for image, path in zip(images, paths, strict=True) if not _may_replace(path, image)]
-    refuse_to_replace(foreign, "detect", "choose another folder for --draw")
+    Outputs(folder, "detect", "choose another folder for --draw").refuse(foreign)
     folder.mkdir(parents=True, exist_ok=True)
     return paths
 

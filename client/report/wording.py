@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from dalidet.client.detections import CONFIDENT
 from dalidet.client.metrics.gates import AgreementGate, ApGate
 from dalidet.client.metrics.operating import Operating, Point
 from dalidet.client.metrics.summary import Metrics
 from dalidet.client.metrics.tables import LVIS_DETECTIONS
 from dalidet.client.metrics.verdict import Batching, Origin, StageFault, Verdict
+from dalidet.thresholds import CONFIDENT
 
 _BY_LVIS = (
     "The labels are federated, so AP follows LVIS's rules: a class counts only in the images that were checked for it, "

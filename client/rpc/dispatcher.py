@@ -17,8 +17,8 @@ import grpc
 
 from dalidet.admit import UNDECODABLE, is_decode_error
 from dalidet.card import Card
-from dalidet.client.detections import Arrays
 from dalidet.client.rpc.connection import Connection, Inputs, card_in, outputs_in, refuses_credentials
+from dalidet.detections import Arrays
 from dalidet.engines import ENGINES
 from dalidet.errors import ENGINE_GONE, NOT_FINITE, DalidetError, InputError, ServerError
 

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dalidet.client.detections import Detections
 from dalidet.client.rpc.dispatcher import Outcome
 from dalidet.client.runs.jobs import Job, JobReader, Place
 from dalidet.client.runs.records import Error, Fault, Record, Traffic
 from dalidet.client.runs.thumbnails import Thumbnail
+from dalidet.detections import Detections
 from dalidet.errors import InputError
-from dalidet.receipts import refuse_to_replace
+from dalidet.outputs import Outputs
 
 log = logging.getLogger(__name__)
 
@@ -227,7 +227,7 @@ def open_journal(folder: Path, *, create: bool = True) -> Iterator[Journal]:
 def _check_ours(database: sqlite3.Connection, path: Path) -> None:
     tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
     if tables and ("facts" not in tables or any(f"EXISTS {name} (" not in _SCHEMA for name in tables)):
-        refuse_to_replace([path], "replay")
+        Outputs(Path(), "replay").refuse([path])
 
 
 def _other(folder: Path, what: str) -> InputError:

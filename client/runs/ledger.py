@@ -18,7 +18,7 @@ import xxhash
 from dalidet.client.runs.lines import Line
 from dalidet.errors import InputError
 from dalidet.files import scratch_beside, sole_writer
-from dalidet.receipts import refuse_to_replace
+from dalidet.outputs import Outputs
 
 LEDGER_NAME, LEDGER_VERSION = "predict.sqlite", 1
 PREDICTIONS_VERSION = 1  # of the summary and the lines
@@ -61,7 +61,7 @@ class Ledger:
                 f"{self.folder} holds an unfinished prediction, and a live source does not resume; {_ADVICE}"
             )
         foreign = {name: self._first_foreign(name) for name in (SUMMARY, *_STREAMS, DRAWN, LABELS)}
-        refuse_to_replace([path for name, path in foreign.items() if path and name in names], "predict")
+        Outputs(Path(), "predict").refuse([path for name, path in foreign.items() if path and name in names])
         for name, path in foreign.items():
             is_kept = path or (resumes and name in (PREDICTIONS, DRAWN))
             if not is_kept and any(_files_at(str(self.folder / name))):
@@ -102,7 +102,7 @@ class Ledger:
     def publish(self, made: Path, name: str) -> None:
         """Moves a file or a folder from the scratch to `name` among the results."""
         target = self.folder / name
-        refuse_to_replace([path] if (path := self._first_foreign(name)) else [], "predict")
+        Outputs(Path(), "predict").refuse([path] if (path := self._first_foreign(name)) else [])
         with self._database:
             self._note((name + file.removeprefix(str(made)), file) for file in _files_at(str(made)))
         target.parent.mkdir(exist_ok=True)
@@ -163,13 +163,13 @@ def open_ledger(folder: Path, names: Collection[str]) -> Iterator[Ledger]:
     path = folder / LEDGER_NAME
     with sole_writer(folder):
         if not path.exists():  # so that a refusal leaves nothing behind
-            refuse_to_replace([folder / name for name in names if any(_files_at(str(folder / name)))], "predict")
-        refuse_to_replace([path] if path.is_symlink() else [], "predict")
+            Outputs(Path(), "predict").refuse([folder / name for name in names if any(_files_at(str(folder / name)))])
+        Outputs(Path(), "predict").refuse([path] if path.is_symlink() else [])
         try:
             with closing(sqlite3.connect(path, timeout=0)) as database, scratch_beside(path) as scratch:
                 database.execute("PRAGMA locking_mode = EXCLUSIVE")
                 if path.stat().st_size and database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
-                    refuse_to_replace([path], "predict")
+                    Outputs(Path(), "predict").refuse([path])
                 if (version := database.execute("PRAGMA user_version").fetchone()[0]) > LEDGER_VERSION:
                     raise InputError(f"{path} has the newer format {version}; upgrade dalidet")
                 database.executescript(_SCHEMA)

@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dalidet.admit import Refusal
-from dalidet.client.detections import Detections, as_dicts, detections_in
 from dalidet.client.rpc.dispatcher import Dispatcher, Outcome, Pace
 from dalidet.client.runs.catalogue import Entry, Kind
 from dalidet.client.runs.items import WHOLE_FILE, Item, items_of
 from dalidet.client.runs.parts import Part
 from dalidet.client.runs.pieces import PieceSender
 from dalidet.client.runs.send import BasePlan, Sender
-from dalidet.client.thresholds import Thresholds
 from dalidet.data.video import Frame, frames
 from dalidet.data.video_pieces import Piece, pieces
+from dalidet.detections import Detections
 from dalidet.errors import InputError, ServerError
 from dalidet.picture_size import upright_size
+from dalidet.thresholds import Thresholds
 
 Turn = tuple[int, Item]  # with its place in the order of the results
 
@@ -97,14 +97,17 @@ class PredictionPlan(BasePlan[Request, Line]):
             raise ServerError(
                 f"the model changed from version {self.card.model_version} to {outcome.model_version} during the run"
             )
-        found, (height, width) = self.thresholds.apply(detections_in(outcome.outputs)), request.size_hw
+        found, (height, width) = (
+            Detections.from_outputs(outcome.outputs, self.card.class_names).above(self.thresholds),
+            request.size_hw,
+        )
         drawing = None
         if self.draw and item.frame is None:
             try:
                 drawing = item.stem, self.draw(request.files["IMAGE"], found)
             except (Refusal, OSError, ValueError) as error:
                 return _line(request, {"error": f"cannot draw it: {error}"})
-        fields = {"width": width, "height": height, "detections": as_dicts(found, self.card.class_names)}
+        fields = {"width": width, "height": height, "detections": found.to_dicts()}
         return _line(request, fields, drawing)
 
     def sender(self, dispatcher_of: Callable[[str, Pace], Dispatcher]) -> Sender[Request]:

@@ -13,11 +13,11 @@ from dalidet.admit import Refusal
 from dalidet.admit.labels import FORMAT_ADVICE, as_rows, read_npy
 from dalidet.boxes import layout_of
 from dalidet.card import Card
-from dalidet.client.detections import Detections, evaluation_in
 from dalidet.client.rpc.connection import Inputs
 from dalidet.client.rpc.dispatcher import Outcome
 from dalidet.client.runs.jobs import Job, Place
 from dalidet.data.sample import Notes
+from dalidet.detections import Detections, Evaluation
 from dalidet.errors import NOT_FINITE, InputError
 
 _NO_TARGETS, _NO_DETECTIONS = np.zeros((0, 5), np.float32), Detections.empty()
@@ -102,7 +102,7 @@ def record_of(outcome: Outcome[Job], card: Card, *, scored: bool) -> Record:
         message = str(outcome.error).replace(FORMAT_ADVICE, "") if "dalidet" in job.notes else str(outcome.error)
         error = Error(Fault.SAMPLE if isinstance(outcome.error, InputError) else fault, message)
     elif scored:
-        evaluation = evaluation_in(outcome.outputs)
+        evaluation = Evaluation.from_outputs(outcome.outputs, card.class_names)
         targets, found = evaluation.targets, evaluation.detections
     if scored and error:
         targets = _missed_objects(job, card)

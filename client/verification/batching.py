@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from tritonclient.grpc import InferResult
 
 from dalidet.card import Card, shape_for
-from dalidet.client.detections import Detections, detections_in
 from dalidet.client.metrics.verdict import Batching, StageFault
 from dalidet.client.rpc.connection import Connection
 from dalidet.client.rpc.statistics import StepTime
@@ -20,6 +19,7 @@ from dalidet.client.runs.jobs import NO_LABELS, Job, Place
 from dalidet.client.runs.records import Fault, Record
 from dalidet.client.runs.send import Plan, Tally, send
 from dalidet.client.verification.rounding import Rounding
+from dalidet.detections import Detections
 
 Answer = Detections | None  # None for NaN or infinity
 
@@ -131,7 +131,7 @@ def _send_together(files: Sequence[bytes], connection: Connection, plan: Plan) -
     for row in range(len(files)):
         one = {name: values[row] for name, values in outputs.items()}
         finite = all(np.isfinite(one[name][: one["COUNT"].item()]).all() for name in ("BOXES", "SCORES"))
-        answers.append(detections_in(one) if finite else None)
+        answers.append(Detections.from_outputs(one, plan.card.class_names) if finite else None)
     return answers
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from PIL import Image
 
 from dalidet.card import Card, shape_for
-from dalidet.client.detections import Detections
 from dalidet.client.detector import Detector
 from dalidet.client.metrics.verdict import PixelDifference, StageFault
 from dalidet.client.report.pairs import Answer
@@ -20,6 +19,7 @@ from dalidet.client.verification.differences import Differences
 from dalidet.client.verification.pixel_stages import Finding, PixelCheck, framed_by_server, probe_image
 from dalidet.client.verification.reference import Framed, Reference, decode
 from dalidet.data.classes import Names, category_by_class
+from dalidet.detections import Detections
 from dalidet.errors import InputError
 
 _PIXEL_STAGES = ("decoding", "resize", "normalisation")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from dalidet.card import Card
-from dalidet.client.detections import CONFIDENT
 from dalidet.client.metrics.gates import AgreementGate, ApGate, judge_agreement, judge_ap
 from dalidet.client.metrics.judgement import MIN_IMAGES
 from dalidet.client.metrics.liveness import FAINT, Liveness, best_score, judge_liveness
@@ -15,6 +14,7 @@ from dalidet.client.runs.records import Record
 from dalidet.client.runs.run import Run
 from dalidet.client.verification.comparison import Comparison
 from dalidet.client.verification.reference import Reference
+from dalidet.thresholds import CONFIDENT
 
 _MODEL_CHECKS = "head, box_format, channels, mean and std, and resize"
 _NAME_CHECKS = {

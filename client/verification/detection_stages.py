@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dalidet.card import Precision
-from dalidet.client.detections import CONFIDENT, Detections
 from dalidet.client.metrics.agreement import partners_in
 from dalidet.client.verification.pixel_stages import Finding
+from dalidet.detections import Detections
+from dalidet.thresholds import CONFIDENT
 
 _MIN_COMPARED = 5  # an image's best detections, however low they score
 _MIN_SHARE = 0.8

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 from PIL import Image
 
-from dalidet.client.detections import CONFIDENT
 from dalidet.client.report.figures import Figure, Gallery, Panel
 from dalidet.client.report.pairs import Answer, Pairing, pair_answers
 from dalidet.client.runs.jobs import Place
 from dalidet.client.runs.records import Record
 from dalidet.client.runs.thumbnails import Thumbnail, thumbnail_of
 from dalidet.client.verification.reference import Pixels
+from dalidet.thresholds import CONFIDENT
 
 _SHOWN = 6
 _FAINT_BOXES = 5  # shown of an image in which neither side is confident

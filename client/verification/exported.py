@@ -11,9 +11,9 @@ from PIL import Image
 
 from dalidet.boxes import corners_of, overlaps
 from dalidet.card import Preprocessing
-from dalidet.client.detections import Detections
 from dalidet.client.metrics.verdict import Origin
 from dalidet.client.verification.reference import Framed, Pixels, Reference
+from dalidet.detections import Detections
 from dalidet.pipelines.models.onnx.file import OnnxFile
 
 Array = NDArray[Any]

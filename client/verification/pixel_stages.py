@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from dalidet.client.detections import Arrays
 from dalidet.client.metrics.verdict import PixelDifference
 from dalidet.client.verification.reference import Framed, Pixels, Reference
+from dalidet.detections import Arrays
 
 # Mean differences, in levels of 255. Two right implementations are about 0.3 apart.
 _MAX_DIFFERENCE = 2.0

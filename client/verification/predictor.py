@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 
 from dalidet.card import OnnxSettings
-from dalidet.client.detections import Detections
 from dalidet.client.metrics.verdict import Origin
 from dalidet.client.verification.reference import Framed, Pixels, Reference
+from dalidet.detections import Detections
 from dalidet.errors import InputError
 from dalidet.hub import hash_files
 from dalidet.machine import core_count

@@ -10,9 +10,9 @@ from transformers import AutoImageProcessor, AutoModelForObjectDetection, RfDetr
 from transformers.image_utils import SizeDict
 from transformers.utils import logging
 
-from dalidet.client.detections import Detections
 from dalidet.client.metrics.verdict import Origin
 from dalidet.client.verification.reference import Framed, Pixels, Reference
+from dalidet.detections import Detections
 from dalidet.errors import InputError
 from dalidet.hub import hash_weights, locate
 from dalidet.machine import usable_gpus

@@ -11,7 +11,6 @@ from dalidet.client.detector import Detector
 from dalidet.client.metrics.summary import summarise
 from dalidet.client.report.explanation import places_to_picture
 from dalidet.client.report.files import write_json
-from dalidet.client.report.folder import claim_results
 from dalidet.client.report.page import write_report
 from dalidet.client.rpc.connection import DEFAULT_URL, Access
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S, Pace
@@ -32,8 +31,11 @@ from dalidet.data.stamp import DataChanged
 from dalidet.data.store import Shards, shown
 from dalidet.errors import InputError
 from dalidet.interfaces import Progress
+from dalidet.outputs import claim
 
 log = logging.getLogger(__name__)
+
+_RESULTS = ("verify.json", "report.html")
 
 
 def verify(
@@ -67,11 +69,10 @@ def verify(
         shelf,
         open_fleet([url], name, access) as fleet,
         Detector(url, name=name, timeout_s=timeout_s, access=access) as detector,
-        claim_results(Path(out), "verify") as results,
+        claim(Path(out), "verify", _RESULTS) as results,
     ):
         card = fleet.card
         original = open_reference(card, reference)
-        results.clear()
         plan = Plan(card, Pace(fleet.concurrencies()[0], timeout_s), member=member, limit=limit, labels_optional=True)
         reader = plan.reader(dict(enumerate(locations)), shelf)
         # The server goes first and alone, so that the reference does not slow it down.
@@ -101,7 +102,7 @@ def verify(
         shown_places = {*places_to_picture(summary), *comparison.differences.places()}
         run = dataclasses.replace(run, pictures=reader.thumbnails(shown_places))
         verdict = conclude(run, summary, comparison, batching, original, ap_floor=ap_floor, strict=strict)
-        with results.publishing() as scratch:
+        with results.publishing(_RESULTS) as scratch:
             write_report(scratch / "report.html", run, summary, verdict, comparison.differences.galleries(run.pictures))
             write_json(scratch / "verify.json", verdict.as_json())
     for warning in verdict.warnings:

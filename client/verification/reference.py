@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from dalidet.admit.images import read_rgb
-from dalidet.client.detections import Detections
 from dalidet.client.metrics.verdict import Origin
 from dalidet.data.classes import Names
+from dalidet.detections import Detections
 from dalidet.large_images import at_any_size
 
 Pixels = NDArray[np.float32]  # CHW

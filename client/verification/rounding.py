@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from dalidet.boxes import overlaps
 from dalidet.card import Card
-from dalidet.client.detections import Detections
 from dalidet.client.verification.detection_stages import BOX_TOLERANCE, SCORE_TOLERANCE, best_count
+from dalidet.detections import Detections
 
 _EXACT_SCORE_TOLERANCE = 0.002
 _RIVAL_IOU = 0.45  # boxes that overlap so much compete in NMS

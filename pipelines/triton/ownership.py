@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from dalidet.files import sole_writer
-from dalidet.receipts import receipt_in, refuse_to_replace, unproven, write_receipt
+from dalidet.outputs import Outputs
 
 _COMMAND = "build"
 _WAIT_S = 600  # a turn is the time to copy one set of weights
@@ -34,17 +34,17 @@ def sign(new: Path) -> None:
     """
     files = [path for path in new.rglob("*") if path.is_file() and not _needs_no_proof(path)]
     for folder in {path.parent for path in files}:
-        write_receipt(folder, _COMMAND, [path for path in files if path.parent == folder])
+        Outputs(folder, _COMMAND).sign([path.name for path in files if path.parent == folder])
 
 
 def check_own(repository: Path, models: Iterable[str], otherwise: str = "choose another --out") -> None:
     """Raises `InputError` if one of these models holds a file that a build did not write, or that was changed."""
     found = [path for model in sorted(models) for path in _strangers_in(repository / model)]
-    refuse_to_replace(found, _COMMAND, otherwise)
+    Outputs(repository, _COMMAND, otherwise).refuse(found)
 
 
 def is_signed(model: Path) -> bool:
-    return receipt_in(model, _COMMAND).exists() and not _strangers_in(model)
+    return Outputs(model, _COMMAND).receipt.exists() and not _strangers_in(model)
 
 
 def _strangers_in(model: Path) -> list[Path]:
@@ -56,11 +56,14 @@ def _strangers_in(model: Path) -> list[Path]:
         if re.fullmatch(f"(.*_)?({roles})", model.name)
     ]
     files = [path for path in model.rglob("*") if path.is_symlink() or not (path.is_dir() or _needs_no_proof(path))]
-    return unproven(
-        sorted(files), _COMMAND, lambda path: any(re.fullmatch(one, str(path.relative_to(model))) for one in known)
-    )
+    return [
+        path
+        for path in sorted(files)
+        if (outputs := Outputs(path.parent, _COMMAND)).unproven([path.name])
+        if outputs.receipt.exists() or not any(re.fullmatch(one, str(path.relative_to(model))) for one in known)
+    ]
 
 
 def _needs_no_proof(path: Path) -> bool:
     is_placeholder = path.name == ".keep" and not path.stat().st_size
-    return is_placeholder or path.match("__pycache__/*.pyc") or path == receipt_in(path.parent, _COMMAND)
+    return is_placeholder or path.match("__pycache__/*.pyc") or path == Outputs(path.parent, _COMMAND).receipt

@@ -25,6 +25,12 @@ class ServerError(DalidetError):
     """The server cannot be started or reached, or it failed a request."""
 
 
+def check_version(what: object, version: object, newest: int) -> None:
+    """Raises `InputError` if `what` is stored in a format that a later dalidet wrote."""
+    if isinstance(version, int) and version > newest:
+        raise InputError(f"{what} has the newer format {version}; upgrade dalidet")
+
+
 def explain(error: ValidationError) -> str:
     """One line for the first few problems that pydantic found."""
     problems = []

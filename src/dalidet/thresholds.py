@@ -6,20 +6,22 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 
 from dalidet.card import Card
-from dalidet.client.detections import CONFIDENT, Detections
-from dalidet.errors import InputError
+from dalidet.errors import InputError, check_version
 from dalidet.files import read_text
 
 log = logging.getLogger(__name__)
 
 THRESHOLDS_NAME, THRESHOLDS_VERSION = "thresholds.json", 1
+CONFIDENT = 0.5  # the score from which a detection is shown
 
+ByClass = Mapping[Any, float]  # by a class's name or id
 Score = Annotated[float, Field(ge=0, le=1, strict=True)]
 
 
@@ -28,12 +30,23 @@ class Thresholds:
     min_score: float = CONFIDENT
     by_class: Mapping[int, float] = field(default_factory=dict)  # by the model's ids, in place of `min_score`
 
-    def apply(self, found: Detections) -> Detections:
+    @classmethod
+    def of(cls, given: "float | str | Path | ByClass | Thresholds", class_names: Mapping[int, str]) -> "Thresholds":
+        """From whatever `Detections.above` takes."""
+        if isinstance(given, Thresholds):
+            return given
+        if isinstance(given, str | Path):
+            file = ThresholdsFile.read(Path(given))
+            return cls(file.min_score, _by_class_id(file.classes, class_names))
+        if isinstance(given, Mapping):
+            return cls(CONFIDENT, _by_class_id(given, class_names))
+        return cls(given)
+
+    def for_classes(self, class_ids: NDArray[np.int32]) -> float | NDArray[np.float32]:
+        """The score that a detection of each of these classes needs."""
         if not self.by_class:
-            return found.above(self.min_score)
-        least = [self.by_class.get(number, self.min_score) for number in found.class_ids.tolist()]
-        keep = found.scores >= np.array(least, np.float32)
-        return Detections(found.boxes_xyxy[keep], found.scores[keep], found.class_ids[keep])
+            return self.min_score
+        return np.array([self.by_class.get(number, self.min_score) for number in class_ids.tolist()], np.float32)
 
     def __str__(self) -> str:
         return "the class's threshold" if self.by_class else f"{self.min_score:g}"
@@ -64,9 +77,8 @@ class ThresholdsFile(BaseModel, extra="forbid", frozen=True):
         path = path / THRESHOLDS_NAME if path.is_dir() else path
         try:
             document = json.loads(read_text(path), object_pairs_hook=_without_repeats)
-            version = document.get("version") if isinstance(document, dict) else None
-            if isinstance(version, int) and version > THRESHOLDS_VERSION:
-                raise InputError(f"{path} has the newer format {version}; upgrade dalidet")
+            if isinstance(document, dict):
+                check_version(path, document.get("version"), THRESHOLDS_VERSION)
             return cls.model_validate(document)
         except ValidationError as error:
             first = error.errors()[0]
@@ -76,12 +88,8 @@ class ThresholdsFile(BaseModel, extra="forbid", frozen=True):
             raise InputError(f"{path} is not valid JSON: {error.args[0]}") from None
 
     def for_model(self, card: Card) -> Thresholds:
-        """Raises `InputError` for a class that the model lacks. A name comes before an id."""
-        by_class: dict[int, float] = {}
-        for text, least in self.classes.items():
-            if not (numbers := classes_called(text, card.class_names)):
-                raise InputError(f"the thresholds name the class {text}, which the served model lacks")
-            by_class |= dict.fromkeys(numbers, least)
+        """Raises `InputError` for a class that the model lacks."""
+        by_class = _by_class_id(self.classes, card.class_names)
         if self.weights_sha256 not in (None, card.weights_sha256):
             log.warning("the thresholds were chosen for other weights (%s); replay this model for its own", self.model)
         return Thresholds(self.min_score, by_class)
@@ -101,6 +109,16 @@ def thresholds_for(card: Card, min_score: float | None, file: str | Path | None)
 def classes_called(text: str, names: Mapping[int, str]) -> list[int]:
     """Those of this name or, if there is none, the one of this id."""
     return [number for number, name in names.items() if name == text] or [one for one in names if str(one) == text]
+
+
+def _by_class_id(scores: ByClass, names: Mapping[int, str]) -> dict[int, float]:
+    by_class: dict[int, float] = {}
+    for key, least in scores.items():
+        numbers = classes_called(key, names) if isinstance(key, str) else [key]
+        if not numbers or (names and numbers[0] not in names):
+            raise InputError(f"the thresholds name the class {key}, which the served model lacks")
+        by_class |= dict.fromkeys(numbers, least)
+    return by_class
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

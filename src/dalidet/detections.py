@@ -1,0 +1,161 @@
+"""What a model answers for one image. Boxes are `x1, y1, x2, y2` in pixels of the upright original."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dalidet.thresholds import ByClass, Thresholds
+
+Arrays = Mapping[str, NDArray[Any]]
+
+_NOT_COLUMNS = {"BOXES", "SCORES", "CLASSES", "COUNT", "TARGETS", "TARGET_COUNT"}  # of an ensemble's outputs
+
+
+class Detection(NamedTuple):
+    """One row of `Detections`."""
+
+    class_id: int
+    class_name: str
+    score: float
+    box_xyxy: NDArray[np.float32]
+    columns: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """Parallel arrays with a row for each object. Index it with a mask, indices or a slice: every column follows."""
+
+    boxes_xyxy: NDArray[np.float32]  # (n, 4)
+    scores: NDArray[np.float32]  # (n,), best first
+    class_ids: NDArray[np.int32]  # (n,), the model's own ids
+    class_names: Mapping[int, str] = field(default_factory=dict, repr=False)  # by id, as `Detector.class_names`
+    columns: Arrays = field(default_factory=dict)  # whatever else the model gives, each of shape (n, ...)
+
+    def __post_init__(self) -> None:
+        count = len(self)
+        shapes = self.boxes_xyxy.shape, self.scores.shape, self.class_ids.shape
+        if shapes != ((count, 4), (count,), (count,)):
+            raise ValueError(f"expected the shapes (n, 4), (n,) and (n,), not {shapes}")
+        for name, column in self.columns.items():
+            if name in Detection._fields:
+                raise ValueError(f"a column cannot be called {name}, since every detection has that field")
+            if column.shape[:1] != (count,):
+                raise ValueError(f"the column {name} has shape {column.shape}, not a row for each of {count} boxes")
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, rows: ArrayLike | slice) -> Self:
+        """A single index also gives `Detections`, of one row."""
+        chosen = [rows] if isinstance(rows, int | np.integer) else rows
+        return self._rebuilt([self], lambda arrays: arrays[0][chosen])
+
+    def __iter__(self) -> Iterator[Detection]:
+        for row, (class_id, score) in enumerate(zip(self.class_ids.tolist(), self.scores.tolist(), strict=True)):
+            columns = {name: column[row] for name, column in self.columns.items()}
+            yield Detection(class_id, self._name_of(class_id), score, self.boxes_xyxy[row], columns)
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int32))
+
+    @classmethod
+    def concatenate(cls, several: Sequence[Self]) -> Self:
+        """The rows of one or more answers of the same model, in the order given."""
+        return cls._rebuilt(several, np.concatenate)
+
+    def above(self, min_score: float | str | Path | ByClass | Thresholds) -> Self:
+        """The detections that reach a threshold: one score, a `thresholds.json`, or scores by class name or id.
+
+        A class that a mapping leaves out needs 0.5. Raises `InputError` for a class that the model lacks.
+        """
+        thresholds = Thresholds.of(min_score, self.class_names)
+        return self[self.scores >= thresholds.for_classes(self.class_ids)]
+
+    @classmethod
+    def from_outputs(cls, outputs: Arrays, class_names: Mapping[int, str]) -> Self:
+        """From an ensemble's tensors for one image. A further tensor becomes the column of its name in lower case."""
+        count = outputs["COUNT"].item()
+        columns = {name.lower(): tensor[:count] for name, tensor in outputs.items() if name not in _NOT_COLUMNS}
+        return cls(
+            outputs["BOXES"][:count], outputs["SCORES"][:count], outputs["CLASSES"][:count], class_names, columns
+        )
+
+    def as_outputs(self) -> Arrays:
+        """The tensors that `from_outputs` takes."""
+        outputs: Arrays = {"BOXES": self.boxes_xyxy, "SCORES": self.scores, "CLASSES": self.class_ids}
+        further = {name.upper(): column for name, column in self.columns.items()}
+        return {**outputs, **further, "COUNT": np.array([len(self)], np.int32)}
+
+    @classmethod
+    def from_dicts(cls, rows: Sequence[Mapping[str, Any]]) -> Self:
+        """From what `to_dicts` gives, such as the `detections` of a line of `predictions.jsonl`."""
+        further = [name for name in rows[0] if name not in Detection._fields] if rows else []
+        return cls(
+            boxes_xyxy=np.array([row["box_xyxy"] for row in rows], np.float32).reshape(-1, 4),
+            scores=np.array([row["score"] for row in rows], np.float32),
+            class_ids=np.array([row["class_id"] for row in rows], np.int32),
+            class_names={row["class_id"]: row["class_name"] for row in rows},
+            columns={name: np.array([row[name] for row in rows]) for name in further},
+        )
+
+    def to_dicts(self) -> list[dict[str, Any]]:
+        """Plain rows for JSON or `pandas.DataFrame`, as `detect --json`, `predict` and the gateway give them."""
+        class_ids = self.class_ids.tolist()
+        table = {
+            "class_id": class_ids,
+            "class_name": list(map(self._name_of, class_ids)),
+            "score": _plain(self.scores, decimals=5),
+            "box_xyxy": _plain(self.boxes_xyxy, decimals=2),
+            **{name: _plain(column, decimals=5) for name, column in self.columns.items()},
+        }
+        return [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
+
+    def to_supervision(self) -> Any:
+        """A copy as `supervision.Detections`, with the names and the further columns in its `data`."""
+        import supervision
+
+        names = np.array([self._name_of(class_id) for class_id in self.class_ids.tolist()], str)
+        return supervision.Detections(
+            xyxy=self.boxes_xyxy.copy(),
+            confidence=self.scores.copy(),
+            class_id=self.class_ids.astype(int),
+            data={"class_name": names, **{name: column.copy() for name, column in self.columns.items()}},
+        )
+
+    def _name_of(self, class_id: int) -> str:
+        return self.class_names.get(class_id, str(class_id))
+
+    @classmethod
+    def _rebuilt(cls, several: Sequence[Self], combine: Callable[[list[NDArray[Any]]], NDArray[Any]]) -> Self:
+        return cls(
+            boxes_xyxy=combine([one.boxes_xyxy for one in several]),
+            scores=combine([one.scores for one in several]),
+            class_ids=combine([one.class_ids for one in several]),
+            class_names=several[0].class_names,
+            columns={name: combine([one.columns[name] for one in several]) for name in several[0].columns},
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    detections: Detections
+    targets: NDArray[np.float32]  # (m, 5): the labels as the server decoded them, `x1, y1, x2, y2, class`
+
+    @classmethod
+    def from_outputs(cls, outputs: Arrays, class_names: Mapping[int, str]) -> Self:
+        targets = outputs["TARGETS"][: outputs["TARGET_COUNT"][0]]
+        return cls(Detections.from_outputs(outputs, class_names), targets)
+
+
+def _plain(column: NDArray[Any], *, decimals: int) -> Any:
+    """As lists of Python's own values. JSON has no NaN or infinity, so those become None."""
+    if column.dtype.kind != "f":
+        return column.tolist()
+    values = column.astype(float).round(decimals).astype(object)
+    values[~np.isfinite(column)] = None
+    return values.tolist()
