@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import pytest
 import tifffile
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 from samples import encode, picture
 
 from dalidet.admit import Refusal
@@ -176,6 +176,15 @@ def test_the_loader_refuses_an_image_that_pillow_has_already_garbled():
     image = Image.open(io.BytesIO(MISREAD_BY_PILLOW["planar"][0]))
     image.load()
     assert "Pillow has already decoded a 3-band planar TIFF" in as_sample((image, np.zeros((0, 5))), "a").problem
+
+
+def test_a_later_page_that_the_caller_opened_is_read_and_pillow_is_left_as_it_was(tmp_path):
+    pages = np.moveaxis([RGB[::-1], RGB], 3, 1).astype(np.uint16) * 257
+    tifffile.imwrite(tmp_path / "a.tif", pages, photometric="rgb", planarconfig="separate")
+    with Image.open(tmp_path / "a.tif") as image:
+        image.seek(1)
+        assert not apart(upright_rgb(image), RGB).any()
+    assert TiffImagePlugin.READ_LIBTIFF is False
 
 
 def test_a_picture_over_pillows_limit_is_verified_and_shown(monkeypatch):

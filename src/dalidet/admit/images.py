@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from . import Refusal, check_length
 from .jpeg import admit_plain_jpeg, is_jpeg, is_usual_jpeg, jpeg_for_dali, open_jpeg, whole_jpeg
 from .kinds import kind_of, open_as
-from .tiff import LEVELS, check_range, correct, is_usual_tiff
+from .tiff import LEVELS, check_range, corrected, is_usual_tiff
 
 _UNSUPPORTED = re.compile("unsupported|not supported|no decoding plugin", re.IGNORECASE)  # as the decoders say it
 
@@ -80,7 +80,7 @@ def decodable(data: bytes, image: Image.Image) -> Image.Image:
 def upright_rgb(image: Image.Image) -> Image.Image:
     """The first frame as 8-bit RGB, turned upright. Alpha is dropped, and deeper gray is scaled, not clipped."""
     check_range(image)
-    correct(image)  # the loader's caller may have opened it
+    image = corrected(image)  # the loader's caller may have opened it
     return to_rgb(ImageOps.exif_transpose(image), image.format)
 
 

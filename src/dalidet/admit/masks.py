@@ -41,7 +41,7 @@ def admit_mask(file: bytes, size_hw: tuple[int, int], max_file_bytes: int) -> ND
 
 def stored_ids(image: Image.Image) -> NDArray[Any]:
     """The upright values as the file has them, where Pillow would stretch them to the range of its mode."""
-    tiff.correct(image)
+    image = tiff.corrected(image)
     largest = _largest_stored(image)
     values = np.asarray(ImageOps.exif_transpose(image))
     if isinstance(image, TiffImageFile) and image.mode == "L" and tiff.Layout.of(image.tag_v2).numbers == tiff.SIGNED:

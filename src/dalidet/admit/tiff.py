@@ -1,6 +1,8 @@
 """TIFF's layouts: which are refused, and what Pillow must be told to decode the others rightly."""
 
 import io
+import os
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -42,6 +44,9 @@ _OTHER_COMPRESSIONS = {
 _IMAGE_DEPTH = 32997
 _ADVICE = "save it as 8-bit or 16-bit gray or RGB"
 _Tag = ExifTags.Base
+_OPENING = threading.Lock()  # Pillow's choice of reader holds for the whole process
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_OPENING.acquire, after_in_parent=_OPENING.release, after_in_child=_OPENING.release)
 
 
 @dataclass(frozen=True)
@@ -86,26 +91,26 @@ def open_tiff(data: bytes) -> Image.Image:
         raise Refusal("the file is a camera's raw image (CR2), which is not supported; export it as JPEG")
     try:
         _check(tags)
-        image = _File(io.BytesIO(data))
+        image = _open(data, libtiff=Layout.of(tags).needs_libtiff)
     except (Refusal, SyntaxError) as error:
         if tags.next < 0:
             raise EOFError("its directory is incomplete") from None
         if isinstance(error, Refusal):
             raise
         raise Refusal(f"{Layout.of(tags)} is not supported; {_ADVICE}") from None  # Pillow does not know it
-    correct(image)
-    return image
+    return corrected(image)
 
 
-def correct(image: Image.Image) -> None:
-    """Sets a TIFF that Pillow has opened to decode rightly, or refuses it. Other images are left alone."""
+def corrected(image: Image.Image) -> Image.Image:
+    """Returns a TIFF that Pillow has opened, set to decode rightly, or refuses it. Other images are left alone."""
     if not isinstance(image, TiffImageFile):
-        return
+        return image
     _check(image.tag_v2)
     layout = Layout.of(image.tag_v2)
     if layout.needs_libtiff and not image.use_load_libtiff:
-        if image.tile:
-            _set_up(image)
+        if image.tile and image.fp:
+            image.fp.seek(0)
+            image = _open(image.fp.read(), libtiff=True, frame=image.tell())
         elif (layout.colours, layout.bands, layout.bits) != (RGB, 3, 8):
             raise Refusal(f"Pillow has already decoded {layout}, which it may garble; pass the file's bytes or path")
     if image.use_load_libtiff and image.tile and image.mode == "I":  # libtiff has already put the bytes in order
@@ -116,6 +121,7 @@ def correct(image: Image.Image) -> None:
         image.info[LEVELS] = (white, 0) if layout.colours == MIN_IS_WHITE else (0, white)
     if image.tile and layout.colours == PALETTE and max(colours := image.tag_v2[_Tag.ColorMap]) < 256:
         image.palette = ImagePalette.raw("RGB;L", bytes(colours))  # 8 bits where 16 belong, which libtiff allows
+    return image
 
 
 def check_range(image: Image.Image) -> None:
@@ -193,15 +199,14 @@ def _unsupported(tags: Mapping[int, Any], layout: Layout) -> str | None:
     return None
 
 
-class _File(TiffImageFile):
-    def _setup(self) -> None:
-        _set_up(self)
-
-
-def _set_up(image: TiffImageFile) -> None:
-    """Pillow hands only compressed files to libtiff, which reads the file's own tags and so is not misled."""
-    layout = Layout.of(image.tag_v2)
-    if layout.needs_libtiff:
-        image.tag_v2[_Tag.Compression] = _PACKBITS
-    TiffImageFile._setup(image)
-    image.tag_v2[_Tag.Compression] = layout.compression
+def _open(data: bytes, *, libtiff: bool, frame: int = 0) -> TiffImageFile:
+    """Unless `libtiff`, Pillow hands only compressed files to that library."""
+    with _OPENING:
+        usual = TiffImagePlugin.READ_LIBTIFF
+        TiffImagePlugin.READ_LIBTIFF = usual or libtiff
+        try:
+            image = TiffImageFile(io.BytesIO(data))
+            image.seek(frame)
+            return image
+        finally:
+            TiffImagePlugin.READ_LIBTIFF = usual
