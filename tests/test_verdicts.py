@@ -1,13 +1,10 @@
 """The rules behind a verdict: three outcomes, an honest interval, dead against weak, and rounding against faults."""
 
-import json
-import tarfile
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from interval_coverage import simulate
-from servers import ROOT
 
 from dalidet.client import Detections
 from dalidet.client.metrics.gates import judge_agreement, judge_ap
@@ -15,8 +12,6 @@ from dalidet.client.metrics.judgement import Judgement, judge, share_interval
 from dalidet.client.metrics.liveness import judge_liveness
 from dalidet.client.metrics.scoring import score
 from dalidet.client.metrics.tables import tabulate
-from dalidet.client.metrics.verdict import Verdict
-from dalidet.client.report.wording import verdict_lines
 from dalidet.client.runs.records import Record
 from dalidet.client.verification.rounding import Rounding
 
@@ -120,12 +115,3 @@ def test_only_near_ties_are_excused_and_only_where_rounding_is_coarse(alone, bat
     for device, precision, expected in (("gpu", "fp16", in_fp16), ("cpu", "fp32", True)):
         card = SimpleNamespace(device=device, precision=precision, max_detections=100)
         assert Rounding(card, [*answers, answer(FAINTEST)]).differ(*answers, (480, 640)) == expected
-
-
-def test_the_verdict_of_release_1_still_opens():
-    with tarfile.open(ROOT / "tests/releases/1.tar.xz") as archive:
-        [member] = (one for one in archive if one.name.endswith("verify.json"))
-        document = json.load(archive.extractfile(member))
-    verdict = Verdict.from_json(document)
-    assert (verdict.outcome, verdict.ap.served) == ("passed", document["ap"]["served"])
-    assert "12 samples, 0 failed" in verdict_lines(verdict)

@@ -89,5 +89,4 @@ class Verdict:
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Self:
-        of_release_1 = {"outcome": "passed" if document["passed"] else "failed"}
-        return TypeAdapter(cls).validate_python(of_release_1 | document)
+        return TypeAdapter(cls).validate_python(document)
