@@ -7,16 +7,15 @@ from contextlib import suppress
 
 import grpc
 
-from dalidet.admit import OTHER_BUILD
 from dalidet.card import Card
-from dalidet.client.rpc.connection import Access, Connection, card_in, outputs_in
+from dalidet.client.rpc.connection import Access, Connection, build_of, card_in, outputs_in
 from dalidet.client.rpc.dispatcher import Dispatcher, Pace
+from dalidet.client.rpc.failures import OUTAGES, FailureKind, classify, is_finite
 from dalidet.detections import Detections
 from dalidet.errors import NOT_FINITE, InputError, ServerError
 
-_CARD_AGE_S = 1.0  # release 1's builds do not check that a request means them
+_CARD_AGE_S = 1.0  # the server may change its build, and with it the limit on a file's size
 _GREY = b"P6\n8 8\n255\n" + b"\x80" * 192
-_Code = grpc.StatusCode
 
 
 class Unavailable(ServerError):
@@ -45,12 +44,12 @@ class Upstream:
             call = await _ended(self._connection.infer("detect", {"IMAGE": file}, self._pace.timeout_s, build=build))
             error = call.exception()
             if not error and call.result().model_version == str(card.model_version):
-                found = Detections.from_outputs(outputs_in(call.result()), card.class_names)
-                if not math.isfinite(found.scores.sum() + found.boxes_xyxy.sum()):
+                outputs = outputs_in(call.result())
+                if not is_finite(outputs):
                     raise ServerError(NOT_FINITE)
-                return found, card
-            if error and OTHER_BUILD not in (details := self._connection.details(error)):
-                self._raise_if_certain(error, details)
+                return Detections.from_outputs(outputs, card.class_names), card
+            if error and classify(error) is not FailureKind.OTHER_BUILD:
+                self._raise_if_certain(error)
                 return await asyncio.to_thread(self._with_retries, file, card), card
             self._asked_at = -math.inf
         raise Unavailable("the server is changing its model")
@@ -71,18 +70,22 @@ class Upstream:
     async def _ask(self) -> tuple[Card, str]:
         call = await _ended(self._connection.ask_config("detect", self._pace.timeout_s))
         if error := call.exception():
-            raise Unavailable(self._connection.describe(error))
+            refused = classify(error) is FailureKind.CREDENTIALS
+            raise (ServerError if refused else Unavailable)(self._connection.describe(error))
         card, self._asked_at = card_in(call.result().config), time.monotonic()
-        return card, f"{card.model_version}:{card.fingerprint()}"
+        return card, build_of(card)
 
-    def _raise_if_certain(self, error: grpc.RpcError, details: str) -> None:
-        if error.code() == _Code.INVALID_ARGUMENT:
+    def _raise_if_certain(self, error: grpc.RpcError) -> None:
+        kind, details = classify(error), self._connection.details(error)
+        if kind is FailureKind.BAD_INPUT:
             raise InputError(details.removeprefix("IMAGE: "))
-        if "Exceeds maximum queue size" in details or error.code() == _Code.RESOURCE_EXHAUSTED:
+        if kind is FailureKind.CREDENTIALS:
+            raise ServerError(self._connection.describe(error))
+        if kind is FailureKind.OVERLOAD:
             raise Overloaded(f"the server is overloaded: {details}")
-        if error.code() == _Code.DEADLINE_EXCEEDED:
+        if kind is FailureKind.TIMEOUT:
             raise Unavailable(f"the server gave no answer within {self._pace.timeout_s:g} s")
-        if error.code() in (_Code.UNAVAILABLE, _Code.CANCELLED, _Code.NOT_FOUND) or "Stub process" in details:
+        if kind in OUTAGES:
             raise Unavailable(f"the server is not available: {details}")
 
     def _with_retries(self, file: bytes, card: Card) -> Detections:

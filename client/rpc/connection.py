@@ -17,6 +17,7 @@ from tritonclient.utils import triton_to_np_dtype
 
 from dalidet.admit import BUILD_PARAMETER
 from dalidet.card import CARD_PARAMETER, Card, prefixed
+from dalidet.client.rpc.failures import FailureKind, classify
 from dalidet.errors import InputError, ServerError
 
 DEFAULT_URL = "127.0.0.1:8001"
@@ -108,10 +109,11 @@ class Connection:
     def card(self) -> Card:
         """The build's card, from whichever of its ensembles the server has loaded."""
         for role in ENSEMBLES:
-            error = (answer := self.ask_config(role)).exception()
+            answer = self.ask_config(role)
+            error = answer.exception()
             if error is None:
                 return card_in(answer.result().config)
-            if not _is_unknown_model(error):
+            if classify(error) is not FailureKind.UNKNOWN_MODEL:
                 break
         raise ServerError(self.describe(error))
 
@@ -131,10 +133,10 @@ class Connection:
         return list(self._ask(self._stub.ModelStatistics, service_pb2.ModelStatisticsRequest()).model_stats)
 
     def describe(self, error: grpc.RpcError, role: str = "detect") -> str:
-        details = self.details(error)
-        if refuses_credentials(error):
+        kind, details = classify(error), self.details(error)
+        if kind is FailureKind.CREDENTIALS:
             return f"{self.url} refused the credentials: {details}"
-        if _is_unknown_model(error):
+        if kind is FailureKind.UNKNOWN_MODEL:
             advice = "check --name or, if it is a new version, let the server finish loading it"
             return f"{self.url} serves no model called {prefixed(self.name, role)}; {advice}"
         if re.search("handshake|ssl|tls", details, re.IGNORECASE):
@@ -162,6 +164,11 @@ class Connection:
             raise ServerError(self.describe(error)) from None
 
 
+def build_of(card: Card) -> str:
+    """How a request names the build that must answer it."""
+    return f"{card.model_version}:{card.fingerprint()}"
+
+
 def card_in(config: Any) -> Card:
     if CARD_PARAMETER not in config.parameters:
         raise ServerError(f"the server's model {config.name} was not built by dalidet")
@@ -179,16 +186,6 @@ def outputs_in(response: Any) -> dict[str, NDArray[Any]]:
 @functools.cache
 def _dtype(datatype: str) -> np.dtype[Any]:
     return np.dtype(triton_to_np_dtype(datatype))
-
-
-def refuses_credentials(error: grpc.RpcError) -> bool:
-    """Whether a proxy refused them, by its status, or Triton did, which says so only in its message."""
-    by_status = error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
-    return by_status or "This protocol is restricted" in (error.details() or "")
-
-
-def _is_unknown_model(error: grpc.RpcError) -> bool:
-    return "unknown model" in (error.details() or "") or error.code() == grpc.StatusCode.NOT_FOUND
 
 
 def _open_channel(url: str, access: Access) -> grpc.Channel:

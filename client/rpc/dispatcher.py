@@ -15,12 +15,13 @@ from typing import Any, Generic, TypeVar
 
 import grpc
 
-from dalidet.admit import UNDECODABLE, is_decode_error
+from dalidet.admit import UNDECODABLE
 from dalidet.card import Card
-from dalidet.client.rpc.connection import Connection, Inputs, card_in, outputs_in, refuses_credentials
+from dalidet.client.rpc.connection import Connection, Inputs, build_of, card_in, outputs_in
+from dalidet.client.rpc.failures import OUTAGES, FailureKind, classify, is_finite
 from dalidet.detections import Arrays
 from dalidet.engines import ENGINES
-from dalidet.errors import ENGINE_GONE, NOT_FINITE, DalidetError, InputError, ServerError
+from dalidet.errors import NOT_FINITE, DalidetError, InputError, ServerError
 
 log = logging.getLogger(__name__)
 Tag = TypeVar("Tag")
@@ -38,12 +39,8 @@ _MAX_WHOLE_BATCH_BYTES = 2**29
 _MAX_OUTAGES = 8
 _HELD_BY_AN_ENGINE = 8  # batches: two for each of its workers
 _PROBE_INTERVAL_S = 0.25
-# No server starts this fast. After a longer silence it may be another, so it is asked for its build before it gets
-# work. Repositories after release 1 also check each request, which covers a load balancer.
+# No server starts this fast. After a longer silence it may be another, so it is asked for its build first.
 _SAME_SERVER_S = 0.5
-_WORKER_GONE = ("Stub process", ENGINE_GONE)
-_Code = grpc.StatusCode
-_GONE = {_Code.UNAVAILABLE, _Code.CANCELLED, _Code.NOT_FOUND}
 
 
 @dataclass(frozen=True)
@@ -161,7 +158,7 @@ class Dispatcher:
 
     def _expect(self, card: Card) -> None:
         self._card = card
-        self._build = f"{card.model_version}:{card.fingerprint()}"
+        self._build = build_of(card)
 
     def _step(self) -> Outcome[Any] | None:
         self._probe_lost_servers()
@@ -202,7 +199,7 @@ class Dispatcher:
     def _send(self, request: _Request[Any], server: _Server) -> None:
         def report(call: grpc.Future) -> None:
             ended = time.monotonic()
-            if call.code() == _Code.OK:
+            if call.code() == grpc.StatusCode.OK:
                 server.connection.heard_at = ended
             self._events.put(lambda: self._settle(request, server, call, ended))
 
@@ -222,38 +219,39 @@ class Dispatcher:
         if (error := call.exception()) is None:
             response, latency_ms = call.result(), 1000 * (ended - request.started)
             outputs = outputs_in(response)
-            if "SCORES" in outputs and not math.isfinite(outputs["SCORES"].sum() + outputs["BOXES"].sum()):
-                return Outcome(request.tag, error=ServerError(NOT_FINITE), retries=retries)  # from release 1's builds
+            if not is_finite(outputs):
+                return Outcome(request.tag, error=ServerError(NOT_FINITE), retries=retries)
             return Outcome(request.tag, outputs, None, latency_ms, retries, response.model_version)
         failure = self._retry_or_fail(request, server, error)
         return Outcome(request.tag, error=failure, retries=retries) if failure else None
 
     def _retry_or_fail(self, request: _Request[Any], server: _Server, error: grpc.RpcError) -> DalidetError | None:
-        code, details = error.code(), self._cause_of(error, server)
-        if code == _Code.INVALID_ARGUMENT:
+        kind, details = classify(error), self._cause_of(error, server)
+        if kind is FailureKind.BAD_INPUT:
             return InputError(details)
-        if refuses_credentials(error):
+        if kind is FailureKind.CREDENTIALS:
             raise ServerError(server.connection.describe(error))
-        if "Exceeds maximum queue size" in details or code == _Code.RESOURCE_EXHAUSTED:
+        if kind is FailureKind.OVERLOAD:
             request.refusals += 1
             if time.monotonic() - request.started > self._pace.patience_s:
                 return ServerError(f"the server is overloaded: {details}")
             self._hold(request, _backoff_s(request.refusals))
             return None
-        if code in _GONE or any(sign in details for sign in _WORKER_GONE):
+        if kind in OUTAGES:
             request.outages += 1
             self._mark_lost(server, details)
         else:
             request.errors += 1
-            if is_decode_error(details) and (whole := self._whole_batch(request)):
+            whole = self._whole_batch(request)
+            if kind is FailureKind.UNDECODABLE and whole:
                 if request.copies == whole:
                     return InputError(f"IMAGE: {UNDECODABLE}")
                 request.copies = whole if request.errors >= _MAX_SHARED_BATCHES else 1
-            elif code == _Code.DEADLINE_EXCEEDED:
+            elif kind is FailureKind.TIMEOUT:
                 self._mark_lost(server, details)
         if request.errors >= _MAX_ERRORS or request.outages >= _MAX_OUTAGES:
             tried = f"{details} (tried {request.errors + request.outages} times)"
-            return ServerError(NOT_FINITE if NOT_FINITE in details else tried)
+            return ServerError(NOT_FINITE if kind is FailureKind.NOT_FINITE else tried)
         self._hold(request, _backoff_s(request.errors + request.outages))
         return None
 
@@ -264,7 +262,7 @@ class Dispatcher:
         return copies if copies == 1 or (fits and self._role != "sample") else None
 
     def _cause_of(self, error: grpc.RpcError, server: _Server) -> str:
-        late = error.code() == _Code.DEADLINE_EXCEEDED
+        late = classify(error) is FailureKind.TIMEOUT
         return f"no answer within {self._pace.timeout_s:g} s" if late else server.connection.details(error)
 
     def _mark_lost(self, server: _Server, cause: str) -> None:

@@ -5,6 +5,7 @@ HEIC is read where pillow-heif is installed.
 """
 
 UNDECODABLE = "the file is damaged: its headers are sound, but its pixels cannot be decoded"
+DECODE_ERRORS = ["Failed to decode", "Failed to parse"]  # in DALI's words
 BUILD_PARAMETER = "dalidet_build"  # of a request: the version and the fingerprint of the build that must answer it
 OTHER_BUILD = "the server now has another build than the request names"
 
@@ -24,6 +25,6 @@ def check_length(data: bytes | memoryview, max_file_bytes: int) -> None:
         raise Refusal(f"the file has {len(data):,} bytes and the limit (max_file_bytes) is {max_file_bytes:,}")
 
 
-def is_decode_error(error: Exception | str) -> bool:
+def is_decode_error(error: Exception) -> bool:
     """Whether DALI raised it over damage that admission cannot see."""
-    return "Failed to decode" in str(error) or "Failed to parse" in str(error)
+    return any(phrase in str(error) for phrase in DECODE_ERRORS)
