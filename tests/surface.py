@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from tritonclient.grpc.model_config_pb2 import DataType, ModelConfig
 
 PACKAGES = ("dalidet", "dalidet.client", "dalidet.loader", "dalidet.pipelines", "dalidet.server")
-PROTOCOLS = ("__enter__", "__exit__", "__iter__", "__len__")
-ENSEMBLES = ("detect", "evaluate", "preprocess", "sample")
+PROTOCOLS = ("__enter__", "__exit__", "__aenter__", "__aexit__", "__iter__", "__len__")
+ENSEMBLES = ("detect", "detect_video", "evaluate", "preprocess", "sample")
 
 
 def python_names():

@@ -7,18 +7,27 @@ import tarfile
 import numpy as np
 import pytest
 import surface
-from servers import ROOT, started
+from freeze import SOURCES
+from servers import ROOT, dalidet, started
 
-import dalidet.client
+from dalidet import client
 from dalidet.client import merge, replay, verify
 from dalidet.loader import Loader
 from dalidet.pipelines import Recipe, build_repository
 
-RELEASES = sorted((ROOT / "tests/releases").glob("*.json"))
+RELEASES = sorted((ROOT / "tests/releases").glob("*.json"), reverse=True)
 SCORES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "ar100", "samples", "failed")
 
 
-@pytest.fixture(scope="module", params=RELEASES, ids=lambda path: f"release {path.stem}")
+def release_name(path):
+    return f"release {path.stem}"
+
+
+# The newest come first, so that a release has the same place in both lists, and pytest starts its server once.
+since_release_2 = pytest.mark.parametrize("release", RELEASES[:-1], ids=release_name, indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module", params=RELEASES, ids=release_name)
 def release(request):
     return request.param
 
@@ -42,8 +51,34 @@ def url(stored):
         yield server.grpc_url
 
 
+@pytest.fixture
+def workplace(stored, tmp_path, monkeypatch):
+    """A copy of what was stored, as the current folder: predictions name their sources by relative paths."""
+    shutil.copytree(stored, tmp_path / "copy", ignore=shutil.ignore_patterns("compiled"))
+    monkeypatch.chdir(tmp_path / "copy")
+    return tmp_path / "copy"
+
+
+def succeed(*arguments):
+    done = dalidet(*arguments)
+    assert done.status == 0, done.err
+    return done
+
+
+def predict_as_frozen(sources, out, url, *flags):
+    return succeed("predict", *sources, "--out", out, "--url", url, "--thresholds", "replay/thresholds.json", *flags)
+
+
 def read(path):
     return json.loads(path.read_text())
+
+
+def lines_in(out):
+    return [json.loads(line) for line in (out / "predictions.jsonl").read_text().splitlines()]
+
+
+def files_in(folder):
+    return {path.relative_to(folder): path for path in folder.rglob("[!.]*") if path.is_file()}
 
 
 def missing(promised, found):
@@ -69,14 +104,25 @@ def assert_same_result(out, expected_out):
     np.testing.assert_allclose(*scores, atol=1e-4)
 
 
+def assert_same_lines(out, expected_out):
+    found, expected = lines_in(out), lines_in(expected_out)
+    assert any(line["detections"] for line in expected)
+    assert missing(keys_of(expected), keys_of(found)) == []
+    for key in ("source", "frame", "time_s", "width", "height"):
+        assert [line[key] for line in found] == [line[key] for line in expected]
+    scores = ([one["score"] for line in lines for one in line["detections"]] for lines in (found, expected))
+    np.testing.assert_allclose(*scores, atol=1e-4)
+    assert missing(keys_of(read(expected_out / "predict.json")), keys_of(read(out / "predict.json"))) == []
+
+
 def test_every_public_name_argument_and_flag_is_still_there(promised):
     assert missing(promised["python"], surface.python_names()) == []
     assert missing(promised["flags"], surface.flags()) == []
 
 
 def test_a_removed_name_is_noticed(promised, monkeypatch):
-    monkeypatch.setattr(dalidet.client, "__all__", [name for name in dalidet.client.__all__ if name != "merge"])
-    monkeypatch.delattr(dalidet.client.Detections, "above")
+    monkeypatch.setattr(client, "__all__", [name for name in client.__all__ if name != "merge"])
+    monkeypatch.delattr(client.Detections, "above")
     lost = missing(promised["python"], surface.python_names())
     assert {"dalidet.client.merge", "dalidet.client.Detections.above"} < set(lost)
 
@@ -95,7 +141,8 @@ def test_the_onnx_repository_replays_the_shards_as_it_did(stored, url, tmp_path)
 def test_the_compiled_repository_replays_the_shards_as_it_did(stored, tmp_path):
     with started(stored / "compiled", only=["evaluate"]) as server:
         replay(stored / "shards", tmp_path, url=server.grpc_url)
-    assert_same_result(tmp_path, stored / "replay")
+    own = stored / "replay-compiled"  # release 1 has none, as its two engines gave the same answers
+    assert_same_result(tmp_path, own if own.exists() else stored / "replay")
 
 
 def test_an_interrupted_replay_resumes(stored, url, tmp_path):
@@ -130,3 +177,118 @@ def test_the_loader_reads_the_shards_with_the_repository(stored):
     with Loader(stored / "shards", stored / "onnx", batch_size=12) as loader:
         [batch] = loader
     assert int((batch.targets[..., 4] >= 0).sum()) == len(read(stored / "replay/ground_truth.json")["annotations"])
+
+
+@since_release_2
+def test_an_interrupted_tiled_replay_resumes(stored, url, tmp_path):
+    out, counts = shutil.copytree(stored / "interrupted-tiled", tmp_path / "out"), []
+    replay(stored / "shards", out, url=url, tile=True, on_progress=lambda done, _: counts.append(done))
+    assert counts == list(range(6, 13))
+    assert_same_result(out, stored / "tiled")
+
+
+@since_release_2
+def test_a_replay_replaces_finished_results(stored, workplace, url):
+    succeed("replay", "shards", "--out", "replay-v2", "--url", url, "--tile")
+    assert_same_result(workplace / "replay-v2", stored / "tiled")
+
+
+@since_release_2
+def test_merge_and_verify_replace_their_results(stored, workplace, url):
+    succeed("merge", "tiled", "--out", "merged")
+    assert_same_result(workplace / "merged", stored / "tiled")
+    verify("shards", "verification", url=url, reference="detr", limit=2)
+    assert read(workplace / "verification/verify.json") != read(stored / "verification/verify.json")
+
+
+@since_release_2
+@pytest.mark.parametrize("out", ["interrupted-in-shard", "interrupted-in-video"])
+def test_an_interrupted_predict_resumes_and_keeps_its_drawings(stored, workplace, url, out):
+    written = (workplace / out / "predictions.jsonl").read_bytes()
+    drawn = {path: path.stat().st_mtime_ns for path in files_in(workplace / out / "drawn").values()}
+    done = predict_as_frozen(SOURCES, out, url, "--draw")
+    assert f"Resuming after {len(written.splitlines())} " in done.err
+    assert (workplace / out / "predictions.jsonl").read_bytes().startswith(written)
+    assert_same_lines(workplace / out, stored / "predicted")
+    assert len(drawn) >= 3 and {path: path.stat().st_mtime_ns for path in drawn} == drawn
+    assert files_in(workplace / out / "drawn").keys() == files_in(stored / "predicted/drawn").keys()
+
+
+@since_release_2
+def test_a_predict_replaces_finished_results(stored, workplace, url):
+    predict_as_frozen(SOURCES[1:], "predicted", url, "--draw", "--labels", "coco")
+    assert_same_lines(workplace / "predicted", stored / "labelled")
+    for folder in ("drawn", "labels"):
+        assert files_in(workplace / "predicted" / folder).keys() == files_in(stored / "labelled" / folder).keys()
+    predict_as_frozen(SOURCES, "labelled", url, "--draw", "--labels", "yolo")
+    assert_same_lines(workplace / "labelled", stored / "predicted")
+    assert sorted(path.name for path in (workplace / "labelled/labels").glob("[!.]*")) == [
+        "data.yaml",
+        "images",
+        "labels",
+    ]
+
+
+@since_release_2
+@pytest.mark.parametrize(
+    ("out", "edited"), [("labelled", "labels/annotations.json"), ("predicted", "drawn/a.boxes.jpg")]
+)
+def test_a_predict_keeps_a_result_that_was_edited(workplace, url, out, edited):
+    (workplace / out / edited).write_text("corrected")
+    done = dalidet("predict", *SOURCES, "--out", out, "--url", url, "--draw", "--labels", "coco")
+    assert done.status == 2 and edited in done.err
+    assert (workplace / out / edited).read_text() == "corrected"
+
+
+@since_release_2
+def test_replays_compare_as_they_did(stored, workplace):
+    succeed("compare", "replay", "replay-v2", "--out", "compared-replays", "--max-drop", 0.99, "--shards", "shards")
+    found, expected = (read(folder / "compared-replays/compare.json") for folder in (workplace, stored))
+    assert missing(keys_of(expected), keys_of(found)) == []
+    for key in ("outcome", "ap_base", "ap_new", "difference", "interval"):
+        assert found[key] == pytest.approx(expected[key], abs=1e-4), key
+
+
+@since_release_2
+def test_predictions_compare_as_they_did(stored, workplace):
+    succeed("compare", "predicted", "predicted-v2", "--out", "compared-predictions")
+    found, expected = (read(folder / "compared-predictions/compare.json") for folder in (workplace, stored))
+    assert missing(keys_of(expected), keys_of(found)) == []
+    assert found["agreement"] == pytest.approx(expected["agreement"])
+
+
+def test_an_old_replay_and_an_old_merge_compare_with_a_new_replay(stored, workplace, url):
+    replay("shards", "new", url=url)
+    for old in ("replay", "merged"):
+        succeed("compare", old, "new", "--out", "compared")
+        found = read(workplace / "compared/compare.json")
+        assert found["ap_base"] == pytest.approx(read(stored / old / "metrics.json")["ap"], abs=1e-4)
+        assert found["difference"] == pytest.approx(0, abs=1e-4)
+
+
+@since_release_2
+def test_an_old_prediction_agrees_with_a_new_one_at_the_old_thresholds(stored, workplace, url):
+    predict_as_frozen(SOURCES, "new", url)
+    assert read(workplace / "new/predict.json")["min_score"] == read(stored / "replay/thresholds.json")["min_score"]
+    succeed("compare", "predicted", "new", "--out", "compared")
+    found = read(workplace / "compared/compare.json")["agreement"]
+    boxes = sum(len(line["detections"]) for line in lines_in(stored / "predicted"))
+    assert (found["shared"], found["only_base"], found["only_new"]) == (boxes, 0, 0)
+
+
+@since_release_2
+def test_an_old_version_is_rolled_out_and_the_other_removed(stored, workplace):
+    assert "2 live" in succeed("rollout", 2, "--model-repository", "versions").out
+    succeed("rollout", 1, "--remove", "--model-repository", "versions")
+    with started(workplace / "versions", only=["evaluate"]) as server:
+        replay("shards", "new", url=server.grpc_url)
+    assert_same_result(workplace / "new", stored / "replay-v2")
+
+
+@since_release_2
+def test_the_loader_resumes_in_mid_epoch(stored):
+    saved = read(stored / "loader.json")
+    with Loader(stored / "shards", stored / "onnx", **saved["options"]) as loader:
+        loader.load_state_dict(saved["state"])
+        following = [{"keys": list(batch.keys), "seeds": list(batch.seeds)} for batch in loader]
+    assert len(following) == 4 and following == saved["following"]
