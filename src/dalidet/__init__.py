@@ -5,5 +5,5 @@ The public names are those in `__all__` here and in `client`, `loader`, `pipelin
 
 from dalidet.errors import DalidetError, InputError, ServerError
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["DalidetError", "InputError", "ServerError", "__version__"]
