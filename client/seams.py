@@ -5,19 +5,21 @@ vote on its sides and its score, each with a weight for how well it could see th
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dalidet.boxes import box_area, intersection, match_boxes
 from dalidet.detections import Detections
 
 Window = tuple[int, int, int, int]  # x1, y1, x2, y2 in the picture
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating[Any]]
 Indices = NDArray[np.intp]
 
 # Chosen with benchmarks/tiles.py on another layout than it reports; see docs/tiles.md.
-_SAME_OBJECT_IOU = 0.5
+_SAME_OBJECT_IOU = np.nextafter(0.5, 1)  # more than half
 _AT_THE_EDGE = 0.01  # of a tile's side; a box that ends this near a seam is taken to be cut by it
 _CUT_WEIGHT = 0.5  # of a view that cuts the object
 _SHARE_POWER = 2  # a view's weight falls with this power of the share of the object that it holds
@@ -32,25 +34,29 @@ class View:
 
 
 def join(whole: View, tiles: Sequence[View]) -> Detections:
-    """The objects in the picture's pixels, best first. Two boxes of one view are never joined."""
+    """The objects in the picture's pixels, best first. Two boxes of one view are never joined.
+
+    An object has the further columns of its view with the most say, as that view gave them.
+    """
     views = [whole, *tiles]
+    found = Detections.concatenate([view.found for view in views])
+    if not found:
+        return found
     windows = np.array([view.window for view in views], np.float64)
     owners = np.repeat(np.arange(len(views)), [len(view.found) for view in views])
-    boxes = np.concatenate([view.found.boxes_xyxy for view in views]) + np.tile(windows[owners, :2], 2)
-    scores = np.concatenate([view.found.scores for view in views]).astype(np.float64)
-    class_ids = np.concatenate([view.found.class_ids for view in views])
-    if not len(scores):
-        return Detections.empty()
+    boxes, scores = found.boxes_xyxy + np.tile(windows[owners, :2], 2), found.scores.astype(np.float64)
 
-    firsts, objects = _grouped(_matches(boxes, scores, class_ids, owners, windows), owners)
-    hulls = _hulls(boxes, objects, len(firsts))
+    objects = _grouped(_matches(boxes, scores, found.class_ids, owners, windows), owners)
+    hulls = _hulls(boxes, objects)
     say = scores * _weights(hulls[objects], windows[owners], windows[0])
     joined = _voted_sides(boxes, say[:, None] * ~_cut_sides(boxes, windows[owners], windows[0]), objects, hulls)
     # A view that holds the object and did not report it votes for a score of 0.
     votes = np.bincount(objects, scores * _weights(joined[objects], windows[owners], windows[0]))
     voted = votes / np.maximum(_turnout(joined, windows), _TINY)
-    order = np.argsort(-voted, kind="stable")
-    return Detections(joined[order].astype(np.float32), voted[order].astype(np.float32), class_ids[firsts[order]])
+    by_say = np.argsort(-say, kind="stable")
+    _, firsts = np.unique(objects[by_say], return_index=True)
+    best = replace(found[by_say[firsts]], boxes_xyxy=joined.astype(np.float32), scores=voted.astype(np.float32))
+    return best[np.argsort(-voted, kind="stable")]
 
 
 def _matches(
@@ -60,25 +66,25 @@ def _matches(
     pairs, strengths = [np.zeros((0, 2), np.intp)], [np.zeros(0)]
     rows = np.split(np.arange(len(owners)), np.searchsorted(owners, np.arange(1, len(windows))))
     for first, second, shared in _overlaps(windows):
-        ones, others = (part[_areas(_within(boxes[part], shared)) > 0] for part in (rows[first], rows[second]))
-        left, right = np.nonzero(class_ids[ones, None] == class_ids[others])
-        pair = np.column_stack([ones[left], others[right]])
-        iou = _iou(_within(boxes[pair[:, 0]], shared), _within(boxes[pair[:, 1]], shared))
-        pairs.append(pair[iou > _SAME_OBJECT_IOU])
-        strengths.append((iou * np.sqrt(scores[pair].prod(axis=1)))[iou > _SAME_OBJECT_IOU])
+        ones, others = (part[box_area(intersection(boxes[part], shared)) > 0] for part in (rows[first], rows[second]))
+        seen = intersection(boxes[ones], shared), intersection(boxes[others], shared)
+        iou, fits = match_boxes(*seen, allowed=class_ids[ones, None] == class_ids[others], least=_SAME_OBJECT_IOU)
+        left, right = np.nonzero(fits)
+        pairs.append(np.column_stack([ones[left], others[right]]))
+        strengths.append(iou[fits] * np.sqrt(scores[pairs[-1]].prod(axis=1)))
     return list(np.concatenate(pairs)[np.argsort(-np.concatenate(strengths), kind="stable")].tolist())
 
 
 def _overlaps(windows: Floats) -> Iterator[tuple[int, int, Floats]]:
     for first, window in enumerate(windows):
-        shared = _within(windows, window)
-        for second in np.flatnonzero(_areas(shared)).tolist():
+        shared = intersection(windows, window)
+        for second in np.flatnonzero(box_area(shared)).tolist():
             if second > first:
                 yield first, second, shared[second]
 
 
-def _grouped(pairs: list[list[int]], owners: Indices) -> tuple[Indices, Indices]:
-    """One row of each object, and the object of each row. An object takes at most one box from a view."""
+def _grouped(pairs: list[list[int]], owners: Indices) -> Indices:
+    """The object of each row. An object takes at most one box from a view."""
     labels = list(range(len(owners)))
     members = [{owner: row} for row, owner in enumerate(owners.tolist())]
     for one, other in pairs:
@@ -87,13 +93,12 @@ def _grouped(pairs: list[list[int]], owners: Indices) -> tuple[Indices, Indices]
             members[kept] |= members[merged]
             for row in members[merged].values():
                 labels[row] = kept
-    firsts, objects = np.unique(labels, return_inverse=True)
-    return firsts, objects
+    return np.unique(labels, return_inverse=True)[1]
 
 
-def _hulls(boxes: Floats, objects: Indices, count: int) -> Floats:
+def _hulls(boxes: Floats, objects: Indices) -> Floats:
     outwards = np.array([-1, -1, 1, 1])
-    hulls = np.full((count, 4), -np.inf)
+    hulls = np.full((objects.max() + 1, 4), -np.inf)
     np.maximum.at(hulls, objects, boxes * outwards)
     return np.asarray(hulls * outwards)
 
@@ -104,7 +109,7 @@ def _voted_sides(boxes: Floats, say: Floats, objects: Indices, hulls: Floats) ->
     np.add.at(sums, objects, boxes * say)
     np.add.at(totals, objects, say)
     sides = np.divide(sums, totals, out=hulls.copy(), where=totals > 0)
-    return np.where(_areas(sides)[:, None] > 0, sides, hulls)
+    return np.where(box_area(sides)[:, None] > 0, sides, hulls)
 
 
 def _turnout(boxes: Floats, windows: Floats) -> Floats:
@@ -118,7 +123,7 @@ def _turnout(boxes: Floats, windows: Floats) -> Floats:
 
 def _weights(boxes: Floats, windows: Floats, picture: Floats) -> Floats:
     """How well each window shows its box, from 0 to 1."""
-    share = _areas(_within(boxes, windows)) / np.maximum(_areas(boxes), _TINY)
+    share = box_area(intersection(boxes, windows)) / np.maximum(box_area(boxes), _TINY)
     of_tile = share**_SHARE_POWER * np.where(_cut_sides(boxes, windows, picture).any(axis=1), _CUT_WEIGHT, 1)
     of_whole = ((boxes[:, 2:] - boxes[:, :2]).min(axis=1) / (_CLEAR_SIDE * picture.max())).clip(0, 1) ** 2
     return np.where((windows == picture).all(axis=1), of_whole, of_tile)
@@ -128,16 +133,3 @@ def _cut_sides(boxes: Floats, windows: Floats, picture: Floats) -> NDArray[np.bo
     """(n, 4): whether a side reaches an edge of its window that is not the picture's own."""
     gaps = (boxes - windows) * [1, 1, -1, -1]
     return np.asarray((gaps < _AT_THE_EDGE * np.tile(windows[:, 2:] - windows[:, :2], 2)) & (windows != picture))
-
-
-def _within(boxes: Floats, windows: Floats) -> Floats:
-    return np.hstack([np.maximum(boxes[:, :2], windows[..., :2]), np.minimum(boxes[:, 2:], windows[..., 2:])])
-
-
-def _areas(boxes: Floats) -> Floats:
-    return np.asarray((boxes[:, 2:] - boxes[:, :2]).clip(0).prod(axis=1))
-
-
-def _iou(ones: Floats, others: Floats) -> Floats:
-    shared = _areas(_within(ones, others))
-    return shared / (_areas(ones) + _areas(others) - shared)

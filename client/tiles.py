@@ -55,7 +55,7 @@ class Tiler:
             picture.answers[index] = outcome
             picture.has_failed = outcome.error is not None
             if picture.has_failed or not picture.windows:
-                yield _retagged(outcome, picture.tag)
+                yield replace(picture.answers[index], tag=picture.tag)
             elif len(picture.answers) == len(picture.windows):
                 yield _joined(picture)
 
@@ -122,10 +122,6 @@ def _spans(side: int, tile: int) -> list[tuple[int, int]]:
     return [(start, start + tile) for start in np.linspace(0, side - tile, count).round().astype(int).tolist()]
 
 
-def _retagged(outcome: Outcome[Any], tag: Tag) -> Outcome[Tag]:
-    return replace(outcome, tag=tag)
-
-
 def _joined(picture: _Picture[Tag]) -> Outcome[Tag]:
     answers = [picture.answers[index] for index in range(len(picture.windows))]
     retries, version = sum(answer.retries for answer in answers), answers[0].model_version
@@ -133,7 +129,5 @@ def _joined(picture: _Picture[Tag]) -> Outcome[Tag]:
         error = ServerError("two versions of the model answered the picture's tiles; send it again")
         return Outcome(picture.tag, error=error, retries=retries)
     whole, *tiles = map(View, picture.windows, (Detections.from_outputs(answer.outputs, {}) for answer in answers))
-    found = join(whole, tiles)
-    outputs = {"BOXES": found.boxes_xyxy, "SCORES": found.scores, "CLASSES": found.class_ids}
-    outputs = {**answers[0].outputs, **outputs, "COUNT": np.array([len(found)], np.int32)}
+    outputs = {**answers[0].outputs, **join(whole, tiles).as_outputs()}  # the targets are the whole picture's
     return Outcome(picture.tag, outputs, None, max(answer.latency_ms for answer in answers), retries, version)

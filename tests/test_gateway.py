@@ -116,8 +116,10 @@ def test_the_metrics_count_what_was_found_whatever_the_filter(gateway, detector)
     assert rise["dalidet_best_score_sum",] == pytest.approx(sum(found.scores[0] for found in answers), abs=1e-3)
 
 
-def test_the_schema_describes_the_upload(gateway):
-    operation = call(gateway, "/openapi.json")[1]["paths"]["/detect"]["post"]
+def test_the_schema_describes_the_upload_and_allows_further_columns(gateway):
+    schema = call(gateway, "/openapi.json")[1]
+    operation = schema["paths"]["/detect"]["post"]
+    assert schema["components"]["schemas"]["Detection"]["additionalProperties"] is True
     assert [one["name"] for one in operation["parameters"]] == ["min_score", "class"]
     assert "multipart/form-data" in operation["requestBody"]["content"]
 

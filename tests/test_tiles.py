@@ -37,7 +37,8 @@ class RectangleFinder:
             found = np.float32([[x.min(), y.min(), x.max() + 1, y.max() + 1] for y, x in places]).reshape(-1, 4)
             found = found[(found[:, 2:] - found[:, :2]).min(axis=1) * 128 / max(red.shape) >= 5]
             outputs = {"BOXES": found, "SCORES": np.full(len(found), 0.9), "CLASSES": np.zeros(len(found), np.int32)}
-            yield Outcome(tag, outputs | {"COUNT": np.array([len(found)])}, model_version=next(self.versions))
+            outputs |= {"HEIGHT": found[:, 3] - found[:, 1], "COUNT": np.array([len(found)])}
+            yield Outcome(tag, outputs, model_version=next(self.versions))
 
 
 def rectangles(truth):
@@ -58,6 +59,7 @@ def test_each_object_has_one_exact_box_wherever_the_seams_fall(card, shift):
     assert sorted(found.boxes_xyxy.round(2).tolist()) == sorted(truth)
     assert found.scores.max() == pytest.approx(0.9)
     assert (found.scores > 0.5).all()
+    np.testing.assert_allclose(found.columns["height"], found.boxes_xyxy[:, 3] - found.boxes_xyxy[:, 1], atol=0.01)
 
 
 def test_a_fragment_that_a_better_view_does_not_confirm_loses_score():
@@ -72,6 +74,23 @@ def test_a_fragment_that_a_better_view_does_not_confirm_loses_score():
     assert found.class_ids.tolist() == [1, 2, 1]
     np.testing.assert_allclose(found.scores, [0.8, (0.8 + 0.6) / 2, 0.9 * 0.5 / (0.5 + 1)], atol=1e-3)
     assert len(join(view((0, 0, 175, 100)), [view((0, 0, 100, 100))])) == 0
+
+
+def test_a_joined_object_has_the_names_and_the_columns_of_its_best_view():
+    def view(window, boxes, scores, tags):
+        columns = {"tag": np.int64(tags), "pair": np.repeat(np.float32(tags), 2).reshape(-1, 2)}
+        boxes, classes = np.float32(boxes).reshape(-1, 4), np.ones(len(tags), np.int32)
+        return View(window, Detections(boxes, np.float32(scores), classes, {1: "cat"}, columns))
+
+    # The left tile scores the first object higher, but sees only half of it.
+    left = view((0, 0, 100, 100), [[85, 50, 100, 70], [10, 10, 30, 30]], [0.9, 0.3], [1, 2])
+    right = view((75, 0, 175, 100), [[10, 50, 40, 70]], [0.8], [3])
+    whole = view((0, 0, 10_000, 100), [], [], [])
+    rows = [
+        (row["box_xyxy"], row["class_name"], row["tag"], row["pair"]) for row in join(whole, [left, right]).to_dicts()
+    ]
+    assert rows == [([85, 50, 115, 70], "cat", 3, [3, 3]), ([10, 10, 30, 30], "cat", 2, [2, 2])]
+    assert join(whole, []).columns["pair"].shape == (0, 2)
 
 
 @pytest.mark.parametrize("size_hw", [(4320, 7680), (641, 1121), (1, 5000), (640, 640)])

@@ -12,15 +12,18 @@ from dalidet.client.comparison.pictures import sample_pictures
 from dalidet.client.comparison.result import ClassChange, Contender, Result
 from dalidet.client.comparison.sides import Side, in_one_numbering, in_one_order
 from dalidet.client.comparison.wording import reason_for
+from dalidet.client.metrics.caveats import listed
 from dalidet.client.metrics.change import measure_changes
 from dalidet.client.metrics.mistakes import Kind, Marking, mark
 from dalidet.client.metrics.operating import Goal, choose_thresholds
 from dalidet.client.metrics.summary import working_threshold
 from dalidet.client.metrics.tables import Flags, Floats, Tables
 from dalidet.client.report.cases import Cases, worst_cases
+from dalidet.client.report.explanation import mark_of
 from dalidet.client.report.figures import Figure, Gallery, Mark, Panel
 from dalidet.data.classes import Names, category_by_class
 from dalidet.errors import InputError
+from dalidet.thresholds import classes_called
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,45 +47,24 @@ class _Marked:
     def contender(self) -> Contender:
         metrics = self.side.metrics
         speed = {"images_per_s": metrics.speed.images_per_s, "latency_ms": metrics.speed.latency_ms}
-        return Contender.of(
-            self.side.folder,
-            metrics.build,
-            failed=metrics.failed,
-            min_score=self.min_score,
-            concurrency=metrics.conditions.concurrency,
-            **speed,
-        )
+        conditions = {"min_score": self.min_score, "concurrency": metrics.conditions.concurrency}
+        return Contender.of(self.side.folder, metrics.build, failed=metrics.failed, **conditions, **speed)
 
     def marks(self, image: int, lost: Flags, gained: Flags, classes: set[int]) -> list[Mark]:
         """The objects that changed hands, with this side's score for each; and then its other boxes."""
-        truth, found, marking, names = self.tables.truth, self.tables.found, self.marking, self.tables.categories
-        labels = range(*truth.images.searchsorted([image, image + 1]))
-        changed = sorted(
-            (row for row in labels if lost[row] or gained[row]), key=lambda row: truth.categories[row] not in classes
-        )
+        tables, truth, found = self.tables, self.tables.truth, self.tables.found
+        changed = [row for row in truth.rows_of(image) if lost[row] or gained[row]]
         marks = []
-        for row in changed:
-            score, name, box = (
-                float(marking.found_at[row]),
-                names[int(truth.categories[row])],
-                truth.boxes_xywh[row].tolist(),
-            )
+        for row in sorted(changed, key=lambda row: truth.categories[row] not in classes):
+            score = self.marking.found_at[row]
             if score >= self.min_score:
-                marks.append(Mark("found", name, box, score))
+                marks.append(mark_of(tables, truth, row, "found", score))
             else:
-                marks.append(
-                    Mark("lost" if lost[row] else "gained", name, box, score, "too low" if score >= 0 else "not found")
-                )
-        for row in range(*found.images.searchsorted([image, image + 1])):
-            if found.scores[row] >= self.min_score and marking.kinds[row] > Kind.RIGHT:
-                marks.append(
-                    Mark(
-                        "false",
-                        names[int(found.categories[row])],
-                        found.boxes_xywh[row].tolist(),
-                        float(found.scores[row]),
-                    )
-                )
+                remark = "too low" if score >= 0 else "not found"
+                marks.append(mark_of(tables, truth, row, "lost" if lost[row] else "gained", score, remark))
+        for row in found.rows_of(image):
+            if found.scores[row] >= self.min_score and self.marking.kinds[row] > Kind.RIGHT:
+                marks.append(mark_of(tables, found, row, "false", found.scores[row]))
         return marks
 
 
@@ -144,16 +126,14 @@ def compare_replays(
 
 
 def _categories_called(texts: Sequence[str], tables: Tables) -> set[int]:
-    present = {
-        number: tables.categories[number] for number in np.unique(tables.truth.categories[tables.objects]).tolist()
-    }
-    numbers = set()
+    labelled = np.unique(tables.truth.categories[tables.objects]).tolist()
+    present = {number: tables.categories[number] for number in labelled}
+    numbers: set[int] = set()
     for text in texts:
-        exact = [number for number, name in present.items() if name == text]
-        if not (
-            own := exact or list(category_by_class(present, {0: text})) or [one for one in present if str(one) == text]
-        ):
-            known = ", ".join(sorted(present.values())[:12]) + (", ..." if len(present) > 12 else "")
+        named = [number for number, name in present.items() if name == text]
+        own = named or list(category_by_class(present, {0: text})) or classes_called(text, present)
+        if not own:
+            known = listed(sorted(present.values()), 12)
             raise InputError(f"--class {text}: the labels have no object of that class; they have {known}")
         numbers.update(own)
     return numbers

@@ -40,7 +40,9 @@ class Filter(BaseModel, extra="forbid"):
     classes: list[str] = Field([], alias="class", description="Keep only these, by name or id. It may be repeated.")
 
 
-class Detection(BaseModel):
+class Detection(BaseModel, extra="allow"):
+    """Whatever else the model gives for an object follows under its own name."""
+
     class_id: int
     class_name: str
     score: float
@@ -90,8 +92,8 @@ def make_app(upstream: Upstream, token: str | None, max_bytes: int | None, chose
             height, width = plain_jpeg_size(file) or await asyncio.to_thread(upright_size, file)
         usual = found.above(thresholds_of(card))
         kept = usual if wanted.min_score is None else found.above(wanted.min_score)
-        shown = _of_classes(kept, wanted.classes, card.class_names).to_dicts()
-        meters.answered(found, usual, card.class_names, time.monotonic() - began)
+        shown = _of_classes(kept, wanted.classes).to_dicts()
+        meters.answered(found, usual, time.monotonic() - began)
         return JSONResponse({"width": width, "height": height, "detections": shown})
 
     @app.get("/health", responses=problems)
@@ -130,12 +132,13 @@ def _explained(error: Any) -> tuple[int, str, Mapping[str, str] | None]:
     return error.status_code, error.detail, error.headers
 
 
-def _of_classes(found: Detections, wanted: list[str], names: Mapping[int, str]) -> Detections:
+def _of_classes(found: Detections, wanted: list[str]) -> Detections:
     if not wanted:
         return found
     numbers = []
     for text in wanted:
-        if not (own := classes_called(text, names)):
+        own = classes_called(text, found.class_names)
+        if not own:
             raise HTTPException(400, f"the model has no class {text}")
         numbers += own
     return found[np.isin(found.class_ids, numbers)]

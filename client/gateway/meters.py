@@ -1,7 +1,5 @@
 """The gateway's Prometheus metrics. They count at its own thresholds, whatever a caller filters by."""
 
-from collections.abc import Mapping
-
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 
 from dalidet.detections import Detections
@@ -24,11 +22,10 @@ class Meters:
         for status in _STATUSES:
             self._refused.labels(status)  # a rate needs the 0 before the first
 
-    def answered(self, found: Detections, kept: Detections, names: Mapping[int, str], seconds: float) -> None:
-        confident = kept.class_ids.tolist()
-        for number in set(confident):
-            self._found.labels(names.get(number, str(number))).inc(confident.count(number))
-        self._empty.inc(not confident)
+    def answered(self, found: Detections, kept: Detections, seconds: float) -> None:
+        for detection in kept:
+            self._found.labels(detection.class_name).inc()
+        self._empty.inc(not kept)
         self._best.observe(float(found.scores.max(initial=0)))
         self._seconds.observe(seconds)
 

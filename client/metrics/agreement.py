@@ -3,12 +3,16 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from dalidet.boxes import overlaps, pair_up
+from dalidet.boxes import Boxes, box_iou, match_boxes
 from dalidet.detections import Detections
 
 
 def partners_in(other: Detections, one: Detections) -> NDArray[np.int64]:
     """For each of `one`, best first, the detection of `other` with its class and an IoU of 0.5, or -1."""
-    fit = overlaps(one.boxes_xyxy, other.boxes_xyxy)
-    fit[(one.boxes_xyxy[:, None] == other.boxes_xyxy).all(axis=2)] = 1  # an empty box overlaps nothing
-    return pair_up(fit * (fit >= 0.5) * (one.class_ids[:, None] == other.class_ids))
+    same_class = one.class_ids[:, None] == other.class_ids
+    return match_boxes(one.boxes_xyxy, other.boxes_xyxy, allowed=same_class, measure=_iou_or_identity).partners()
+
+
+def _iou_or_identity(first: Boxes, second: Boxes) -> Boxes:
+    """An empty box overlaps nothing, but it does agree with itself."""
+    return np.maximum(box_iou(first, second), (first[:, None] == second).all(axis=2))

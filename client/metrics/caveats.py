@@ -19,10 +19,14 @@ _ADVICE = {
 }
 
 
+def listed(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
+
+
 def class_warnings(tables: Tables, scores: Scores, naming: Naming) -> list[str]:
     lacking, advice = [entry for entry in scores.per_class if entry.id not in tables.matched], _ADVICE[naming]
     if lacking:
-        names = ", ".join(entry.name for entry in lacking[:8]) + (", ..." if len(lacking) > 8 else "")
+        names = listed([entry.name for entry in lacking])
         objects = sum(entry.objects for entry in lacking)
         problem = f"the model lacks {len(lacking)} of the data's classes ({names})"
         return [f"{problem}, so {objects} objects count as missed; {advice}"]
@@ -98,8 +102,7 @@ def target_warnings(thresholds: Operating) -> list[str]:
     if not thresholds.overall.target:
         return [f"no threshold reaches {goal}, so no thresholds.json is written"]
     short = [one.name for one in thresholds.per_class if one.objects >= MIN_OBJECTS and not one.target]
-    names = ", ".join(short[:8]) + (", ..." if len(short) > 8 else "")
-    warnings = [f"no threshold reaches {goal} in {len(short)} of the classes ({names})"] if short else []
+    warnings = [f"no threshold reaches {goal} in {len(short)} of the classes ({listed(short)})"] if short else []
     if (reached := getattr(thresholds.shipped, goal.measure)) < goal.share:
         warnings.append(
             f"with each class at its threshold in thresholds.json, {goal.measure} is only {reached:.1%}; "

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dalidet.boxes import overlaps, pair_up
+from dalidet.boxes import match_boxes
 from dalidet.client.metrics.judgement import Outcome, share_interval
 from dalidet.client.metrics.tables import Found, Tables, Truth
 from dalidet.client.runs.records import Record
@@ -35,7 +35,8 @@ def judge_liveness(records: Sequence[Record], tables: Tables, ap50: float | None
     """
     answered = np.array([record.error is None for record in records], bool)
     truth = tables.truth[~tables.truth.crowd & answered[tables.truth.images]]
-    if (nameable := np.isin(truth.categories, list(tables.matched))).any():
+    nameable = np.isin(truth.categories, list(tables.matched))
+    if nameable.any():
         truth = truth[nameable]
     if not len(truth):
         return None
@@ -53,5 +54,5 @@ def best_score(records: Sequence[Record]) -> float:
 def _objects_found(truth: Truth, found: Found) -> int:
     """Only the best guesses count: among hundreds, some fit by chance."""
     best = found[: max(_MIN_GUESSES, 2 * len(truth))]
-    fit = overlaps(best.boxes_xyxy, truth.boxes_xyxy) * (best.categories[:, None] == truth.categories)
-    return int((pair_up(fit * (fit >= 0.5)) >= 0).sum())
+    matches = match_boxes(best.boxes_xyxy, truth.boxes_xyxy, allowed=best.categories[:, None] == truth.categories)
+    return int((matches.partners() >= 0).sum())

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from statistics import fmean
 
 import hotcoco
 import numpy as np
 from numpy.typing import NDArray
 
-from dalidet.boxes import pair_up
+from dalidet.boxes import match_boxes
 from dalidet.client.metrics.matching import match
 from dalidet.client.metrics.tables import Flags, Floats, Integers, Tables, rows_by_value
 from dalidet.client.runs.records import Record
@@ -83,16 +84,13 @@ def explain(tables: Tables, marking: Marking, min_score: float, records: Sequenc
     counts = {kind.name.lower(): by_kind[kind] for kind in FALSE_KINDS}
     counts["missed"] = int(tables.objects.sum()) - by_kind[Kind.RIGHT]
     doubted = tables.found[suspects(tables, marking, min_score)[:_LISTED]]
-    columns = (
-        one.tolist() for one in (doubted.images, doubted.categories, doubted.scores, doubted.boxes_xyxy.round(2))
-    )
+    rows = zip(doubted.images, doubted.categories, doubted.scores, doubted.boxes_xyxy, strict=True)
     listed = [
-        Suspect(records[image].name, tables.categories[number], *rest)
-        for image, number, *rest in zip(*columns, strict=True)
+        Suspect(records[image].name, tables.categories[number], float(score), box.round(2).tolist())
+        for image, number, score, box in rows
     ]
-    return Mistakes(
-        ap50_lost(tables, marking), min_score, counts, confusions(tables, marking, min_score)[:_LISTED], listed
-    )
+    confused = confusions(tables, marking, min_score)[:_LISTED]
+    return Mistakes(ap50_lost(tables, marking), min_score, counts, confused, listed)
 
 
 def mark(tables: Tables) -> Marking:
@@ -112,8 +110,9 @@ def mark(tables: Tables) -> Marking:
 def _mark_image(tables: Tables, marking: Marking, objects: Integers, rows: Integers) -> None:
     """Fills in `marking`, where every false detection starts as background. `rows` are best first."""
     truth, found = tables.truth, tables.found
-    fit = hotcoco.primitives.bbox_iou(found.boxes_xywh[rows], truth.boxes_xywh[objects], [False] * len(objects))
-    partners = pair_up(fit * (fit >= FITS))
+    iou = partial(hotcoco.primitives.bbox_iou, iscrowd=[False] * len(objects))  # as the AP has it, to the last bit
+    matches = match_boxes(found.boxes_xywh[rows], truth.boxes_xywh[objects], measure=iou, least=FITS)
+    fit, partners = matches.overlap, matches.partners()
     marking.taken_by[objects[partners[partners >= 0]]] = rows[partners >= 0]
 
     astray = (marking.kinds[rows] == Kind.BACKGROUND) & (fit.max(axis=1) >= TOUCHES)

@@ -21,7 +21,7 @@ _CLASSES_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
-class Accuracy:
+class _Precisions:
     """From 0 to 1; None where the data has no such object."""
 
     ap: float | None
@@ -30,21 +30,19 @@ class Accuracy:
     ap_small: float | None
     ap_medium: float | None
     ap_large: float | None
+
+
+@dataclass(frozen=True)
+class Accuracy(_Precisions):
     ar100: float | None
 
 
 @dataclass(frozen=True)
-class FullAccuracy:
-    """As `Accuracy`, with every detection that the build gives."""
+class FullAccuracy(_Precisions):
+    """With every detection that the build gives."""
 
-    max_detections: int
-    ap: float | None
-    ap50: float | None
-    ap75: float | None
-    ap_small: float | None
-    ap_medium: float | None
-    ap_large: float | None
     ar: float | None
+    max_detections: int
 
 
 @dataclass(frozen=True)
@@ -93,7 +91,7 @@ def score_at(tables: Tables, max_detections: int, usual: Accuracy) -> FullAccura
         precision, recall = _evaluate(tables, max_detections)
         figures = _accuracy(precision, recall[..., -1])
     ap, ap50, ap75, small, medium, large, ar = dataclasses.astuple(figures)
-    return FullAccuracy(max_detections, ap, ap50, ap75, small, medium, large, ar)
+    return FullAccuracy(ap, ap50, ap75, small, medium, large, ar, max_detections)
 
 
 def most_of_one_class(boxes: Truth | Found) -> int:

@@ -47,6 +47,9 @@ class _Boxes:
         """One number for each pair of an image and a category."""
         return pair_keys(self.images, self.categories)
 
+    def rows_of(self, image: int) -> range:
+        return range(*self.images.searchsorted([image, image + 1]))
+
     def by_image(self, count: int) -> list[Self]:
         return [self[rows] for rows in self.spans(count)]
 

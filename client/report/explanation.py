@@ -7,7 +7,7 @@ import numpy as np
 
 from dalidet.client.metrics.mistakes import FALSE_KINDS, Kind, confused_scores, suspects
 from dalidet.client.metrics.summary import Summary
-from dalidet.client.metrics.tables import Floats, Integers, rows_by_value
+from dalidet.client.metrics.tables import Floats, Found, Integers, Tables, Truth, rows_by_value
 from dalidet.client.report.cases import Cases, worst_cases
 from dalidet.client.report.figures import LEVELS, Figure, Gallery, Mark, Panel, level_of
 from dalidet.client.runs.jobs import Place
@@ -55,26 +55,25 @@ def galleries_of(summary: Summary, pictures: Mapping[Place, Thumbnail]) -> dict[
 
 def marks_of(summary: Summary, image: int, classes: set[int]) -> list[Mark]:
     """In the order in which they matter: what the first threshold shows of `classes`, then of others, then the rest."""
-    truth, found, marking, names = (
-        summary.tables.truth,
-        summary.tables.found,
-        summary.marking,
-        summary.tables.categories,
-    )
-    ranked = []
-    for row in range(*truth.images.searchsorted([image, image + 1])):
-        number, score = int(truth.categories[row]), float(marking.found_at[row])
-        mark = Mark("crowd" if truth.crowd[row] else "label", names[number], truth.boxes_xywh[row].tolist(), score)
-        ranked.append(((False, number not in classes, score - 1), mark))
-    for row in range(*found.images.searchsorted([image, image + 1])):
+    tables, marking = summary.tables, summary.marking
+    truth, found, ranked = tables.truth, tables.found, []
+    for row in truth.rows_of(image):
+        score = float(marking.found_at[row])
+        mark = mark_of(tables, truth, row, "crowd" if truth.crowd[row] else "label", score)
+        ranked.append(((False, truth.categories[row] not in classes, score - 1), mark))
+    for row in found.rows_of(image):
         number, score, kind = int(found.categories[row]), float(found.scores[row]), Kind(marking.kinds[row])
         labelled = int(truth.categories[marking.about[row]]) if kind is Kind.WRONG_CLASS else number
         style = kind.name.lower() if summary.metrics.thresholds else "detection"
-        remark = f"labelled {names[labelled]}" if labelled != number else ""
-        mark = Mark(style, names[number], found.boxes_xywh[row].tolist(), score, remark)
+        remark = f"labelled {tables.categories[labelled]}" if labelled != number else ""
         if kind is not Kind.UNSCORED:
-            ranked.append(((score < summary.min_score, classes.isdisjoint((number, labelled)), -score), mark))
+            rank = score < summary.min_score, classes.isdisjoint((number, labelled)), -score
+            ranked.append((rank, mark_of(tables, found, row, style, score, remark)))
     return [mark for _, mark in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def mark_of(tables: Tables, boxes: Truth | Found, row: int, kind: str, score: float, remark: str = "") -> Mark:
+    return Mark(kind, tables.categories[boxes.categories[row]], boxes.boxes_xywh[row].tolist(), float(score), remark)
 
 
 def counts_of(summary: Summary) -> dict[str, Any]:
@@ -118,9 +117,8 @@ def _cases(summary: Summary, among: Integers) -> Cases:
     """By missed objects plus false boxes."""
     tables, marking, least = summary.tables, summary.marking, summary.min_score
     objects = tables.truth[tables.objects]
-    false = tables.found[
-        marking.false & (tables.found.scores >= least) & np.isin(tables.found.categories, objects.categories)
-    ]
+    false = tables.found[marking.false & (tables.found.scores >= least)]
+    false = false[np.isin(false.categories, objects.categories)]
     return worst_cases(
         np.concatenate([objects.images, false.images]),
         np.concatenate([objects.categories, false.categories]),

@@ -14,6 +14,7 @@ from tritonclient.grpc import InferResult
 from dalidet.card import Card, shape_for
 from dalidet.client.metrics.verdict import Batching, StageFault
 from dalidet.client.rpc.connection import Connection
+from dalidet.client.rpc.failures import is_finite
 from dalidet.client.rpc.statistics import StepTime
 from dalidet.client.runs.jobs import NO_LABELS, Job, Place
 from dalidet.client.runs.records import Fault, Record
@@ -130,8 +131,7 @@ def _send_together(files: Sequence[bytes], connection: Connection, plan: Plan) -
     answers: list[Answer] = []
     for row in range(len(files)):
         one = {name: values[row] for name, values in outputs.items()}
-        finite = all(np.isfinite(one[name][: one["COUNT"].item()]).all() for name in ("BOXES", "SCORES"))
-        answers.append(Detections.from_outputs(one, plan.card.class_names) if finite else None)
+        answers.append(Detections.from_outputs(one, plan.card.class_names) if is_finite(one) else None)
     return answers
 
 

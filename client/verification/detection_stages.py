@@ -1,13 +1,16 @@
 """Checks network, box mapping and classes. The reference is given the server's own pixels, so the two must agree."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dalidet.boxes import Boxes, match_boxes
 from dalidet.card import Precision
 from dalidet.client.metrics.agreement import partners_in
+from dalidet.client.metrics.tables import Flags
 from dalidet.client.verification.pixel_stages import Finding
 from dalidet.detections import Detections
 from dalidet.thresholds import CONFIDENT
@@ -30,9 +33,9 @@ class Pair(NamedTuple):
 class _Twins(NamedTuple):
     """For each of the reference's best detections, whether one with its score was served."""
 
-    whole: NDArray[np.bool_]  # with its box and its class
-    in_place: NDArray[np.bool_]  # with its box
-    in_class: NDArray[np.bool_]  # with its class
+    whole: Flags  # with its box and its class
+    in_place: Flags  # with its box
+    in_class: Flags  # with its class
     score_error: NDArray[np.float32]  # against the served detection of the same rank
 
 
@@ -62,24 +65,31 @@ def agreement(pair: Pair) -> tuple[int, int]:
     return matched, total
 
 
-def best_count(found: Detections) -> int:
-    """How many of an image's detections are compared."""
-    return min(len(found), max(_MIN_COMPARED, len(found.above(CONFIDENT))))
+def best_of(found: Detections) -> Detections:
+    """Those of an image's detections that are compared."""
+    return found[: max(_MIN_COMPARED, len(found.above(CONFIDENT)))]
+
+
+def alike(one: Detections, other: Detections, score_tolerance: float, tolerance_px: float) -> tuple[Flags, Flags]:
+    """Two (n, m) tables of the pairs that have the same score: those with the same box, and with the same class."""
+    close = np.abs(one.scores[:, None] - other.scores) <= score_tolerance
+    in_place = match_boxes(one.boxes_xyxy, other.boxes_xyxy, allowed=close, measure=_nearness, least=-tolerance_px)
+    return in_place.fits, close & (one.class_ids[:, None] == other.class_ids)
+
+
+def _nearness(first: Boxes, second: Boxes) -> Boxes:
+    """The pixels between the two edges that lie furthest apart, as a negative number."""
+    return np.asarray(-np.abs(first[:, None] - second).max(axis=2))
 
 
 def _twins(pair: Pair, precision: Precision) -> _Twins:
-    served, expected = pair.served, clipped(pair.expected, pair.size_hw)
-    count = best_count(expected)
-    if len(served) and len(served.above(CONFIDENT)) == len(served):
-        count = min(count, max(len(served), _MIN_COMPARED))  # max_detections may have cut the list
-    boxes, scores, classes = expected.boxes_xyxy[:count], expected.scores[:count], expected.class_ids[:count]
-    close = np.abs(scores[:, None] - served.scores) <= SCORE_TOLERANCE[precision]
-    in_place = np.abs(boxes[:, None] - served.boxes_xyxy).max(axis=2) <= BOX_TOLERANCE[precision] * max(pair.size_hw)
-    in_class = classes[:, None] == served.class_ids
-    by_rank = np.abs(scores - np.pad(served.scores, (0, count))[:count])
-    whole, placed, classed = ((close & match).any(axis=1) for match in (in_place & in_class, in_place, in_class))
-    return _Twins(whole, placed, classed, by_rank)
+    served, best = pair.served, best_of(clipped(pair.expected, pair.size_hw))
+    if served and len(served.above(CONFIDENT)) == len(served):
+        best = best[: max(len(served), _MIN_COMPARED)]  # max_detections may have cut the list
+    in_place, in_class = alike(best, served, SCORE_TOLERANCE[precision], BOX_TOLERANCE[precision] * max(pair.size_hw))
+    by_rank = np.abs(best.scores - np.pad(served.scores, (0, len(best)))[: len(best)])
+    return _Twins((in_place & in_class).any(axis=1), in_place.any(axis=1), in_class.any(axis=1), by_rank)
 
 
 def clipped(found: Detections, size_hw: tuple[int, int]) -> Detections:
-    return Detections(found.boxes_xyxy.clip(0, np.array(size_hw[::-1] * 2, np.float32)), found.scores, found.class_ids)
+    return replace(found, boxes_xyxy=found.boxes_xyxy.clip(0, np.array(size_hw[::-1] * 2, np.float32)))

@@ -27,8 +27,9 @@ class Differences:
         scores = np.concatenate([one.found.scores[:_FAINT_BOXES] for one in (served, expected)])
         faint = len(scores) and scores.max() < CONFIDENT
         least = float(np.sort(scores)[-min(len(scores), 2 * _FAINT_BOXES - 1)]) if faint else CONFIDENT
-        near = (one._replace(found=one.found.above(least / 2)) for one in (served, expected))
-        if any((pairing := pair_answers(next(near), next(near), least)).marks):
+        first, second = (one._replace(found=one.found.above(least / 2)) for one in (served, expected))
+        pairing = pair_answers(first, second, least)
+        if any(pairing.marks):
             self._widest = sorted([*self._widest, (record, pairing)], key=_width, reverse=True)[:_SHOWN]
 
     def note_pixels(self, stage: str, name: str, served: Pixels, expected: Pixels) -> None:

@@ -9,9 +9,10 @@ import onnxruntime
 from numpy.typing import NDArray
 from PIL import Image
 
-from dalidet.boxes import corners_of, overlaps
+from dalidet.boxes import box_iou, corners_of
 from dalidet.card import Preprocessing
 from dalidet.client.metrics.verdict import Origin
+from dalidet.client.verification.detection_stages import clipped
 from dalidet.client.verification.reference import Framed, Pixels, Reference
 from dalidet.detections import Detections
 from dalidet.pipelines.models.onnx.file import OnnxFile
@@ -77,8 +78,8 @@ class OnnxReference(Reference):
         order = order[scores[order] > (file.settings.min_score if file.head.needs_nms else 0)]
         if file.head.needs_nms:
             order = _suppress(boxes, classes, order, file.settings.iou)
-        inside = framed.to_original(boxes[order]).clip(0, np.array(framed.original_hw[::-1] * 2, np.float32))
-        return Detections(inside, scores[order], classes[order].astype(np.int32))
+        found = Detections(framed.to_original(boxes), scores, classes.astype(np.int32), self.class_names)
+        return clipped(found[order], framed.original_hw)
 
     def _normalise(self, rgb: Array) -> Pixels:
         settings = self._settings
@@ -98,5 +99,5 @@ def _suppress(boxes: Array, classes: Array, order: Array, iou: float) -> Array:
     while len(order) and len(kept) < _MAX_KEPT:
         best, order = order[0], order[1:]
         kept.append(best)
-        order = order[(classes[order] != classes[best]) | (overlaps(boxes[[best]], boxes[order])[0] <= iou)]
+        order = order[(classes[order] != classes[best]) | (box_iou(boxes[[best]], boxes[order])[0] <= iou)]
     return np.array(kept, int)

@@ -11,6 +11,7 @@ from PIL import Image
 
 from dalidet.card import OnnxSettings
 from dalidet.client.metrics.verdict import Origin
+from dalidet.client.verification.detection_stages import clipped
 from dalidet.client.verification.reference import Framed, Pixels, Reference
 from dalidet.detections import Detections
 from dalidet.errors import InputError
@@ -95,9 +96,8 @@ class UltralyticsReference(Reference):
             canvas = (framed.pixels[::-1].transpose(1, 2, 0) * 255).round().clip(0, 255)
             rows = self._predict(np.ascontiguousarray(canvas, np.uint8))
             rows[:, :4] = framed.to_original(rows[:, :4])
-        rows = rows[np.argsort(-rows[:, 4], kind="stable")]
-        inside = rows[:, :4].clip(0, np.array(framed.original_hw[::-1] * 2, np.float32))
-        return Detections(inside, rows[:, 4], rows[:, 5].astype(np.int32))
+        found = Detections(rows[:, :4], rows[:, 4], rows[:, 5].astype(np.int32), self.class_names)
+        return clipped(found[np.argsort(-found.scores, kind="stable")], framed.original_hw)
 
     def _predict(self, bgr: Any) -> Any:
         """Rows of corners, score and class."""

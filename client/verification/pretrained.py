@@ -57,7 +57,7 @@ class PretrainedReference(Reference):
         )
         order = found["scores"].argsort(descending=True)
         boxes, scores, classes = (found[name][order].cpu().numpy() for name in ("boxes", "scores", "labels"))
-        return Detections(framed.to_original(boxes), scores, classes.astype(np.int32))
+        return Detections(framed.to_original(boxes), scores, classes.astype(np.int32), self.class_names)
 
     def _process(self, image: Image.Image, **options: Any) -> Pixels:
         return np.asarray(self._processor(images=image, return_tensors="pt", **options)["pixel_values"][0])

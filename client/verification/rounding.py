@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from dalidet.boxes import overlaps
+from dalidet.boxes import match_boxes
 from dalidet.card import Card
-from dalidet.client.verification.detection_stages import BOX_TOLERANCE, SCORE_TOLERANCE, best_count
+from dalidet.client.verification.detection_stages import BOX_TOLERANCE, SCORE_TOLERANCE, alike, best_of
 from dalidet.detections import Detections
 
 _EXACT_SCORE_TOLERANCE = 0.002
@@ -39,14 +39,9 @@ class Rounding:
 
     def _kept(self, one: Detections, other: Detections, size_hw: tuple[int, int]) -> NDArray[np.bool_]:
         """For each of the best detections of `one`, whether `other` has it. Those at the cut-off are no evidence."""
-        count = best_count(one)
-        boxes, scores, classes = one.boxes_xyxy[:count], one.scores[:count], one.class_ids[:count]
-        in_place = np.abs(boxes[:, None] - other.boxes_xyxy).max(axis=2) <= self._box_tolerance * max(size_hw)
-        in_class = classes[:, None] == other.class_ids
-        if self._exact:
-            alike = in_place & in_class
-        else:
-            alike = in_place | (in_class & (overlaps(boxes, other.boxes_xyxy) >= _RIVAL_IOU))
-        kept = (alike & (np.abs(scores[:, None] - other.scores) <= self._score_tolerance)).any(axis=1)
+        best = best_of(one)
+        in_place, in_class = alike(best, other, self._score_tolerance, self._box_tolerance * max(size_hw))
+        rivals = match_boxes(best.boxes_xyxy, other.boxes_xyxy, allowed=in_class, least=_RIVAL_IOU).fits
+        kept = (in_place & in_class if self._exact else in_place | rivals).any(axis=1)
         cut_off = other.scores.min() if len(other) == self._max_detections else self._threshold
-        return np.asarray(kept[kept | (scores > cut_off + self._score_tolerance)])
+        return np.asarray(kept[kept | (best.scores > cut_off + self._score_tolerance)])

@@ -1,12 +1,14 @@
-"""The ways to write a box, and arithmetic on `x1, y1, x2, y2` boxes."""
+"""The ways to write a box, arithmetic on `x1, y1, x2, y2` boxes, and the one matcher of them."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator
 
 Boxes = NDArray[np.floating[Any]]
+Measure = Callable[[Any, Any], NDArray[Any]]  # from n and m shapes to an (n, m) table, where higher is closer
 BoxFormat = Annotated[
     Literal["xyxy", "xywh", "cxcywh", "xyxy_normalised", "xywh_normalised", "cxcywh_normalised"],
     BeforeValidator(lambda value: str(value).replace("normalized", "normalised")),
@@ -28,21 +30,41 @@ def corners_of(boxes: Boxes, box_format: BoxFormat, size_hw: tuple[int, int]) ->
     return boxes * np.array(size_hw[::-1] * 2, boxes.dtype) if normalised else boxes
 
 
-def overlaps(first: Boxes, second: Boxes) -> Boxes:
+def box_area(boxes: Boxes) -> Boxes:
+    """0 for a box whose corners have crossed."""
+    return np.asarray((boxes[:, 2:] - boxes[:, :2]).clip(0).prod(axis=1))
+
+
+def intersection(first: Boxes, second: Boxes) -> Boxes:
+    """Of each of `first` with one box, or with its own row of `second`."""
+    return np.hstack([np.maximum(first[:, :2], second[..., :2]), np.minimum(first[:, 2:], second[..., 2:])])
+
+
+def box_iou(first: Boxes, second: Boxes) -> Boxes:
     """The (n, m) intersection over union; 0 for two empty boxes."""
-    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
-    shared = sides.clip(min=0).prod(axis=2)
-    areas = [(boxes[:, 2:] - boxes[:, :2]).prod(axis=1) for boxes in (first, second)]
-    return np.asarray(shared / np.maximum(areas[0][:, None] + areas[1] - shared, 1e-9))
+    width = np.minimum.outer(first[:, 2], second[:, 2]) - np.maximum.outer(first[:, 0], second[:, 0])
+    height = np.minimum.outer(first[:, 3], second[:, 3]) - np.maximum.outer(first[:, 1], second[:, 1])
+    shared = width.clip(0) * height.clip(0)
+    return np.asarray(shared / np.maximum(box_area(first)[:, None] + box_area(second) - shared, 1e-9))
 
 
-def pair_up(fit: NDArray[Any]) -> NDArray[np.int64]:
-    """Pairs the rows of an (n, m) table with its columns, greedily and in the rows' order.
+class BoxMatches(NamedTuple):
+    overlap: NDArray[Any]  # (n, m), by the measure
+    fits: NDArray[np.bool_]  # (n, m): which pairs may show one object
 
-    Returns each row's column: the best one that is still free, or -1 where none has a fit above 0.
-    """
-    free, partners = np.array(fit, float), np.full(len(fit), -1)
-    for row in np.flatnonzero(free.any(axis=1)):
-        if free[row, column := free[row].argmax()] > 0:
-            partners[row], free[:, column] = column, 0
-    return partners
+    def partners(self) -> NDArray[np.int64]:
+        """One to one: each row in its turn takes the closest column that fits and is still free, or -1."""
+        free, partners = np.where(self.fits, self.overlap, -np.inf), np.full(len(self.fits), -1)
+        for row in np.flatnonzero(self.fits.any(axis=1)):
+            column = free[row].argmax()
+            if free[row, column] > -np.inf:
+                partners[row], free[:, column] = column, -np.inf
+        return partners
+
+
+def match_boxes(
+    first: Any, second: Any, *, allowed: NDArray[np.bool_] | bool = True, measure: Measure = box_iou, least: float = 0.5
+) -> BoxMatches:
+    """Two shapes fit if their `measure` is at least `least` and the (n, m) table `allowed` has the pair."""
+    overlap = measure(first, second)
+    return BoxMatches(overlap, allowed & (overlap >= least))
