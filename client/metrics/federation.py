@@ -22,11 +22,9 @@ def pair_keys(images: Integers, categories: Integers) -> Integers:
 def is_among(keys: Integers, known: Integers) -> NDArray[np.bool_]:
     """As `np.isin`, which needs several times the memory of millions of keys."""
     known = np.unique(known)
-    return (
-        np.asarray(known.take(known.searchsorted(keys), mode="clip") == keys)
-        if len(known)
-        else np.zeros(len(keys), bool)
-    )
+    if not len(known):
+        return np.zeros(len(keys), bool)
+    return np.asarray(known.take(known.searchsorted(keys), mode="clip") == keys)
 
 
 def _keys_of(lists: Mapping[int, frozenset[int]]) -> Integers:

@@ -98,20 +98,16 @@ def choose_thresholds(tables: Tables, marking: Marking, goal: Goal) -> Operating
     A class without objects is left at the overall threshold.
     """
     counted, labelled = np.flatnonzero(marking.kinds >= Kind.RIGHT), np.flatnonzero(tables.objects)
-    detections, labels = (
-        rows_by_value(tables.found.categories, counted),
-        rows_by_value(tables.truth.categories, labelled),
-    )
+    detections = rows_by_value(tables.found.categories, counted)
+    labels = rows_by_value(tables.truth.categories, labelled)
 
     def ranking_of(numbers: Iterable[int]) -> _Ranking:
         rows = ([counted[:0], *(one[number] for number in numbers if number in one)] for one in (labels, detections))
         return _Ranking(tables, marking, *map(np.concatenate, rows))
 
     every = _Ranking(tables, marking, labelled, counted)
-    overall, curve = (
-        every.choice(goal),
-        [Level(**vars(every.rates(every.above(at))), min_score=at) for at in _CURVE.tolist()],
-    )
+    overall = every.choice(goal)
+    curve = [Level(**vars(every.rates(every.above(at))), min_score=at) for at in _CURVE.tolist()]
     del every
     choices = {number: ranking_of([number]).choice(goal) for number in labels}
     shipped: dict[int, float] = {}

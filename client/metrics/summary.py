@@ -13,13 +13,7 @@ from pydantic import TypeAdapter
 
 from dalidet import __version__
 from dalidet.card import Card
-from dalidet.client.metrics.caveats import (
-    class_warnings,
-    limit_warnings,
-    repeat_warnings,
-    target_warnings,
-    twin_warnings,
-)
+from dalidet.client.metrics import caveats
 from dalidet.client.metrics.gates import Gate, Gates
 from dalidet.client.metrics.mistakes import Marking, Mistakes, explain, mark
 from dalidet.client.metrics.operating import Goal, Operating, choose_thresholds
@@ -131,11 +125,11 @@ def summarise(run: Run, gates: Gates | None = None, goal: Goal | None = None) ->
     marking = mark(tables)
     thresholds = choose_thresholds(tables, marking, goal or Goal()) if tables.objects.any() else None
     warnings = [
-        *class_warnings(tables, scores, run.naming),
-        *twin_warnings(tables),
-        *repeat_warnings(tables, scored),
-        *limit_warnings(tables, scores.accuracy, full, most),
-        *(target_warnings(thresholds) if thresholds else []),
+        *caveats.class_warnings(tables, scores, run.naming),
+        *caveats.twin_warnings(tables),
+        *caveats.repeat_warnings(tables, scored),
+        *caveats.limit_warnings(tables, scores.accuracy, full, most),
+        *(caveats.target_warnings(thresholds) if thresholds else []),
         *id_warnings,
         *changed,
     ]
@@ -187,10 +181,8 @@ def _image_ids(records: Sequence[Record]) -> tuple[Sequence[int | str], list[str
         return image_ids([record.key for record in records]), []
     ids = [record.notes.get("image_id", record.key) for record in records]
     numbers = [one for one in packed if isinstance(one, int)]
-    if (
-        all(isinstance(one, int) or record.error for one, record in zip(ids, records, strict=True))
-        and numbers == packed
-    ):
+    only_failures_lack_one = all(isinstance(one, int) or record.error for one, record in zip(ids, records, strict=True))
+    if only_failures_lack_one and numbers == packed:
         spare = itertools.count(max(numbers) + 1)  # for samples that lost theirs; pycocotools cannot mix in text
         ids = [one if isinstance(one, int) else next(spare) for one in ids]
     if len(set(ids)) == len(ids):

@@ -1,7 +1,7 @@
 """What `verify.json` says."""
 
 import dataclasses
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 from pydantic import TypeAdapter
@@ -77,12 +77,12 @@ class Verdict:
     data: Data
     build: Card
     client: str
-    unsettled: list[str] = field(default_factory=list)  # why, if that is the outcome
-    unlabelled: int = 0  # samples
-    liveness: Liveness | None = None
-    batching: Batching | None = None
-    pixels: PixelDifference | None = None
-    rules: Rules = "coco"
+    unsettled: list[str]  # why, if that is the outcome
+    unlabelled: int  # samples
+    liveness: Liveness | None
+    batching: Batching
+    pixels: PixelDifference | None
+    rules: Rules
 
     def as_json(self) -> dict[str, Any]:
         return {"version": VERDICT_VERSION} | dataclasses.asdict(self) | {"build": self.build.model_dump(mode="json")}

@@ -97,7 +97,7 @@ def verdict_lines(verdict: Verdict) -> list[str]:
         lines.append(
             f"Pixels differ by {pixels.mean:.2f} levels of 255 on average, and by {pixels.largest:.1f} at most"
         )
-    if verdict.batching and verdict.batching.samples and not verdict.batching.differing:
+    if verdict.batching.samples and not verdict.batching.differing:
         lines.append(_batching_line(verdict.batching, verdict.build.scheduling.max_batch_size))
     return [*lines, *_reference_lines(verdict.reference)]
 

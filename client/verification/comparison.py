@@ -101,12 +101,10 @@ class Comparison:
     def _compare(self, job: Job, record: Record, image: Image.Image, own: Framed, expected: Detections) -> None:
         classes = np.array([self._classes.get(number, number) for number in record.detections.class_ids.tolist()])
         served = dataclasses.replace(record.detections, class_ids=classes.astype(np.int32))
-        self.agreements.append(agreement(Pair(served, expected, own.original_hw)))
-        self.differences.note_boxes(
-            record,
-            _answer("Served", clipped(served, own.original_hw), record.detections, self._card.class_names),
-            _answer("Reference", clipped(expected, own.original_hw), expected, self._reference.class_names),
-        )
+        first = _answer("Served", clipped(served, own.original_hw), record.detections, self._card.class_names)
+        second = _answer("Reference", clipped(expected, own.original_hw), expected, self._reference.class_names)
+        self.agreements.append(agreement(first.found, second.found))
+        self.differences.note_boxes(record, first, second)
         framed = self._compare_pixels(job.key, job.files["IMAGE"], image, own)
         if framed and len(self._traced) < _TRACED:
             if self._card.shapes_hw:  # the rest of the padding, which the network did not see either

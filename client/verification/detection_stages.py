@@ -54,9 +54,8 @@ def check_detections(pairs: Sequence[Pair], precision: Precision) -> Finding | N
     return Finding("network", f"{share}, and their scores differ by {score_error:.3f} on average")
 
 
-def agreement(pair: Pair) -> tuple[int, int]:
+def agreement(served: Detections, expected: Detections) -> tuple[int, int]:
     """How many of either side's confident detections the other side has too, and how many there are."""
-    served, expected = (clipped(found, pair.size_hw) for found in (pair.served, pair.expected))
     matched = total = 0
     for one, other in ((served, expected), (expected, served)):
         one, other = one.above(CONFIDENT), other.above(CONFIDENT / 2)  # a score near the line may fall on either side
