@@ -47,19 +47,19 @@ def steps_of(draws: Iterator[Draw], batch_size: int, rank: int, world_size: int)
 
 
 class _Deck:
-    """Deals every card once before it is shuffled again."""
+    """Deals every number once before it is shuffled again."""
 
-    def __init__(self, cards: Sequence[int], random: np.random.Generator) -> None:
-        self._cards = cards
+    def __init__(self, numbers: Sequence[int], random: np.random.Generator) -> None:
+        self._numbers = numbers
         self._random = random
         self._left: list[int] = []
 
     def deal(self, count: int, taken: set[int]) -> list[int]:
-        """Passes over the cards in `taken` while there are others, and adds to it."""
+        """Passes over the numbers in `taken` while there are others, and adds to it."""
         hand = []
         for _ in range(count):
-            if taken.issuperset(self._left[-len(taken) - 1 :]) and len(self._left) < len(self._cards):
-                self._left[:0] = self._random.permutation(self._cards).tolist()
+            if taken.issuperset(self._left[-len(taken) - 1 :]) and len(self._left) < len(self._numbers):
+                self._left[:0] = self._random.permutation(self._numbers).tolist()
             fresh = (place for place in reversed(range(len(self._left))) if self._left[place] not in taken)
             hand.append(self._left.pop(next(fresh, -1)))
             taken.add(hand[-1])

@@ -44,6 +44,7 @@ def plan(recipe: Recipe, source: Source) -> Card:
         limits=Limits(max_file_bytes=recipe.max_file_bytes, max_pixels=recipe.max_pixels, max_boxes=recipe.max_boxes),
         scheduling=_scheduling(recipe, device, ENGINES[engine], precision, source),
         class_names=source.class_names,
+        columns=source.columns,
         onnx=source.onnx,
         sample=recipe.sample,
         recipe=recipe.model_dump(mode="json", exclude_unset=True, exclude_none=True),

@@ -131,7 +131,7 @@ def _replaceable(out: Path, name: str) -> Iterator[set[str]]:
 def _check_way_is_clear(out: Path, models: Iterable[str], name: str) -> None:
     for model in sorted(set(models) - models_of_build(out, name)):
         if os.path.lexists(out / model):
-            raise InputError(f"{out / model} is not part of this build and is in its way; choose another --name")
+            raise InputError(f"{out / model} does not belong to this build and is in its way; choose another --name")
 
 
 def _carry_over(old: Path, new: Path, *, replaced: set[str]) -> None:

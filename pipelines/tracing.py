@@ -1,6 +1,7 @@
 """What every detector in PyTorch shares: its last step, and its export."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -10,28 +11,49 @@ from dalidet.card import Card
 _EXAMPLE_HW = (224, 288)  # where there is no canvas
 
 
-def finish(
-    canvas_boxes: Tensor, scores: Tensor, classes: Tensor, geometry: Tensor, rows: int, real: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Maps (B, n, 4) boxes back to the original image, clips them to it and pads the outputs to `rows`.
+def rows_at(values: Tensor, indices: Tensor) -> Tensor:
+    """The rows of (B, n, ...) `values` that (B, k) `indices` name."""
+    return values.gather(1, _across(indices, values).expand(-1, -1, *values.shape[2:]))
 
-    `real` marks the rows that are detections, if not all are. They come first.
+
+def _across(rows: Tensor, values: Tensor) -> Tensor:
+    """(B, k) `rows` with an axis of length 1 for each further axis of `values`."""
+    return rows[(..., *[None] * (values.ndim - 2))]
+
+
+def finish(
+    canvas_boxes: Tensor,
+    scores: Tensor,
+    classes: Tensor,
+    geometry: Tensor,
+    rows: int,
+    real: Tensor | None = None,
+    columns: Mapping[str, Tensor] | None = None,
+) -> dict[str, Tensor]:
+    """The detector's outputs by name, padded to `rows`, with the (B, n, 4) boxes mapped back to the original image.
+
+    `real` marks the rows that are detections, if not all are. They come first. `columns` are (B, n, ...).
     """
     size, scale, offset = (
         pair.repeat(1, 2)[:, None] for pair in (geometry[:, :2].flip(1), geometry[:, 2:4], geometry[:, 4:])
     )
     boxes = torch.minimum(((canvas_boxes - offset) / scale).clamp(min=0), size)
     scores = scores.where((canvas_boxes.abs() < math.inf).all(2), math.nan)  # the clip would hide it
-    if real is not None:
-        boxes, scores, classes = boxes.where(real[..., None], 0), scores.where(real, 0), classes.where(real, -1)
+
+    def padded(values: Tensor, padding: int = 0) -> Tensor:
+        if real is not None:
+            values = values.masked_fill(~_across(real, values), padding)
+        further_axes = [0, 0] * (values.ndim - 2)
+        return nn.functional.pad(values, (*further_axes, 0, rows - values.shape[1]), value=padding)
+
     count = (torch.ones_like(scores) if real is None else real).sum(1, keepdim=True)
-    spare = rows - scores.shape[1]
-    return (
-        nn.functional.pad(boxes, (0, 0, 0, spare)),
-        nn.functional.pad(scores, (0, spare)),
-        nn.functional.pad(classes, (0, spare), value=-1).int(),
-        count.int(),
-    )
+    outputs = {
+        "BOXES": padded(boxes),
+        "SCORES": padded(scores),
+        "CLASSES": padded(classes, -1).int(),
+        "COUNT": count.int(),
+    }
+    return outputs | {name.upper(): padded(values) for name, values in (columns or {}).items()}
 
 
 def example_size(card: Card) -> tuple[int, int]:

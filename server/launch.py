@@ -19,7 +19,7 @@ from dalidet.errors import InputError, ServerError
 from dalidet.files import cache_folder
 from dalidet.inventory import card_of, cards_of, models_of_build, read_configs
 from dalidet.machine import listen
-from dalidet.server.cards import choose_cards, showing_only
+from dalidet.server.cards import choose_gpus, showing_only
 from dalidet.server.runtime import Runtime, find_runtime
 from dalidet.server.sizes import pool_bytes, request_bytes
 from dalidet.server.workspace import is_plain, plain_copy, plain_link
@@ -75,7 +75,7 @@ def prepare(flags: Sequence[str], gpus: Sequence[int] | None = None) -> Launch:
     runtime = find_runtime({config.backend for config in configs if config.backend})
     if gpus is not None and not on_gpu:
         raise InputError(NOT_FOR_A_GPU)
-    cards = choose_cards(gpus, native=runtime.native) if on_gpu else []
+    chosen = choose_gpus(gpus, native=runtime.native) if on_gpu else []
     if on_gpu and not runtime.native:
         _check_gpu_libraries(configs)
     _check_dali(configs)
@@ -83,7 +83,7 @@ def prepare(flags: Sequence[str], gpus: Sequence[int] | None = None) -> Launch:
 
     given, added = {flag.partition("=")[0] for flag in flags}, []
     if on_gpu and "--cuda-memory-pool-byte-size" not in given:
-        added += [f"--cuda-memory-pool-byte-size={gpu}:{pool_bytes(configs)}" for gpu in range(len(cards))]
+        added += [f"--cuda-memory-pool-byte-size={gpu}:{pool_bytes(configs)}" for gpu in range(len(chosen))]
     if not runtime.native and not given & _AUTO_COMPLETE_FLAGS and all(map(_is_all_ours, options.model_repository)):
         added.append("--disable-auto-complete-config")  # it starts every Python model twice, and ours are complete
     shared = [*added, *(f"--{name}={value}" for name in _TRIAL_FLAGS for value in getattr(options, name))]
@@ -93,7 +93,7 @@ def prepare(flags: Sequence[str], gpus: Sequence[int] | None = None) -> Launch:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.http_address, options.http_address)
     probes = runtime.native and on_gpu and not options.allow_http and "--http-restricted-api" not in given
     return Launch(
-        replace(runtime, environment=runtime.environment | showing_only(cards)),
+        replace(runtime, environment=runtime.environment | showing_only(chosen)),
         options.model_repository,
         [*added, *finder.parse_known_args(flags)[1]],
         shared,

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+Arrays = dict[str, NDArray[Any]]  # outputs by name, each with a row for each image
+
 _LENGTHS = struct.Struct("QQ")  # of the pickled message, and of the files after it
 
 
@@ -23,7 +25,7 @@ class Task:
     device_id: int | None
     max_batch_size: int
     threads: int
-    shapes_hw: list[list[int]]  # empty for a repository of release 1
+    shapes_hw: list[list[int]]
 
 
 class Progress(NamedTuple):
@@ -43,7 +45,7 @@ class Images(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """An admitted piece of video, whose file follows. Its answer is one row: those of its frames, end to end."""
+    """An admitted piece of video, whose file follows. Its answer has a row for each wanted frame."""
 
     number: int
     length: int  # in frames
@@ -54,10 +56,15 @@ class Piece(NamedTuple):
 
 
 class Answers(NamedTuple):
-    """Unless they failed, a float32 row for each follows: the detector's outputs, end to end."""
-
     numbers: list[int]
-    error: str | None
+    outputs: Arrays  # empty if they failed
+    error: str | None = None
+
+
+def joined(batches: Sequence[Arrays]) -> Arrays:
+    if len(batches) == 1:
+        return batches[0]
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
 class Link:
@@ -73,7 +80,7 @@ class Link:
         self._connection, self._turn = connection, threading.Lock()
 
     def send(self, message: object, files: Sequence[Any] = ()) -> None:
-        pickled = pickle.dumps(message)
+        pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         data = b"".join([_LENGTHS.pack(len(pickled), sum(map(len, files))), pickled, *files])
         with self._turn:
             self._connection.sendall(data)

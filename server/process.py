@@ -41,7 +41,7 @@ def serve(
     """Starts Triton, waits until every model is ready, and stops it and its workers on the way out.
 
     If it or a worker dies or sticks, it is started again on the same ports. A port of 0 picks a free one.
-    With `watch` it takes up new versions. `on_log` gets each line that Triton prints. `gpus` numbers the cards
+    With `watch` it takes up new versions. `on_log` gets each line that Triton prints. `gpus` numbers the GPUs
     to use, as nvidia-smi does; the default is all.
     """
     repository = Path(model_repository)

@@ -1,6 +1,6 @@
 """Compiles a build's Inductor kernels for an H100 on a machine without one: `python cuda_kernels.py PROGRAM LAYOUT`.
 
-The engine's compiler, Inductor and Triton are the real ones, up to the point where a kernel would run. Only the card is
+The engine's compiler, Inductor and Triton are the real ones, up to the point where a kernel would run. Only the GPU is
 made up, by patches that last as long as the process. Prints how many kernels were compiled, or raises.
 """
 

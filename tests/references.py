@@ -66,7 +66,9 @@ def library_detections(folder, size_hw, frame_hw=None, **inputs):
 
 def assert_same_detections(found, expected, *, pixels=0.05, score=1e-3):
     """Near ties may swap places, so each expected detection looks for its twin."""
-    boxes, scores, classes = expected if isinstance(expected, tuple) else vars(expected).values()
+    if not isinstance(expected, tuple):
+        expected = expected.boxes_xyxy, expected.scores, expected.class_ids
+    boxes, scores, classes = expected
     assert len(found) == len(scores)
     np.testing.assert_allclose(found.scores, scores, atol=score)
     twins = (

@@ -1,5 +1,7 @@
 """The compiled engine apart from Triton: its fusions, its compiler and its choice of batches."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -9,6 +11,7 @@ from dalidet.admit.pulse import Pulse
 from dalidet.card import shape_for
 from dalidet.machine import gpu_count
 from dalidet.server.engines.cache import open_network
+from dalidet.server.engines.compiled import Engine
 from dalidet.server.engines.network import Layout, Program
 from dalidet.server.engines.waiting import WaitingRoom
 
@@ -34,7 +37,12 @@ class Network(nn.Module):
         tokens = self.linear(sampled.flatten(2).mT)[:, None]
         mask = torch.arange(tokens.shape[2], device=pixels.device) < geometry[:, :1]
         mixed = nn.functional.scaled_dot_product_attention(tokens, tokens, tokens, mask[:, None, None])[:, 0, :5]
-        return mixed[..., :4], mixed[..., 4], mixed[..., 5], geometry[:, :1]
+        return {
+            "BOXES": mixed[..., :4],
+            "SCORES": mixed[..., 4],
+            "WIDE": geometry[:, :3] > 0,
+            "COUNT": geometry[:, :1].long(),
+        }
 
 
 def saved(network, path):
@@ -50,9 +58,9 @@ def assert_same(found, network):
     for images, shape_hw in zip((3, 1, 2), LAYOUT.shapes_hw, strict=True):
         pixels, geometry = torch.randn(images, *shape_hw, 3), torch.full((images, 6), 100.0)
         with torch.no_grad():
-            expected = torch.cat([one.flatten(1) for one in network(pixels.permute(0, 3, 1, 2), geometry)], 1)
-            rows = found(pixels.view(LAYOUT.blocks(images, shape_hw)).to(DEVICE), geometry.to(DEVICE))
-        torch.testing.assert_close(rows.cpu(), expected, atol=2e-5, rtol=1e-4)
+            expected = network(pixels.permute(0, 3, 1, 2), geometry)
+            outputs = found(pixels.view(LAYOUT.blocks(images, shape_hw)).to(DEVICE), geometry.to(DEVICE))
+        torch.testing.assert_close(outputs, expected, atol=2e-5, rtol=1e-4, check_device=False)
 
 
 def test_the_fused_program_equals_the_module(tmp_path, monkeypatch):
@@ -66,6 +74,24 @@ def test_the_fused_program_equals_the_module(tmp_path, monkeypatch):
         1,
     ]
     assert_same(program, network)
+
+
+def test_a_launch_gives_each_output_in_its_own_type(tmp_path, monkeypatch):
+    monkeypatch.setenv("DALIDET_INDUCTOR", "0")
+    network = Network().eval()
+    engine = Engine(saved(network, tmp_path / "a.pt2"), LAYOUT, DEVICE, print)
+
+    def launched(blocks, geometry):
+        pixels = blocks.flatten(3, 4).flatten(1, 2)
+        outputs = engine.launch(pixels, geometry.cpu().numpy(), tuple(pixels.shape[1:3])).result()
+        return {name: torch.from_numpy(rows.copy()) for name, rows in outputs.items()}
+
+    def check():
+        engine.capture()
+        assert_same(launched, network)
+
+    with ThreadPoolExecutor(1) as own_thread:  # an engine changes its thread's CUDA stream
+        own_thread.submit(check).result()
 
 
 @pytest.fixture

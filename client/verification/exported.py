@@ -70,7 +70,7 @@ class OnnxReference(Reference):
 
     def detect(self, framed: Framed) -> Detections:
         file = self._file
-        boxes, scores, classes = file.head.compute(
+        boxes, scores, classes, *_ = file.head.compute(
             file.outputs, file.run(np.stack([framed.pixels] * (file.fixed_batch or 1)))
         )
         boxes = corners_of(boxes, file.reading.box_format, (framed.pixels.shape[1], framed.pixels.shape[2]))

@@ -39,8 +39,8 @@ def _anywhere(room: DataNode, draws: DataNode) -> DataNode:
 def _uniform(seed: DataNode) -> DataNode:
     """Eight float32 numbers in [0, 1) from one int64."""
     state = types.Constant(np.arange(_DRAWS, dtype=np.int32), device="cpu")
-    for part in (seed // 2**30 // 2**30, seed // 2**30, seed):
-        state = _mix(state ^ (part & _MASK))
+    for bits in (seed // 2**30 // 2**30, seed // 2**30, seed):
+        state = _mix(state ^ (bits & _MASK))
     return fn.cast(_mix(state) // 2**7, dtype=types.FLOAT) / 2**24
 
 

@@ -61,7 +61,7 @@ def _rare_collections() -> Iterator[None]:
 
 
 def _cache_key(source: Source, card: Card, name: str) -> str:
-    # All but the trees that have no part in an export, so that no file can leave the key by moving.
+    # All but the trees that an export does not use, so that no file can leave the key by moving.
     root = Path(__file__).parents[1]
     code = sorted(path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in ("dali", "triton"))
     facts = [

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dalidet.card import Card, OnnxSettings, Precision, Preprocessing
+from dalidet.card import Card, Column, OnnxSettings, Precision, Preprocessing
 from dalidet.pipelines.recipe import Recipe
 from dalidet.plugins import definitions
 
@@ -29,6 +29,7 @@ class Source(ABC):
     libraries: tuple[str, ...]  # whose versions the export depends on
     definition: str = ""  # whatever else it depends on, such as a config file
     onnx: OnnxSettings | None = None
+    columns: tuple[Column, ...] = ()
     masks_padding: bool = False  # so that any amount of it will do
     own_precision: Precision | None = None  # of a file's input, where the ONNX engine cannot change it
 

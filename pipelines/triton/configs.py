@@ -12,11 +12,11 @@ from dalidet.card import CARD_PARAMETER, Card
 from dalidet.engines import ENGINES
 from dalidet.pipelines.triton.tensors import (
     DETECTOR_INPUTS,
-    DETECTOR_OUTPUTS,
-    FRAME_OUTPUTS,
     LABEL_OUTPUTS,
     RELAYED_SIZE,
     Tensors,
+    detector_outputs,
+    frame_outputs,
     named,
     sample_tensors,
 )
@@ -85,14 +85,14 @@ def dali_config(card: Card, role: str, inputs: Tensors, outputs: Tensors, *, han
 
 def detector_config(card: Card) -> pb.ModelConfig:
     """What every engine's config starts from."""
-    engine = ENGINES[card.engine]
+    engine, outputs = ENGINES[card.engine], named(card, *detector_outputs(card))
     if not engine.decodes:
-        config = _step(card, "detector", engine.backend, named(card, *DETECTOR_INPUTS), named(card, *DETECTOR_OUTPUTS))
+        config = _step(card, "detector", engine.backend, named(card, *DETECTOR_INPUTS), outputs)
         _place_on_device(config, card)
         return config
     # A file that comes with its SIZE has been admitted, and one that comes with FRAMES is a piece of video.
     inputs = named(card, "IMAGE_FILE", "SIZE", "LABELS", "FRAMES")
-    outputs = named(card, *DETECTOR_OUTPUTS, *LABEL_OUTPUTS, *FRAME_OUTPUTS)
+    outputs += named(card, *LABEL_OUTPUTS, *frame_outputs(card))
     config = _step(card, "detector", engine.backend, inputs, outputs)
     for tensor in config.input[1:]:
         tensor.optional = True

@@ -12,7 +12,7 @@ from dalidet.pipelines.dali.video import video_graph
 from dalidet.pipelines.engines import builder_of
 from dalidet.pipelines.triton import configs
 from dalidet.pipelines.triton.configs import Model, ensemble
-from dalidet.pipelines.triton.tensors import DETECTOR_OUTPUTS, FRAME_OUTPUTS, LABEL_OUTPUTS, named, sample_tensors
+from dalidet.pipelines.triton.tensors import LABEL_OUTPUTS, detector_outputs, frame_outputs, named, sample_tensors
 from dalidet.pipelines.triton.warmup import blank_sample, photo_inputs, warm_with, warm_with_zeros
 
 _ADMIT_ENTRY = b'''"""Triton's entry point to the admission rules beside it."""
@@ -48,8 +48,8 @@ def models_of(card: Card) -> dict[str, Model]:
         _add_warmup(card, models)
 
     ensembles = {
-        "detect": (detecting, ["IMAGE"], DETECTOR_OUTPUTS),
-        "evaluate": (evaluating, ["IMAGE", "LABELS"], (*DETECTOR_OUTPUTS, *LABEL_OUTPUTS)),
+        "detect": (detecting, ["IMAGE"], detector_outputs(card)),
+        "evaluate": (evaluating, ["IMAGE", "LABELS"], (*detector_outputs(card), *LABEL_OUTPUTS)),
         "preprocess": (
             ["admit", "decode_npy", "decode_image", "prepare_canvas_boxes"],
             ["IMAGE", "LABELS"],
@@ -57,7 +57,7 @@ def models_of(card: Card) -> dict[str, Model]:
         ),
     }
     if ENGINES[card.engine].decodes:
-        ensembles["detect_video"] = (["detector"], ["VIDEO", "FRAMES"], FRAME_OUTPUTS)
+        ensembles["detect_video"] = (["detector"], ["VIDEO", "FRAMES"], frame_outputs(card))
     wiring = {role: (steps, named(card, *ins), named(card, *outs)) for role, (steps, ins, outs) in ensembles.items()}
     if card.sample:
         models["admit_sample"] = Model(configs.admit_sample_config(card), _admission_files())

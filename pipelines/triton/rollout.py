@@ -50,6 +50,8 @@ def check_same_interface(repository: Path, name: str, card: Card) -> None:
         changes.append("label_format")
     if live.sample is not None and card.sample != live.sample:
         changes.append("[sample] table")
+    if not set(live.columns) <= set(card.columns):
+        changes.append("set of columns")
     if changes:
         raise InputError(
             f"version {card.model_version} has another {' and '.join(changes)} than the live one, which its callers "

@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from tritonclient.utils import np_to_triton_dtype
+
 from dalidet.card import Card
+from dalidet.errors import InputError
 from dalidet.sample_settings import SampleSettings
 
 RELAYED_SIZE = "RELAYED_SIZE"  # SIZE again, which makes the next step wait for this one
@@ -46,10 +50,22 @@ def tensors_of(card: Card) -> dict[str, Tensor]:
         file_bytes("VIDEO"),
         Tensor("FRAMES", "INT32", (-1,)),  # the wanted ones, by their places in the order of display
     ]
-    tensors += [
-        Tensor(f"FRAME_{one.name}", one.dtype, (-1, *one.dims)) for one in tensors if one.name in DETECTOR_OUTPUTS
-    ]
+    for column in card.columns:
+        name = column.name.upper()
+        if name.startswith("FRAME_") or any(name == tensor.name for tensor in tensors):
+            raise InputError(f"a column cannot be called {column.name}, since dalidet keeps {name} for itself")
+        tensors.append(Tensor(name, np_to_triton_dtype(np.dtype(column.dtype)), (detections, *column.dims)))
+    outputs = detector_outputs(card)
+    tensors += [Tensor(f"FRAME_{one.name}", one.dtype, (-1, *one.dims)) for one in tensors if one.name in outputs]
     return {tensor.name: tensor for tensor in tensors}
+
+
+def detector_outputs(card: Card) -> list[str]:
+    return ["BOXES", "SCORES", "CLASSES", "COUNT", *(column.name.upper() for column in card.columns)]
+
+
+def frame_outputs(card: Card) -> list[str]:
+    return [f"FRAME_{name}" for name in detector_outputs(card)]
 
 
 def named(card: Card, *names: str) -> list[Tensor]:
@@ -98,6 +114,4 @@ def _pixel_tensors(settings: SampleSettings, image: Tensor) -> list[Tensor]:
 
 
 DETECTOR_INPUTS = ("PIXELS", "GEOMETRY")
-DETECTOR_OUTPUTS = ("BOXES", "SCORES", "CLASSES", "COUNT")
-FRAME_OUTPUTS = tuple(f"FRAME_{name}" for name in DETECTOR_OUTPUTS)
 LABEL_OUTPUTS = ("TARGETS", "TARGET_COUNT")

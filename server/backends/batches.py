@@ -12,6 +12,7 @@ import triton_python_backend_utils as pb_utils
 from dalidet.admit import UNDECODABLE, Overload, Refusal, is_decode_error
 from dalidet.admit.pulse import Pulse
 from dalidet.admit.requests import refusal_of
+from dalidet.migrations.repository import current_config
 from dalidet.server.cuda import end_if_cuda_is_broken
 from dalidet.server.isolation import isolating
 
@@ -25,9 +26,9 @@ class BatchedModel(ABC):
     device_id: int | None
 
     def initialize(self, args: dict[str, str]) -> None:
-        self.config = json.loads(args["model_config"])
         self.instance_name = args["model_instance_name"]
         self.folder = Path(args["model_repository"]) / args["model_version"]
+        self.config = current_config(json.loads(args["model_config"]), self.folder)
         self.device_id = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
         self.output_names = [output["name"] for output in self.config["output"]]
         if self.device_id is not None and self.uses_torch():

@@ -6,7 +6,6 @@ step, and several of these workers feed one engine.
 
 import hashlib
 import json
-import math
 import os
 import threading
 import time
@@ -28,16 +27,15 @@ from dalidet.admit.samples import image_under, labels_under, naming
 from dalidet.admit.versions import check_dali
 from dalidet.engines import PROGRESS_MARK
 from dalidet.errors import NOT_FINITE, VIDEO_NOT_DECODED, ServerError
-from dalidet.server.backends.batches import BatchedModel
+from dalidet.server.backends.batches import BatchedModel, response_of
 from dalidet.server.backends.engine_client import EngineClient, Outcome
 from dalidet.server.backends.pieces import admit_piece
-from dalidet.server.link import Task
+from dalidet.server.link import Arrays, Task, joined
 
 _SENDERS = 2  # each response is a round trip to Triton's process
 _ADMITTERS = 2  # for the files that Pillow must look at
 _LINGER_S = 0.004
 _PIECES = 8  # of video, that a worker holds
-_OF_FRAMES = "FRAME_"  # begins the names of a piece's outputs
 
 
 @dataclass(eq=False, slots=True)
@@ -57,6 +55,7 @@ class _Image:
     file: Any
     labels: bytes | None
     size_hw: tuple[int, int] = (0, 0)  # once it is admitted
+    came_admitted: bool = False  # with its SIZE
     places: list[int] | None = None  # of the wanted frames, if the file is a piece of video
 
 
@@ -69,15 +68,8 @@ class TritonPythonModel(BatchedModel):
     def load(self) -> None:
         self._batch_size = self.config["max_batch_size"]
         self._rules = json.loads(self.parameter("rules", "{}"))
-        if self._rules:  # release 1's detectors get only admitted files, and no labels
-            check_dali(self._rules["dali"])
-            prepare_pillow()
-        self._outputs = [
-            (one["dims"], pb_utils.triton_string_to_numpy(one["data_type"]))
-            for one in self.config["output"]
-            if not one["name"].startswith(_OF_FRAMES)
-        ]
-        self._frame_names = [name for name in self.output_names if name.startswith(_OF_FRAMES)]
+        check_dali(self._rules["dali"])
+        prepare_pillow()
         self._piece_admitter, self._pieces = ThreadPoolExecutor(1), threading.Semaphore(_PIECES)
         self._admitters, self._senders = ThreadPoolExecutor(_ADMITTERS), ThreadPoolExecutor(_SENDERS)
         self._lane = SlowLane(self._rules)
@@ -128,7 +120,7 @@ class TritonPythonModel(BatchedModel):
         pb_utils.Logger.log_info(f"{PROGRESS_MARK}{self.config['name']}: {message}")
 
     def _admit_at_once(self, request: Any, image: _Image) -> bool:
-        if image.size_hw != (0, 0) or not self._rules:
+        if image.came_admitted:
             return True
         check_build(request, self._rules)
         with naming("IMAGE"):
@@ -203,29 +195,24 @@ class TritonPythonModel(BatchedModel):
             video.file = None
             self._engine.submit_piece(video, piece, file)
 
-    def _answer_of_piece(self, video: _Image, outcome: Outcome) -> Any:
+    def _answer_of_piece(self, outcome: Outcome) -> Outcome:
         self._pieces.release()
         if isinstance(outcome, Exception):
             return Refusal(f"VIDEO: {outcome}") if VIDEO_NOT_DECODED in str(outcome) else outcome
-        if not np.isfinite(outcome).all():
+        if _rows_not_finite(outcome):
             return ServerError(NOT_FINITE)
-        return [one.swapaxes(0, 1) for one in self._outputs_in(outcome.reshape(len(video.places or []), -1))]
-
-    def _outputs_in(self, rows: Any) -> list[Any]:
-        outputs = []
-        for dims, dtype in self._outputs:
-            columns, rows = rows[:, : math.prod(dims)], rows[:, math.prod(dims) :]
-            if columns.size:  # without labels there are no targets
-                outputs.append(columns.astype(dtype).reshape(-1, 1, *dims))
-        return outputs
+        return {f"FRAME_{name}": rows[None] for name, rows in outcome.items()}
 
     def _on_answers(self, images: list[_Image], outcome: Outcome) -> None:
-        answers: list[tuple[_Image, Any]]
-        if any(image.places is not None for image in images) or isinstance(outcome, Exception):
-            answers = [(one, outcome if one.places is None else self._answer_of_piece(one, outcome)) for one in images]
+        answers: list[tuple[_Image, Outcome]]
+        if isinstance(outcome, Exception) or any(image.places is not None for image in images):
+            answers = [(one, outcome if one.places is None else self._answer_of_piece(outcome)) for one in images]
         else:
-            answers = list(zip(images, zip(*self._outputs_in(outcome), strict=True), strict=True))
-            for row in np.flatnonzero(~np.isfinite(outcome).all(axis=1)):
+            answers = [
+                (image, {name: rows[row : row + 1] for name, rows in outcome.items()})
+                for row, image in enumerate(images)
+            ]
+            for row in _rows_not_finite(outcome):
                 answers[row] = images[row], ServerError(NOT_FINITE)
         if len(answers) == 1 and not len(self._engine):  # waking a sender would only delay it
             self._answer_all(answers)
@@ -233,11 +220,11 @@ class TritonPythonModel(BatchedModel):
             for first in range(min(_SENDERS, len(answers))):
                 self._senders.submit(self._answer_all, answers[first::_SENDERS])
 
-    def _answer_all(self, answers: list[tuple[_Image, Any]]) -> None:
+    def _answer_all(self, answers: list[tuple[_Image, Outcome]]) -> None:
         for image, answer in answers:
             self._answer(image, answer)
 
-    def _answer(self, image: _Image, answer: Any) -> None:
+    def _answer(self, image: _Image, answer: Outcome) -> None:
         """Responds once every image of the request has its answer."""
         request = image.request
         with request.lock:
@@ -245,13 +232,14 @@ class TritonPythonModel(BatchedModel):
             request.unanswered -= 1
             if request.unanswered:
                 return
-        if error := next((one for one in request.answers if isinstance(one, Exception)), None):
-            response = self.failure(error)
-        else:
-            outputs = answer if len(request.answers) == 1 else map(np.concatenate, zip(*request.answers, strict=True))
-            names = self.output_names if image.places is None else self._frame_names
-            response = pb_utils.InferenceResponse(list(map(pb_utils.Tensor, names, outputs)))
+        errors = [one for one in request.answers if isinstance(one, Exception)]
+        response = self.failure(errors[0]) if errors else response_of(joined(request.answers))
         request.sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+
+def _rows_not_finite(outputs: Arrays) -> set[int]:
+    finite = [np.isfinite(rows) for rows in outputs.values() if rows.dtype.kind == "f"]
+    return {row for marks in finite if not marks.all() for row in np.nonzero(~marks)[0]}
 
 
 def _images_of(triton_request: Any, inputs: dict[str, Any]) -> list[_Image]:
@@ -262,5 +250,5 @@ def _images_of(triton_request: Any, inputs: dict[str, Any]) -> list[_Image]:
         for row in range(len(files))
     ]
     for image, (height, width) in zip(images, inputs.get("SIZE", ()), strict=False):
-        image.size_hw = int(height), int(width)
+        image.size_hw, image.came_admitted = (int(height), int(width)), True
     return images

@@ -27,7 +27,8 @@ class TritonPythonModel(BatchedModel):
     def _open(self) -> Pipeline:
         serialized = (self.folder / (self.config.get("default_model_filename") or "model.dali")).read_bytes()
         check_model(self.config, serialized, self.device_id)
-        pipeline = pipeline_of(self, serialized)
+        batch_size, threads = self.config["max_batch_size"], int(self.parameter("num_threads", "1"))
+        pipeline = open_pipeline(serialized, batch_size=batch_size, threads=threads, device_id=self.device_id)
         if self._on_demand:
             start_with_full_batch(pipeline)
         return pipeline
@@ -49,20 +50,13 @@ class TritonPythonModel(BatchedModel):
         ]
 
 
-def pipeline_of(model: BatchedModel, serialized: bytes) -> Pipeline:
-    threads = int(model.parameter("num_threads", "1"))
-    return open_pipeline(
-        serialized, batch_size=model.config["max_batch_size"], threads=threads, device_id=model.device_id
-    )
-
-
-def _batch_of(parts: list[Array]) -> Array:
+def _batch_of(arrays: list[Array]) -> Array:
     """One small array where the samples have one shape, which DALI takes in a fraction of the time; else a list."""
-    if parts[0].size < _SMALL and all(
-        isinstance(one, np.ndarray) and one.shape[1:] == parts[0].shape[1:] for one in parts
+    if arrays[0].size < _SMALL and all(
+        isinstance(one, np.ndarray) and one.shape[1:] == arrays[0].shape[1:] for one in arrays
     ):
-        return np.concatenate(parts)
-    return [sample for part in parts for sample in part]
+        return np.concatenate(arrays)
+    return [sample for array in arrays for sample in array]
 
 
 def _samples_of(output: Any) -> Array:

@@ -11,14 +11,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from dalidet.errors import ENGINE_GONE
-from dalidet.server.link import Images, Link, Piece, Progress, Task
+from dalidet.server.link import Arrays, Images, Link, Piece, Progress, Task
 
 Tag = TypeVar("Tag")
-Outcome = NDArray[np.float32] | Exception  # one row for each tag, or what they all failed of
+Outcome = Arrays | Exception  # the outputs for some tags, or what they all failed of
 
 
 class EngineClient(Generic[Tag]):
@@ -105,9 +102,8 @@ class EngineClient(Generic[Tag]):
         return Link(connection)
 
     def _receive(self) -> None:
-        for (numbers, error), data in self._messages:
-            rows = data.view(np.float32).reshape(len(numbers), -1)
-            self._deliver(numbers, rows if error is None else RuntimeError(error))
+        for (numbers, outputs, error), _ in self._messages:
+            self._deliver(numbers, outputs if error is None else RuntimeError(error))
         self._deliver(list(self._unanswered), RuntimeError(ENGINE_GONE))
 
     def _deliver(self, numbers: list[int], outcome: Outcome) -> None:

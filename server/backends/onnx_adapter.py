@@ -34,7 +34,7 @@ class TritonPythonModel(BatchedModel):
         return self.answer(self._run_on_cpu if self.device_id is None else self._run_on_gpu, requests)
 
     def _cuda_options(self) -> dict[str, object]:
-        options: dict[str, object] = {"use_tf32": 0}  # release 1's configs do not say so
+        options: dict[str, object] = {}
         accelerators = self.config.get("optimization", {}).get("execution_accelerators", {})
         for accelerator in accelerators.get("gpu_execution_accelerator", []):
             options |= accelerator["parameters"]
@@ -51,10 +51,11 @@ class TritonPythonModel(BatchedModel):
         binding = self._session.io_binding()
         inputs = []  # keeps the bound memory alive
         for declared in self.config["input"]:
-            parts = [request[declared["name"]] for request in batch]
-            if all(isinstance(part, np.ndarray) for part in parts):
-                parts = [_joined(parts)]  # one upload
-            inputs.append(joined := torch.cat([torch.as_tensor(part, device="cuda") for part in parts]))
+            arrays = [request[declared["name"]] for request in batch]
+            if all(isinstance(array, np.ndarray) for array in arrays):
+                arrays = [_joined(arrays)]  # one upload
+            joined = torch.cat([torch.as_tensor(array, device="cuda") for array in arrays])
+            inputs.append(joined)
             dtype = pb_utils.triton_string_to_numpy(declared["data_type"])
             binding.bind_input(declared["name"], "cuda", self.device_id, dtype, joined.shape, joined.data_ptr())
         for name in self.output_names:
@@ -64,5 +65,5 @@ class TritonPythonModel(BatchedModel):
         return self.split(binding.copy_outputs_to_cpu(), row_counts_of(batch))
 
 
-def _joined(parts: list[Any]) -> Any:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+def _joined(arrays: list[Any]) -> Any:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

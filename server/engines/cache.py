@@ -60,7 +60,11 @@ def load_compiled(folder: Path, device: torch.device) -> tuple[Network, torch.dt
     with config.patch(compile_threads=1):  # nothing is left to compile, so no workers are wanted
         artifact = CompiledArtifact.load(path=str(folder / ARTIFACT))
     saved = torch.load(folder / WEIGHTS, map_location=device)
-    return lambda blocks, geometry: artifact(*saved["weights"], blocks, geometry)[0], saved["dtype"]
+
+    def network(blocks: torch.Tensor, geometry: torch.Tensor) -> dict[str, torch.Tensor]:
+        return dict(zip(saved["names"], artifact(*saved["weights"], blocks, geometry), strict=True))
+
+    return network, saved["dtype"]
 
 
 def _compiled(path: Path, layout: Layout, device: torch.device, tell: Tell) -> Path:

@@ -13,21 +13,24 @@ from torch import Tensor
 
 from dalidet.server.engines.cache import Tell, open_network
 from dalidet.server.engines.network import Layout, Shape
+from dalidet.server.link import Arrays
 
 
 @dataclass(frozen=True)
 class Launch:
     """A batch that the GPU may still be working on."""
 
-    rows: Tensor
+    rows: Tensor  # bytes: a record for each image, so that one transfer carries every output
+    record: np.dtype[Any]
     finished: torch.cuda.Event | None
     inputs: object = None  # their owner may reuse the memory once this is dropped
 
-    def result(self) -> NDArray[np.float32]:
-        """For each image: BOXES, SCORES, CLASSES and COUNT. Any thread may wait here."""
+    def result(self) -> Arrays:
+        """The detector's outputs. Any thread may wait here."""
         if self.finished:
             self.finished.synchronize()
-        return self.rows.numpy()
+        records = self.rows.numpy().view(self.record)[:, 0]
+        return {name: records[name] for name in self.record.names or ()}
 
 
 class Engine:
@@ -56,22 +59,25 @@ class Engine:
             self._blocks(rows, shape_hw).view(rows, height, width, 3).copy_(images[:, :height, :width])
             if not self._graphs:
                 self._geometry[:rows] = torch.from_numpy(geometry)
-                return Launch(self._forward(rows, shape_hw), None)
+                return Launch(*self._forward(rows, shape_hw), None)
             self._geometry[:rows].copy_(torch.from_numpy(geometry).pin_memory(), non_blocking=True)
             self._graphs[next(size for size in self.batch_sizes[shape_hw] if size >= rows), shape_hw].replay()
             on_host = self._answers[:rows].to("cpu", non_blocking=True)
             # A lone image is awaited by spinning, which ends sooner than a sleep does.
             finished = torch.cuda.Event(blocking=rows > 1)  # type: ignore[no-untyped-call]
             finished.record()
-        return Launch(on_host, finished, images)
+        return Launch(on_host, self._record, finished, images)
 
     def _blocks(self, images: int, shape_hw: Shape) -> Tensor:
         shape = self.layout.blocks(images, shape_hw)
         return self._pixels[: math.prod(shape)].view(shape)
 
     @torch.no_grad()
-    def _forward(self, images: int, shape_hw: Shape) -> Tensor:
-        return self._network(self._blocks(images, shape_hw), self._geometry[:images])
+    def _forward(self, images: int, shape_hw: Shape) -> tuple[Tensor, np.dtype[Any]]:
+        """The outputs as a row of bytes for each image, and the type that reads such a row."""
+        outputs = self._network(self._blocks(images, shape_hw), self._geometry[:images])
+        fields = [(name, str(one.dtype).removeprefix("torch."), tuple(one.shape[1:])) for name, one in outputs.items()]
+        return torch.cat([_bytes_of(one) for one in outputs.values()], 1), np.dtype(fields)
 
     def capture(self) -> None:
         """Call this before the first launch. The largest batch goes first, so that the others fit in its memory."""
@@ -82,17 +88,25 @@ class Engine:
         torch.cuda.synchronize()
         self.use_on_this_thread()
         for batch in batches:
-            row = self._forward(*batch)[0]  # cuDNN plans each shape on first sight, which a capture forbids
-        self._answers = row.new_empty((self.layout.max_batch_size, len(row)))  # outside the pool, to keep it whole
-        del row
+            rows, self._record = self._forward(*batch)  # cuDNN plans each shape on first sight, which a capture forbids
+        self._answers = rows.new_empty(
+            (self.layout.max_batch_size, rows.shape[1])
+        )  # outside the pool, to keep it whole
+        del rows
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         pool = torch.cuda.graph_pool_handle()
         for size, shape in batches:
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool, capture_error_mode="thread_local")
-            self._answers[:size] = self._forward(size, shape)
+            self._answers[:size] = self._forward(size, shape)[0]
             graph.capture_end()
             graph.replay()  # a graph's first launch uploads it
             self._graphs[size, shape] = graph
         torch.cuda.synchronize()
+
+
+def _bytes_of(output: Tensor) -> Tensor:
+    """(B, bytes). An axis of length 1 may have any stride, which a view as another type would refuse."""
+    flat = output.contiguous().as_strided([output.numel()], [1])
+    return flat.view(torch.uint8).view(len(output), -1)

@@ -49,7 +49,7 @@ def compile_program(path: Path, layout: Layout, device: torch.device, folder: Pa
             graph, inputs, dynamic_shapes="from_tracing_context", options={"config_patches": _OPTIONS}
         )
     artifact.save(path=str(folder / ARTIFACT))
-    torch.save({"weights": program.weights, "dtype": program.dtype}, folder / WEIGHTS)
+    torch.save({"weights": program.weights, "dtype": program.dtype, "names": program.names}, folder / WEIGHTS)
     print("checking the result", flush=True)
     _check(load_compiled(folder, device)[0], program, layout, device)
 
@@ -74,14 +74,11 @@ def _check(compiled: Network, program: Program, layout: Layout, device: torch.de
     batches = [(layout.max_batch_size, layout.shapes_hw[0]), *((1, shape) for shape in layout.shapes_hw)]
     for images, shape_hw in batches:
         inputs = _example(layout, images, shape_hw, program.dtype, device)
-        found, expected = (network(*inputs) for network in (compiled, program))
-        rows = found.shape[1] // 6
-        apart = (found - expected)[:, 4 * rows : 5 * rows].abs().mean().item()
-        usual = expected[:, 4 * rows : 5 * rows].mean().item()  # a YOLO finds little here, and scores it low
-        if (
-            apart > min(_SCORE_TOLERANCE[program.dtype], usual / 3 + 2e-4)
-            or found.isnan().any() != expected.isnan().any()
-        ):
+        found, expected = (network(*inputs)["SCORES"] for network in (compiled, program))
+        apart = (found - expected).abs().mean().item()
+        usual = expected.mean().item()  # a YOLO finds little here, and scores it low
+        tolerance = min(_SCORE_TOLERANCE[program.dtype], usual / 3 + 2e-4)
+        if apart > tolerance or found.isnan().any() != expected.isnan().any():
             raise RuntimeError(f"on {images} images of {shape_hw}, the compiled scores differ by {apart:.3f}")
 
 

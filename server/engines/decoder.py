@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from dalidet.dali_pipeline import open_pipeline, start_with_full_batch
 from dalidet.server.engines.network import Shape
-from dalidet.server.link import Task
+from dalidet.server.link import Arrays, Task
 
 _REMEMBERED_SIZES = 50_000
 
@@ -35,22 +35,18 @@ class Placer:
 
 
 class Decoder:
-    """For one thread at a time. Release 1's repositories have one pipeline for pixels, as NCHW, and GEOMETRY."""
+    """For one thread at a time."""
 
     def __init__(self, task: Task) -> None:
         serialized = Path(task.folder, "model.dali").read_bytes()
         self._pixels = open_pipeline(
             serialized, batch_size=task.max_batch_size, threads=task.threads, device_id=task.device_id
         )
-        self._placer = Placer(task) if task.shapes_hw else None
-        shape = start_with_full_batch(self._pixels)
-        self.shapes_hw = tuple((height, width) for height, width in task.shapes_hw or [[*shape[1:]]])
+        self._placer = Placer(task)
+        start_with_full_batch(self._pixels)
 
     def decode(self, files: list[Any], sizes_hw: list[Shape]) -> tuple[torch.Tensor, NDArray[np.float32]]:
         """NHWC pixels, and GEOMETRY."""
-        if self._placer is None:
-            pixels, found = self._pixels.run(IMAGE_FILE=files, SIZE=np.array(sizes_hw, np.int32))
-            return torch.from_dlpack(pixels.as_tensor()).permute(0, 2, 3, 1), np.array(found.as_tensor())
         geometry, resized_hw = self._placer.place(sizes_hw)
         [pixels] = self._pixels.run(IMAGE_FILE=files, SIZE=resized_hw)
         return torch.from_dlpack(pixels.as_tensor()), geometry
@@ -62,8 +58,7 @@ class Labeller:
         self._pipeline = open_pipeline(serialized, batch_size=task.max_batch_size, threads=1, device_id=None)
         self._turn = threading.Lock()
 
-    def decode(self, files: list[Any], sizes_hw: list[Shape]) -> NDArray[np.float32]:
-        """One row for each file: TARGETS, then TARGET_COUNT."""
+    def decode(self, files: list[Any], sizes_hw: list[Shape]) -> Arrays:
         with self._turn:
-            outputs = self._pipeline.run(LABELS_FILE=files, SIZE=np.array(sizes_hw, np.int32))
-        return np.hstack([np.asarray(one.as_tensor()).reshape(len(files), -1) for one in outputs], dtype=np.float32)
+            targets, counts = self._pipeline.run(LABELS_FILE=files, SIZE=np.array(sizes_hw, np.int32))
+        return {"TARGETS": np.array(targets.as_tensor()), "TARGET_COUNT": np.array(counts.as_tensor())}

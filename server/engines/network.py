@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 import dalidet.nms  # noqa: F401 - a program may call it
+from dalidet.migrations.repository import output_names
 
 Shape = tuple[int, int]
-# From `Layout.blocks` of the pixels and (B, 6) GEOMETRY, to one float32 row of BOXES, SCORES, CLASSES and COUNT each.
-Network = Callable[[Tensor, Tensor], Tensor]
+# From `Layout.blocks` of the pixels and (B, 6) GEOMETRY, to the detector's outputs by name.
+Network = Callable[[Tensor, Tensor], dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -58,17 +59,18 @@ class Program(torch.nn.Module):
             warnings.simplefilter("ignore")  # about the archive's buffers being read-only
             program = move_to_device_pass(torch.export.load(path), device)
         self.dtype = next(node.meta["val"].dtype for node in program.graph.nodes if node.name == "pixels")
+        self.names = output_names(program)
         module = program.module(check_guards=False)
         fuse(module)
         self.weights, self.steps = _with_weights_as_arguments(module)
 
-    def forward(self, blocks: Tensor, geometry: Tensor) -> Tensor:
-        return self.of_all(*self.weights, blocks, geometry)[0]
+    def forward(self, blocks: Tensor, geometry: Tensor) -> dict[str, Tensor]:
+        return dict(zip(self.names, self.of_all(*self.weights, blocks, geometry), strict=True))
 
     def of_all(self, *tensors: Tensor) -> list[Tensor]:
         *weights, blocks, geometry = tensors
         pixels = blocks.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
-        return [torch.cat([output.flatten(1).float() for output in self.steps(*weights, pixels, geometry)], 1)]
+        return list(self.steps(*weights, pixels, geometry))
 
 
 def _with_weights_as_arguments(module: torch.fx.GraphModule) -> tuple[list[Tensor], torch.fx.GraphModule]:

@@ -15,7 +15,6 @@ import sys
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +25,7 @@ from numpy.typing import NDArray
 
 from dalidet.admit.pulse import Pulse
 from dalidet.card import shape_for
+from dalidet.migrations.repository import CombinedDecoder, stored_decoder
 from dalidet.server.cuda import end_if_cuda_is_broken
 from dalidet.server.engines.compiled import Engine, Launch
 from dalidet.server.engines.decoder import Decoder, Labeller
@@ -33,12 +33,12 @@ from dalidet.server.engines.network import Layout, Shape
 from dalidet.server.engines.video import VideoDetector
 from dalidet.server.engines.waiting import WaitingRoom
 from dalidet.server.isolation import isolating
-from dalidet.server.link import Answers, Link, Piece, Progress, Started, Task
+from dalidet.server.link import Answers, Arrays, Link, Piece, Progress, Started, Task
 
 _DECODERS = 2  # on a GPU: one parses its files while the other's are decoded
 _DEPTH = 4  # batches under way on a GPU
 _MOST_VIDEOS = 8  # pieces at a time on a GPU, which has several video decoders
-_GPU_BYTES_PER_VIDEO = 4 << 30  # so that the pieces take a small share of the card, even in 4K
+_GPU_BYTES_PER_VIDEO = 4 << 30  # so that the pieces take a small share of the GPU, even in 4K
 
 
 class _Image(NamedTuple):
@@ -77,8 +77,8 @@ class Service:
             raise RuntimeError(f"PyTorch {torch.__version__} cannot use this GPU; check its CUDA driver")
         device = torch.device(f"cuda:{task.device_id}" if on_gpu else "cpu")
         with ThreadPoolExecutor(1) as background:
-            decoders = background.submit(lambda: [self.decoder(task) for _ in range(_DECODERS if on_gpu else 1)])
-            shapes = tuple((height, width) for height, width in task.shapes_hw) or decoders.result()[0].shapes_hw
+            decoders = background.submit(lambda: [self._open_decoder() for _ in range(_DECODERS if on_gpu else 1)])
+            shapes = tuple((height, width) for height, width in task.shapes_hw)
             layout, first = Layout(task.max_batch_size, shapes), self._links[0]
             self._engine = Engine(
                 Path(task.folder, "model.pt2"), layout, device, lambda text: first.send(Progress(text))
@@ -89,17 +89,23 @@ class Service:
             self._engine.batch_sizes, _DEPTH if on_gpu else 2, self._pulse, lambda image: math.prod(image.size_hw)
         )
         self._finisher = ThreadPoolExecutor(1)
-        if task.shapes_hw:  # release 1's detectors get no labels
+        if Path(task.folder, "labels.dali").exists():
             self._labeller = Labeller(task)
         if Path(task.folder, "video.dali").exists():
             self._video = VideoDetector(task, self._engine, self._room.beside)
             memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
             self._video_threads = ThreadPoolExecutor(min(max(1, memory // _GPU_BYTES_PER_VIDEO), _MOST_VIDEOS))
-        self._decoders: queue.LifoQueue[Decoder] = queue.LifoQueue()
+        self._decoders: queue.LifoQueue[Decoder | CombinedDecoder] = queue.LifoQueue()
         for decoder in decoders.result():
             self._decoders.put(decoder)
             threading.Thread(target=self._start_batches, daemon=True).start()
         gc.freeze()  # with PyTorch loaded, a full collection would stop every request for a fifth of a second
+
+    def _open_decoder(self) -> Decoder | CombinedDecoder:
+        task = self.task
+        return stored_decoder(Path(task.folder), task.max_batch_size, task.threads, task.device_id) or self.decoder(
+            task
+        )
 
     def _accept(self, listener: socket.socket) -> None:
         while True:
@@ -159,43 +165,41 @@ class Service:
 
     def _answer(self, images: list[_Image], launch: Launch | Exception) -> None:
         """Decodes the labels while the GPU works, and sends each worker its own answers."""
-        rows: list[bytes] = [b""] * len(images)
+        groups: dict[tuple[Link, bool], list[int]] = defaultdict(list)  # places, by worker and by having labels
+        for place, image in enumerate(images):
+            groups[image.link, len(image.labels) > 0].append(place)
+        labelled = [place for place, image in enumerate(images) if len(image.labels)]
         try:
             if isinstance(launch, Exception):
                 raise launch
-            targets, error = self._targets_of(images), None
-            rows = [row.tobytes() + targets.get(place, b"") for place, row in enumerate(launch.result())]
+            targets = self._targets_of([images[place] for place in labelled])
+            outputs, error = launch.result(), None
         except Exception as cause:
             end_if_cuda_is_broken(self.task.device_id, cause)
-            error = str(cause)
-        groups: dict[tuple[Link, int], dict[int, bytes]] = defaultdict(dict)
-        for image, row in zip(images, rows, strict=True):
-            groups[image.link, len(row)][image.number] = row
-        for (link, _), own in groups.items():
-            _send(link, Answers(list(own), error), list(own.values()))
+            targets, outputs, error = {}, {}, str(cause)
+        for (link, has_labels), places in groups.items():
+            own = {name: rows[places] for name, rows in outputs.items()}
+            if has_labels:
+                own |= {name: rows[np.searchsorted(labelled, places)] for name, rows in targets.items()}
+            _send(link, Answers([images[place].number for place in places], own, error))
 
     def _answer_piece(self, link: Link, piece: Piece, file: NDArray[np.uint8]) -> None:
         try:
-            row, error = self._video.detect(piece, file).tobytes(), None
+            answers = Answers([piece.number], self._video.detect(piece, file))
         except Exception as cause:
             end_if_cuda_is_broken(self.task.device_id, cause)
-            row, error = b"", str(cause)
-        _send(link, Answers([piece.number], error), [row])
+            answers = Answers([piece.number], {}, str(cause))
+        _send(link, answers)
 
-    def _targets_of(self, images: list[_Image]) -> dict[int, bytes]:
-        """By place in the batch, for the images that have labels."""
-        labelled = {place: image for place, image in enumerate(images) if len(image.labels)}
-        if not labelled:
+    def _targets_of(self, images: list[_Image]) -> Arrays:
+        if not images:
             return {}
-        files, sizes_hw = [one.labels for one in labelled.values()], [one.size_hw for one in labelled.values()]
-        return {
-            place: row.tobytes() for place, row in zip(labelled, self._labeller.decode(files, sizes_hw), strict=True)
-        }
+        return self._labeller.decode([image.labels for image in images], [image.size_hw for image in images])
 
 
-def _send(link: Link, message: object, data: Sequence[bytes] = ()) -> None:
+def _send(link: Link, message: object) -> None:
     with contextlib.suppress(OSError):  # a worker that has gone needs no answer
-        link.send(message, data)
+        link.send(message)
 
 
 def main(decoder: type[Decoder] = Decoder) -> None:

@@ -17,7 +17,7 @@ from dalidet.dali_pipeline import open_pipeline
 from dalidet.errors import VIDEO_NOT_DECODED
 from dalidet.server.engines.compiled import Engine, Launch
 from dalidet.server.engines.decoder import Placer
-from dalidet.server.link import Piece, Task
+from dalidet.server.link import Arrays, Piece, Task, joined
 
 
 class VideoDetector:
@@ -28,22 +28,22 @@ class VideoDetector:
         self._device_id, self._engine, self._working = task.device_id, engine, working
         self._placer, self._turn = Placer(task), threading.Lock()
 
-    def detect(self, piece: Piece, file: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """A row for each wanted frame, as `Launch.result` gives them."""
+    def detect(self, piece: Piece, file: NDArray[np.uint8]) -> Arrays:
+        """The detector's outputs, with a row for each wanted frame."""
         with self._turn:
             geometry, resized_hw = self._placer.place([piece.size_hw])
         shape_hw = shape_for(piece.size_hw, self._engine.layout.shapes_hw)
         most = self._engine.batch_sizes[shape_hw][-1]
         self._engine.use_on_this_thread()
-        rows: list[NDArray[np.float32]] = []
+        results: list[Arrays] = []
         launches: list[Launch] = []
         sequences = wanted_pixels(self._serialized, self._device_id, piece, file, resized_hw)
         while True:
             with self._working():
                 pixels = next(sequences, None)
-                rows += [launch.result() for launch in launches]  # which ran meanwhile
+                results += [launch.result() for launch in launches]  # which ran meanwhile
                 if pixels is None:
-                    return np.concatenate(rows)
+                    return joined(results)
                 batches = pixels.split(most) if len(pixels) else ()  # type: ignore[no-untyped-call]
                 launches = [self._engine.launch(one, geometry.repeat(len(one), 0), shape_hw) for one in batches]
 

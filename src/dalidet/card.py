@@ -5,22 +5,31 @@ Pipelines and configs are generated from it, and it travels in each ensemble's c
 
 import hashlib
 import json
-import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, PositiveFloat
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    PositiveFloat,
+    ValidationError,
+    model_validator,
+)
 
 from dalidet.boxes import BoxFormat
 from dalidet.engines import known_engine
-from dalidet.errors import InputError
+from dalidet.errors import InputError, explain
 from dalidet.sample_settings import SampleSettings
 
-CARD_VERSION = 1
+CARD_VERSION = 2
 CARD_PARAMETER = "dalidet"
 
 _QUICK_JPEG = {"gpu": 2**25, "cpu": 2**24}  # pixels; a larger JPEG takes the slow lane
 
+ColumnName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
 Device = Literal["cpu", "gpu"]
 EngineName = Annotated[str, AfterValidator(known_engine)]
 Precision = Literal["fp32", "fp16"]
@@ -29,7 +38,7 @@ Triple = tuple[float, float, float]
 
 
 class Facts(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class EdgeRule(Facts):
@@ -62,7 +71,7 @@ class Preprocessing(Facts):
         return self.canvas_hw or self.fit_hw or (longest, longest)
 
 
-class OnnxSettings(Facts, extra="forbid"):
+class OnnxSettings(Facts):
     """A recipe's `[onnx]` table; docs/models.md describes each key. None leaves the choice to the head."""
 
     head: str | None = None
@@ -82,10 +91,18 @@ class OnnxSettings(Facts, extra="forbid"):
     antialias: bool | None = None
     centred: bool | None = None
     pad_level: Annotated[int, Field(ge=0, le=255)] | None = None
-    # These are written only where they are used, since release 1's clients refuse a key that they do not know.
-    activation: Literal["sigmoid", "softmax"] | None = Field(default=None, exclude_if=operator.not_)
-    val: bool = Field(default=False, exclude_if=operator.not_)
-    probe: bool = Field(default=True, exclude_if=bool)
+    activation: Literal["sigmoid", "softmax"] | None = None
+    val: bool = False
+    probe: bool = True
+    columns: dict[ColumnName, str] = {}  # the output of the file that holds each
+
+
+class Column(Facts):
+    """What a model says of each detection beside its box, score and class. Its tensor has the name in upper case."""
+
+    name: ColumnName
+    dtype: str  # NumPy's name for it
+    dims: tuple[int, ...] = ()  # of one detection's value
 
 
 class Limits(Facts):
@@ -117,7 +134,8 @@ class Card(Facts):
     onnx: OnnxSettings | None = None
     sample: SampleSettings | None = None
     pixel_precision: Precision | None = None  # the type of PIXELS, where it is not `precision`
-    shapes_hw: tuple[tuple[int, int], ...] = ()  # the parts of the canvas that the network runs on, smallest first
+    shapes_hw: tuple[tuple[int, int], ...] = ()  # the crops of the canvas that the network runs on, smallest first
+    columns: tuple[Column, ...] = ()
     model_version: int = 1  # of the build, in a rollout
     version_of: str | None = None  # the name of the build that this one is a version of
     recipe: dict[str, Any] = {}  # as the user gave it
@@ -125,13 +143,25 @@ class Card(Facts):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        fields = json.loads(text)
-        if fields["version"] > CARD_VERSION:
+        return cls.model_validate(json.loads(text))
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read(cls, fields: Any, validate: Callable[[Any], Self]) -> Self:
+        """Raises `InputError` for a stored card of a newer format, or with unknown keys, wherever it is read."""
+        version = fields.get("version") if isinstance(fields, dict) else None
+        if not isinstance(version, int):
+            return validate(fields)
+        if version > CARD_VERSION:
             raise InputError(
-                f"the model repository has format {fields['version']} and this dalidet reads up to "
-                f"{CARD_VERSION}; upgrade dalidet"
+                f"the model repository has format {version} and this dalidet reads up to {CARD_VERSION}; "
+                "upgrade dalidet"
             )
-        return cls.model_validate(fields)
+        try:
+            return validate(fields | {"version": CARD_VERSION})  # a format only adds keys, with defaults
+        except ValidationError as error:
+            cause = f"the build's card, of format {version}, has what this dalidet does not know"
+            raise InputError(f"{cause} ({explain(error)}); upgrade dalidet") from None
 
     def model_name(self, role: str) -> str:
         return prefixed(self.name, role)
@@ -152,7 +182,7 @@ class Card(Facts):
         Journals and model repositories store it, so for a given card it must never change.
         """
         facts = self.model_dump_json(
-            exclude={"name", "model", "scheduling", "model_version", "version_of", "recipe", "libraries"},
+            exclude={"version", "name", "model", "scheduling", "model_version", "version_of", "recipe", "libraries"},
             exclude_defaults=True,
         )
         return hashlib.sha256(facts.encode()).hexdigest()

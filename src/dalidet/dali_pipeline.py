@@ -26,21 +26,20 @@ def open_pipeline(serialized: bytes, *, batch_size: int, threads: int, device_id
     )
 
 
-def start_with_full_batch(pipeline: Pipeline) -> tuple[int, ...]:
-    """Runs an image pipeline on blank files, for the reason in pipelines/triton/warmup.py. Returns the pixels' shape.
+def start_with_full_batch(pipeline: Pipeline) -> None:
+    """Runs an image pipeline on blank files, for the reason in pipelines/triton/warmup.py.
 
     The JPEGs must come out as the same picture does from a PNG, which needs no hardware decoder.
     """
-    shape, found = _some_pixels(pipeline, "JPEG", pipeline.max_batch_size)
-    _, expected = _some_pixels(pipeline, "PNG", 1)
+    found = _some_pixels(pipeline, "JPEG", pipeline.max_batch_size)
+    expected = _some_pixels(pipeline, "PNG", 1)
     if not np.abs(found - expected).max() <= 0.05 * np.abs(expected).max():
         raise ServerError(NO_JPEG_DECODER)
-    return shape
 
 
-def _some_pixels(pipeline: Pipeline, kind: str, count: int) -> tuple[tuple[int, ...], NDArray[np.float32]]:
+def _some_pixels(pipeline: Pipeline, kind: str, count: int) -> NDArray[np.float32]:
     file, size_hw = io.BytesIO(), (64, 64)
     Image.new("RGB", size_hw, (250, 120, 30)).save(file, kind, quality=95)
     files = [np.frombuffer(file.getvalue(), np.uint8)] * count
     pixels = pipeline.run(IMAGE_FILE=files, SIZE=np.array([size_hw] * count, np.int32))[0]
-    return pixels.shape()[0], np.array([np.asarray(one.as_cpu()).flat[::_STEP] for one in pixels], np.float32)
+    return np.array([np.asarray(one.as_cpu()).flat[::_STEP] for one in pixels], np.float32)

@@ -9,7 +9,7 @@ VIDEO_NOT_DECODED = "DALI could not decode the video"
 
 NO_JPEG_DECODER = (
     "the GPU has too little free memory for its JPEG decoder, which would give wrong pixels; "
-    "serve fewer models on this card, or stop other programs that use it"
+    "serve fewer models on this GPU, or stop other programs that use it"
 )
 
 

@@ -57,16 +57,16 @@ def gpu_memory_bytes() -> int | None:
     return min((gpu.memory_bytes for gpu in gpus()), default=None)
 
 
-def too_old(cards: Sequence[Gpu]) -> str | None:
+def too_old(found: Sequence[Gpu]) -> str | None:
     """Why the installed PyTorch cannot use these GPUs, if it is one for CUDA 13 and cannot."""
-    if not cards or not any(distributions(name="nvidia-cudnn-cu13")):
+    if not found or not any(distributions(name="nvidia-cudnn-cu13")):
         return None
     version = ctypes.c_int()
     ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     if version.value < _OLDEST_CUDA:
-        found = f"{version.value // 1000}.{version.value % 1000 // 10}"
-        return f"the NVIDIA driver has CUDA {found}, and dalidet needs CUDA 13.0, which is driver 580 or later"
-    for gpu in cards:
+        cuda = f"{version.value // 1000}.{version.value % 1000 // 10}"
+        return f"the NVIDIA driver has CUDA {cuda}, and dalidet needs CUDA 13.0, which is driver 580 or later"
+    for gpu in found:
         if gpu.capability < _OLDEST_CAPABILITY:
             return "the {} has compute capability {}.{}, and dalidet needs 7.5".format(gpu.name, *gpu.capability)
     return None

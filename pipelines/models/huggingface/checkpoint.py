@@ -16,7 +16,7 @@ from dalidet.pipelines.models import Source
 from dalidet.pipelines.models.huggingface.families import Family, family_of
 from dalidet.pipelines.models.huggingface.network import trace
 from dalidet.pipelines.recipe import Recipe
-from dalidet.pipelines.triton.tensors import DETECTOR_INPUTS, DETECTOR_OUTPUTS
+from dalidet.pipelines.triton.tensors import DETECTOR_INPUTS, detector_outputs
 
 _INTERPOLATIONS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 
@@ -32,7 +32,7 @@ class Checkpoint(Source):
     def save_onnx(self, card: Card, path: Path) -> None:
         for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
             logging.getLogger(chatty).setLevel(logging.ERROR)
-        names = {"input_names": DETECTOR_INPUTS, "output_names": DETECTOR_OUTPUTS}
+        names = {"input_names": DETECTOR_INPUTS, "output_names": detector_outputs(card)}
         exported = torch.onnx.export(self.program(card), **names, opset_version=18, verbose=False)  # type: ignore[arg-type]
         assert exported
         for node in exported.model.graph.all_nodes():

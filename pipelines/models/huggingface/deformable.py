@@ -29,9 +29,9 @@ def attend_by_level(
     """
     heads = values.shape[2]
     grids, weights = ((tensor.transpose(1, 2).flatten(0, 1)) for tensor in (2 * points - 1, weights))
-    parts = []
+    terms = []
     for level, rows in enumerate(torch.split(values, [height * width for height, width in sizes_hw], 1)):
         features = torch.unflatten(rows.permute(0, 2, 3, 1).flatten(0, 1), 2, sizes_hw[level])
         samples = functional.grid_sample(features, grids[:, :, level], align_corners=False)
-        parts.append((samples * weights[:, None, :, level]).sum(-1))
-    return torch.unflatten(sum(parts[1:], parts[0]), 0, (-1, heads)).flatten(1, 2).transpose(1, 2)
+        terms.append((samples * weights[:, None, :, level]).sum(-1))
+    return torch.unflatten(sum(terms[1:], terms[0]), 0, (-1, heads)).flatten(1, 2).transpose(1, 2)

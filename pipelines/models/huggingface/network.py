@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from dalidet.card import Card
 from dalidet.errors import InputError
 from dalidet.pipelines.models.huggingface.families import Family
-from dalidet.pipelines.tracing import example_size, export_program, finish
+from dalidet.pipelines.tracing import example_size, export_program, finish, rows_at
 
 
 class Detector(nn.Module):
@@ -29,7 +29,7 @@ class Detector(nn.Module):
         self.padded = card.preprocessing.resize == "letterbox"
         self.masked = family.masked and self.padded
 
-    def forward(self, pixels: Tensor, geometry: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def forward(self, pixels: Tensor, geometry: Tensor) -> dict[str, Tensor]:
         frame_wh = (geometry[:, :2].flip(1) * geometry[:, 2:4]).round()  # what the network measures boxes against
         mask = {"pixel_mask": _content_mask(pixels, frame_wh)} if self.masked else {}
         if self.padded and not self.masked:
@@ -40,7 +40,7 @@ class Detector(nn.Module):
         scores, classes, queries = self.choose(outputs.logits.float(), self.max_detections)
         total = outputs.logits.float().sum((1, 2)) + outputs.pred_boxes.float().sum((1, 2))
         scores = scores.where(total.abs()[:, None] < math.inf, math.nan)  # which a choice of the best would hide
-        boxes = outputs.pred_boxes.float().gather(1, queries[..., None].expand(-1, -1, 4))
+        boxes = rows_at(outputs.pred_boxes.float(), queries)
         return finish(corners(boxes) * frame_wh.repeat(1, 2)[:, None], scores, classes, geometry, self.max_detections)
 
 

@@ -17,11 +17,12 @@ def write_labels(op: Writer, boxes: Value, by_class: Value, shape: tuple[int, in
     flat = op("Reshape", by_class, [0, -1])
     best = op.top_indices(flat, min(pairs, shape[0] * shape[1]))
     classes = op("Cast", op("Mod", best, shape[1]), to=FLOAT)
-    return Candidates(op.boxes_at(boxes, op("Div", best, shape[1])), op("GatherElements", flat, best, axis=1), classes)
+    origins = op("Div", best, shape[1])
+    return Candidates(op.rows_at(boxes, origins, [4]), op.rows_at(flat, best), classes, origins, shape[0])
 
 
 def compute_labels(boxes: Array, by_class: Array, pairs: int) -> Candidates[Array]:
     if not pairs:
         return Candidates(boxes, by_class.max(axis=1), by_class.argmax(axis=1))
     rows, classes = np.unravel_index(np.argsort(-by_class, axis=None, kind="stable")[:pairs], by_class.shape)
-    return Candidates(boxes[rows], by_class[rows, classes], classes)
+    return Candidates(boxes[rows], by_class[rows, classes], classes, rows, len(boxes))

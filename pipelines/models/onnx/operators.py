@@ -301,7 +301,7 @@ OPERATORS = {
     "Gelu": Operator(lambda call, x: functional.gelu(x, approximate=call.get("approximate", "none")), rowwise=True),
     "LeakyRelu": Operator(lambda call, x: functional.leaky_relu(x, call.get("alpha", 0.01)), rowwise=True),
     "HardSigmoid": Operator(lambda call, x: (x * call.get("alpha", 0.2) + call.get("beta", 0.5)).clamp(0, 1), 1, True),
-    "Concat": Operator(lambda call, *parts: torch.cat(_with_images(parts), call.axis(0)), None, True, moves=True),
+    "Concat": Operator(lambda call, *terms: torch.cat(_with_images(terms), call.axis(0)), None, True, moves=True),
     "Split": Operator(_split, rowwise=True, moves=True),
     "Slice": Operator(_slice, rowwise=True, moves=True),
     "Pad": Operator(_pad, rowwise=True, moves=True),

@@ -23,11 +23,11 @@ class Probe:
 
     @property
     def is_finite(self) -> bool:
-        return all(np.isfinite(rows).all() for found in self._alone for rows in found)
+        return all(np.isfinite(rows).all() for found in self._alone for rows in found[:3])
 
     def misreading(self) -> str | None:
         """Why the outputs cannot mean what the head and the box format take them to mean."""
-        boxes, scores, classes = (np.concatenate(rows) for rows in zip(*self._alone, strict=True))
+        boxes, scores, classes = (np.concatenate([found[field] for found in self._alone]) for field in range(3))
         real = scores > 0
         if doubt := self._reading.head.doubt(self._reading.outputs):
             return doubt

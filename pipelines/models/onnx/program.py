@@ -18,7 +18,7 @@ from dalidet.pipelines.models.onnx.operators import OPERATORS
 from dalidet.pipelines.models.onnx.photos import photo_pixels
 from dalidet.pipelines.models.onnx.session import open_session
 from dalidet.pipelines.models.onnx.wrapper import candidates_model
-from dalidet.pipelines.tracing import export_program, finish
+from dalidet.pipelines.tracing import export_program, finish, rows_at
 
 _COMPARED = 20  # the best candidates of each photo, at most
 
@@ -38,11 +38,11 @@ class Import:
 
     def __init__(self, file: OnnxFile) -> None:
         self._file, self._pixels = file, photo_pixels(file.preprocessing)
-        model = candidates_model(file)
+        model, self._names = candidates_model(file)
         batches = [np.stack([photo] * (file.fixed_batch or 1)) for photo in self._pixels]
         self._graph = analyse(model, batches[0], OPERATORS)
         session = open_session(model)
-        self._expected = [Candidates(*(rows[0] for rows in session.run(None, {"PIXELS": one}))) for one in batches]
+        self._expected = [Candidates(*(rows[0] for rows in session.run(None, {"PIXELS": one})[:3])) for one in batches]
 
     def check(self, precision: Precision) -> None:
         """Raises `NoProgram` unless both photos, in one batch, give what ONNX Runtime gives for each alone."""
@@ -54,13 +54,13 @@ class Import:
         file_is_half = any(weight.data_type == weight.FLOAT16 for weight in self._file.model.graph.initializer)
         tolerance = _TOLERANCES["fp16" if file_is_half else precision]
         for index, expected in enumerate(self._expected):
-            found = Candidates(*(rows[index].float().numpy() for rows in outputs))
+            found = Candidates(*(rows[index].float().numpy() for rows in outputs[:3]))
             share = _share_matched(found, expected, tolerance, max(self._pixels.shape[2:]))
             if share < tolerance.share:
                 raise NoProgram(f"in {precision}, PyTorch gives only {share:.0%} of ONNX Runtime's best boxes")
 
     def program(self, card: Card) -> torch.export.ExportedProgram:
-        return export_program(_Detector(Imported(self._graph, card.precision), self._file, card), card)
+        return export_program(_Detector(Imported(self._graph, card.precision), self._names, self._file, card), card)
 
 
 class _SumsInFp32(TorchFunctionMode):
@@ -77,7 +77,7 @@ def _share_matched(found: Candidates[Array], expected: Candidates[Array], tolera
     """Of the best `expected` candidates, those with a twin. Classes do not count where every class scores near 0."""
     best = np.argsort(-np.nan_to_num(expected.scores, nan=np.inf), kind="stable")[:_COMPARED]
     best = best[: max(1, int((expected.scores >= tolerance.min_score).sum()))]
-    boxes, scores, classes = (rows[best, None] for rows in expected)
+    boxes, scores, classes = (rows[best, None] for rows in expected[:3])
     twins = (
         np.isclose(found.boxes, boxes, rtol=0, atol=tolerance.edge * side, equal_nan=True).all(axis=2)
         & np.isclose(found.scores, scores, rtol=0, atol=tolerance.score, equal_nan=True)
@@ -88,18 +88,22 @@ def _share_matched(found: Candidates[Array], expected: Candidates[Array], tolera
 
 
 class _Detector(nn.Module):
-    def __init__(self, network: Imported, file: OnnxFile, card: Card) -> None:
+    def __init__(self, network: Imported, names: list[str], file: OnnxFile, card: Card) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.names = network, names
         self.settings, self.needs_nms, self.rows = file.settings, file.head.needs_nms, card.max_detections
+        self.column_types = {column.name: getattr(torch, column.dtype) for column in card.columns}
 
-    def forward(self, pixels: Tensor, geometry: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        boxes, scores, classes = (rows.float() for rows in self.network(pixels))
+    def forward(self, pixels: Tensor, geometry: Tensor) -> dict[str, Tensor]:
+        values = dict(zip(self.names, self.network(pixels), strict=True))
+        boxes, scores, classes = (values[name].float() for name in ("BOXES", "SCORES", "CLASSES"))
         if self.needs_nms:
             chosen = nms(boxes, scores, classes, self.settings.iou, self.settings.min_score, self.rows)
             real, chosen = chosen >= 0, chosen.clamp(min=0)
         else:
             best, chosen = scores.topk(min(self.rows, scores.shape[1]))  # a NaN comes first, and so shows
             real = ~(best <= 0)
-        boxes = boxes.gather(1, chosen[..., None].expand(-1, -1, 4))
-        return finish(boxes, scores.gather(1, chosen), classes.gather(1, chosen), geometry, self.rows, real)
+        boxes, scores, classes = (rows_at(rows, chosen) for rows in (boxes, scores, classes))
+        origins = rows_at(values["ORIGINS"], chosen) if "ORIGINS" in values else chosen
+        columns = {name: rows_at(values[name], origins).to(dtype) for name, dtype in self.column_types.items()}
+        return finish(boxes, scores, classes, geometry, self.rows, real, columns)

@@ -14,7 +14,7 @@ from dalidet.errors import InputError
 from dalidet.pipelines.models import Source
 from dalidet.pipelines.models.onnx.file import OnnxFile, open_onnx
 from dalidet.pipelines.models.onnx.session import dtype_of
-from dalidet.pipelines.models.onnx.wrapper import wrap
+from dalidet.pipelines.models.onnx.wrapper import columns_of, wrap
 from dalidet.pipelines.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -92,6 +92,7 @@ def source_of(file: OnnxFile, recipe: Recipe, path: Path) -> OnnxSource:
         preprocessing=file.preprocessing,
         libraries=("onnx",),
         onnx=file.settings,
+        columns=columns_of(file),
         own_precision="fp16" if dtype_of(file.image_input) == np.float16 else "fp32",
         file=file,
     )

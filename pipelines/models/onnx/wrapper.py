@@ -4,17 +4,19 @@ import math
 
 import numpy as np
 import onnx
+from tritonclient.utils import triton_to_np_dtype
 
 from dalidet.boxes import layout_of
-from dalidet.card import Card
+from dalidet.card import Card, Column
+from dalidet.errors import InputError
 from dalidet.pipelines.models.onnx.file import OnnxFile
 from dalidet.pipelines.models.onnx.heads import Candidates
-from dalidet.pipelines.models.onnx.session import dtype_of, inputs_of, opset_of
+from dalidet.pipelines.models.onnx.photos import photo_pixels
+from dalidet.pipelines.models.onnx.session import dtype_of, inputs_of, open_session, opset_of
 from dalidet.pipelines.models.onnx.writer import FLOAT, INT32, INT64, Value, Writer
-from dalidet.pipelines.triton.tensors import DETECTOR_INPUTS, DETECTOR_OUTPUTS, Tensor, tensors_of
+from dalidet.pipelines.triton.tensors import DETECTOR_INPUTS, Tensor, detector_outputs, named
 
 _PREFIX = "model/"
-_TYPES = {"FP16": onnx.TensorProto.FLOAT16, "FP32": FLOAT, "INT32": INT32}
 
 _REACH = 4  # canvases past the edge, up to which NMS sees a box whole
 
@@ -23,32 +25,63 @@ def wrap(file: OnnxFile, card: Card) -> onnx.ModelProto:
     op, pixels = Writer(opset_of(file.model)), "PIXELS"
     if file.fixed_batch and file.fixed_batch > 1:  # fill the batch with copies of its images
         pixels = op("Gather", pixels, op("Mod", np.arange(file.fixed_batch), op.pick(op("Shape", pixels), 0, axis=0)))
-    model, found = _up_to_candidates(op, file, pixels)
+    model, values = _up_to_candidates(op, file, pixels)
     if file.head.needs_nms:
-        found = _suppress(op, found, file, card.max_detections)
+        values["SCORES"] = _suppress(op, values, file, card.max_detections)
     if file.fixed_batch:
         images = op.cut(op("Shape", "PIXELS"), 0, 1, axis=0)
-        found = Candidates(*(op("Slice", rows, [0], images, [0]) for rows in found))
-    _finish(op, found, card.max_detections)
-    tensors = tensors_of(card)
-    inputs, results = ([_declare(tensors[name]) for name in names] for names in (DETECTOR_INPUTS, DETECTOR_OUTPUTS))
-    return _with_graph(model, op, inputs, results)
+        values = {name: op("Slice", rows, [0], images, [0]) for name, rows in values.items()}
+    _finish(op, values, card)
+    inputs, outputs = named(card, *DETECTOR_INPUTS), named(card, *detector_outputs(card))
+    return _with_graph(model, op, [*map(_declare, inputs)], [*map(_declare, outputs)])
 
 
-def candidates_model(file: OnnxFile) -> onnx.ModelProto:
-    """From float32 PIXELS to every candidate's corners on the canvas, score and class."""
+def candidates_model(file: OnnxFile) -> tuple[onnx.ModelProto, list[str]]:
+    """A model from float32 PIXELS to what `_up_to_candidates` gives, and the name of each output's content."""
     op = Writer(opset_of(file.model))
-    model, found = _up_to_candidates(op, file, "PIXELS")
+    model, values = _up_to_candidates(op, file, "PIXELS")
     pixels = onnx.helper.make_tensor_value_info("PIXELS", FLOAT, ["batch", 3, *(file.preprocessing.canvas_hw or ())])
-    return _with_graph(model, op, [pixels], [onnx.ValueInfoProto(name=name) for name in found])
+    return _with_graph(model, op, [pixels], [onnx.ValueInfoProto(name=one) for one in values.values()]), list(values)
 
 
-def _up_to_candidates(op: Writer, file: OnnxFile, pixels: Value) -> tuple[onnx.ModelProto, Candidates[Value]]:
+def columns_of(file: OnnxFile) -> tuple[Column, ...]:
+    """The head's columns, as a run shows them. Raises `InputError` for one that lacks a row for each box."""
+    op, outputs = Writer(opset_of(file.model)), _prefixed_outputs(file)
+    columns = file.head.columns(op, file.outputs, outputs)
+    if not columns:
+        return ()
+    model, names = candidates_model(file)
+    pixels = photo_pixels(file.preprocessing)[[0] * (file.fixed_batch or 1)]
+    arrays = dict(zip(names, open_session(model).run(None, {"PIXELS": pixels}), strict=True))
+    batch, candidates = arrays["SCORES"].shape
+    boxes = file.head.write(op, file.outputs, outputs).model_boxes or candidates
+    for name in columns:
+        if arrays[name].shape[:2] != (batch, boxes) or arrays[name].dtype.kind not in "biuf":
+            raise InputError(
+                f"the column {name} is {arrays[name].dtype} {list(arrays[name].shape)}; it must be numbers of "
+                f"[{batch}, {boxes}, ...], a row for each of the model's boxes"
+            )
+    return tuple(Column(name=name, dtype=arrays[name].dtype.name, dims=arrays[name].shape[2:]) for name in columns)
+
+
+def _prefixed_outputs(file: OnnxFile) -> dict[str, Value]:
+    return {name: _PREFIX + name for name in file.outputs.shapes}
+
+
+def _up_to_candidates(op: Writer, file: OnnxFile, pixels: Value) -> tuple[onnx.ModelProto, dict[str, Value]]:
+    """Every candidate's BOXES, as corners on the canvas, SCORES and CLASSES, and then the head's columns.
+
+    The columns have a row for each of the model's own boxes. Where candidates are others, ORIGINS leads there.
+    """
     model = onnx.compose.add_prefix(file.model, _PREFIX, rename_functions=False)
     _feed(op, file, pixels)
     op.nodes += model.graph.node
-    found = file.head.write(op, file.outputs, {name: _PREFIX + name for name in file.outputs.shapes})
-    return model, Candidates(_corners(op, found.boxes, file), _marked(op, found, file), found.classes)
+    found = file.head.write(op, file.outputs, _prefixed_outputs(file))
+    values = {"BOXES": _corners(op, found.boxes, file), "SCORES": _marked(op, found, file), "CLASSES": found.classes}
+    columns = file.head.columns(op, file.outputs, _prefixed_outputs(file))
+    if columns and found.origins:
+        values["ORIGINS"] = found.origins
+    return model, values | columns
 
 
 def _marked(op: Writer, found: Candidates[Value], file: OnnxFile) -> Value:
@@ -66,7 +99,8 @@ def _with_graph(
 
 
 def _declare(tensor: Tensor) -> onnx.ValueInfoProto:
-    return onnx.helper.make_tensor_value_info(tensor.name, _TYPES[tensor.dtype], ["batch", *tensor.dims])
+    dtype = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(triton_to_np_dtype(tensor.dtype)))
+    return onnx.helper.make_tensor_value_info(tensor.name, dtype, ["batch", *tensor.dims])
 
 
 def _feed(op: Writer, file: OnnxFile, pixels: Value) -> None:
@@ -92,12 +126,12 @@ def _corners(op: Writer, boxes: Value, file: OnnxFile) -> Value:
     return op("Mul", boxes, np.array(file.preprocessing.canvas_hw[::-1] * 2, np.float32)) if normalised else boxes
 
 
-def _suppress(op: Writer, found: Candidates[Value], file: OnnxFile, limit: int) -> Candidates[Value]:
-    """Class-aware NMS. What it drops gets a score of 0.
+def _suppress(op: Writer, values: dict[str, Value], file: OnnxFile, limit: int) -> Value:
+    """The scores after class-aware NMS: 0 for what it drops, so that every candidate keeps its index.
 
     ONNX Runtime makes one pass for each class and image. So all classes go in as one, each in a place of its own.
     """
-    boxes, scores, classes = found
+    boxes, scores, classes = values["BOXES"], values["SCORES"], values["CLASSES"]
     assert file.preprocessing.canvas_hw
     side, count = float(max(file.preprocessing.canvas_hw)), file.outputs.classes
     cells = np.divmod(np.arange(count), math.ceil(math.sqrt(count)))  # a square, since far places lose precision
@@ -109,20 +143,29 @@ def _suppress(op: Writer, found: Candidates[Value], file: OnnxFile, limit: int) 
     # Zeros, but a NaN stays one: a broken model must not pass for one that sees nothing.
     dropped = op("Mul", scores, 0.0)
     ones = op("Expand", 1.0, op.cut(op("Shape", places), 0, 1, axis=0))
-    return Candidates(boxes, op("Mul", scores, op("ScatterND", dropped, places, ones)), classes)
+    return op("Mul", scores, op("ScatterND", dropped, places, ones))
 
 
-def _finish(op: Writer, found: Candidates[Value], rows: int) -> None:
-    """The best `rows` candidates, mapped back to the original image and clipped to it."""
-    boxes = op("Pad", found.boxes, [0, 0, 0, 0, rows, 0])  # so that there are enough to choose from
-    scores, classes = (op("Pad", values, [0, 0, 0, rows]) for values in (found.scores, found.classes))
+def _finish(op: Writer, values: dict[str, Value], card: Card) -> None:
+    """Writes the detector's outputs: the best candidates, mapped back to the original image and clipped to it."""
+    rows = card.max_detections
+    boxes = op("Pad", values["BOXES"], [0, 0, 0, 0, rows, 0])  # so that there are enough to choose from
+    scores, classes = (op("Pad", values[name], [0, 0, 0, rows]) for name in ("SCORES", "CLASSES"))
     rank = op("Where", op("IsNaN", scores), float("inf"), scores)  # a NaN is shown, not hidden
-    order = op.top_indices(rank, rows)
-    real = op("Greater", op("GatherElements", rank, order, axis=1), 0.0)
-    boxes = op.boxes_at(boxes, order)
+    chosen = op.top_indices(rank, rows)
+    real = op("Greater", op.rows_at(rank, chosen), 0.0)
+    boxes = op.rows_at(boxes, chosen, [4])
     size, scale, offset = (op.pick("GEOMETRY", [pair * 2], axis=1) for pair in ([1, 0], [2, 3], [4, 5]))
     boxes = op("Min", op("Max", op("Div", op("Sub", boxes, offset), scale), 0.0), size)
-    op("Where", op.with_last_axis(real), boxes, 0.0, name="BOXES")
-    op("Where", real, op("GatherElements", scores, order, axis=1), 0.0, name="SCORES")
-    op("Cast", op("Where", real, op("GatherElements", classes, order, axis=1), -1.0), to=INT32, name="CLASSES")
+    op("Where", op("Reshape", real, [0, 0, 1]), boxes, 0.0, name="BOXES")
+    op("Where", real, op.rows_at(scores, chosen), 0.0, name="SCORES")
+    op("Cast", op("Where", real, op.rows_at(classes, chosen), -1.0), to=INT32, name="CLASSES")
     op("Cast", op("MatMul", op("Cast", real, to=FLOAT), np.ones((rows, 1), np.float32)), to=INT32, name="COUNT")
+    if "ORIGINS" in values:
+        chosen = op.rows_at(values["ORIGINS"], op("Where", real, chosen, 0))
+    for column in card.columns:
+        # Padding is read from a last row of zeros, since ONNX Runtime has no Where or Pad for most types.
+        one_row = op("Shape", op.cut(values[column.name], 0, 1, axis=1))
+        zeros = op("ConstantOfShape", one_row, value=onnx.numpy_helper.from_array(np.zeros(1, column.dtype)))
+        padded = op("Concat", values[column.name], zeros, axis=1)
+        op("Identity", op.rows_at(padded, op("Where", real, chosen, -1), column.dims), name=column.name.upper())

@@ -37,13 +37,11 @@ class Writer:
     def pick(self, values: Value, index: int | Sequence[Any], *, axis: int) -> Value:
         return self("Gather", values, index, axis=axis)
 
-    def with_last_axis(self, rows: Value) -> Value:
-        """(B, n) to (B, n, 1)."""
-        return self("Reshape", rows, [0, 0, 1])
-
-    def boxes_at(self, boxes: Value, indices: Value) -> Value:
-        """The rows of (B, n, 4) that (B, k) name."""
-        return self("GatherElements", boxes, self("Expand", self.with_last_axis(indices), [1, 1, 4]), axis=1)
+    def rows_at(self, values: Value, indices: Value, dims: Sequence[int] = ()) -> Value:
+        """The rows of (B, n, *dims) that (B, k) name."""
+        if dims:
+            indices = self("Expand", self("Reshape", indices, [0, 0, *[1] * len(dims)]), [1, 1, *dims])
+        return self("GatherElements", values, indices, axis=1)
 
     def reduced(self, operator: str, values: Value, axes: list[int]) -> Value:
         """The axes stay, with a length of 1."""

@@ -56,11 +56,20 @@ class Outputs:
 
 
 class Candidates(NamedTuple, Generic[Rows]):
-    """All float32. A row that is no detection has a score of 0 or less."""
+    """A row that is no detection has a score of 0 or less. All but `origins` are float32."""
 
     boxes: Rows  # (n, 4) on the canvas, in the head's box format
     scores: Rows  # (n,)
     classes: Rows  # (n,)
+    origins: Rows | None = None  # (n,): the index of each among the model's own boxes; None where they are those
+    model_boxes: int = 0  # how many of those there are, if there are `origins`
+
+
+def listed_columns(_: Writer, outputs: Outputs, values: Mapping[str, Value]) -> dict[str, Value]:
+    """The file's outputs that the recipe gives as `columns`."""
+    for name, output in outputs.settings.columns.items():
+        outputs.shape(f"columns.{name}", output)  # raises if there is none
+    return {name: values[output] for name, output in outputs.settings.columns.items()}
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,8 @@ class Head:
     fits: Callable[[Outputs], bool]
     write: Callable[[Writer, Outputs, Mapping[str, Value]], Candidates[Value]]  # ONNX nodes, with a batch axis
     compute: Callable[[Outputs, Mapping[str, Array]], Candidates[Array]]  # the same in NumPy for one image, for verify
+    # What else it says of each of the model's own boxes: by name, (B, boxes, ...) of any type.
+    columns: Callable[[Writer, Outputs, Mapping[str, Value]], dict[str, Value]] = listed_columns
     box_format: BoxFormat | None = None  # None where it is the file's own choice; corners are then assumed
     needs_nms: bool = False
     settle: Callable[[Outputs], Mapping[str, object]] = lambda outputs: {"output": outputs.main}  # settings it chooses

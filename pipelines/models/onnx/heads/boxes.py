@@ -47,7 +47,8 @@ def _compute(outputs: Outputs, arrays: Mapping[str, Array]) -> Candidates[Array]
     if len(outputs.shapes[settings.boxes]) == 3:
         columns = [rows[0] for rows in columns]
     count = int(arrays[settings.count].flat[0]) if settings.count else None
-    return Candidates(*(rows[:count] for rows in columns))
+    boxes, scores, classes = (rows[:count] for rows in columns)
+    return Candidates(boxes, scores, classes)
 
 
 HEAD = Head(takes=lambda _: "three outputs", fits=_fits, write=_write, compute=_compute, settle=lambda _: {})
