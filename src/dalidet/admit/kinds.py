@@ -1,14 +1,19 @@
-"""Tells an image file's format by its content, and opens it as that format."""
+"""Tells an image file's format by its content, and opens it as that format.
+
+Pillow reads some variants of the rare formats wrongly or not at all, so those have openers of their own.
+"""
 
 import io
 import re
+import struct
 from collections.abc import Callable
+from typing import Any
 
-from PIL import AvifImagePlugin, Image
+import numpy as np
+from PIL import AvifImagePlugin, Image, Jpeg2KImagePlugin, SunImagePlugin
 
 from . import Refusal
 from .jpeg import open_jpeg
-from .rasters import open_jpeg_2000, open_pfm, open_sun_raster
 from .tiff import open_tiff
 
 _SIGNATURES = {
@@ -39,6 +44,11 @@ _UNREAD = {
     "a camera's raw image": rb"IIR[OS]|IIU\0|FUJIFILMCCD-RAW|.{4}ftypcrx ",
 }
 _MAX_BRANDS_END = 256
+_PFM_HEADER = re.compile(rb"P([Ff])\s+(\d+)\s+(\d+)\s+(\S+)\s")
+_SUN_RUN_LENGTHS = 2
+_CODESTREAM = b"\xff\x4f\xff\x51"
+_BANDS_AT = 40  # in a codestream: their number, then each one's depth and subsampling
+_SYCC = b"colr\x01\0\0\0\0\0\x12"
 
 
 def kind_of(data: bytes) -> str:
@@ -80,12 +90,72 @@ def _open_heic(data: bytes) -> Image.Image:
     return image
 
 
+def _open_pfm(data: bytes) -> Image.Image:
+    """Gray or colour, with the values as levels from 0 to 255, as OpenCV writes them. It is decoded at once."""
+    if not (header := _PFM_HEADER.match(data)):
+        raise ValueError("it has no size and scale")
+    bands, width, height, scale = 3 if header[1] == b"F" else 1, int(header[2]), int(header[3]), float(header[4])
+    values = np.frombuffer(data, "<f4" if scale < 0 else ">f4", height * width * bands, header.end())
+    low, high = values.min(), values.max()
+    # Readers differ on the scale, and values up to 1 may be a dark picture or the whole range.
+    if abs(scale) != 1 or not (low >= 0 and high <= 255) or 0 < high <= 1:
+        raise Refusal(
+            f"the PFM image has floating-point values from {low:g} to {high:g} at scale {abs(scale):g}, "
+            "whose range is unknown; save it as 8 or 16 bits"
+        )
+    levels = values.round().astype(np.uint8).reshape(height, width, bands)[::-1]
+    return Image.fromarray(levels if bands == 3 else levels[..., 0])
+
+
+def _open_sun_raster(data: bytes) -> Image.Image:
+    image = SunImagePlugin.SunImageFile(io.BytesIO(data))
+    depth, _, coding = struct.unpack_from(">III", data, 12)
+    if depth == 32:
+        raise Refusal("a 32-bit Sun raster is not supported, since writers differ on its bands' order; save 24 bits")
+    if coding == _SUN_RUN_LENGTHS and (image.width * depth + 7) // 8 % 2:
+        raise Refusal("a run-length Sun raster with padded rows is not supported; convert the file to PNG")
+    return image
+
+
+def _open_jpeg_2000(data: bytes) -> Image.Image:
+    start = data.index(_CODESTREAM)
+    bands, depth = struct.unpack_from(">HB", data, start + _BANDS_AT)
+    bits, is_signed = depth % 128 + 1, depth >= 128
+    is_ycc = _SYCC in data[:start] or set(data[start + _BANDS_AT + 3 : start + _BANDS_AT + 2 + 3 * bands : 3]) != {1}
+    if bands > 4 or is_signed or (bits < 8 and b"pclr" not in data[:start]) or (bits > 8 and is_ycc):
+        raise Refusal(
+            f"a {bands}-band{' YCbCr' if is_ycc else ''} JPEG 2000 image with {bits}-bit"
+            f"{' signed' if is_signed else ''} samples is not supported; save it as 8-bit gray or RGB"
+        )
+    return (_DeepJpeg2000 if bits > 8 else Jpeg2KImagePlugin.Jpeg2KImageFile)(io.BytesIO(data))
+
+
+class _DeepJpeg2000(Jpeg2KImagePlugin.Jpeg2KImageFile):
+    """Where Pillow reduces deep samples to 8 bits, it rounds white up to 256, which becomes black.
+
+    Labelled as 8 bits deep, the same stream is clipped, and so tells white from black.
+    """
+
+    def load(self) -> Any:
+        if self.tile and self.mode != "I;16":
+            assert isinstance(self.fp, io.BytesIO)
+            data = self.fp.getvalue()
+            stream, bands = bytearray(data[data.index(_CODESTREAM) :]), len(self.getbands())
+            stream[_BANDS_AT + 2 : _BANDS_AT + 2 + 3 * bands : 3] = bytes([8 - 1]) * bands
+            is_light = np.asarray(Image.open(io.BytesIO(stream), formats=["JPEG2000"])) > 127
+            super().load()
+            pixels = np.array(self)
+            pixels[is_light & (pixels == 0)] = 255
+            self.frombytes(pixels.tobytes())
+        return super().load()
+
+
 _OPENERS: dict[str, Callable[[bytes], Image.Image]] = {
     "JPEG": open_jpeg,
     "TIFF": open_tiff,
-    "PFM": open_pfm,
-    "SUN": open_sun_raster,
-    "JPEG2000": open_jpeg_2000,
+    "PFM": _open_pfm,
+    "SUN": _open_sun_raster,
+    "JPEG2000": _open_jpeg_2000,
     "AVIF": _open_avif,
     "HEIC": _open_heic,
 }
