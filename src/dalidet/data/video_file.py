@@ -10,10 +10,11 @@ from dalidet.data.remote import open_file
 from dalidet.data.store import is_url, shown
 from dalidet.data.video_frame import Converter, Frame, check_every, require_av
 from dalidet.data.video_structure import MatroskaWalk, is_cut
+from dalidet.data.video_units import Irregular
 from dalidet.errors import InputError
 
 if TYPE_CHECKING:
-    from av import VideoFrame
+    from av import Packet, VideoFrame
     from av.container import InputContainer
     from av.video.stream import VideoStream
 
@@ -106,6 +107,20 @@ def demuxed(file: IO[bytes], name: str, **decoding: str) -> Iterator[tuple["Inpu
         yield container, _video_stream(container, name)
 
 
+def whole_packets(
+    container: "InputContainer", stream: "VideoStream", file: IO[bytes]
+) -> Iterator["Packet[VideoStream]"]:
+    """The packets that hold data. A cut or damaged file raises `Irregular` after its good ones."""
+    walk = MatroskaWalk(file)
+    for packet in container.demux(stream):
+        if packet.is_corrupt or not walk.is_sound(packet.pos or 0):
+            raise Irregular("it is cut short or damaged")
+        if packet.size:
+            yield packet
+    if not walk.is_sound() or is_cut(file):
+        raise Irregular("it is cut short or damaged")
+
+
 def _video_stream(container: "InputContainer", name: str) -> "VideoStream":
     from av.stream import Disposition
 
@@ -136,23 +151,17 @@ def _pictures(
 
 
 def _decoded(container: "InputContainer", stream: "VideoStream", file: IO[bytes], skip: int) -> Iterator["VideoFrame"]:
-    last_dts, is_whole, walk = None, True, MatroskaWalk(file)
-    for packet in container.demux(stream):
-        if packet.is_corrupt or not walk.is_sound(packet.pos or 0):
-            is_whole = False
-            break
-        if packet.size and skip:
-            skip -= 1
-        elif packet.size:
+    last_dts = None
+    try:
+        for packet in itertools.islice(whole_packets(container, stream, file), skip, None):
             last_dts = packet.dts
             yield from stream.decode(packet)
-    held = stream.decode(None)
-    if is_whole and walk.is_sound() and not is_cut(file):
-        yield from held
-        return
-    # A lost frame may belong before one that is shown later than the last packet, whose number would then be wrong.
-    yield from (one for one in held if last_dts is not None and one.pts is not None and one.pts <= last_dts)
-    raise _Broken("cut short" if is_cut(file) else "cut short or damaged")
+    except Irregular:
+        # A lost frame may belong before one that is shown after the last packet, whose number would then be wrong.
+        held = stream.decode(None)
+        yield from (one for one in held if last_dts is not None and one.pts is not None and one.pts <= last_dts)
+        raise _Broken("cut short" if is_cut(file) else "cut short or damaged") from None
+    yield from stream.decode(None)
 
 
 def _time_s(picture: "VideoFrame", number: int, stream: "VideoStream") -> float:

@@ -5,19 +5,17 @@ import logging
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dalidet.data.store import shown
-from dalidet.data.video_file import Keyframe, demuxed, frames_in, opened
+from dalidet.data.video_file import Keyframe, demuxed, frames_in, opened, whole_packets
 from dalidet.data.video_frame import Converter, Frame, Turn
 from dalidet.data.video_packets import MAX_FRAMES, as_mp4, check_codec, check_references, first_picture, places_of
-from dalidet.data.video_structure import MatroskaWalk, is_cut
 from dalidet.data.video_units import Irregular, Units
 from dalidet.errors import InputError
 
 if TYPE_CHECKING:
     from av import Packet
-    from av.container import InputContainer
     from av.video.stream import VideoStream
 
 log = logging.getLogger(__name__)
@@ -74,7 +72,7 @@ def pieces(
             cutter = _Cutter(stream, max_bytes, every, start)
             try:
                 check_codec(stream, codecs)
-                yield from cutter.cut(_whole_packets(container, stream, file))
+                yield from cutter.cut(whole_packets(container, stream, file))
                 return
             except (Irregular, av.FFmpegError, OSError) as cause:
                 number = cutter.keyframe.number if cutter.keyframe else 0
@@ -150,16 +148,3 @@ class _Cutter:
         self._is_reordered |= places != sorted(places)
         if self._has_b_frames and not self._is_reordered:  # as in a file that was made of a bare stream
             raise Irregular("its timestamps may not follow the order of display")
-
-
-def _whole_packets(
-    container: "InputContainer", stream: "VideoStream", file: IO[bytes]
-) -> Iterator["Packet[VideoStream]"]:
-    walk = MatroskaWalk(file)
-    for packet in container.demux(stream):
-        if packet.is_corrupt or not walk.is_sound(packet.pos or 0):
-            raise Irregular("it is cut short or damaged")
-        if packet.size:
-            yield packet
-    if not walk.is_sound() or is_cut(file):
-        raise Irregular("it is cut short or damaged")
