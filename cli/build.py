@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from dalidet.cli import options
 from dalidet.cli.console import out as stdout
@@ -12,6 +12,7 @@ from dalidet.cli.console import printable
 
 
 def build(
+    context: Context,
     model: Annotated[
         str | None,
         Option(
@@ -39,25 +40,11 @@ def build(
     ] = False,
 ) -> None:
     """Write a Triton model repository for a detector."""
-    flags = {
-        "model": model,
-        "device": device,
-        "name": name,
-        "resize": resize,
-        "canvas": canvas,
-        "label_format": label_format,
-        "precision": precision,
-        "engine": engine,
-        "max_batch_size": max_batch_size,
-        "max_boxes": max_boxes,
-        "max_pixels": max_pixels,
-        "max_file_bytes": max_file_bytes,
-    }
-    chosen = {key: value for key, value in flags.items() if value is not None}
 
     from dalidet.pipelines import Recipe, repository
     from dalidet.pipelines.triton.rollout import live_recipe
 
+    chosen = {key: value for key, value in context.params.items() if key in Recipe.model_fields and value is not None}
     if new_version and not recipe:
         chosen = live_recipe(out.resolve(), name or "") | chosen
     settings = Recipe.from_toml(recipe, **chosen) if recipe else Recipe(**chosen)

@@ -20,12 +20,7 @@ _EXTRAS = {
     "ray": "ray",
     "av": "video",
     **dict.fromkeys(("fastapi", "prometheus_client", "python_multipart", "starlette", "uvicorn"), "gateway"),
-    "nvidia": "all",
-    "onnx": "all",
-    "onnxruntime": "all",
-    "torch": "all",
-    "transformers": "all",
-    "huggingface_hub": "all",
+    **dict.fromkeys(("huggingface_hub", "nvidia", "onnx", "onnxruntime", "torch", "transformers"), "all"),
 }
 
 app = Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
