@@ -1,13 +1,12 @@
 """A folder of images without labels, read as a shard is."""
 
 import functools
-from collections import Counter
 from pathlib import Path
 
 from dalidet.data.finder import images_under
 from dalidet.data.keys import extension
 from dalidet.data.sample import Sample
-from dalidet.data.store import Shards, check_pack_finished, find_shards, shards_in, shown
+from dalidet.data.store import Shards, check_pack_finished, find_shards, shards_in
 from dalidet.errors import InputError
 from dalidet.interfaces import Resource
 
@@ -39,11 +38,7 @@ class ImageFolder(Resource):
 
 def find_shards_or_images(patterns: Shards) -> list[str]:
     """As `find_shards`, except that a folder with no shard in it stands for itself, to be read as an `ImageFolder`."""
-    typed = [patterns] if isinstance(patterns, str | Path) else list(patterns)
-    found = [location for pattern in typed for location in _expand(str(pattern))] or find_shards([])
-    if repeated := [location for location, times in Counter(found).items() if times > 1]:
-        raise InputError(f"{shown(repeated[0])} is given twice, which would count its samples twice")
-    return found
+    return find_shards(patterns, _expand)
 
 
 def _expand(pattern: str) -> list[str]:

@@ -52,6 +52,10 @@ class RemoteTar:
                 )
             return self.ranges.read(member.size, member.offset)
 
+    def close(self) -> None:
+        """Frees what was read ahead. It can still be read."""
+        self.ranges.forget()
+
     @property
     def _index_url(self) -> str:
         return self.stored.url.removesuffix(".tar") + ".idx"

@@ -1,7 +1,7 @@
 """A shard: a list of samples that are read straight from their offsets, and how a packed one is written."""
 
 import contextlib
-import dataclasses
+import copy
 import functools
 import io
 import itertools
@@ -34,6 +34,19 @@ _MAX_FETCH_BYTES = 64 << 20
 Members = dict[str, bytes]
 
 
+class _TarFile:
+    """A plain tar on this machine. `file` is open, or is a path that each read opens."""
+
+    def __init__(self, file: IO[bytes], shard: str) -> None:
+        self.file: IO[bytes] | str | Path = file
+        self.stamp = Stamp.of(file.fileno())
+        self._shard = shard
+
+    def read(self, member: Member) -> bytes:
+        file = self.file if isinstance(self.file, str | Path) else self.file.fileno()
+        return read_unchanged(file, self.stamp, self._shard, member.offset, member.size)
+
+
 class Shard(Resource):
     """Raises `InputError` for a shard that is cut, damaged or without samples.
 
@@ -42,11 +55,8 @@ class Shard(Resource):
 
     def __init__(self, location: str, plain_tar: PlainTar | None = None) -> None:
         self.name = shown(location)
-        tar = plain_tar or open_plain_tar(location)
-        self._tar = tar if isinstance(tar, RemoteTar) else _TarFile(tar, self.name)
-        self._read_named: Callable[[dict[str, Member], str, int], bytes] = (
-            self._tar.read if isinstance(self._tar, _TarFile) else functools.partial(_read_ranged, self._tar)
-        )
+        self._opened = opened = plain_tar or open_plain_tar(location)
+        self._tar = opened if isinstance(opened, RemoteTar) else _TarFile(opened, self.name)
         self._convention: Convention | None = None
         try:
             members = self._list_members()
@@ -65,9 +75,7 @@ class Shard(Resource):
         return len(self._entries)
 
     def __getitem__(self, position: int) -> Sample:
-        key, members, repeated = self._entries[position]
-        packed, problem = self.categories is not None, repeated and f"{repeated} is in the shard twice"
-        return Sample(key, members, functools.partial(self._read_named, members), packed, problem, self._convention)
+        return self._sample(position, self._tar)
 
     @property
     def is_ranged(self) -> bool:
@@ -80,13 +88,12 @@ class Shard(Resource):
             return [self[position] for position in positions]
         tar = self._tar.fork()
         tar.hold((one for position in positions for one in self._entries[position].members.values()), _MAX_FETCH_BYTES)
-        reads = (functools.partial(_read_ranged, tar, self._entries[position].members) for position in positions)
-        return [dataclasses.replace(self[position], read=read) for position, read in zip(positions, reads, strict=True)]
+        return [self._sample(position, tar) for position in positions]
 
     def forget(self) -> None:
         """Frees what a ranged shard has read ahead."""
         if isinstance(self._tar, RemoteTar):
-            self._tar.ranges.forget()
+            self._tar.close()
 
     def settle_labels(self, convention: Convention, *, labels_optional: bool = False) -> None:
         """Lets the samples read boxes that are in JSON or apart from their class ids, if this shard has such.
@@ -110,31 +117,39 @@ class Shard(Resource):
     def portable(self, position: int) -> Sample:
         """The sample in a form that outlives this object and can be pickled. The shard must be `is_plain_tar`."""
         assert isinstance(self._tar, _TarFile)
-        read = functools.partial(_read, self.name, self._tar.stamp, self.name)
-        return dataclasses.replace(
-            self[position], read=functools.partial(_read_named, read, self._entries[position].members)
-        )
+        by_path = copy.copy(self._tar)
+        by_path.file = self.name
+        return self._sample(position, by_path)
 
     def close(self) -> None:
-        self.forget()
-        if isinstance(self._tar, _TarFile):
-            self._tar.file.close()
+        self._opened.close()
 
     def release(self, spare: Callable[[], Path]) -> None:
         """For callers that hold more shards than a process may have open files: each read then opens the file.
 
         The nameless copy of a downloaded or compressed shard moves to the path that `spare` gives.
         """
-        if isinstance(self._tar, _TarFile):
-            self._tar.release(spare)
+        if isinstance(self._tar, RemoteTar) or isinstance(self._opened, RemoteTar):
+            return
+        if self._opened.name == self.name:
+            self._tar.file = self.name
+        else:
+            self._tar.file = path = spare()
+            with path.open("wb") as file:
+                self._opened.seek(0)
+                shutil.copyfileobj(self._opened, file)
+            self._tar.stamp = Stamp.of(path)
+        self._opened.close()
 
     def _list_members(self) -> list[Member]:
-        if isinstance(self._tar, RemoteTar):
-            return self._tar.list_members(HEADER_NAME)
-        return list_members(self._tar.file.fileno(), self.name)
+        if isinstance(self._opened, RemoteTar):
+            return self._opened.list_members(HEADER_NAME)
+        return list_members(self._opened.fileno(), self.name)
 
-    def _read(self, member: Member, max_bytes: int) -> bytes:
-        return self._read_named({member.name: member}, member.name, max_bytes)
+    def _sample(self, position: int, tar: RemoteTar | _TarFile) -> Sample:
+        key, members, repeated = self._entries[position]
+        packed, problem = self.categories is not None, repeated and f"{repeated} is in the shard twice"
+        return Sample(key, members, functools.partial(_read, tar, members), packed, problem, self._convention)
 
     def _keeps_boxes_in_json(self, members: list[Member]) -> bool:
         if any(extension(member.name) == "npy" for member in members):
@@ -146,7 +161,7 @@ class Shard(Resource):
         if member.name.count(".") > 1 and is_box_name(member.name.split(".")[-2]):  # such as KEY.boxes.json
             return True
         with contextlib.suppress(InputError):
-            return holds_objects(self._read(member, MAX_JSON_BYTES))
+            return holds_objects(_read(self._tar, {"json": member}, "json", MAX_JSON_BYTES))
         return False
 
     def _group_around_json(self, members: list[Member]) -> list[Entry]:
@@ -165,7 +180,7 @@ class Shard(Resource):
         if not members or members[0].name != HEADER_NAME:
             return None
         try:
-            header = json.loads(self._read(members[0], MAX_JSON_BYTES))
+            header = json.loads(_read(self._tar, {HEADER_NAME: members[0]}, HEADER_NAME, MAX_JSON_BYTES))
             if header["version"] > SHARD_VERSION:
                 raise InputError(f"{self.name} has the newer format {header['version']}; upgrade dalidet")
             return {int(number): name for number, name in header["categories"].items()}
@@ -173,49 +188,14 @@ class Shard(Resource):
             raise InputError(f"{self.name} is damaged: its {HEADER_NAME} member cannot be read") from None
 
 
-class _TarFile:
-    """A plain tar on this machine."""
-
-    def __init__(self, file: IO[bytes], shard: str) -> None:
-        self.file = file
-        self.stamp = Stamp.of(file.fileno())
-        self._shard = shard
-        self._path: str | Path | None = None  # once released
-
-    def read(self, members: dict[str, Member], name: str, max_bytes: int) -> bytes:
-        return _read(self._path or self.file.fileno(), self.stamp, self._shard, members[name], max_bytes)
-
-    def release(self, spare: Callable[[], Path]) -> None:
-        if self.file.name == self._shard:
-            self._path = self._shard
-        else:
-            self._path = spare()
-            with self._path.open("wb") as copy:
-                self.file.seek(0)
-                shutil.copyfileobj(self.file, copy)
-            self.stamp = Stamp.of(self._path)
-        self.file.close()
-
-
-def _read_named(read: Callable[[Member, int], bytes], members: dict[str, Member], name: str, max_bytes: int) -> bytes:
-    return read(members[name], max_bytes)
-
-
-def _read(file: int | str | Path, stamp: Stamp | None, shard: str, member: Member, max_bytes: int) -> bytes:
+def _read(tar: RemoteTar | _TarFile, members: dict[str, Member], name: str, max_bytes: int) -> bytes:
+    """One of a sample's `members`. A ranged shard fetches the others with it."""
+    member = members[name]
     if member.size > max_bytes:
-        raise _too_large(member, max_bytes)
-    return read_unchanged(file, stamp, shard, member.offset, member.size)
-
-
-def _read_ranged(tar: RemoteTar, members: dict[str, Member], name: str, max_bytes: int) -> bytes:
-    if members[name].size > max_bytes:
-        raise _too_large(members[name], max_bytes)
-    tar.hold(members.values())
-    return tar.read(members[name])
-
-
-def _too_large(member: Member, max_bytes: int) -> InputError:
-    return InputError(f"{member.name} has {member.size:,} bytes and the limit (max_file_bytes) is {max_bytes:,}")
+        raise InputError(f"{member.name} has {member.size:,} bytes and the limit (max_file_bytes) is {max_bytes:,}")
+    if isinstance(tar, RemoteTar):
+        tar.hold(members.values())
+    return tar.read(member)
 
 
 class SharedClasses:

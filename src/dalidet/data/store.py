@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from dalidet.data.bucket import expand_braces, is_glob, is_in_bucket, list_objects
@@ -19,10 +19,10 @@ _UNREAD_SUFFIXES = (".tar.zst", ".tar.zstd", ".tzst", ".tar.lz4", ".tar.lz", ".t
 _ARCHIVES = (".zip", ".7z", ".rar")
 
 
-def find_shards(patterns: Shards) -> list[str]:
+def find_shards(patterns: Shards, expand: Callable[[str], list[str]] | None = None) -> list[str]:
     """Files, folders, brace patterns, globs and URLs, in the order given. A name is never run as a command."""
     typed = [patterns] if isinstance(patterns, str | Path) else patterns
-    shards = [shard for pattern in typed for shard in _expand(str(pattern))]
+    shards = [shard for pattern in typed for shard in (expand or _expand)(str(pattern))]
     if not shards:
         raise InputError("no shards were given")
     seen = set()
@@ -38,9 +38,7 @@ def is_url(shard: str) -> bool:
 
 
 def shards_in(folder: Path) -> list[str]:
-    """With those whose compression is not read, so that they are refused, unless the plain tar lies beside them."""
-    unread = [name for name in _files_in(folder, _UNREAD_SUFFIXES) if not _plain_twin(Path(name)).exists()]
-    return sorted(_files_in(folder, _SUFFIXES) + unread)
+    return _shards_among(set(map(str, folder.iterdir())))
 
 
 def shown(shard: str) -> str:
@@ -57,13 +55,16 @@ def check_pack_finished(folder: Path) -> None:
         raise InputError(f"{folder} holds part of a pack: dalidet pack is writing it, or was killed and must run again")
 
 
-def _files_in(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
-    names = (file for file in folder.iterdir() if not file.name.startswith("."))
-    return sorted(str(file) for file in names if file.name.lower().endswith(suffixes))
+def _shards_among(names: Collection[str]) -> list[str]:
+    """With those whose compression is not read, so that they are refused, unless the plain tar lies beside them."""
+    unread = _ending_in(names, _UNREAD_SUFFIXES)
+    alone = [name for name in unread if name.rpartition(".")[0].removesuffix(".tar") + ".tar" not in names]
+    return sorted(_ending_in(names, _SUFFIXES) + alone)
 
 
-def _plain_twin(shard: Path) -> Path:
-    return shard.with_name(shard.stem.removesuffix(".tar") + ".tar")
+def _ending_in(names: Iterable[str | Path], suffixes: tuple[str, ...]) -> list[str]:
+    visible = (name for name in map(str, names) if not name.rpartition("/")[2].startswith("."))
+    return sorted(name for name in visible if name.lower().endswith(suffixes))
 
 
 def _expand(pattern: str) -> list[str]:
@@ -95,10 +96,7 @@ def _shards_in_bucket(url: str) -> list[str]:
         return urls
     if any(one.endswith(f"/{UNFINISHED_PACK}") for one in urls):
         raise InputError(f"{url} holds part of a pack: it was copied before dalidet pack had finished")
-    visible = [one for one in urls if not one.rpartition("/")[2].startswith(".")]
-    unread = [one for one in visible if one.lower().endswith(_UNREAD_SUFFIXES)]
-    unread = [one for one in unread if one.rpartition(".")[0].removesuffix(".tar") + ".tar" not in urls]
-    if not (shards := sorted([one for one in visible if one.lower().endswith(_SUFFIXES)] + unread)):
+    if not (shards := _shards_among(urls)):
         raise InputError(f"{url} holds no .tar, .tar.gz, .tar.xz or .tar.bz2 object; dalidet pack makes them")
     return shards
 
@@ -108,6 +106,7 @@ def _shards_at(name: str) -> list[str]:
     check_pack_finished(path if path.is_dir() else path.parent)
     if not path.is_dir():
         return [str(Path(name).absolute().parent.resolve() / Path(name).name)]
-    if not (shards := shards_in(path) or _files_in(path, _ARCHIVES)):  # an archive is then refused by its kind
+    shards = shards_in(path) or _ending_in(path.iterdir(), _ARCHIVES)  # an archive is then refused by its kind
+    if not shards:
         raise InputError(f"{name} holds no .tar, .tar.gz, .tar.xz or .tar.bz2 file; dalidet pack makes them")
     return shards

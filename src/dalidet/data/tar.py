@@ -115,7 +115,7 @@ def _walk(read: Read, offset: int, end: int) -> Iterator[tuple[bytes, Member, by
             extended = {}
         if size < 0:
             raise ValueError("negative size")
-        offset += -(-size // BLOCK) * BLOCK
+        offset += padded(size)
 
 
 def _check_only_zeros_follow(read: Read, offset: int, end: int) -> None:
