@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +14,7 @@ from dalidet.cli import options
 from dalidet.cli.console import err, out, print_error, print_table, printable
 from dalidet.client import Detections, Detector
 from dalidet.client.report.drawing import draw as draw_boxes
-from dalidet.client.report.pictures import picture_paths, save_picture
+from dalidet.client.report.pictures import publishing_pictures, save_picture
 from dalidet.client.rpc.connection import DEFAULT_URL, Connection
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S
 from dalidet.client.tiles import advice_to_tile
@@ -48,8 +48,8 @@ def detect(
         card = connection.card()
     least = thresholds_for(card, min_score, thresholds)
     results: list[dict[str, Any]] = []
-    with Detector(url, name=name, timeout_s=timeout, access=access) as detector:
-        pictures = picture_paths(images, draw) if draw else []
+    with Detector(url, name=name, timeout_s=timeout, access=access) as detector, ExitStack() as stack:
+        pictures = stack.enter_context(publishing_pictures(images, draw)) if draw else []
         for index, (image, answer) in enumerate(zip(images, detector.detect_many(images, tile=tile), strict=True)):
             if not isinstance(answer, Detections):
                 print_error(f"{image}: {answer}")
@@ -93,7 +93,7 @@ def _save_drawn(image: Path, found: Detections, path: Path) -> str | None:
     try:
         save_picture(draw_boxes(image.read_bytes(), found), path)
     except (OSError, ValueError, SyntaxError) as error:
-        return f"cannot draw it to {path}: {getattr(error, 'strerror', None) or error}"
+        return f"cannot draw it as {path.name}: {getattr(error, 'strerror', None) or error}"
     return None
 
 

@@ -29,7 +29,8 @@ NOT_FOR_A_GPU = "--gpus is for a GPU build, and this repository was built for th
 _HTTP_LIMIT = "--http-max-input-size"  # newer servers have one, of 64 MiB
 _AUTO_COMPLETE_FLAGS = {"--disable-auto-complete-config", "--strict-model-config"}
 _TRIAL_FLAGS = ("backend-directory", "backend-config", "cuda-memory-pool-byte-size", "model-load-thread-count")
-_MODEL_FILES = {"dali": "model.dali"} | {engine.backend: engine.model_file for engine in ENGINES.values()}
+_MODEL_FILES = {"dali": "model.dali", "python": "model.py"}
+_MODEL_FILES |= {engine.backend: engine.model_file for engine in ENGINES.values()}
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,7 @@ def checked_configs(repository: Path) -> list[ModelConfig]:
     for name, config in configs.items():
         wanted = config.default_model_filename or _MODEL_FILES.get(config.backend)
         if wanted and not any((repository / name).glob(f"*/{wanted}")):
-            what = "pipeline" if config.backend == "dali" else "weights"
+            what = {"dali": "pipeline", "python": "code"}.get(config.backend, "weights")
             raise InputError(
                 f"{repository / name} has no {what} ({wanted} is missing); run: dalidet build --out {repository}"
             )

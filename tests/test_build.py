@@ -42,7 +42,7 @@ def test_the_committed_repository_is_current(tmp_path):
         model.write(tmp_path)
     ownership.sign(tmp_path)
     committed, fresh = contents(ROOT / "model_repository", skip=(".onnx", ".pyc")), contents(tmp_path)
-    ignored = ("admit/1/admit/", "detector/1/.dalidet-build.json")  # by git: the copied rules, the weights' receipt
+    ignored = ("admit/1/", "detector/1/.dalidet-build.json")  # by git: the copied rules, the weights' receipt
     names = {name for name in committed | fresh if not name.startswith(ignored)}
     assert sorted(name for name in names if committed.get(name) != fresh.get(name)) == []
     for path in (ROOT, Path.home(), Path(sys.prefix)):

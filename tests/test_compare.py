@@ -1,9 +1,8 @@
-"""`dalidet compare`, on simulated replays, on release 1's and on the live server's."""
+"""`dalidet compare`, on simulated replays and on the live server's."""
 
 import dataclasses
 import json
 import shutil
-import tarfile
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from markdown_it import MarkdownIt
 from pages import packed
 from samples import jpeg
 from scipy import stats
-from servers import ROOT, dalidet
+from servers import dalidet
 from simulated import detected, only, run_of, scenes, write_replay
 from videos import write_video
 
@@ -189,28 +188,6 @@ def test_a_sample_that_only_the_base_failed_does_not_flatter_the_new_model(recor
         result = compared(folder, base, tmp_path / "out")[1]
         assert (result["outcome"], "1 samples failed in only one" in result["reasons"][0]) == ("not settled", True)
         assert result["ap_new"] == pytest.approx(json.loads((base / "metrics.json").read_text())["ap"])
-
-
-def test_release_1s_replays_with_their_shards_moved(tmp_path):
-    with tarfile.open(ROOT / "tests/releases/1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    shutil.copytree(tmp_path / "merged", tmp_path / "again")
-    for base in ("replay", "again"):
-        result = compared(tmp_path / base, tmp_path / "merged", tmp_path / "out", "--shards", tmp_path / "shards")[1]
-        expected = json.loads((tmp_path / "merged/metrics.json").read_text())
-        assert (result["ap_base"], result["ap_new"]) == pytest.approx((expected["ap"],) * 2, abs=1e-6)
-        assert result["new"]["latency_ms"] == expected["latency_ms"]
-    for other, cause in [
-        ("interrupted", "is unfinished"),
-        ("part-0", "not in the other"),
-        ("shards", "holds no results"),
-        ("replay", "as both"),
-    ]:
-        assert cause in refusal(tmp_path / "replay", tmp_path / other, tmp_path / "refused")
-    assert "1 point is 0.01" in refusal(tmp_path / "replay", tmp_path / "merged", tmp_path / "refused", "--max-drop", 1)
-    assert "was not written by dalidet compare" in refusal(
-        tmp_path / "replay", tmp_path / "merged", tmp_path / "merged"
-    )
 
 
 def test_pictures_come_from_the_shards_wherever_they_are(server, shards, tmp_path):

@@ -65,7 +65,7 @@ def test_the_longest_file_names_are_drawn_under_shorter_ones(server, tmp_path):
     done = dalidet("detect", *images, "--url", server.grpc_url, "--json", "--draw", tmp_path / "out")
     assert (done.status, [result["image"] for result in json.loads(done.out)]) == (0, list(map(str, images)))
     names = {"x" * 245 + ".boxes.jpg", "x" * 243 + "-2.boxes.jpg", "é" * 122 + ".boxes.jpg"}
-    assert {path.name for path in (tmp_path / "out").iterdir()} == names
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {*names, ".dalidet-detect.json"}
 
 
 def test_a_picture_that_cannot_be_saved_costs_no_detections(server, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""A command replaces what it wrote, in this release or the first, and nothing else."""
+"""A command replaces what it wrote, and nothing else."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
-import tarfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,6 +18,7 @@ from servers import ROOT, copy_of, dalidet, editing, run
 
 from dalidet import InputError
 from dalidet.client import merge, replay, verify
+from dalidet.client.report.pictures import publishing_pictures
 from dalidet.files import scratch_beside
 from dalidet.inventory import cards_in
 from dalidet.pipelines import build_repository, engines
@@ -44,20 +45,13 @@ def no_work(*_):
 
 
 @pytest.fixture(scope="module")
-def release_1(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release-1")
-    with tarfile.open(ROOT / "tests/releases/1.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder
-
-
-@pytest.fixture(scope="module")
-def commands(server, shards, release_1):
+def commands(server, shards, tmp_path_factory):
     options = {"url": server.grpc_url, "limit": 2}
+    replay(shards, finished := tmp_path_factory.mktemp("finished"), **options)
     return {
         "replay": lambda out, **more: replay(shards, out, **options, **more),
         "verify": lambda out, **more: verify(shards, out, **options, **more),
-        "merge": lambda out, **_: merge([release_1 / "part-0", release_1 / "part-1"], out),
+        "merge": lambda out, **_: merge([finished], out),
     }
 
 
@@ -82,18 +76,15 @@ def test_the_users_own_database_is_not_taken_for_a_journal(commands, tmp_path):
         commands["replay"](tmp_path, restart=True)
 
 
-@pytest.mark.parametrize(("command", "stored"), [("replay", "replay"), ("merge", "merged"), ("verify", "verification")])
-def test_results_are_replaced_only_by_their_own_command_and_while_unchanged(
-    commands, release_1, tmp_path, command, stored
-):
-    out = shutil.copytree(release_1 / stored, tmp_path / "out")
+@pytest.mark.parametrize("command", ["replay", "merge", "verify"])
+def test_results_are_replaced_only_by_their_own_command_and_while_unchanged(commands, tmp_path, command):
+    commands[command](out := tmp_path / "out")
     (out / "notes.txt").write_text("mine")
-    for _ in ("over release 1", "over this release"):
-        for other in commands.keys() - {command}:
-            with refused_and_untouched(out, f"{NOT_OURS} {other}|holds a replay of its own"):
-                commands[other](out, on_progress=no_work)
-        written = commands[command](out)
-        assert json.loads((out / ("verify.json" if command == "verify" else "metrics.json")).read_text()) == written
+    for other in commands.keys() - {command}:
+        with refused_and_untouched(out, f"{NOT_OURS} {other}|holds a replay of its own"):
+            commands[other](out, on_progress=no_work)
+    written = commands[command](out)
+    assert json.loads((out / ("verify.json" if command == "verify" else "metrics.json")).read_text()) == written
     assert (out / "notes.txt").read_text() == "mine"
     with (out / "report.html").open("a") as report:
         report.write("<p>My remarks</p>")
@@ -124,13 +115,30 @@ def test_draw_replaces_only_its_own_pictures(server, tmp_path):
     def draw():
         return dalidet("detect", tmp_path / "a.jpg", "--url", server.grpc_url, "--draw", tmp_path)
 
-    Image.new("RGB", (120, 90)).save(picture, quality=92)  # as release 1 saved them
     assert [draw().status, draw().status] == [0, 0]
     assert Image.open(picture).getbbox()
     for mine in (picture.read_bytes() + b"edited", jpeg()):
         picture.write_bytes(mine)
         done = draw()
         assert (done.status, NOT_OURS in done.err, picture.read_bytes()) == (2, True, mine)
+
+
+def test_several_commands_draw_into_one_folder_at_once(server, tmp_path):
+    images = [tmp_path / f"{number}.jpg" for number in range(8)]
+    for image in images:
+        image.write_bytes(jpeg())
+
+    def draw(image):
+        with publishing_pictures([image, images[0]], tmp_path / "out") as paths:
+            for path in paths:
+                path.write_bytes(jpeg())
+            all_have_drawn.wait(30)
+
+    all_have_drawn = threading.Barrier(len(images) - 1)
+    with ThreadPoolExecutor(len(images)) as pool:
+        list(pool.map(draw, images[1:]))
+    assert len(list((tmp_path / "out").glob("*.boxes.jpg"))) == len(images)
+    assert dalidet("detect", *images, "--url", server.grpc_url, "--draw", tmp_path / "out").status == 0
 
 
 def add_file(repository):
@@ -166,9 +174,8 @@ def test_the_users_model_under_one_of_our_names_is_not_replaced(recipe, tmp_path
         build_repository(recipe, tmp_path / "out")
 
 
-@pytest.mark.parametrize("earlier", ["onnx", "compiled", ROOT / "model_repository"], ids=["onnx", "compiled", "ours"])
-def test_release_1s_repositories_and_the_committed_one_are_replaced(recipe, repository, release_1, tmp_path, earlier):
-    add_file(mine := copy_of(release_1 / earlier, tmp_path))
+def test_the_committed_repository_is_replaced(recipe, repository, tmp_path):
+    add_file(mine := copy_of(ROOT / "model_repository", tmp_path))
     with refused_and_untouched(tmp_path, rf"labels\.txt {NOT_OURS}"):
         build_repository(recipe, mine)
     (mine / "detector/labels.txt").unlink()
@@ -181,6 +188,19 @@ def test_a_rollout_removes_no_file_of_the_users(recipe, repository, tmp_path):
         (mine / folder / "notes.txt").write_text("mine")
         before, done = contents(mine), dalidet("rollout", 2, *flags, "--model-repository", mine)
         assert (done.status, f"notes.txt {NOT_OURS}" in done.err, contents(mine)) == (2, True, before)
+
+
+def test_a_rollout_keeps_a_live_config_that_no_version_holds(recipe, repository, tmp_path):
+    mine = build_repository(recipe, copy_of(repository, tmp_path), new_version=True)
+    with (mine / "detect/config.pbtxt").open("a") as file:
+        file.write("# mine")
+    with refused_and_untouched(mine, rf"detect/config\.pbtxt {NOT_OURS}"):
+        rollout.roll_out(mine, "", 2)
+    (mine / "detect/.dalidet-build.json").unlink()
+    with editing(mine / "detect") as config:
+        config.parameters["mine"].string_value = "yes"
+    with refused_and_untouched(mine, rf"detect/config\.pbtxt {NOT_OURS}"):
+        rollout.roll_out(mine, "", 2)
 
 
 def test_a_version_that_a_killed_build_left_half_added_is_built_again(recipe, repository, tmp_path):
@@ -250,6 +270,7 @@ def test_a_build_does_not_replace_a_version_that_arrived_during_its_export(recip
 KILLED = """
 import os, sys
 from pathlib import Path
+from dalidet.client.report.pictures import publishing_pictures
 from dalidet.files import scratch_beside
 with scratch_beside(Path(sys.argv[1])) as scratch:
     (scratch / "weights").write_text("half")

@@ -166,7 +166,8 @@ def test_bad_annotations_are_named_and_an_earlier_pack_stays(tmp_path, source, o
     with pytest.raises(InputError, match=cause):
         pack(tmp_path / source, tmp_path / "out")
     assert shard.read_bytes() == before
-    assert sorted(path.name for path in shard.parent.iterdir()) == ["shard-000000.idx", "shard-000000.tar"]
+    names = sorted(path.name for path in shard.parent.iterdir())
+    assert names == [".dalidet-pack.json", "shard-000000.idx", "shard-000000.tar"]
 
 
 @pytest.mark.parametrize("source", ["data.yaml", "coco.json"])
@@ -185,7 +186,7 @@ def test_a_split_may_be_a_list_of_images(tmp_path):
 
 def test_other_peoples_shards_are_not_overwritten(tmp_path):
     (data_set(tmp_path, LAYOUTS["coco.json"]) / "shard-000000.tar").write_bytes(b"mine")
-    with pytest.raises(InputError, match="not from an earlier pack"):
+    with pytest.raises(InputError, match="was not written by dalidet pack"):
         pack(tmp_path / "coco.json", tmp_path)
 
 

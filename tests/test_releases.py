@@ -10,8 +10,9 @@ import surface
 from freeze import SOURCES
 from servers import ROOT, dalidet, started
 
-from dalidet import client
+from dalidet import __version__, client
 from dalidet.client import merge, replay, verify
+from dalidet.inventory import cards_in, read_configs
 from dalidet.loader import Loader
 from dalidet.pipelines import Recipe, build_repository
 
@@ -266,6 +267,29 @@ def test_an_old_replay_and_an_old_merge_compare_with_a_new_replay(stored, workpl
         assert found["difference"] == pytest.approx(0, abs=1e-4)
 
 
+@pytest.mark.parametrize("base", ["replay", "again"])
+def test_old_replays_compare_with_their_shards_moved(workplace, base):
+    shutil.copytree("merged", "again")
+    succeed("compare", base, "merged", "--out", "out", "--shards", "shards")
+    found, expected = read(workplace / "out/compare.json"), read(workplace / "merged/metrics.json")
+    assert (found["ap_base"], found["ap_new"]) == pytest.approx((expected["ap"],) * 2, abs=1e-6)
+    assert found["new"]["latency_ms"] == expected["latency_ms"]
+
+
+def test_compare_refuses_old_folders_that_do_not_fit(workplace):
+    for arguments, cause in [
+        (["interrupted", "--out", "refused"], "is unfinished"),
+        (["part-0", "--out", "refused"], "not in the other"),
+        (["shards", "--out", "refused"], "holds no results"),
+        (["replay", "--out", "refused"], "as both"),
+        (["merged", "--out", "refused", "--max-drop", 1], "1 point is 0.01"),
+        (["merged", "--out", "merged"], "was not written by dalidet compare"),
+    ]:
+        done = dalidet("compare", "replay", *arguments)
+        assert (done.status, cause in done.err) == (2, True), done.err
+    assert not (workplace / "refused/compare.json").exists()
+
+
 @since_release_2
 def test_an_old_prediction_agrees_with_a_new_one_at_the_old_thresholds(stored, workplace, url):
     predict_as_frozen(SOURCES, "new", url)
@@ -283,6 +307,39 @@ def test_an_old_version_is_rolled_out_and_the_other_removed(stored, workplace):
     with started(workplace / "versions", only=["evaluate"]) as server:
         replay("shards", "new", url=server.grpc_url)
     assert_same_result(workplace / "new", stored / "replay-v2")
+
+
+def test_a_new_version_goes_live_in_an_old_repository_and_back(stored, workplace):
+    before = read_configs(workplace / "onnx")
+    succeed("build", "--new-version", "--out", "onnx", "--model", "detr", "--device", "cpu")
+    for number in (2, 1):
+        assert f"{number} live" in succeed("rollout", number, "--model-repository", "onnx").out
+    after = read_configs(workplace / "onnx")
+    assert all(after[model].ensemble_scheduling == config.ensemble_scheduling for model, config in before.items())
+
+
+def test_a_build_replaces_an_old_repository_only_if_that_has_receipts(stored, workplace):
+    done = dalidet("build", "--recipe", "detr.toml", "--engine", "onnx", "--out", "onnx")
+    if (stored / "onnx/detect/.dalidet-build.json").exists():
+        assert (done.status, cards_in(workplace / "onnx")[""].libraries["dalidet"]) == (0, __version__)
+    else:
+        assert (done.status, "was not written by dalidet build" in done.err) == (2, True)
+        assert read_configs(workplace / "onnx") == read_configs(stored / "onnx")
+
+
+@since_release_2
+def test_old_shards_and_pictures_have_no_receipts_and_are_replaced_only_once_deleted(stored, workplace, url):
+    commands = {
+        "shards": ["pack", "labelled/labels", "--out", "shards"],
+        "detected": ["detect", "photos/a.jpg", "--url", url, "--draw", "detected"],
+    }
+    for folder, command in commands.items():
+        done = dalidet(*command)
+        assert (done.status, f"was not written by dalidet {command[0]}" in done.err) == (2, True)
+        for name, path in files_in(stored / folder).items():
+            assert (workplace / folder / name).read_bytes() == path.read_bytes()
+            (workplace / folder / name).unlink()
+        succeed(*command)
 
 
 @since_release_2

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from samples import jpeg
-from servers import ROOT, run
+from servers import run
 
 from dalidet import DalidetError, InputError
 from dalidet.client import pack, replay, verify
@@ -38,7 +38,7 @@ def loader_of(shards, repository, **options):
     return Loader(shards, repository, batch_size=50, targets="dicts", **options)
 
 
-@pytest.mark.parametrize("moves", [0, 3, 6, 9])
+@pytest.mark.parametrize("moves", [0, 1, 4, 7, 10, 12])
 def test_ctrl_c_while_publishing_leaves_one_whole_pack(repository, tmp_path, monkeypatch, moves):
     pack(data_set(tmp_path, 10), tmp_path / "out", shard_size=2)
     source, countdown = data_set(tmp_path, 20, 4), iter(range(moves, -99, -1))
@@ -56,7 +56,7 @@ def test_ctrl_c_while_publishing_leaves_one_whole_pack(repository, tmp_path, mon
         patch.setattr(Path, "replace", interrupting(Path.replace))
         pack(source, tmp_path / "out", shard_size=2)
     assert ids_in(loader_of(tmp_path / "out", repository)) == [20, 21, 22, 23]
-    assert len(list((tmp_path / "out").iterdir())) == 4
+    assert len(list((tmp_path / "out").iterdir())) == 5  # with the receipt
 
 
 KILLED = """
@@ -82,7 +82,7 @@ def test_a_pack_killed_while_publishing_is_refused_until_it_is_run_again(server,
             loader_of(shards, repository)
     pack(tmp_path / "20.json", out, shard_size=2)
     assert ids_in(loader_of(out, repository)) == list(range(20, 26))
-    assert len(list(out.iterdir())) == 6
+    assert len(list(out.iterdir())) == 7
 
 
 def test_a_live_loader_keeps_the_shards_that_it_holds_open_and_stops_at_any_other(repository, tmp_path):
@@ -119,19 +119,35 @@ def test_packing_again_stops_a_live_run(server, tmp_path, read, options):
     assert not list((tmp_path / "out").glob("*.json"))
 
 
-def test_pack_replaces_release_1s_and_a_cut_shard_but_nothing_of_the_users(repository, tmp_path):
-    with tarfile.open(ROOT / "tests/releases/1.tar.xz") as archive:
-        archive.extractall(tmp_path, [one for one in archive if "/shards" in one.name], filter="data")
+def test_a_cut_shard_is_named_and_can_be_deleted_and_packed_again(repository, tmp_path):
     source, out = data_set(tmp_path, 10), tmp_path / "shards"
-    (out / "shard-000001.tar").write_bytes((out / "shard-000001.tar").read_bytes()[:5000])
-    [shard] = pack(source, out)
+    _, cut, _ = pack(source, out, shard_size=2)
+    cut.write_bytes(cut.read_bytes()[:5000])
+    with pytest.raises(InputError, match=r"shard-000001\.tar was not written .* delete it if it is an old or damaged"):
+        pack(source, out)
+    cut.unlink()
+    pack(source, out, shard_size=2)
     assert ids_in(loader_of(out, repository)) == list(range(10, 16))
 
-    (out / "shard-000001.idx").write_text("mine")
-    with pytest.raises(InputError, match=r"shard-000001\.idx, which is not from an earlier pack"):
-        pack(source, out, shard_size=3, on_progress=lambda *_: pytest.fail("the work began"))
+
+def test_pack_replaces_nothing_of_the_users(tmp_path):
+    source, out = data_set(tmp_path, 10), tmp_path / "shards"
+    [shard] = pack(source, out)
+    for name in ("shard-000001.idx", "other.tar"):
+        (out / name).write_text("mine")
+        with pytest.raises(InputError, match=f"{name} was not written by dalidet pack"):
+            pack(source, out, shard_size=3, on_progress=lambda *_: pytest.fail("the work began"))
+        (out / name).unlink()
+    with pytest.raises(InputError, match=r"late\.tar was not written"):
+        pack(source, out, on_progress=lambda *_: (out / "late.tar").write_text("mine"))
+    assert sorted(path.name for path in out.iterdir()) == [
+        ".dalidet-pack.json",
+        "late.tar",
+        "shard-000000.idx",
+        shard.name,
+    ]
+    (out / "late.tar").unlink()
     with tarfile.open(shard, "a") as tar:
         tar.addfile(tarfile.TarInfo("mine.jpg"), io.BytesIO())
-    with pytest.raises(InputError, match=r"shard-000000\.tar, which .* has been changed since"):
+    with pytest.raises(InputError, match=r"shard-000000\.tar .* has been changed since"):
         pack(source, out)
-    assert (out / "shard-000001.idx").read_text() == "mine"

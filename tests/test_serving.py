@@ -79,13 +79,22 @@ def test_a_busy_port_is_named(repository):
     assert f"port {port} (address already in use); choose another with --http-port" in message
 
 
-def test_missing_weights_are_named(tmp_path):
-    shutil.copytree(ROOT / "model_repository", tmp_path / "bare", ignore=shutil.ignore_patterns("*.onnx"))
-    assert "has no weights (model.onnx is missing); run: dalidet build" in refusal(
-        "--model-repository", tmp_path / "bare"
-    )
-    done = run(ROOT / "scripts/tritonserver", "--model-repository", tmp_path / "bare")
-    assert (done.status, "has no weights" in done.err) == (2, True)
+@pytest.mark.parametrize(
+    ("ignored", "cause"),
+    [("admit/1/*.py", "has no code (model.py is missing)"), ("detector/1/model.[op]*", "has no weights")],
+)
+def test_what_a_clone_lacks_is_named(repository, tmp_path, ignored, cause):
+    bare = shutil.copytree(repository, tmp_path / "bare")
+    next(bare.glob(ignored)).unlink()
+    message = refusal("--model-repository", bare)
+    assert cause in message and "run: dalidet build" in message
+
+
+def test_a_clone_is_not_served_until_it_is_built(tmp_path):
+    bare = shutil.copytree(ROOT / "model_repository", tmp_path / "bare", ignore=shutil.ignore_patterns("*.onnx"))
+    assert "is missing); run: dalidet build" in refusal("--model-repository", bare)
+    done = run(ROOT / "scripts/tritonserver", "--model-repository", bare)
+    assert (done.status, "run: dalidet build" in done.err) == (2, True)
 
 
 def test_a_missing_or_empty_repository_is_named(tmp_path):

@@ -5,6 +5,7 @@ replaces only the ensembles, each of which names the steps of one version: no re
 Everything here changes single model folders, since a watching server reloads whatever has been touched.
 """
 
+import copy
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -97,7 +98,8 @@ def roll_out(repository: Path, name: str, number: int, checked: Card | None = No
         models = [folder.name for folder in new.iterdir()]
         changed = [model for model in models if read_configs(new, model) != read_configs(repository, model)]
         dropped = [model for model in before if model not in models]
-        ownership.check_own(repository, changed + dropped, "leave the live version as it is")
+        copied = _copied_configs(repository, name)
+        ownership.check_own(repository, changed + dropped, "leave the live version as it is", copied=copied)
         for model in changed:
             swap_in(new / model, repository / model)
         _remove(repository, dropped)
@@ -122,6 +124,20 @@ def find_version(repository: Path, name: str, number: int) -> Card:
 
 def _ensembles(repository: Path, name: str) -> list[ModelConfig]:
     return [config for config in read_configs(repository).values() if (card := card_of(config)) and card.name == name]
+
+
+def _copied_configs(repository: Path, name: str) -> set[Path]:
+    """The configs of those live ensembles that have no receipt, but that a version holds under its own name."""
+    versions = versions_of(repository, name).values()
+    copies = [_without_names(config) for card in versions for config in _ensembles(repository, card.name)]
+    copied = [repository / config.name for config in _ensembles(repository, name) if _without_names(config) in copies]
+    return {model / "config.pbtxt" for model in copied if not ownership.has_receipt(model)}
+
+
+def _without_names(config: ModelConfig) -> ModelConfig:
+    bare = copy.deepcopy(config)
+    bare.name = bare.parameters[CARD_PARAMETER].string_value = ""
+    return bare
 
 
 def _write_ensembles(repository: Path, source: Card, target: Card, folder: Path) -> None:

@@ -174,10 +174,3 @@ def folder_lock(folder: Path, *, shared: bool) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
-
-
-def flush_to_disk(folder: Path) -> None:
-    """Of the files directly in it."""
-    for path in folder.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())

@@ -57,10 +57,11 @@ class Outputs:
         with scratch_beside(self.receipt) as scratch:
             self._write_receipt(scratch / "receipt", self.folder, names).replace(self.receipt)
 
-    def publish(self, made: Path, names: Sequence[str]) -> None:
+    def publish(self, made: Path, names: Sequence[str], *, marker: str | None = None) -> None:
         """Replaces what is under `names` by what the folder `made` holds under them. Other results stay.
 
         The first name goes first and arrives last: where it exists, the others are whole and belong to it.
+        An empty file called `marker` lies in the folder from before the first move until after the last.
         """
         for path in _files_in(made, names):
             _flush(made / path)
@@ -68,6 +69,10 @@ class Outputs:
             moves = deque((self.folder / name, replaced / str(index)) for index, name in enumerate(names))
             moves.append((self._write_receipt(replaced / "receipt", made, names), self.receipt))
             moves.extend((made / name, self.folder / name) for name in reversed(names))
+            if marker:
+                (replaced / marker).touch()
+                moves.appendleft((replaced / marker, self.folder / marker))
+                moves.append((self.folder / marker, replaced / marker))
             self.check(names)
             try:
                 _move_all(moves)

@@ -223,10 +223,10 @@ def write_shard(path: Path, categories: Names, samples: Iterable[tuple[str, Memb
         for key, members in samples:
             for suffix, data in members.items():
                 _add(tar, f"{key}.{suffix}", data)
-    path.with_suffix(".idx").write_text(index_of(path), encoding="ascii")
+    path.with_suffix(".idx").write_text(_index_of(path), encoding="ascii")
 
 
-def index_of(path: Path) -> str:
+def _index_of(path: Path) -> str:
     """What the `.idx` of this packed shard holds."""
     with path.open("rb") as file:
         _, *members = list_members(file.fileno(), str(path))
@@ -235,11 +235,6 @@ def index_of(path: Path) -> str:
         for _, sample in itertools.groupby(members, lambda member: member.name.partition(".")[0])
     ]
     return f"v1.2 {len(lines)}\n{''.join(lines)}"
-
-
-def is_packed(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(HEADER_NAME) + 1) == HEADER_NAME.encode() + b"\0"
 
 
 def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
