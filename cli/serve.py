@@ -20,7 +20,7 @@ def serve(
     metrics_port: Annotated[int, Option(min=0, max=65535, metavar="N")] = 8002,
     watch: Annotated[bool, Option("--watch", help="Take up new versions while serving.")] = False,
     gpus: Annotated[
-        str | None, Option(metavar="0,1", help="The cards to use, or all. Default: all, and one with --docker.")
+        str | None, Option(metavar="0,1", help="The GPUs to use, or all. Default: all, and one with --docker.")
     ] = None,
     docker: Annotated[bool, Option("--docker", help="Run it in a container, on Docker or Podman.")] = False,
     image: Annotated[
@@ -34,7 +34,7 @@ def serve(
         raise InputError("--image and --network go with --docker")
     if gpus is not None and not re.fullmatch(r"all| *\d{1,4}( *, *\d{1,4})* *", gpus):
         raise InputError(f"--gpus takes the numbers that nvidia-smi gives, such as 0,2, or all; not {gpus!r}")
-    cards = None if gpus in (None, "all") else [int(number) for number in str(gpus).split(",")]
+    numbers = None if gpus in (None, "all") else [int(number) for number in str(gpus).split(",")]
     from dalidet.server.log import HARMLESS
 
     ready = False
@@ -53,13 +53,18 @@ def serve(
 
         ports = {"grpc": grpc_port, "http": http_port, "metrics": metrics_port}
         serving = serve_in_container(
-            model_repository, image=image, network=network, ports=ports, gpus=cards or gpus, **shared
+            model_repository, image=image, network=network, ports=ports, gpus=numbers or gpus, **shared
         )
     else:
         from dalidet.server import serve as serve_here
 
         serving = serve_here(
-            model_repository, grpc_port=grpc_port, http_port=http_port, metrics_port=metrics_port, gpus=cards, **shared
+            model_repository,
+            grpc_port=grpc_port,
+            http_port=http_port,
+            metrics_port=metrics_port,
+            gpus=numbers,
+            **shared,
         )
     try:
         with serving as server:

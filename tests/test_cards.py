@@ -1,4 +1,4 @@
-"""Old drivers, old cards and several cards, with stand-ins for the driver and for nvidia-smi."""
+"""Old drivers, old GPUs and several GPUs, with stand-ins for the driver and for nvidia-smi."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from dalidet.inventory import cards_in
 from dalidet.machine import gpu_count, gpus
 from dalidet.pipelines import Recipe, build_repository
 
-# CUDA numbers the cards in the reverse order of their addresses.
+# CUDA numbers the GPUs in the reverse order of their addresses.
 DRIVER = r"""
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,10 +23,10 @@ DRIVER = r"""
 int cuInit(int flags) { return 0; }
 int cuDriverGetVersion(int *version) { *version = atoi(getenv("CUDA")); return 0; }
 int cuDeviceGetCount(int *count) { *count = strlen(getenv("MAJORS")); return 0; }
-int cuDeviceGetName(char *name, int room, int card) { return !snprintf(name, room, "Card %c", 'A' + card); }
-int cuDeviceGetPCIBusId(char *address, int room, int card) { return !snprintf(address, room, "0000:0%d", 9 - card); }
-int cuDeviceComputeCapability(int *major, int *minor, int card) { *major = getenv("MAJORS")[card] - '0'; return 0; }
-int cuDeviceTotalMem_v2(size_t *bytes, int card) { *bytes = 1ul << 34; return 0; }
+int cuDeviceGetName(char *name, int room, int gpu) { return !snprintf(name, room, "Card %c", 'A' + gpu); }
+int cuDeviceGetPCIBusId(char *address, int room, int gpu) { return !snprintf(address, room, "0000:0%d", 9 - gpu); }
+int cuDeviceComputeCapability(int *major, int *minor, int gpu) { *major = getenv("MAJORS")[gpu] - '0'; return 0; }
+int cuDeviceTotalMem_v2(size_t *bytes, int gpu) { *bytes = 1ul << 34; return 0; }
 """
 PREPARE = """
 import json, sys
@@ -127,7 +127,7 @@ def test_the_client_sends_more_to_a_server_with_more_cards(server, gpu_repositor
     monkeypatch.setattr(Connection, "card", lambda _: card)
     with open_fleet([server.grpc_url], "", None) as fleet:
         assert fleet.concurrencies() == [3 * default_concurrency(card)] == [192]
-    assert default_concurrency(card, 8) == 256 + 7 * 16  # the queue, and what the other cards hold
+    assert default_concurrency(card, 8) == 256 + 7 * 16  # the queue, and what the other GPUs hold
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ import pytest
 from columns import COLUMNS, assert_columns_follow, build_with_columns, save_with_columns
 from films import SERVED, filmed
 from samples import jpeg
-from servers import ROOT, plain_call, started
+from servers import ROOT, dalidet, plain_call, started
 
 from dalidet import InputError
 from dalidet.admit.labels import encode_npy
@@ -89,6 +89,12 @@ def test_a_column_that_cannot_be_served_is_refused(columns, val, message, tmp_pa
     model = str(save_with_columns(tmp_path / "a.onnx"))
     with pytest.raises(InputError, match=message):
         build_repository(Recipe(model=model, engine="onnx", onnx={"columns": columns, "val": val}), tmp_path / "r")
+
+
+def test_a_version_that_drops_a_column_does_not_go_live_unasked(tmp_path):
+    repository = build_with_columns(tmp_path, engine="onnx")
+    build_repository(Recipe(model=str(tmp_path / "columns.onnx"), engine="onnx"), repository, new_version=True)
+    assert "has another set of columns" in dalidet("rollout", 2, "--model-repository", repository).err
 
 
 @pytest.fixture

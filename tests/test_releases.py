@@ -14,6 +14,7 @@ from dalidet import __version__, client
 from dalidet.client import merge, replay, verify
 from dalidet.inventory import cards_in, read_configs
 from dalidet.loader import Loader
+from dalidet.migrations.repository import current_config
 from dalidet.pipelines import Recipe, build_repository
 
 RELEASES = sorted((ROOT / "tests/releases").glob("*.json"), reverse=True)
@@ -349,3 +350,9 @@ def test_the_loader_resumes_in_mid_epoch(stored):
         loader.load_state_dict(saved["state"])
         following = [{"keys": list(batch.keys), "seeds": list(batch.seeds)} for batch in loader]
     assert len(following) == 4 and following == saved["following"]
+
+
+def test_an_onnx_config_that_does_not_name_tf32_runs_without_it(tmp_path):
+    config = current_config({"backend": "onnxruntime", "optimization": {}}, tmp_path)
+    [cuda] = config["optimization"]["execution_accelerators"]["gpu_execution_accelerator"]
+    assert cuda["parameters"] == {"use_tf32": "0"}

@@ -127,7 +127,7 @@ def _sizing(processor: Any, family: Family) -> dict[str, Any]:
 
 
 def _antialiases(processor: Any) -> bool:
-    """No setting tells: RF-DETR's processor does in some releases. A resize that does not misses these thin lines."""
+    """No setting tells: RF-DETR's processor does in some versions. A resize that does not misses these thin lines."""
     lines = np.zeros((256, 256, 3), np.uint8)
     lines[:, ::8] = 255
     options = {"size": {"height": 32, "width": 32}, "do_normalize": False, "do_pad": False, "return_tensors": "pt"}
