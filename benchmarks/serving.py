@@ -31,7 +31,7 @@ from models import MODELS, prepare
 from photos import Photos
 
 from dalidet.client import replay
-from dalidet.client.runs.journal import open_journal
+from dalidet.client.runs.journal import stored_journal, unfinished_journal
 from dalidet.data.store import find_shards
 from dalidet.inventory import cards_in
 from dalidet.machine import core_count
@@ -124,7 +124,7 @@ class Bench:
 
         with suppress(InterruptedError):
             replay(out, out / "results", url=target.address, on_progress=stop_at_the_end)
-        with open_journal(out / "results", create=False) as journal:
+        with stored_journal(unfinished_journal(out / "results", "replay")) as journal:
             traffic, samples = journal.traffic(), len(journal)
         answered = len(traffic.latencies_ms)
         return {"answered": answered, "failed": samples - answered, "images_per_s": round(answered / traffic.seconds)}

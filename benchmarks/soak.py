@@ -30,7 +30,7 @@ from PIL import Image
 
 from dalidet import InputError
 from dalidet.client import Detector, replay
-from dalidet.client.runs.journal import open_journal
+from dalidet.client.runs.finished import Run
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.server import Server, serve
 
@@ -120,18 +120,17 @@ def soak(server: Server, samples: list[Sample], count: int, scratch: Path) -> di
     with ThreadPoolExecutor(1) as killer:
         metrics = replay(shards, scratch / "out", url=server.grpc_url, concurrency=32, on_progress=watch)
     tally = {"right": 0, "wrong": 0, "good but failed": 0, "corrupt and refused": 0, "corrupt but answered": 0}
-    with open_journal(scratch / "out", create=False) as journal:
-        for record in journal.records():
-            truth = expected.get(int(record.key))
-            if truth is None:
-                tally["corrupt and refused" if record.error else "corrupt but answered"] += 1
-            elif record.error:
-                tally["good but failed"] += 1
-            else:
-                same = np.array_equal(record.targets, truth.targets)
-                same &= np.allclose(record.detections.scores, truth.detections.scores, atol=1e-4)
-                boxes_apart = np.abs(record.detections.boxes_xyxy[:, None] - truth.detections.boxes_xyxy).max(-1)
-                tally["right" if same and boxes_apart.min(0).max() < 0.1 else "wrong"] += 1
+    for record in Run.load(scratch / "out").records:
+        truth = expected.get(int(record.key))
+        if truth is None:
+            tally["corrupt and refused" if record.error else "corrupt but answered"] += 1
+        elif record.error:
+            tally["good but failed"] += 1
+        else:
+            same = np.array_equal(record.targets, truth.targets)
+            same &= np.allclose(record.detections.scores, truth.detections.scores, atol=1e-4)
+            boxes_apart = np.abs(record.detections.boxes_xyxy[:, None] - truth.detections.boxes_xyxy).max(-1)
+            tally["right" if same and boxes_apart.min(0).max() < 0.1 else "wrong"] += 1
     figures = {key: metrics[key] for key in ("samples", "retries", "seconds")}
     return figures | tally | {"kills": [one.result() for one in kills], "memory": memory}
 

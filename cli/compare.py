@@ -3,12 +3,14 @@
 from pathlib import Path
 from typing import Annotated
 
+from pydantic import TypeAdapter
 from typer import Argument, Exit, Option
 
 from dalidet.cli import options
 from dalidet.cli.console import out as stdout
 from dalidet.cli.console import print_table, printable
 from dalidet.client.comparison import procedure
+from dalidet.client.comparison.result import Result
 from dalidet.client.comparison.wording import TABLE_HEADERS, headline, sentences, table_rows
 
 
@@ -34,9 +36,10 @@ def compare(
     ] = None,
 ) -> None:
     """Say whether a new model is better than the base, from two runs on the same data."""
-    result = procedure.compare(
+    document = procedure.compare(
         base, new, out, max_drop=max_drop, gated=gated or (), strict=strict, classes=classes, shards=shards or ()
     )
+    result = TypeAdapter(Result).validate_python(document)
     print_table(TABLE_HEADERS, table_rows(result))
     stdout.print()
     for line in (headline(result), *sentences(result), f"The report is {out / 'report.html'}"):

@@ -10,13 +10,13 @@ from typing import Annotated, Any, cast
 
 from typer import Argument, Exit, Option
 
+from dalidet import client
 from dalidet.cli import options
 from dalidet.cli.console import out as stdout
 from dalidet.cli.console import print_error, printable, progress_bar
-from dalidet.client import predictions
+from dalidet.client.predicting.sink import DRAWN, FAILURES, LABELS, PREDICTIONS
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
-from dalidet.client.runs.ledger import DRAWN, FAILURES, LABELS, PREDICTIONS
 from dalidet.data.video import is_live
 
 _FAILURES_SHOWN = 5
@@ -52,7 +52,7 @@ def predict(
 ) -> None:
     """Detect objects in images, folders, shards and videos; write a line for each image or frame."""
     with progress_bar("Predicting") as show, _stoppable() if any(map(is_live, sources)) else nullcontext():
-        summary = predictions.predict(
+        summary = client.predict(
             sources,
             out,
             url=url or DEFAULT_URL,

@@ -1,10 +1,24 @@
 """Talks to a running server: single images, or whole data sets with their scores."""
 
+from dalidet.client.comparison.procedure import compare
 from dalidet.client.detector import AsyncDetector, Detector
-from dalidet.client.replays import merge, replay
+from dalidet.client.predicting.procedure import predict
+from dalidet.client.replaying.procedure import merge, replay
 from dalidet.client.rpc.connection import Access
 from dalidet.client.verification.procedure import verify
 from dalidet.data.pack import pack
 from dalidet.detections import Detections, Evaluation
 
-__all__ = ["Access", "AsyncDetector", "Detections", "Detector", "Evaluation", "merge", "pack", "replay", "verify"]
+__all__ = [
+    "Access",
+    "AsyncDetector",
+    "Detections",
+    "Detector",
+    "Evaluation",
+    "compare",
+    "merge",
+    "pack",
+    "predict",
+    "replay",
+    "verify",
+]

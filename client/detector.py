@@ -9,15 +9,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
+from dalidet.admit.samples import stack_files
+from dalidet.card import Card
 from dalidet.client.frames import Frame, as_file
 from dalidet.client.rpc.connection import DEFAULT_URL, Access, Connection, Inputs
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S, Dispatcher, Outcome, Pace, default_concurrency
-from dalidet.client.runs.jobs import sample_inputs
 from dalidet.client.tiles import Tiler
 from dalidet.data.sample import Sample
 from dalidet.detections import Arrays, Detections, Evaluation
@@ -27,6 +28,7 @@ from dalidet.interfaces import Resource
 File = bytes | str | Path
 Answer = Detections | DalidetError
 
+NO_SAMPLE_ENSEMBLE = "the server has no sample ensemble; build it from a recipe with a [sample] table"
 _TILED_AT_ONCE = 2  # pictures: one is decoded while the tiles of the other keep the server busy
 
 
@@ -257,6 +259,18 @@ class AsyncDetector:
         self._connector.shutdown(wait=False)
         if self._connecting:
             self._connecting.add_done_callback(lambda done: None if done.exception() else done.result().close())
+
+
+def sample_inputs(sample: Sample, card: Card, seed: int, member: str | None = None) -> dict[str, Any]:
+    """A request to the `sample` ensemble."""
+    if card.sample is None:
+        raise InputError(NO_SAMPLE_ENSEMBLE)
+    inputs = sample.files(card.limits.max_file_bytes, card.sample, member)
+    if card.sample.clip:
+        inputs["FRAMES"] = stack_files(inputs["FRAMES"])
+    if not -(2**63) <= seed < 2**63:
+        raise InputError(f"a seed is a signed 64-bit integer, not {seed}")
+    return inputs | ({"SEED": np.array([seed], np.int64)} if card.sample.augment else {})
 
 
 def _bytes_of(name: str, file: File | Frame, limit: int) -> bytes:

@@ -20,8 +20,7 @@ from samples import jpeg, model_labelled, picture
 from servers import dalidet, started
 from videos import write_video
 
-from dalidet.client import Detector, merge, pack, replay, verify
-from dalidet.client.predictions import predict
+from dalidet.client import Detector, merge, pack, predict, replay, verify
 from dalidet.loader import Loader
 from dalidet.pipelines import Recipe, build_repository
 

@@ -10,9 +10,8 @@ from dalidet.client import Detections
 from dalidet.client.metrics.summary import summarise
 from dalidet.client.report.explanation import places_to_picture
 from dalidet.client.report.files import RESULTS, write_results
-from dalidet.client.runs.journal import Identity, open_journal
+from dalidet.client.runs.finished import Conditions, Run, Servers
 from dalidet.client.runs.records import Record, Traffic
-from dalidet.client.runs.run import Conditions, Run, Servers
 from dalidet.inventory import cards_in
 from dalidet.outputs import claim
 
@@ -70,15 +69,10 @@ def run_of(records, names, categories=None, **card):
 
 def write_replay(folder, run, picture_of=None, goal=None):
     """`picture_of` gives the thumbnail for an image's number."""
-    with claim(folder, "replay", RESULTS) as results, open_journal(folder) as journal:
-        journal.begin(
-            Identity(run.card.fingerprint(), [["simulated.tar", 0]], [None, None, "evaluate"], [0, 1]), restart=True
-        )
-        with journal.timed():
-            journal.take_all(run.records, run.traffic)
-        summary = summarise(run, goal=goal)
-        places = places_to_picture(summary) if picture_of else []
-        run = dataclasses.replace(run, pictures={place: picture_of(place[1]) for place in places})
-        write_results(run, summary, results)
-        run.finish(journal)
+    summary = summarise(run, goal=goal)
+    places = places_to_picture(summary) if picture_of else []
+    pictures = {place: picture_of(place[1]) for place in places}
+    identity = {"model settings or weights": run.card.fingerprint(), "part": [0, 1]}
+    with claim(folder, "replay", RESULTS) as outputs:
+        write_results(dataclasses.replace(run, pictures=pictures, identity=identity), summary, outputs)
     return folder

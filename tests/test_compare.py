@@ -16,10 +16,11 @@ from servers import dalidet
 from simulated import detected, only, run_of, scenes, write_replay
 from videos import write_video
 
-from dalidet.client import merge, replay
+from dalidet.client import compare, merge, replay
 from dalidet.client.metrics.bootstrap import draw_weights, resampled_ap, student_t
 from dalidet.client.metrics.scoring import score
 from dalidet.client.metrics.tables import tabulate
+from dalidet.client.runs.finished import Run
 from dalidet.client.runs.records import Error, Fault
 
 HOSTILE = "<b>@me</b> | *[x](y)* `z`"
@@ -65,7 +66,9 @@ def test_the_aps_are_pycocotools_and_a_merged_folder_gives_the_same(records, bas
     assert "so no loss could be beyond" in compared(base, new, tmp_path / "out", "--max-drop", 0.5)[0].out
 
     merge([new], tmp_path / "merged")
-    merged = compared(base, tmp_path / "merged", tmp_path / "out")[1]
+    assert {path.name for path in new.glob("[!.]*")} == {path.name for path in tmp_path.glob("merged/[!.]*")}
+    merged = compare(str(base), str(tmp_path / "merged"), str(tmp_path / "out"))
+    assert json.loads(json.dumps(merged)) == json.loads((tmp_path / "out/compare.json").read_text())
     assert (merged["ap_new"], *merged["interval"]) == pytest.approx((result["ap_new"], low, high), abs=1e-6)
 
 
@@ -193,10 +196,9 @@ def test_a_sample_that_only_the_base_failed_does_not_flatter_the_new_model(recor
 def test_pictures_come_from_the_shards_wherever_they_are(server, shards, tmp_path):
     own = shutil.copytree(shards, tmp_path / "shards")
     replay(own, tmp_path / "replay", url=server.grpc_url)
-    for name in ("base", "new"):
-        merge([tmp_path / "replay"], tmp_path / name)
-    found = json.loads((tmp_path / "new/detections.json").read_text())
-    (tmp_path / "new/detections.json").write_text(json.dumps(found[::2]))
+    run = Run.load(tmp_path / "replay")
+    write_replay(tmp_path / "base", run)  # with no pictures of its own
+    write_replay(tmp_path / "new", dataclasses.replace(run, records=only(run.records, lambda _: slice(0, None, 2))))
 
     def pictured(base, *flags):
         done, _ = compared(tmp_path / base, tmp_path / "new", tmp_path / "out", *flags)

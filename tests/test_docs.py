@@ -43,8 +43,8 @@ def test_frames_from_python(server, detector, tmp_path, monkeypatch):
         examples.append({})
         exec(code.replace("127.0.0.1:8001", server.grpc_url).replace("above(0.5)", "above(0)"), examples[-1])
         np.testing.assert_allclose(examples[-1]["found"].boxes_xyxy, expected.boxes_xyxy, atol=0.01)
-    assert len(examples) == 4
-    assert examples[2]["detections"].data["class_name"][0] == detector.class_names[expected.class_ids[0]]
+    assert len(examples) == 5
+    assert examples[3]["detections"].data["class_name"][0] == detector.class_names[expected.class_ids[0]]
     assert np.any(np.asarray(Image.open("boxes.png")) != np.asarray(Image.open("photo.png")))
 
 

@@ -75,11 +75,11 @@ replay({str(shards)!r}, {str(tmp_path)!r}, url={server.grpc_url!r}, on_progress=
     assert counts[-1] == metrics["answered"] == 40
 
 
-def test_ctrl_c_leaves_no_result_not_even_the_one_before(server, shards, baseline, tmp_path):
-    replay(shards, tmp_path, url=server.grpc_url, limit=5)
+def test_ctrl_c_leaves_the_results_before_and_resumes(server, shards, baseline, tmp_path):
+    earlier = replay(shards, tmp_path, url=server.grpc_url, limit=5)
     with pytest.raises(KeyboardInterrupt):
         replay(shards, tmp_path, url=server.grpc_url, on_progress=interrupted_at(20))
-    assert [path.name for path in tmp_path.iterdir()] == ["replay.sqlite"]
+    assert json.loads((tmp_path / "metrics.json").read_text()) == earlier
     assert_same_result(replay(shards, tmp_path, url=server.grpc_url), baseline)
 
 
@@ -108,9 +108,9 @@ def test_resuming_against_other_data_or_another_model_is_refused(server, strict,
     shard = write_tar(tmp_path / "a.tar", members)
     with pytest.raises(KeyboardInterrupt):
         replay(shard, out, url=server.grpc_url, on_progress=interrupted_at(20))
-    with pytest.raises(InputError, match="unfinished replay of other model"):
+    with pytest.raises(InputError, match="unfinished run of other model"):
         replay(shard, out, url=strict.grpc_url)
-    with pytest.raises(InputError, match="unfinished replay of other data"):
+    with pytest.raises(InputError, match="unfinished run of other data"):
         replay(write_tar(tmp_path / "b.tar", members), out, url=server.grpc_url)
     write_tar(shard, members | {"00003.jpg": jpeg()})
     with pytest.raises(InputError, match=r"other data \(sample 00003 differs\)"):

@@ -9,7 +9,7 @@ PARTS = ("cli", "loader", "client", "pipelines", "server")
 MAY_IMPORT = {"cli": PARTS, "loader": ("pipelines",)}
 # verify reads a recipe, and the head, canvas and class names of an ONNX file.
 EXCEPTIONS = {"client.verification": ("pipelines.recipe", "pipelines.models.onnx.file")}
-CLIENT_LAYERS = ("gateway", "verification", "comparison", "predictions", "replays", "report", "metrics", "detector")
+CLIENT_LAYERS = ("gateway", "verification", "comparison", "predicting", "replaying", "report", "metrics", "detector")
 CLIENT_LAYERS += ("runs", "tiles", "seams", "frames", "rpc")
 
 

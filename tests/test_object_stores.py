@@ -16,7 +16,7 @@ from test_shards import web_server
 from videos import write_video
 
 from dalidet import DalidetError, InputError
-from dalidet.client import replay, verify
+from dalidet.client import merge, replay, verify
 from dalidet.data import retries
 from dalidet.data.remote import list_files, open_file, read_file
 from dalidet.data.shard import Shard, write_shard
@@ -292,3 +292,28 @@ def test_predict_through_a_restart(s3, upload, server, shards, tmp_path):
     assert (len(remote), remote.keys()) == (6, local.keys())
     for item, found in remote.items():  # batches differ, and with them the last digits
         assert [one["score"] for one in found] == pytest.approx([one["score"] for one in local[item]], abs=1e-3)
+
+
+def test_parts_of_two_prefixes_with_equal_names_do_not_merge(upload, server, tmp_path):
+    def shard(seed):
+        return write_tar(tmp_path / "a.tar", {"0.jpg": jpeg(seed=seed), "0.npy": npy([[0, 0, 9, 9, 1]])}).read_bytes()
+
+    def part(source, index):
+        replay(source, out := tmp_path / uuid.uuid4().hex, url=server.grpc_url, part=f"{index}/2")
+        return out
+
+    bucket = upload(
+        {name: shard(seed) for seed, name in enumerate(["val/0.tar", "val/1.tar", "train/0.tar", "train/1.tar"])}
+    )
+    first = part(f"{bucket}/val/", 0)
+    assert merge([first, part(f"{bucket}/val/", 1)], tmp_path / "whole")["samples"] == 2
+    with pytest.raises(InputError, match="their shards' URLs differ"):
+        merge([first, part(f"{bucket}/train/", 1)], tmp_path / "mixed")
+    upload({"val/0.tar": shard(9)})
+    with pytest.raises(InputError, match="their shards' contents differ"):
+        merge([first, part(f"{bucket}/val/", 1)], tmp_path / "mixed")
+
+    with web_server(tmp_path) as site:  # which tells its shards apart by their queries alone
+        parts = [shard(index) and part(f"{site}/a.tar?split={index}", index) for index in range(2)]
+    with pytest.raises(InputError, match="their shards' contents differ"):
+        merge(parts, tmp_path / "mixed")

@@ -27,9 +27,8 @@ from servers import DALIDET, ROOT, dalidet, plain_call, run, wait_for
 
 from dalidet import InputError
 from dalidet.admit.labels import read_npy
-from dalidet.client import replay
-from dalidet.client.predictions import predict
-from dalidet.client.runs.journal import open_journal
+from dalidet.client import predict, replay
+from dalidet.client.runs.finished import Run
 
 TIMES_MS = [0, 40, 80, 200, 240, 280, 500, 540, 580, 620]
 ON_RAY = """
@@ -177,7 +176,7 @@ def test_an_interrupted_run_resumes_even_from_half_a_line(server, mixed, whole, 
         again(on_progress=stop_at(count))
     begun = (tmp_path / "predictions.jsonl").read_bytes()
     (tmp_path / "predictions.jsonl").write_bytes(begun[:-20])
-    with pytest.raises(InputError, match="unfinished prediction of other options"):
+    with pytest.raises(InputError, match="unfinished run of other options"):
         again(every=2)
     with pytest.raises(InputError, match=r"a\.jpg has changed, or is not among the sources"):
         predict(mixed / "sub", tmp_path, url=server.grpc_url)
@@ -278,7 +277,7 @@ def test_it_draws_and_replaces_only_its_own(server, mixed, tmp_path):
         (tmp_path / name).write_bytes(own)
     (tmp_path / "labels/labels/a.txt").write_text("corrected")
     again()
-    assert not (tmp_path / "drawn").exists() and len(list((tmp_path / "labels/labels").iterdir())) == 9
+    assert [len(list((tmp_path / name).iterdir())) for name in ("drawn", "labels/labels")] == [6, 9]
 
 
 def test_a_live_source_is_written_at_once_and_ends_at_an_interrupt(server, tmp_path):
@@ -317,14 +316,11 @@ def test_tiles_in_predict_and_replay(server, tmp_path):
     again = functools.partial(replay, shard, tmp_path / "replay", url=server.grpc_url)
     with pytest.raises(KeyboardInterrupt):
         again(on_progress=stop_at(2))
-    with open_journal(tmp_path / "replay", create=False) as journal:
-        assert journal.identity().options == [None, None, "evaluate"]  # as release 1 stored them
     with pytest.raises(InputError, match="other options"):
         again(tile=True)
     dalidet("replay", shard, "--out", tmp_path / "replay", "--url", server.grpc_url, "--tile", "--restart")
     assert json.loads((tmp_path / "replay/metrics.json").read_text())["tile"] is True
-    with open_journal(tmp_path / "replay", create=False) as journal:
-        scores = next(journal.records()).detections.scores
+    scores = Run.load(tmp_path / "replay").records[0].detections.scores
     assert scores.tolist() == pytest.approx([one["score"] for one in tiled], abs=1e-4)
 
 
@@ -332,7 +328,7 @@ def test_the_list_of_files_is_not_held_in_memory(tmp_path):
     for index in range(3000):
         (tmp_path / f"{index}.jpg").touch()
     script = """import sys, tracemalloc
-from dalidet.client.runs.catalogue import Catalogue
+from dalidet.client.predicting.catalogue import Catalogue
 tracemalloc.start()
 with Catalogue(sys.argv[1:]) as catalogue:
     print(sum(1 for _ in catalogue.entries()), tracemalloc.get_traced_memory()[1])

@@ -5,7 +5,6 @@ import http.server
 import json
 import lzma
 import re
-import sqlite3
 import tarfile
 import threading
 import tracemalloc
@@ -268,12 +267,16 @@ def test_a_remote_shard_with_no_room_to_keep_it_must_come_back_the_same(server, 
 
 
 def test_resuming_after_only_the_last_shard_holds_few_images_at_once(server, tmp_path):
-    """Ray's tasks end in any order, so what is recorded need not be the start of the data."""
+    """Failures are sent again, so what stays recorded need not be the start of the data."""
     large = {f"{key}.{suffix}": file for key in range(60) for suffix, file in [("jpg", bytes(10**6)), ("npy", npy([]))]}
     shards = [write_tar(tmp_path / "a.tar", large), write_tar(tmp_path / "b.tar", sample("last", 1))]
-    replay(shards, tmp_path / "out", url=server.grpc_url)
-    with contextlib.closing(sqlite3.connect(tmp_path / "out/replay.sqlite")) as journal:
-        journal.executescript("DELETE FROM samples WHERE shard = 0; DELETE FROM facts WHERE name = 'finished'")
+
+    def interrupt(done, _):
+        if done == 61:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        replay(shards, tmp_path / "out", url=server.grpc_url, on_progress=interrupt)
     counts = []
     tracemalloc.start()
     try:

@@ -12,7 +12,7 @@ from servers import executions, plain_call, started
 from tritonclient.utils import InferenceServerException
 from videos import write_video
 
-from dalidet.client import predictions
+from dalidet.client.predicting import procedure
 from dalidet.data.video import frames
 from dalidet.pipelines import Recipe, build_repository
 
@@ -29,11 +29,11 @@ def compiled(tmp_path_factory):
 @pytest.fixture
 def predict(compiled, monkeypatch, tmp_path):
     """Returns the lines, the failures, and how many stills and pieces the server has got."""
-    monkeypatch.setitem(predictions._SENT_UNDECODED, "cpu", ALL)
+    monkeypatch.setitem(procedure._SENT_UNDECODED, "cpu", ALL)
 
     def run(*sources, **options):
         before = [executions(compiled, name) for name in ("detect", "detect_video")]
-        predictions.predict(sources, tmp_path / "out", url=compiled.grpc_url, min_score=0, **options)
+        procedure.predict(sources, tmp_path / "out", url=compiled.grpc_url, min_score=0, **options)
         after = [executions(compiled, name) for name in ("detect", "detect_video")]
         lines, failures = (
             [json.loads(line) for line in (tmp_path / "out" / name).read_text().splitlines()]

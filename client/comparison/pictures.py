@@ -2,14 +2,16 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from dalidet.card import Card
 from dalidet.client.comparison.sides import Side
-from dalidet.client.runs.catalogue import Catalogue, Kind
-from dalidet.client.runs.items import items_of
-from dalidet.client.runs.jobs import JobReader
+from dalidet.client.predicting.catalogue import Catalogue, Kind
+from dalidet.client.predicting.items import items_of
+from dalidet.client.replaying.plan import ReplayPlan
+from dalidet.client.replaying.samples import Samples, Selection
+from dalidet.client.rpc.dispatcher import Pace
 from dalidet.client.runs.thumbnails import Thumbnail, make_thumbnail
 from dalidet.data.shelf import Shelf
 from dalidet.data.video import is_live
@@ -19,14 +21,13 @@ log = logging.getLogger(__name__)
 ItemName = tuple[str, int | None]  # a line's source and frame
 
 
-def sample_pictures(sides: Collection[Side], images: Collection[int], shards: list[str] | None) -> dict[int, Thumbnail]:
+def sample_pictures(sides: Sequence[Side], images: Collection[int], shards: list[str] | None) -> dict[int, Thumbnail]:
     """From the journals, and then from `shards` or those that the replays name."""
-    sides = sorted(sides, key=lambda side: not side.has_journal)
     found = {
-        image: side.pictures[place]
+        image: side.run.pictures[place]
         for side in sides
         for image in images
-        if (place := side.records[image].place) in side.pictures
+        if (place := side.records[image].place) in side.run.pictures
     }
     for side in sides[:1] if shards else sides:
         if wanted := [image for image in images if image not in found]:
@@ -39,15 +40,16 @@ def _from_shards(side: Side, images: list[int], shards: list[str] | None) -> Ite
     wanted, locations = defaultdict(list), dict(enumerate(shards or side.metrics.data.shards))
     for image in images:
         wanted[side.records[image].name].append(image)
-    if side.has_journal and not shards:
-        locations = {index: locations[index] for index in sorted({side.records[image].place[0] for image in images})}
-    with Shelf(locations.values(), keep_copies=False) as shelf:
-        reader = JobReader(locations, shelf, side.metrics.build, side.member)
-        for ticket in reader.tickets():
+    holding = {side.records[image].place[0] for image in images}
+    if not shards and holding <= locations.keys():
+        locations = {index: locations[index] for index in sorted(holding)}
+    plan = ReplayPlan(side.run.card, Pace(1), member=side.run.identity.get("options", {}).get("member"))
+    with Samples(plan, locations, Shelf(locations.values(), keep_copies=False), Selection()) as samples:
+        for ticket in samples.tickets():
             with _forgiving():
                 for image in wanted.get(str(ticket.sample.notes().get("file_name", ticket.sample.key)), ()):
-                    job = reader.read(ticket)
-                    if not side.has_journal or job.checksum == side.records[image].checksum:
+                    job, checksum = plan.read(ticket), side.records[image].checksum
+                    if job.checksum == checksum or checksum < 0:
                         yield image, make_thumbnail(job.files["IMAGE"])
 
 

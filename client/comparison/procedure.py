@@ -3,18 +3,18 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from dalidet.client.comparison.labelled import compare_replays
-from dalidet.client.comparison.result import Result
 from dalidet.client.comparison.sides import Side
 from dalidet.client.comparison.unlabelled import Output, compare_predictions
 from dalidet.client.comparison.wording import TABLE_HEADERS, headline, markdown, sentences, table_rows
+from dalidet.client.predicting.sink import SUMMARY
 from dalidet.client.report.files import write_json
 from dalidet.client.report.page import write_page
-from dalidet.client.runs.journal import JOURNAL_NAME
-from dalidet.client.runs.ledger import SUMMARY
+from dalidet.client.runs.journal import JOURNAL_NAME, unfinished_journal
 from dalidet.data.classes import read_numbering
-from dalidet.data.store import find_shards
+from dalidet.data.store import Shards, find_shards
 from dalidet.errors import InputError
 from dalidet.outputs import claim
 
@@ -26,17 +26,22 @@ DEFAULT_MAX_DROP = 0.01
 
 
 def compare(
-    base: Path,
-    new: Path,
-    out: Path,
+    base: str | Path,
+    new: str | Path,
+    out: str | Path,
     *,
     max_drop: float | None = None,
     gated: Sequence[str] = (),
     strict: bool = False,
-    classes: str | None = None,
-    shards: Sequence[str] = (),
-) -> Result:
-    """Writes `compare.json`, `report.html` and `summary.md` to `out`. The options are those of `dalidet compare`."""
+    classes: str | Path | None = None,
+    shards: Shards = (),
+) -> dict[str, Any]:
+    """Writes `compare.json`, `report.html` and `summary.md` to `out`, and returns what `compare.json` holds.
+
+    The options are those of `dalidet compare`; `gated` lists the names given with `--class`.
+    """
+    base, new, out = Path(base), Path(new), Path(out)
+    gated = [gated] if isinstance(gated, str) else gated
     if max_drop is not None and not 0 <= max_drop < 1:
         raise InputError(
             f"--max-drop is from 0 to below 1, as ap in metrics.json is; 1 point is 0.01, not {max_drop:g}"
@@ -75,11 +80,14 @@ def compare(
             write_json(scratch / "compare.json", result.as_json())
     for warning in result.warnings:
         log.warning("%s", warning)
-    return result
+    return result.as_json()
 
 
 def _kind_of(folder: Path) -> str:
-    if (folder / JOURNAL_NAME).is_file() or (folder / "metrics.json").is_file():
+    if any(
+        path.is_file()
+        for path in (folder / JOURNAL_NAME, folder / "metrics.json", unfinished_journal(folder, "replay"))
+    ):
         return "replay"
     if (folder / SUMMARY).is_file():
         return "prediction"

@@ -2,26 +2,20 @@
 
 import dataclasses
 import json
-from array import array
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Self
 
 import numpy as np
 
 from dalidet.client.metrics.summary import RESULTS_VERSION, Metrics
 from dalidet.client.metrics.tables import Tables, tabulate
-from dalidet.client.runs.jobs import Place
-from dalidet.client.runs.journal import JOURNAL_NAME
+from dalidet.client.runs.finished import Run
 from dalidet.client.runs.records import Record
-from dalidet.client.runs.run import Run
-from dalidet.client.runs.thumbnails import Thumbnail
 from dalidet.data.classes import Names, category_by_class
-from dalidet.data.sample import Notes
-from dalidet.detections import Detections
-from dalidet.errors import InputError
+from dalidet.errors import InputError, check_version
 
 _SAME_PIXELS = 0.05  # for labels that two servers decoded
 
@@ -30,77 +24,40 @@ _SAME_PIXELS = 0.05  # for labels that two servers decoded
 class Side:
     folder: Path
     metrics: Metrics
-    records: Sequence[Record]
-    class_names: Names  # of the detections' ids
-    categories: Names | None  # of the labels' numbers; None where they were taken for the model's own
-    failed_keys: frozenset[str]
-    has_journal: bool = False  # so that its records have places and checksums
-    member: str | None = None
-    pictures: Mapping[Place, Thumbnail] = field(default_factory=dict)
+    run: Run
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        run = Run.load(folder) if (folder / JOURNAL_NAME).exists() else None
+        run, path = Run.load(folder), folder / "metrics.json"
+        if run.conditions.ensemble != "evaluate":
+            raise InputError(f"the replay in {folder} scored nothing: it used --ensemble {run.conditions.ensemble}")
         try:
-            document = json.loads((folder / "metrics.json").read_bytes())
-            if document["version"] > RESULTS_VERSION:
-                raise InputError(
-                    f"{folder / 'metrics.json'} has the newer format {document['version']}; upgrade dalidet"
-                )
-            metrics = Metrics.from_json(document)
-            if metrics.conditions.ensemble != "evaluate":
-                raise InputError(
-                    f"the replay in {folder} scored nothing: it used --ensemble {metrics.conditions.ensemble}"
-                )
-            if not run:
-                return cls._from_files(folder, metrics)
+            document = json.loads(path.read_bytes())
+            check_version(path, document["version"], RESULTS_VERSION)
+            return cls(folder, Metrics.from_json(document), run)
         except (ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"the results in {folder} are damaged ({error!r:.200}); replay or merge them again"
-            ) from None
-        assert run.identity
-        failed = frozenset(record.key for record in run.records if record.error)
-        member = run.identity.options[1]
-        return cls(
-            folder, metrics, run.records, run.card.class_names, run.categories, failed, True, member, run.pictures
-        )
+            raise InputError(f"{path} is damaged ({error!r:.200}); replay or merge it again") from None
 
-    @classmethod
-    def _from_files(cls, folder: Path, metrics: Metrics) -> Self:
-        """As `merge` leaves it: in COCO's format, where the detections have the labels' numbers."""
-        truth, own = json.loads((folder / "ground_truth.json").read_bytes()), metrics.build.class_names
-        names = {entry["id"]: entry["name"] for entry in truth["categories"]}
-        labels = defaultdict(list)
-        for entry in truth["annotations"]:
-            labels[entry["image_id"]].append(entry)
-        found = _detections_in(folder / "detections.json", [image["id"] for image in truth["images"]])
-        records = [_record(image, labels[image["id"]], one) for image, one in zip(truth["images"], found, strict=True)]
-        with (folder / "failures.jsonl").open(encoding="utf-8") as lines:
-            failed = frozenset(json.loads(line)["key"] for line in lines)
-        is_own = (
-            all(own.get(number, f"class {number}") == name for number, name in names.items())
-            and own.keys() <= names.keys()
-        )
-        return cls(folder, metrics, records, own if is_own else names, None if is_own else names, failed)
+    @property
+    def records(self) -> Sequence[Record]:
+        return self.run.records
 
+    @property
+    def class_names(self) -> Names:
+        """Of the detections' ids."""
+        return self.run.card.class_names
 
-def _detections_in(path: Path, image_ids: Sequence[int | str]) -> list[Detections]:
-    rows = {image_id: array("f") for image_id in image_ids}
+    @property
+    def categories(self) -> Names | None:
+        """Of the labels' numbers; None where they were taken for the model's own."""
+        return self.run.categories
 
-    def keep(entry: dict[str, Any]) -> None:  # in place of the dict, of which there may be millions
-        x, y, width, height = entry["bbox"]
-        rows[entry["image_id"]].extend((x, y, x + width, y + height, entry["score"], entry["category_id"]))
+    @property
+    def failed_keys(self) -> set[str]:
+        return {record.key for record in self.records if record.error}
 
-    json.loads(path.read_text(encoding="utf-8"), object_hook=keep)
-    tables = (np.frombuffer(rows[image_id], np.float32).reshape(-1, 6) for image_id in image_ids)
-    return [Detections(one[:, :4], one[:, 4], one[:, 5].astype(np.int32)) for one in tables]
-
-
-def _record(image: dict[str, Any], labels: list[dict[str, Any]], found: Detections) -> Record:
-    targets = np.array([(*one["bbox"], one["category_id"]) for one in labels]).reshape(-1, 5)
-    targets[:, 2:4] += targets[:, :2]
-    notes = image | {name: [one[name] for one in labels] for name in ("area", "iscrowd")}
-    return Record((0, 0), str(image["file_name"]), 0, cast(Notes, notes), targets.astype(np.float32), found)
+    def with_records(self, records: Sequence[Record]) -> Self:
+        return dataclasses.replace(self, run=dataclasses.replace(self.run, records=records))
 
 
 def in_one_order(base: Side, new: Side) -> tuple[Side, Side]:
@@ -113,21 +70,19 @@ def in_one_order(base: Side, new: Side) -> tuple[Side, Side]:
         names = (Counter(record.name for record in side.records) for side in (base, new))
         if how := unshared(next(names), next(names), base.folder, new.folder, "samples"):
             raise refusal(how)
-        new = dataclasses.replace(new, records=_ordered_as(base.records, new.records))
-    pairs = list(zip(base.records, new.records, strict=True))
-    # The labels of a failed sample were not decoded by its server, and only a journal tells which those are.
-    unknown = sum(len(side.failed_keys) for side in (base, new) if not side.has_journal)
-    relabelled = [one.name for one, other in pairs if not (one.error or other.error or _same_labels(one, other))]
-    if len(relabelled) > unknown:
+        new = new.with_records(_ordered_as(base.records, new.records))
+    # The labels of a failed sample were not decoded by its server.
+    pairs = [
+        (one, other) for one, other in zip(base.records, new.records, strict=True) if not (one.error or other.error)
+    ]
+    relabelled = [one.name for one, other in pairs if not _same_labels(one, other)]
+    if relabelled:
         formats = [side.metrics.build.label_format for side in (base, new)]
         cause = f"; the builds read them as {' and '.join(formats)}" if len(set(formats)) > 1 else ""
         raise refusal(f"the labels of {len(relabelled)} samples differ, first {relabelled[0]}{cause}")
     if base.metrics.data.fingerprint != new.metrics.data.fingerprint:
-        if not (base.has_journal and new.has_journal):
-            raise refusal("the samples have the same names and labels, but other images, notes or order")
-        if others := [
-            one.name for one, other in pairs if one.checksum != other.checksum and not (one.error or other.error)
-        ]:
+        others = [one.name for one, other in pairs if one.checksum != other.checksum]
+        if others:
             raise refusal(f"the images or notes of {len(others)} samples differ, first {others[0]}")
     return _with_labels_of(base, new), _with_labels_of(new, base)
 
@@ -157,16 +112,16 @@ def _same_labels(one: Record, other: Record) -> bool:
 def _with_labels_of(side: Side, other: Side) -> Side:
     """Where the two differ, both take those of the side that answered."""
 
-    def doubt(whose: Side, record: Record) -> tuple[object, ...]:
-        return bool(record.error), 0 if whose.has_journal else len(whose.failed_keys), str(whose.folder)
+    def is_doubtful(own: Record, twin: Record) -> bool:
+        return (bool(twin.error), str(other.folder)) < (bool(own.error), str(side.folder))
 
     records = [
         dataclasses.replace(one, targets=twin.targets, notes=twin.notes)
-        if doubt(other, twin) < doubt(side, one) and not _same_labels(one, twin)
+        if is_doubtful(one, twin) and not _same_labels(one, twin)
         else one
         for one, twin in zip(side.records, other.records, strict=True)
     ]
-    return dataclasses.replace(side, records=records)
+    return side.with_records(records)
 
 
 def in_one_numbering(base: Side, new: Side, given: Names | None) -> tuple[Tables, Tables]:

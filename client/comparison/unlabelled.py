@@ -15,13 +15,13 @@ from dalidet.card import Card
 from dalidet.client.comparison.pictures import ItemName, item_pictures
 from dalidet.client.comparison.result import Agreement, Contender, Result
 from dalidet.client.comparison.sides import unshared
+from dalidet.client.predicting.sink import FAILURES, PREDICTIONS, PREDICTIONS_VERSION, SUMMARY
 from dalidet.client.report.cases import Cases, worst_cases
 from dalidet.client.report.figures import Figure, Gallery
 from dalidet.client.report.pairs import Answer, Pairing, pair_answers
-from dalidet.client.runs.ledger import FAILURES, PREDICTIONS, PREDICTIONS_VERSION, SUMMARY
 from dalidet.data.classes import category_by_class
 from dalidet.detections import Detections
-from dalidet.errors import InputError
+from dalidet.errors import InputError, check_version
 
 _FRAMES_OF_A_SCENE = 50  # of which one is shown
 _NO_LABELS = "without labels, agreement cannot say which model is better; compare two replays for that"
@@ -41,8 +41,7 @@ class Output:
     def load(cls, folder: Path) -> Self:
         try:
             summary = json.loads((folder / SUMMARY).read_bytes())
-            if summary["version"] > PREDICTIONS_VERSION:
-                raise InputError(f"{folder / SUMMARY} has the newer format {summary['version']}; upgrade dalidet")
+            check_version(folder / SUMMARY, summary["version"], PREDICTIONS_VERSION)
             if not summary["finished"]:
                 raise InputError(f"the prediction in {folder} is unfinished; run it again, and it resumes")
             offsets, failed = (

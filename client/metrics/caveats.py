@@ -8,8 +8,8 @@ import numpy as np
 from dalidet.client.metrics.operating import MIN_OBJECTS, Operating
 from dalidet.client.metrics.scoring import Accuracy, FullAccuracy, Scores, class_blind_ap50, most_of_one_class
 from dalidet.client.metrics.tables import Tables
+from dalidet.client.runs.finished import Naming
 from dalidet.client.runs.records import Record
-from dalidet.client.runs.run import Naming
 
 _VISIBLE = 5e-5  # of AP, which is shown in hundredths of a point
 _ADVICE = {

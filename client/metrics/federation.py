@@ -2,12 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-
-from dalidet.data.sample import Notes
 
 Integers = NDArray[np.int64]
 
@@ -40,7 +38,7 @@ class Federation:
     partial: dict[int, frozenset[int]]  # present, but not every one has a box
 
     @classmethod
-    def of(cls, notes: Sequence[Notes], merged: Mapping[int, int]) -> Self | None:
+    def of(cls, notes: Sequence[Mapping[str, Any]], merged: Mapping[int, int]) -> Self | None:
         """None for ordinary labels. `merged` gives the category that another is scored as."""
 
         def ids(numbers: Iterable[int]) -> frozenset[int]:

@@ -19,8 +19,8 @@ from dalidet.client.metrics.mistakes import Marking, Mistakes, explain, mark
 from dalidet.client.metrics.operating import Goal, Operating, choose_thresholds
 from dalidet.client.metrics.scoring import Accuracy, ClassScore, FullAccuracy, Scores, score, score_at
 from dalidet.client.metrics.tables import COCO_DETECTIONS, Rules, Tables, tabulate
+from dalidet.client.runs.finished import Conditions, Run
 from dalidet.client.runs.records import Record, Traffic
-from dalidet.client.runs.run import Conditions, Run
 from dalidet.data.dataset import image_ids
 from dalidet.thresholds import CONFIDENT
 

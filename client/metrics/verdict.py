@@ -12,7 +12,7 @@ from dalidet.client.metrics.judgement import Outcome
 from dalidet.client.metrics.liveness import Liveness
 from dalidet.client.metrics.summary import Data, Failure
 from dalidet.client.metrics.tables import Rules
-from dalidet.client.runs.run import Servers
+from dalidet.client.runs.finished import Servers
 
 VERDICT_VERSION = 1
 

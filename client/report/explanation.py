@@ -10,7 +10,7 @@ from dalidet.client.metrics.summary import Summary
 from dalidet.client.metrics.tables import Floats, Found, Integers, Tables, Truth, rows_by_value
 from dalidet.client.report.cases import Cases, worst_cases
 from dalidet.client.report.figures import LEVELS, Figure, Gallery, Mark, Panel, level_of
-from dalidet.client.runs.jobs import Place
+from dalidet.client.runs.records import Place
 from dalidet.client.runs.thumbnails import Thumbnail
 from dalidet.thresholds import CONFIDENT
 

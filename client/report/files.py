@@ -11,14 +11,23 @@ from typing import Any
 from dalidet.client.metrics.summary import Summary
 from dalidet.client.metrics.tables import Found, Tables
 from dalidet.client.report.page import write_report
+from dalidet.client.runs.finished import Run
+from dalidet.client.runs.journal import JOURNAL_NAME
 from dalidet.client.runs.records import Record
-from dalidet.client.runs.run import Run
 from dalidet.outputs import Outputs
 from dalidet.thresholds import THRESHOLDS_NAME, Thresholds, ThresholdsFile
 
 log = logging.getLogger(__name__)
 
-RESULTS = ("metrics.json", "detections.json", "failures.jsonl", "ground_truth.json", "report.html", THRESHOLDS_NAME)
+RESULTS = (
+    "metrics.json",
+    JOURNAL_NAME,
+    "detections.json",
+    "failures.jsonl",
+    "ground_truth.json",
+    "report.html",
+    THRESHOLDS_NAME,
+)
 _ROWS_AT_ONCE = 10_000
 
 
@@ -32,6 +41,7 @@ def write_results(run: Run, summary: Summary, out: Outputs) -> None:
         if thresholds := _thresholds_in(summary):
             write_json(scratch / THRESHOLDS_NAME, thresholds.model_dump())
         write_report(scratch / "report.html", run, summary)
+        run.save(scratch)
         write_json(scratch / "metrics.json", summary.metrics.as_json())
     for warning in summary.metrics.warnings:
         log.warning("%s", warning)

@@ -16,7 +16,7 @@ from dalidet.client.metrics.verdict import Verdict
 from dalidet.client.report import wording
 from dalidet.client.report.explanation import counts_of, galleries_of
 from dalidet.client.report.figures import LEVELS, Gallery, pack
-from dalidet.client.runs.run import Run
+from dalidet.client.runs.finished import Run
 
 _SCRIPTS = ("gallery.js", "classes.js", "slider.js")
 _MAX_FAILURES = 200

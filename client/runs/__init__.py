@@ -1,1 +1,1 @@
-"""A run takes jobs from a source, sends them, and gives each outcome to a sink."""
+"""A run sends what a source lists, puts the answers back in order, and gives them to a sink."""

@@ -1,116 +1,87 @@
-"""A replay's records on disk. Each sample has one row, so a resumed or merged replay counts it once."""
+"""A run's records on disk. Each job has one row, so a resumed or merged run counts it once."""
 
+import io
 import json
 import logging
 import sqlite3
 import time
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dalidet.client.rpc.dispatcher import Outcome
-from dalidet.client.runs.jobs import Job, JobReader, Place
-from dalidet.client.runs.records import Error, Fault, Record, Traffic
+from dalidet.client.runs.records import Delivery, Error, Fault, Place, Record, Traffic
 from dalidet.client.runs.thumbnails import Thumbnail
-from dalidet.detections import Detections
-from dalidet.errors import InputError
+from dalidet.detections import Arrays, Detections
+from dalidet.errors import InputError, check_version
+from dalidet.migrations.journals import import_finished, import_unfinished
 from dalidet.outputs import Outputs
 
 log = logging.getLogger(__name__)
 
-JOURNAL_NAME = "replay.sqlite"
-JOURNAL_VERSION = 1
+Identity = Mapping[str, Any]  # what makes two runs the same one, under the names that a message gives the differences
+
+JOURNAL_NAME = "replay.sqlite"  # of a finished replay
+JOURNAL_VERSION = 2
+RESTART_ADVICE = "choose another --out, or pass --restart to discard it"
 
 _SAVE_INTERVAL_S = 0.25
-_ADVICE = "choose another --out, or pass --restart to discard it"
+_APPLICATION_ID = int.from_bytes(b"dalj")
+_TABLES = ("facts", "records", "traffic", "pictures")
+# A key is bytes, since a file's name need not be UTF-8.
 _SCHEMA = f"""
+PRAGMA cache_size = -512;
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {JOURNAL_VERSION};
 CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value TEXT);
-CREATE TABLE IF NOT EXISTS samples (
-    shard INTEGER, position INTEGER, key TEXT, checksum INTEGER, error TEXT, server_at_fault INTEGER,
-    notes TEXT, targets BLOB, boxes BLOB, scores BLOB, classes BLOB, PRIMARY KEY (shard, position)
+CREATE TABLE IF NOT EXISTS records (
+    file INTEGER, position INTEGER, key BLOB, checksum INTEGER, error TEXT, fault INTEGER, notes TEXT,
+    targets BLOB, boxes BLOB, scores BLOB, classes BLOB, columns BLOB, UNIQUE (key, position, file)
 );
 CREATE TABLE IF NOT EXISTS traffic (seconds REAL, counts TEXT, latencies_ms BLOB);
-CREATE TABLE IF NOT EXISTS pictures (
-    shard INTEGER, position INTEGER, height INTEGER, width INTEGER, jpeg BLOB, PRIMARY KEY (shard, position)
-);
-PRAGMA user_version = {JOURNAL_VERSION};
+CREATE TABLE IF NOT EXISTS pictures (file INTEGER, position INTEGER, height INTEGER, width INTEGER, jpeg BLOB);
 """
 
 
-@dataclass(frozen=True)
-class Identity:
-    """What makes two replays the same one. The fields are stored under the keys of `_IDENTITY_KEYS`."""
-
-    model: str  # the card's fingerprint
-    shards: list[list[Any]]  # name and length, without the folder: the same data may lie elsewhere tomorrow
-    options: list[Any]  # limit, member and ensemble, and then "tile" if it is on
-    part: list[int]  # index and count
-
-
-_IDENTITY_KEYS = {"model": "model settings or weights", "shards": "data", "options": "options", "part": "part"}
-
-
-@dataclass(frozen=True)
-class Sent:
-    """The key and checksum of each sample that an interrupted replay in `folder` has recorded."""
-
-    folder: Path
-    samples: Mapping[Place, tuple[str, int]]
-
-    def of_shard(self, index: int) -> "Sent":
-        return Sent(self.folder, {place: sample for place, sample in self.samples.items() if place[0] == index})
-
-    def check(self, reader: JobReader) -> None:
-        """Raises `InputError` if a recorded sample has changed or gone."""
-        last, expected = max(self.samples, default=None), len(self.samples)
-        for ticket in reader.tickets() if last else ():
-            if ticket.place in self.samples:
-                job, expected = reader.read(ticket), expected - 1
-                if self.samples[ticket.place] != (job.key, job.checksum):
-                    raise _other(self.folder, f"data (sample {job.key} differs)")
-            if last and ticket.place >= last:
-                break
-        if expected:
-            raise _other(self.folder, f"data ({expected} samples are gone)")
-
-
 class Journal:
-    """The sink of a replay. It saves four times a second."""
+    """The sink of a replay, and the store behind that of a prediction. It saves four times a second."""
 
-    def __init__(self, database: sqlite3.Connection, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, database: sqlite3.Connection, path: Path) -> None:
+        self.path = path
+        self.on_save: Callable[[], object] = lambda: None
         self._database = database
-        self._unsaved = Traffic()
-        self._rows: list[tuple[Any, ...]] = []  # samples added since the last save
+        self._unsaved: list[Record] = []
+        self._traffic = Traffic()
         self._saved_at = time.monotonic()
 
-    def begin(self, identity: Identity, *, restart: bool) -> Sent:
-        """Continues an unfinished replay of the same identity, refuses another, and clears a finished one."""
-        earlier = self.identity()
-        if earlier and len(self) and not self.fact("finished") and not restart:
-            self._check_same(earlier, identity)
-            # Release 1 left out the objects of some failed samples.
-            self._database.execute(
-                "DELETE FROM samples WHERE server_at_fault OR error NOT NULL AND NOT length(targets)"
-            )
-            log.info("Resuming after %d samples", len(self))
-        else:
-            for table in ("facts", "samples", "traffic", "pictures"):
-                self._database.execute(f"DELETE FROM {table}")
-        self.note_fact("identity", {key: getattr(identity, name) for name, key in _IDENTITY_KEYS.items()})
-        rows = self._database.execute("SELECT shard, position, key, checksum FROM samples")
-        return Sent(self.folder, {(shard, position): (key, checksum) for shard, position, key, checksum in rows})
+    def __len__(self) -> int:
+        return self.count(failed=False) + self.count(failed=True)
 
-    def identity(self) -> Identity | None:
-        stored = self.fact("identity")
-        return Identity(**{name: stored[key] for name, key in _IDENTITY_KEYS.items()}) if stored else None
+    def count(self, *, failed: bool) -> int:
+        query = "SELECT count(*) FROM records WHERE (error NOT NULL) = ?"
+        return int(self._database.execute(query, (failed,)).fetchone()[0])
+
+    def begin(self, identity: Identity, *, restart: bool) -> bool:
+        """Continues a run of the same identity, whose failures are tried again, and refuses another.
+
+        Returns whether it continues.
+        """
+        done = 0 if restart else self.count(failed=False)
+        if done:
+            for name, value in self.fact("identity").items():
+                if identity[name] != value:
+                    raise other_run(self.path.parent, name)
+            self._database.execute("DELETE FROM records WHERE error NOT NULL")
+            log.info("Resuming after %d images", done)
+        else:
+            for table in _TABLES:
+                self._database.execute(f"DELETE FROM {table}")
+        self.note_fact("identity", identity)
+        return bool(done)
 
     def fact(self, name: str) -> Any:
         row = self._database.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
@@ -121,45 +92,64 @@ class Journal:
         self._database.commit()
 
     @contextmanager
-    def timed(self) -> Iterator[None]:
-        """The time in this block counts as spent sending. What it took is saved, however it ends."""
+    def receiving(self) -> Iterator[None]:
         self._saved_at = time.monotonic()
         try:
             yield
         finally:
-            self._save()
+            self.save()
 
-    def take(self, outcome: Outcome[Job], record: Record | None) -> None:
-        self._unsaved.note(outcome)
-        if record:
-            self._rows.append(_row_of(record))
-        self._save_if_due()
+    def take(self, delivery: Delivery) -> None:
+        self._traffic.note(delivery)
+        if not delivery.is_repeat:
+            self._unsaved.append(delivery.record)
+        if time.monotonic() - self._saved_at >= _SAVE_INTERVAL_S:
+            self.save()
 
-    def take_all(self, records: Iterable[Record], traffic: Traffic) -> None:
-        """What another process has sent. It is saved whole or not at all."""
-        self._rows += map(_row_of, records)
-        self._unsaved.add(traffic)
-        self._save_if_due()
+    def save(self) -> None:
+        records, traffic, now = self._unsaved, self._traffic, time.monotonic()
+        traffic.seconds = now - self._saved_at
+        self._unsaved, self._traffic, self._saved_at = [], Traffic(), now
+        self.add(records, traffic, {})
+        self.on_save()
 
-    def keep_pictures(self, pictures: Mapping[Place, Thumbnail]) -> None:
-        rows = [(*place, *picture) for place, picture in pictures.items()]
-        self._database.executemany("INSERT OR REPLACE INTO pictures VALUES (?, ?, ?, ?, ?)", rows)
+    def add(self, records: Iterable[Record], traffic: Traffic, pictures: Mapping[Place, Thumbnail]) -> None:
+        """Saved whole or not at all."""
+        counts = {f"version {version}": count for version, count in traffic.answers_by_version.items()}
+        counts |= {"retries": traffic.retries, "failed repeats": traffic.failed_repeats}
+        sent = traffic.seconds, json.dumps(counts), traffic.latencies_ms.tobytes()
+        thumbnails = ((*place, *picture) for place, picture in pictures.items())
+        with self._database as database:
+            database.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", map(_row, records))
+            database.execute("INSERT INTO traffic VALUES (?, ?, ?)", sent)
+            database.executemany("INSERT INTO pictures VALUES (?, ?, ?, ?, ?)", thumbnails)
+
+    def done(self) -> Iterator[tuple[Place, str, int]]:
+        """The place, key and checksum of each record."""
+        for file, position, key, checksum in self._database.execute(
+            "SELECT file, position, key, checksum FROM records"
+        ):
+            yield (file, position), key.decode(errors="surrogatepass"), checksum
+
+    def records(self, class_names: Mapping[int, str]) -> list[Record]:
+        """In the order of the data."""
+        rows = self._database.execute("SELECT * FROM records")
+        return sorted((_record(row, class_names) for row in rows), key=lambda record: record.place)
+
+    def notes_at(self, key: str, position: int) -> Any:
+        """None unless that job was answered."""
+        query = "SELECT notes FROM records WHERE key = ? AND position = ? AND error IS NULL"
+        row = self._database.execute(query, (key.encode(errors="surrogatepass"), position)).fetchone()
+        return json.loads(row[0]) if row else None
+
+    def notes_after(self, row: int, *, failed: bool) -> Iterator[tuple[int, str]]:
+        """Each later row's number and its notes as JSON, in the order in which they were saved."""
+        query = "SELECT rowid, notes FROM records WHERE rowid > ? AND (error NOT NULL) = ? ORDER BY rowid"
+        return self._database.execute(query, (row, failed))
 
     def pictures(self) -> dict[Place, Thumbnail]:
         rows = self._database.execute("SELECT * FROM pictures")
-        return {(shard, position): Thumbnail(*picture) for shard, position, *picture in rows}
-
-    def __len__(self) -> int:
-        return int(self._database.execute("SELECT count(*) FROM samples").fetchone()[0])
-
-    def records(self) -> Iterator[Record]:
-        for row in self._database.execute("SELECT * FROM samples ORDER BY shard, position"):
-            shard, position, key, checksum, message, fault, notes, targets, boxes, scores, classes = row
-            found = Detections(_floats(boxes).reshape(-1, 4), _floats(scores), np.frombuffer(classes, np.int32))
-            error = None if message is None else Error(Fault(fault), message)
-            yield Record(
-                (shard, position), key, checksum, json.loads(notes), _floats(targets).reshape(-1, 5), found, error
-            )
+        return {(file, position): Thumbnail(*picture) for file, position, *picture in rows}
 
     def traffic(self) -> Traffic:
         total = Traffic()
@@ -171,82 +161,107 @@ class Journal:
             total.add(Traffic(seconds, array("f", latencies), retries, failed_repeats, versions))
         return total
 
-    def _save_if_due(self) -> None:
-        if time.monotonic() - self._saved_at >= _SAVE_INTERVAL_S:
-            self._save()
 
-    def _save(self) -> None:
-        now, traffic = time.monotonic(), self._unsaved
-        counts = {f"version {version}": count for version, count in traffic.answers_by_version.items()}
-        counts |= {"retries": traffic.retries, "failed repeats": traffic.failed_repeats}
-        row = (now - self._saved_at, json.dumps(counts), traffic.latencies_ms.tobytes())
-        samples, self._rows, self._saved_at, self._unsaved = self._rows, [], now, Traffic()
-        self._database.executemany("INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", samples)
-        self._database.execute("INSERT INTO traffic VALUES (?, ?, ?)", row)
-        self._database.commit()
+def other_run(folder: Path, what: str) -> InputError:
+    return InputError(f"{folder} holds an unfinished run of other {what}; {RESTART_ADVICE}")
 
-    def _check_same(self, earlier: Identity, identity: Identity) -> None:
-        if earlier.model != identity.model:
-            raise _other(self.folder, "model settings or weights")
-        # A mended shard has a new length; the samples already sent are compared one by one.
-        if [name for name, _ in earlier.shards] != [name for name, _ in identity.shards]:
-            raise _other(self.folder, "data")
-        if earlier.options != identity.options:
-            raise _other(self.folder, "options")
-        if earlier.part != identity.part:
-            raise _other(self.folder, "part")
+
+def unfinished_journal(folder: Path, command: str) -> Path:
+    return folder / f"{command}.unfinished.sqlite"
 
 
 @contextmanager
-def open_journal(folder: Path, *, create: bool = True) -> Iterator[Journal]:
-    """With `create`, no other replay can open it meanwhile. Whatever was not saved is rolled back."""
-    path = folder / JOURNAL_NAME
-    if create:
-        folder.mkdir(parents=True, exist_ok=True)
-    elif not path.is_file():
-        raise InputError(f"{folder} holds no replay: {JOURNAL_NAME} is missing")
+def resumable_journal(outputs: Outputs) -> Iterator[Journal]:
+    """That of the run which is under way in a claimed folder. It stays only if the block fails with work to keep."""
+    path = unfinished_journal(outputs.folder, outputs.command)
+    outputs.refuse([path] if path.is_symlink() else [])
+    is_needed = True
     try:
-        with closing(sqlite3.connect(path, timeout=0)) as database:
-            if create:
-                database.execute("PRAGMA locking_mode = EXCLUSIVE")
-            if (version := database.execute("PRAGMA user_version").fetchone()[0]) > JOURNAL_VERSION:
-                raise InputError(f"{path} has the newer format {version}; upgrade dalidet")
-            if create:
-                _check_ours(database, path)
-                # A write-ahead log survives a kill without waiting for the disk at every save.
-                database.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {_SCHEMA}")
-            yield Journal(database, folder)
-            if create:
-                database.execute("PRAGMA journal_mode = DELETE")  # one file, which opens from a read-only folder
+        with _connected(path) as database:
+            database.execute("PRAGMA locking_mode = EXCLUSIVE")
+            if path.stat().st_size and _setting(database, "application_id") != _APPLICATION_ID:
+                outputs.refuse([path])
+            # A write-ahead log survives a kill without waiting for the disk at every save.
+            database.executescript(f"{_SCHEMA} PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+            import_unfinished(outputs, database)
+            journal = Journal(database, path)
+            try:
+                yield journal
+                is_needed = False
+            except BaseException:
+                is_needed = len(journal) > 0
+                raise
+    finally:
+        if not is_needed:
+            path.unlink()
+
+
+@contextmanager
+def new_journal(path: Path) -> Iterator[Journal]:
+    with _connected(path) as database:
+        database.executescript(_SCHEMA)
+        yield Journal(database, path)
+
+
+@contextmanager
+def stored_journal(path: Path) -> Iterator[Journal]:
+    """For reading. One of another form is read through a temporary copy, which is empty if there is no journal."""
+    with _connected(path, temporary=not path.is_file()) as database:
+        if _setting(database, "application_id") == _APPLICATION_ID:
+            yield Journal(database, path)
+            return
+    with _connected(path, temporary=True) as database:
+        database.executescript(_SCHEMA)
+        import_finished(path, database)
+        yield Journal(database, path)
+
+
+@contextmanager
+def _connected(path: Path, *, temporary: bool = False) -> Iterator[sqlite3.Connection]:
+    try:
+        with closing(sqlite3.connect("" if temporary else path, timeout=0)) as database:
+            check_version(path, _setting(database, "user_version"), JOURNAL_VERSION)
+            yield database
     except sqlite3.DatabaseError as error:
-        if "locked" in str(error):
-            raise InputError(f"another replay is using {folder}; choose another --out") from None
         raise InputError(f"cannot use {path}: {error}") from None
 
 
-def _check_ours(database: sqlite3.Connection, path: Path) -> None:
-    tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
-    if tables and ("facts" not in tables or any(f"EXISTS {name} (" not in _SCHEMA for name in tables)):
-        Outputs(Path(), "replay").refuse([path])
+def _setting(database: sqlite3.Connection, name: str) -> int:
+    return int(database.execute(f"PRAGMA {name}").fetchone()[0])
 
 
-def _other(folder: Path, what: str) -> InputError:
-    return InputError(f"{folder} holds an unfinished replay of other {what}; {_ADVICE}")
-
-
-def _row_of(record: Record) -> tuple[Any, ...]:
+def _row(record: Record) -> tuple[Any, ...]:
     found, error = record.detections, record.error
-    arrays = (record.targets, found.boxes_xyxy, found.scores, found.class_ids)
-    failure = (error.message, int(error.fault)) if error else (None, 0)
-    return (
-        *record.place,
-        record.key,
-        record.checksum,
-        *failure,
-        json.dumps(record.notes),
-        *(one.tobytes() for one in arrays),
+    key = record.key.encode(errors="surrogatepass")
+    failure = (error.message.encode(errors="backslashreplace").decode(), int(error.fault)) if error else (None, 0)
+    arrays = (one.tobytes() for one in (record.targets, found.boxes_xyxy, found.scores, found.class_ids))
+    return *record.place, key, record.checksum, *failure, json.dumps(record.notes), *arrays, _packed(found.columns)
+
+
+def _record(row: tuple[Any, ...], class_names: Mapping[int, str]) -> Record:
+    file, position, key, checksum, message, fault, notes, targets, boxes, scores, classes, columns = row
+    found = Detections(
+        boxes_xyxy=np.frombuffer(boxes, np.float32).reshape(-1, 4),
+        scores=np.frombuffer(scores, np.float32),
+        class_ids=np.frombuffer(classes, np.int32),
+        class_names=class_names,
+        columns=dict(np.load(io.BytesIO(columns))) if columns else {},
+    )
+    return Record(
+        place=(file, position),
+        key=key.decode(errors="surrogatepass"),
+        checksum=checksum,
+        notes=json.loads(notes),
+        targets=np.frombuffer(targets, np.float32).reshape(-1, 5),
+        detections=found,
+        error=None if message is None else Error(Fault(fault), message),
     )
 
 
-def _floats(blob: bytes) -> NDArray[np.float32]:
-    return np.frombuffer(blob, np.float32)
+def _packed(columns: Arrays) -> bytes | None:
+    """As an `.npz` file."""
+    if not columns:
+        return None
+    file = io.BytesIO()
+    np.savez(file, **columns)
+    return file.getvalue()

@@ -1,6 +1,6 @@
 """Runs the send loop in several processes of this machine, since one Python process cannot keep up with a GPU.
 
-The parent lists the shards and deals out tickets; each worker reads and sends its own. They are plain
+The parent lists the work and deals out tickets; each worker reads and sends its own. They are plain
 subprocesses, because `multiprocessing` would run the caller's script again in each.
 """
 
@@ -17,13 +17,13 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from logging.handlers import QueueHandler
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from dalidet.client.rpc.connection import Access
-from dalidet.client.rpc.dispatcher import Outcome
 from dalidet.client.rpc.fleet import open_connections
-from dalidet.client.runs.records import Traffic
-from dalidet.client.runs.send import BasePlan, send
+from dalidet.client.runs.plan import Plan, Ticket
+from dalidet.client.runs.records import Delivery, Turn
+from dalidet.client.runs.send import read, send
 from dalidet.errors import DalidetError, ServerError
 from dalidet.interfaces import Resource
 from dalidet.machine import core_count
@@ -43,26 +43,17 @@ def worthwhile_processes(samples: int, concurrency: int) -> int:
     )
 
 
-@dataclasses.dataclass
-class Report:
+class _Report(NamedTuple):
     """What a worker has sent since its last report."""
 
-    records: list[Any] = dataclasses.field(default_factory=list)  # of the plan's kind
-    traffic: Traffic = dataclasses.field(default_factory=Traffic)
-    done: int = 0
+    deliveries: list[Delivery]
     is_last: bool = False
-
-    def take(self, outcome: Outcome[Any], record: object) -> None:
-        self.traffic.note(outcome)
-        self.done += 1
-        if record:
-            self.records.append(record)
 
 
 class Workers(Resource):
     """They share the plan's concurrency, and are ready to send when the constructor returns."""
 
-    def __init__(self, count: int, plan: BasePlan[Any, Any], urls: Sequence[str], access: Access | None) -> None:
+    def __init__(self, count: int, plan: Plan, urls: Sequence[str], access: Access | None) -> None:
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []
         try:
@@ -75,14 +66,14 @@ class Workers(Resource):
             self.close()
             raise
 
-    def send(self, tickets: Iterator[object]) -> Iterator[Report]:
-        """Yields the workers' reports until every ticket has its outcome."""
+    def send(self, tickets: Iterator[tuple[Turn, Ticket]]) -> Iterator[Delivery]:
+        """In order of completion."""
         threading.Thread(target=self._deal, args=[tickets], daemon=True).start()
         working = len(self._processes)
         while working:
             report = self._next_report()
             working -= report.is_last
-            yield report
+            yield from report.deliveries
 
     def close(self) -> None:
         for process in self._processes:
@@ -105,7 +96,7 @@ class Workers(Resource):
         with output:
             for message in _read_all(output):
                 self._messages.put(message)
-                if isinstance(message, Report) and message.is_last:
+                if isinstance(message, _Report) and message.is_last:
                     return
         self._messages.put(ServerError("a sending process has died; run the command again, and it resumes"))
 
@@ -122,7 +113,7 @@ class Workers(Resource):
         except Exception as error:
             self._messages.put(error)
 
-    def _next_report(self) -> Report:
+    def _next_report(self) -> _Report:
         while isinstance(message := self._messages.get(), logging.LogRecord):
             if (logger := logging.getLogger(message.name)).isEnabledFor(message.levelno):
                 logger.handle(message)
@@ -143,20 +134,21 @@ def _read_all(pipe: IO[bytes]) -> Iterator[Any]:
 
 
 class _Reporter:
-    """A worker's sink, and the queue of its log."""
+    """Passes a worker's deliveries to its parent, and is the queue of its log."""
 
     def __init__(self) -> None:
-        self._report, self._reported_at = Report(), time.monotonic()
+        self._deliveries: list[Delivery] = []
+        self._reported_at = time.monotonic()
         self._lock = threading.Lock()
 
-    def take(self, outcome: Outcome[Any], record: object) -> None:
-        self._report.take(outcome, record)
+    def take(self, delivery: Delivery) -> None:
+        self._deliveries.append(delivery)
         if time.monotonic() - self._reported_at > _REPORT_INTERVAL_S:
             self.report()
 
     def report(self, *, is_last: bool = False) -> None:
-        self.put_nowait(dataclasses.replace(self._report, is_last=is_last))
-        self._report, self._reported_at = Report(), time.monotonic()
+        self.put_nowait(_Report(self._deliveries, is_last))
+        self._deliveries, self._reported_at = [], time.monotonic()
 
     def put_nowait(self, message: object) -> None:
         with self._lock:
@@ -173,7 +165,8 @@ def work() -> None:
         with open_connections(urls, plan.card.name, access) as connections:
             reporter.report()
             # All count as absent, so that each gets work only after it has shown the plan's model.
-            send(plan.read(tickets), reporter, plan, connections, absent=connections)
+            for delivery in send(plan, read(plan, tickets), connections, absent=connections):
+                reporter.take(delivery)
         reporter.report(is_last=True)
     except BrokenPipeError:
         os._exit(0)  # the parent has gone

@@ -1,132 +1,94 @@
-"""The send loop, which every kind of run shares: jobs go from a source to the servers, and outcomes to a sink."""
+"""The steps of a run: number the tickets, read them, send them, and put the answers back in order."""
 
-import itertools
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+import math
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
-from dalidet.card import Card
-from dalidet.client.rpc.connection import Connection, Inputs
-from dalidet.client.rpc.dispatcher import Dispatcher, Outcome, Pace
-from dalidet.client.runs.jobs import Job, JobReader, Ticket
-from dalidet.client.runs.journal import Sent
-from dalidet.client.runs.parts import Part
-from dalidet.client.runs.records import Record, Sendable, Traffic, record_of
-from dalidet.client.tiles import Tiler
-from dalidet.data.shelf import Shelf
-from dalidet.errors import InputError
+from dalidet.client.rpc.connection import Connection
+from dalidet.client.rpc.dispatcher import Dispatcher
+from dalidet.client.runs.plan import NumberedJob, Plan, Source, Ticket
+from dalidet.client.runs.records import Delivery, Job, Turn
 
-AnyJob = TypeVar("AnyJob", bound=Sendable)
-AnyRecord = TypeVar("AnyRecord")
-Taken = TypeVar("Taken", contravariant=True)
+Placed = TypeVar("Placed", Ticket, Job)
+Deliveries = Generator[Delivery, None, None]
+
+_DOWNLOADS = 16  # at a time, in each process
+_MAX_HELD = 5000  # answers that wait for a late one before later files may overtake it
 
 
-class Sink(Protocol[Taken]):
-    def take(self, outcome: Outcome[Any], record: Taken | None) -> None:
-        """Called once for each job, in order of completion. A repeat has no record."""
+def send_source(
+    plan: Plan, source: Source, connections: Sequence[Connection], absent: Sequence[Connection] = ()
+) -> Deliveries:
+    """All the steps, in this process."""
+    jobs = read(plan, numbered(source.tickets()))
+    yield from in_order(send(plan, jobs, connections, absent, singly=source.is_live))
 
 
-class Sender(Protocol[AnyJob]):
-    def run(self, work: Iterable[tuple[AnyJob, Inputs | InputError]]) -> Iterator[Outcome[AnyJob]]:
-        """As `Dispatcher.run`."""
+def numbered(work: Iterable[Placed]) -> Iterator[tuple[Turn, Placed]]:
+    file = None
+    for number, one in enumerate(work):
+        yield Turn(number, begins_file=one.place[0] != file), one
+        file = one.place[0]
 
 
-@dataclass
-class Tally:
-    """A sink that keeps everything in memory."""
+def read(plan: Plan, tickets: Iterable[tuple[Turn, Ticket]]) -> Iterator[NumberedJob]:
+    """In order, though remote files are fetched side by side."""
+    downloads: deque[tuple[Turn, Future[Job]]] = deque()
 
-    records: list[Record] = field(default_factory=list)
-    traffic: Traffic = field(default_factory=Traffic)
+    def fetched(leaving: int) -> Iterator[NumberedJob]:
+        while len(downloads) > leaving:
+            turn, download = downloads.popleft()
+            yield turn, download.result()
 
-    def take(self, outcome: Outcome[Job], record: Record | None) -> None:
-        self.traffic.note(outcome)
-        if record:
-            self.records.append(record)
-
-
-@dataclass(frozen=True)
-class BasePlan(ABC, Generic[AnyJob, AnyRecord]):
-    """What to send, how hard, and what to keep of the answers. It is pickled for other processes."""
-
-    card: Card
-    pace: Pace
-    ensemble: str = "evaluate"
-    tile: bool = field(default=False, kw_only=True)
-
-    @abstractmethod
-    def read(self, tickets: Iterable[Any]) -> Iterator[AnyJob]:
-        """Makes jobs of what another process has listed."""
-
-    @abstractmethod
-    def record(self, outcome: Outcome[AnyJob]) -> AnyRecord: ...
-
-    def sender(self, dispatcher_of: Callable[[str, Pace], Dispatcher]) -> Sender[AnyJob]:
-        """`dispatcher_of` takes an ensemble's role."""
-        dispatcher = dispatcher_of(self.ensemble, self.pace)
-        return Tiler(dispatcher, self.card) if self.tile else dispatcher
-
-
-@dataclass(frozen=True)
-class Plan(BasePlan[Job, Record]):
-    """For labelled samples."""
-
-    member: str | None = None
-    limit: int | None = None
-    repeat: int = 1
-    part: Part = field(default_factory=Part)
-    labels_optional: bool = False
-
-    def read(self, tickets: Iterable[Ticket]) -> Iterator[Job]:
-        return map(self.reader({}, Shelf([])).read, tickets)
-
-    def record(self, outcome: Outcome[Job]) -> Record:
-        return record_of(outcome, self.card, scored=self.ensemble == "evaluate")
-
-    def reader(self, shards: Mapping[int, str], shelf: Shelf) -> JobReader:
-        return JobReader(
-            dict(shards),
-            shelf,
-            self.card,
-            self.member,
-            ensemble=self.ensemble,
-            labels_optional=self.labels_optional,
-            wanted=self.part.holds,
-        )
-
-    def tickets(self, reader: JobReader, sent: Sent | None = None, *, portable: bool = False) -> Iterator[Ticket]:
-        """The first pass, less what was `sent` before an interruption, and then the repeats."""
-        if sent:
-            sent.check(reader)
-        passes = (itertools.islice(reader.tickets(portable=portable), self.limit) for _ in range(self.repeat))
-        first = (ticket for ticket in next(passes) if not sent or ticket.place not in sent.samples)
-        return itertools.chain(first, (ticket._replace(counts=False) for tickets in passes for ticket in tickets))
-
-    def jobs(self, reader: JobReader, sent: Sent | None = None) -> Iterator[Job]:
-        return map(reader.read, self.tickets(reader, sent))
-
-    def estimated_total(self, reader: JobReader) -> int:
-        total = reader.estimated_total()
-        return self.repeat * min(total, self.limit or total)
+    threads = ThreadPoolExecutor(_DOWNLOADS)
+    try:
+        for turn, ticket in tickets:
+            if ticket.is_remote:
+                downloads.append((turn, threads.submit(plan.read, ticket)))
+                yield from fetched(leaving=_DOWNLOADS - 1)
+            else:
+                yield from fetched(leaving=0)
+                yield turn, plan.read(ticket)
+        yield from fetched(leaving=0)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
 
 
 def send(
-    source: Iterable[AnyJob],
-    sink: Sink[AnyRecord],
-    plan: BasePlan[AnyJob, AnyRecord],
+    plan: Plan,
+    jobs: Iterable[NumberedJob],
     connections: Sequence[Connection],
-    *,
     absent: Sequence[Connection] = (),
-    on_done: Callable[[int], object] = lambda _: None,
+    *,
     singly: bool = False,
-) -> None:
-    """Sends every job. A server in `absent` gets work once it shows the plan's model; `on_done` gets the count.
+) -> Deliveries:
+    """In order of completion. A server in `absent` gets work once it shows the plan's model.
 
     With `singly`, each job is answered before the next is taken, so that no answer waits for a live source.
     """
     sender = plan.sender(lambda role, pace: Dispatcher(connections, plan.card, role, pace, absent))
-    work = ((job, job.problem or job.files) for job in source)
+    work = (((turn, job), job.problem or job.files) for turn, job in jobs)
     outcomes = (outcome for one in work for outcome in sender.run([one])) if singly else sender.run(work)
-    for done, outcome in enumerate(outcomes, 1):
-        sink.take(outcome, plan.record(outcome) if outcome.tag.counts else None)
-        on_done(done)
+    for outcome in outcomes:
+        turn, job = outcome.tag
+        record = plan.record(job, outcome)
+        yield Delivery(turn, record, job.is_repeat, outcome.latency_ms, outcome.retries, outcome.model_version)
+
+
+def in_order(deliveries: Iterable[Delivery]) -> Deliveries:
+    """By their turns. Once too many wait for a late one, later files go ahead; each file keeps its own order."""
+    held: dict[int, Delivery] = {}
+    stretches: dict[int, float] = {0: math.inf}  # the turn that is due in each, and where that stretch ends
+    for delivery in deliveries:
+        number, begins_file = delivery.turn
+        held[number] = delivery
+        if len(held) > _MAX_HELD and begins_file and number > max(stretches):
+            stretches |= {max(stretches): number, number: math.inf}
+        while number in stretches and number in held:
+            end = stretches.pop(number)
+            yield held.pop(number)
+            number += 1
+            if number < end:
+                stretches[number] = end

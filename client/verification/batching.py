@@ -13,12 +13,12 @@ from tritonclient.grpc import InferResult
 
 from dalidet.card import Card, shape_for
 from dalidet.client.metrics.verdict import Batching, StageFault
+from dalidet.client.replaying.plan import NO_LABELS, ReplayPlan
 from dalidet.client.rpc.connection import Connection
 from dalidet.client.rpc.failures import is_finite
 from dalidet.client.rpc.statistics import StepTime
-from dalidet.client.runs.jobs import NO_LABELS, Job, Place
-from dalidet.client.runs.records import Fault, Record
-from dalidet.client.runs.send import Plan, Tally, send
+from dalidet.client.runs.records import Fault, Job, Place, Record
+from dalidet.client.runs.send import numbered, send
 from dalidet.client.verification.rounding import Rounding
 from dalidet.detections import Detections
 
@@ -49,7 +49,7 @@ def places_to_resend(records: Sequence[Record]) -> set[Place]:
 
 
 def check_batching(
-    witnesses: Sequence[Witness], connection: Connection, plan: Plan, load: Sequence[StepTime]
+    witnesses: Sequence[Witness], connection: Connection, plan: ReplayPlan, load: Sequence[StepTime]
 ) -> tuple[Batching, StageFault | None]:
     """`load` has the steps of the pass that gave the witnesses their records."""
     alone = _send_alone(witnesses, connection, plan)
@@ -93,13 +93,15 @@ def _answer_in(record: Record) -> Answer:
     return None if record.error else record.detections
 
 
-def _send_alone(witnesses: Sequence[Witness], connection: Connection, plan: Plan) -> dict[Place, Answer]:
-    tally, pace = Tally(), dataclasses.replace(plan.pace, concurrency=1)
-    send((one.job for one in witnesses), tally, dataclasses.replace(plan, pace=pace), [connection])
-    return {record.place: _answer_in(record) for record in tally.records if _is_answered(record)}
+def _send_alone(witnesses: Sequence[Witness], connection: Connection, plan: ReplayPlan) -> dict[Place, Answer]:
+    alone = dataclasses.replace(plan, pace=dataclasses.replace(plan.pace, concurrency=1))
+    deliveries = send(alone, numbered(one.job for one in witnesses), [connection])
+    return {one.record.place: _answer_in(one.record) for one in deliveries if _is_answered(one.record)}
 
 
-def _send_in_batches(witnesses: Sequence[Witness], connection: Connection, plan: Plan) -> tuple[list[_Trial], int]:
+def _send_in_batches(
+    witnesses: Sequence[Witness], connection: Connection, plan: ReplayPlan
+) -> tuple[list[_Trial], int]:
     """The answers, and the largest batch. Each batch is one request, since a load forms batches only by luck."""
     rows = min(plan.card.scheduling.max_batch_size, _RESENT)
     if rows == 1:
@@ -120,7 +122,7 @@ def _shape(witness: Witness, card: Card) -> tuple[int, ...]:
     return shape_for(witness.size_hw, card.shapes_hw) if card.shapes_hw else ()
 
 
-def _send_together(files: Sequence[bytes], connection: Connection, plan: Plan) -> list[Answer]:
+def _send_together(files: Sequence[bytes], connection: Connection, plan: ReplayPlan) -> list[Answer]:
     """Empty if the server does not take the request."""
     inputs = {"IMAGE": _stacked(files), "LABELS": np.tile(np.frombuffer(NO_LABELS, np.uint8), (len(files), 1))}
     call = connection.infer(plan.ensemble, inputs, plan.pace.timeout_s * len(files), batched=True)

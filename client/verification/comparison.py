@@ -11,9 +11,9 @@ from PIL import Image
 from dalidet.card import Card, shape_for
 from dalidet.client.detector import Detector
 from dalidet.client.metrics.verdict import PixelDifference, StageFault
+from dalidet.client.replaying.plan import NO_LABELS
 from dalidet.client.report.pairs import Answer
-from dalidet.client.runs.jobs import NO_LABELS, Job
-from dalidet.client.runs.records import Fault, Record
+from dalidet.client.runs.records import Fault, Job, Record
 from dalidet.client.verification.detection_stages import Pair, agreement, check_detections, clipped
 from dalidet.client.verification.differences import Differences
 from dalidet.client.verification.pixel_stages import Finding, PixelCheck, framed_by_server, probe_image

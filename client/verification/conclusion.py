@@ -10,8 +10,8 @@ from dalidet.client.metrics.summary import Summary
 from dalidet.client.metrics.tables import tabulate
 from dalidet.client.metrics.verdict import Batching, StageFault, Verdict
 from dalidet.client.report.wording import points
+from dalidet.client.runs.finished import Run
 from dalidet.client.runs.records import Record
-from dalidet.client.runs.run import Run
 from dalidet.client.verification.comparison import Comparison
 from dalidet.client.verification.reference import Reference
 from dalidet.thresholds import CONFIDENT

@@ -7,8 +7,7 @@ from PIL import Image
 
 from dalidet.client.report.figures import Figure, Gallery, Panel
 from dalidet.client.report.pairs import Answer, Pairing, pair_answers
-from dalidet.client.runs.jobs import Place
-from dalidet.client.runs.records import Record
+from dalidet.client.runs.records import Place, Record
 from dalidet.client.runs.thumbnails import Thumbnail, thumbnail_of
 from dalidet.client.verification.reference import Pixels
 from dalidet.thresholds import CONFIDENT

@@ -3,12 +3,14 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from dalidet.client.detector import Detector
 from dalidet.client.metrics.summary import summarise
+from dalidet.client.replaying.plan import ReplayPlan
+from dalidet.client.replaying.samples import Samples, Selection
 from dalidet.client.report.explanation import places_to_picture
 from dalidet.client.report.files import write_json
 from dalidet.client.report.page import write_report
@@ -16,10 +18,9 @@ from dalidet.client.rpc.connection import DEFAULT_URL, Access
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S, Pace
 from dalidet.client.rpc.fleet import Fleet, open_fleet
 from dalidet.client.rpc.statistics import read_totals, steps_between
-from dalidet.client.runs.jobs import JobReader
-from dalidet.client.runs.records import Record
-from dalidet.client.runs.run import Conditions, Run, Servers
-from dalidet.client.runs.send import Plan, Tally, send
+from dalidet.client.runs.finished import Conditions, Run, Servers
+from dalidet.client.runs.records import Job, Record, Traffic
+from dalidet.client.runs.send import send_source
 from dalidet.client.verification.batching import Witness, check_batching, places_to_resend
 from dalidet.client.verification.choice import open_reference
 from dalidet.client.verification.comparison import Comparison
@@ -73,25 +74,24 @@ def verify(
     ):
         card = fleet.card
         original = open_reference(card, reference)
-        plan = Plan(card, Pace(fleet.concurrencies()[0], timeout_s), member=member, limit=limit, labels_optional=True)
-        reader = plan.reader(dict(enumerate(locations)), shelf)
+        plan = ReplayPlan(card, Pace(fleet.concurrencies()[0], timeout_s), member=member)
+        samples = Samples(plan, dict(enumerate(locations)), shelf, Selection(limit=limit, labels_optional=True))
         # The server goes first and alone, so that the reference does not slow it down.
-        tally, conditions = _serve_all(fleet, plan, reader, show)
-        records = sorted(tally.records, key=lambda record: record.place)
+        records, traffic, conditions = _serve_all(fleet, plan, samples, show)
         comparison = Comparison(detector, card, original)
-        witnesses = _compare_all(comparison, reader, records, show)
+        witnesses = _compare_all(comparison, map(plan.read, samples.tickets()), records, show)
         batching, fault = check_batching(witnesses, fleet.connections[0], plan, conditions.steps)
         if fault:
             comparison.note_changing_answers(fault)
 
-        names, unlabelled = [shown(location) for location in locations], frozenset(reader.unlabelled)
-        categories = numbering or reader.classes.categories
+        names, unlabelled = [shown(location) for location in locations], frozenset(samples.unlabelled)
+        categories = numbering or samples.classes.categories
         run = Run(
             card,
             names,
             categories,
             records,
-            tally.traffic,
+            traffic,
             conditions,
             unlabelled=unlabelled,
             classes_given=bool(numbering),
@@ -100,7 +100,7 @@ def verify(
             comparison.warnings.append("--limit ended the run before any labelled sample; name labelled shards first")
         summary = summarise(run)
         shown_places = {*places_to_picture(summary), *comparison.differences.places()}
-        run = dataclasses.replace(run, pictures=reader.thumbnails(shown_places))
+        run = dataclasses.replace(run, pictures=samples.thumbnails(shown_places))
         verdict = conclude(run, summary, comparison, batching, original, ap_floor=ap_floor, strict=strict)
         with results.publishing(_RESULTS) as scratch:
             write_report(scratch / "report.html", run, summary, verdict, comparison.differences.galleries(run.pictures))
@@ -110,26 +110,29 @@ def verify(
     return verdict.as_json()
 
 
-def _serve_all(fleet: Fleet, plan: Plan, reader: JobReader, show: Progress) -> tuple[Tally, Conditions]:
-    tally, totals, began = Tally(), read_totals(fleet.connections, plan.ensemble), time.monotonic()
-    send(
-        plan.jobs(reader),
-        tally,
-        plan,
-        fleet.connections,
-        on_done=lambda done: show(done, 2 * plan.estimated_total(reader)),
-    )
-    tally.traffic.seconds = time.monotonic() - began
+def _serve_all(
+    fleet: Fleet, plan: ReplayPlan, samples: Samples, show: Progress
+) -> tuple[list[Record], Traffic, Conditions]:
+    records, traffic = [], Traffic()
+    totals, began = read_totals(fleet.connections, plan.ensemble), time.monotonic()
+    for delivery in send_source(plan, samples, fleet.connections):
+        records.append(delivery.record)
+        traffic.note(delivery)
+        show(len(records), 2 * samples.estimated_total())
+    traffic.seconds = time.monotonic() - began
+    records.sort(key=lambda record: record.place)
     steps = steps_between(totals, read_totals(fleet.connections, plan.ensemble))
     servers = Servers(fleet.version, [connection.url for connection in fleet.connections])
-    return tally, Conditions(plan.ensemble, plan.pace.concurrency, steps, servers)
+    return records, traffic, Conditions(plan.ensemble, plan.pace.concurrency, steps, servers)
 
 
-def _compare_all(comparison: Comparison, reader: JobReader, records: Sequence[Record], show: Progress) -> list[Witness]:
+def _compare_all(
+    comparison: Comparison, jobs: Iterable[Job], records: Sequence[Record], show: Progress
+) -> list[Witness]:
     """Returns the samples to send again, which saves reading the shards once more."""
     comparison.probe()
     witnesses, chosen = [], places_to_resend(records)
-    for done, (record, job) in enumerate(zip(records, reader, strict=False), 1):
+    for done, (record, job) in enumerate(zip(records, jobs, strict=False), 1):
         if (job.key, job.checksum) != (record.key, record.checksum):
             raise DataChanged.at(f"sample {record.key}")
         if (size_hw := comparison.add(job, record)) and record.place in chosen:

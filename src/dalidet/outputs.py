@@ -33,6 +33,11 @@ class Outputs:
     def receipt(self) -> Path:
         return self.folder / f".dalidet-{self.command}.json"
 
+    @property
+    def staging(self) -> Path:
+        """A folder for results that take several attempts to make. All in it is the command's own."""
+        return self.folder / f".dalidet-{self.command}.unfinished"
+
     def unproven(self, names: Iterable[str]) -> list[Path]:
         """The files under these names that are not as this command wrote them."""
         noted = self._noted()
@@ -63,8 +68,6 @@ class Outputs:
         The first name goes first and arrives last: where it exists, the others are whole and belong to it.
         An empty file called `marker` lies in the folder from before the first move until after the last.
         """
-        for path in _files_in(made, names):
-            _flush(made / path)
         with scratch_beside(self.receipt) as replaced:
             moves = deque((self.folder / name, replaced / str(index)) for index, name in enumerate(names))
             moves.append((self._write_receipt(replaced / "receipt", made, names), self.receipt))
@@ -102,7 +105,9 @@ class Outputs:
     def _write_receipt(self, file: Path, made: Path, names: Collection[str]) -> Path:
         renewed = set(names)
         noted = {path: one for path, one in self._noted().items() if renewed.isdisjoint({path, path.split("/")[0]})}
-        noted |= {path: checksum_of(made / path) for path in sorted(_files_in(made, names))}
+        for path in sorted(_files_in(made, names)):
+            _flush(made / path)
+            noted[path] = checksum_of(made / path)
         file.write_text(json.dumps({"version": RECEIPT_VERSION, "xxh3_128": noted}, indent=1) + "\n", encoding="utf-8")
         _flush(file)
         return file

@@ -48,6 +48,11 @@ class Thresholds:
             return self.min_score
         return np.array([self.by_class.get(number, self.min_score) for number in class_ids.tolist()], np.float32)
 
+    def as_options(self) -> dict[str, Any]:
+        """As `predict.json` records them."""
+        by_class = {str(number): score for number, score in self.by_class.items()}
+        return {"min_score": self.min_score} | ({"min_score_by_class": by_class} if by_class else {})
+
     def __str__(self) -> str:
         return "the class's threshold" if self.by_class else f"{self.min_score:g}"
 

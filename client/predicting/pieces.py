@@ -30,18 +30,18 @@ class PieceSender(Generic[Tag]):
         dispatcher_of: Callable[[str, Pace], Dispatcher],
         card: Card,
         pace: Pace,
-        part_of: Callable[[Tag], tuple[Piece, Wanted] | None],
+        piece_of: Callable[[Tag], tuple[Piece, Wanted] | None],
     ) -> None:
         slower = Pace(
             math.ceil(pace.concurrency / _FRAMES_PER_PIECE), min(_LONGER * pace.timeout_s, 86_400), pace.patience_s
         )
         self._frames, self._pieces = dispatcher_of("detect", pace), dispatcher_of(VIDEO_ENSEMBLE, slower)
-        self._max_bytes, self._part_of = card.limits.max_file_bytes, part_of
+        self._max_bytes, self._piece_of = card.limits.max_file_bytes, piece_of
         self._has_warned = False
 
     def run(self, work: Iterable[tuple[Tag, Inputs | InputError]]) -> Iterator[Outcome[Tag]]:
         """As `Dispatcher.run`: an outcome for each frame."""
-        for in_pieces, alike in itertools.groupby(work, lambda one: self._part_of(one[0]) is not None):
+        for in_pieces, alike in itertools.groupby(work, lambda one: self._piece_of(one[0]) is not None):
             if not in_pieces:
                 yield from self._frames.run(alike)
                 continue
@@ -56,8 +56,8 @@ class PieceSender(Generic[Tag]):
                     yield Outcome(tag, outputs, None, outcome.latency_ms, outcome.retries, outcome.model_version)
 
     def _requests(self, tags: Iterable[Tag]) -> Iterator[tuple[tuple[Piece, list[Tag]], Inputs]]:
-        parts = ((tag, *part) for tag in tags if (part := self._part_of(tag)))
-        for piece, group in itertools.groupby(parts, lambda part: part[1]):
+        located = ((tag, *where) for tag in tags if (where := self._piece_of(tag)))
+        for piece, group in itertools.groupby(located, lambda one: one[1]):
             own, _, wanted = map(list, zip(*group, strict=True))  # without those that an earlier run has written
             places = np.array([one.place for one in wanted], np.int32)
             yield (dataclasses.replace(piece, wanted=wanted), own), {"VIDEO": piece.file, "FRAMES": places}

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import xxhash
 
+from dalidet.client.runs.records import Place
 from dalidet.data.bucket import expand_braces
 from dalidet.data.keys import is_image
 from dalidet.data.remote import list_files
@@ -25,7 +26,7 @@ _MAX_STEM_BYTES = 200
 _SCHEMA = """
 PRAGMA cache_size = -512;
 CREATE TABLE found (name BLOB);
-CREATE TABLE files (location BLOB UNIQUE, name BLOB UNIQUE, stem BLOB, folded BLOB UNIQUE, kind INTEGER, stamp TEXT);
+CREATE TABLE files (location BLOB UNIQUE, name BLOB UNIQUE, stem BLOB, folded BLOB UNIQUE, kind INTEGER, stamp INT);
 CREATE TABLE done (name BLOB, position INTEGER, PRIMARY KEY (name, position)) WITHOUT ROWID;
 """
 
@@ -46,7 +47,7 @@ class Entry:
     name: str  # as typed, less a URL's secrets; no other entry has it
     stem: str  # for the files that are made of it; no other entry has it
     kind: Kind
-    stamp: str  # a local file's length and time
+    stamp: int  # a checksum of a local file's length and time
     start: int = 0  # an interrupted run has written the items before this position
     done: frozenset[int] = frozenset()  # and these
 
@@ -83,13 +84,14 @@ class Catalogue(Resource):
                 start, done = self._progress(name, every if kind == Kind.VIDEO else 1)
                 yield Entry(number - 1, location, name, stem, kind, stamp, start, done)
 
-    def resume(self, written: Iterable[tuple[bytes, int, str]]) -> str | None:
-        """Takes the name, position and stamp of each written item. Returns the name of a file that is not as it was."""
+    def resume(self, written: Iterable[tuple[Place, str, int]]) -> str | None:
+        """Takes the place, name and stamp of each written item. Returns the name of a file that is not as it was."""
         self._is_resumed = True
-        for name, position, stamp in written:
-            if self._database.execute("SELECT stamp FROM files WHERE name = ?", (name,)).fetchone() != (stamp,):
-                return os.fsdecode(name)
-            self._database.execute("INSERT INTO done VALUES (?, ?)", (name, position))
+        for (_, position), name, stamp in written:
+            encoded = os.fsencode(name)
+            if self._database.execute("SELECT stamp FROM files WHERE name = ?", (encoded,)).fetchone() != (stamp,):
+                return name
+            self._database.execute("INSERT INTO done VALUES (?, ?)", (encoded, position))
         return None
 
     def _progress(self, name: str, step: int) -> tuple[int, frozenset[int]]:
@@ -160,7 +162,11 @@ class Catalogue(Resource):
         self._insert(location, name, f"{stem}-{xxhash.xxh3_64_hexdigest(os.fsencode(name))}", kind, stamp)
 
     def _insert(self, location: str, name: str, stem: str, kind: Kind, stamp: str) -> bool:
-        row = (*map(os.fsencode, (location, name, stem, stem.casefold())), int(kind), stamp)
+        row = (
+            *map(os.fsencode, (location, name, stem, stem.casefold())),
+            int(kind),
+            xxhash.xxh3_64_intdigest(stamp.encode()) >> 1,
+        )
         return bool(self._database.execute("INSERT OR IGNORE INTO files VALUES (?, ?, ?, ?, ?, ?)", row).rowcount)
 
     def _has(self, column: str, value: str) -> bool:

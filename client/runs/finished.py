@@ -1,19 +1,23 @@
-"""A finished run: everything that its results are made from."""
+"""A finished replay: everything that its results are made from."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
 
+from pydantic import TypeAdapter
+
 from dalidet.card import Card
 from dalidet.client.rpc.statistics import StepTime
-from dalidet.client.runs.jobs import Place
-from dalidet.client.runs.journal import Identity, Journal, open_journal
-from dalidet.client.runs.records import Record, Traffic
+from dalidet.client.runs.journal import JOURNAL_NAME, Identity, new_journal, stored_journal, unfinished_journal
+from dalidet.client.runs.records import Place, Record, Traffic
 from dalidet.client.runs.thumbnails import Thumbnail
 from dalidet.data.classes import Names
 from dalidet.errors import InputError
+
+log = logging.getLogger(__name__)
 
 Naming = Literal["model", "shards", "option"]  # whose names the labels' class numbers stand for
 
@@ -52,29 +56,34 @@ class Run:
     unlabelled: frozenset[int] = frozenset()  # the shards without labels, which only verify takes
     classes_given: bool = False  # `categories` come from --classes
     # What `merge` compares and adds up:
-    identity: Identity | None = None
-    glimpses: list[int | None] | None = None
+    identity: Identity = field(default_factory=dict)
+    shard_checksums: Sequence[str | None] = ()
     ended: float = 0.0  # in seconds since 1970
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        """The finished replay in a results folder. It needs neither the shards nor a server."""
-        with open_journal(folder, create=False) as journal:
-            if not (ending := journal.fact("finished")):
+        """From the `--out` folder of a replay or a merge. It needs neither the shards nor a server."""
+        is_under_way = unfinished_journal(folder, "replay").exists()
+        with stored_journal(folder / JOURNAL_NAME) as journal:
+            ending = journal.fact("finished")
+            if not ending and (is_under_way or journal.fact("identity")):
                 raise InputError(f"the replay in {folder} is unfinished; run it again, and it resumes")
-            facts, names = ending["facts"], ending["categories"]
-            facts |= {"steps": [StepTime(**step) for step in facts["steps"]], "server": Servers(**facts["server"])}
+            if not ending:
+                raise InputError(f"{folder} holds no replay: {JOURNAL_NAME} is missing")
+            if is_under_way:
+                log.warning("a later replay in %s is unfinished, so the results before it are used", folder)
+            card, names = Card.parse(ending["card"]), ending["categories"]
             return cls(
-                card=Card.parse(ending["card"]),
+                card=card,
                 shards=ending["shards"],
                 categories=None if names is None else {int(number): name for number, name in names.items()},
-                records=list(journal.records()),
+                records=journal.records(card.class_names),
                 traffic=journal.traffic(),
-                conditions=Conditions(**facts),
+                conditions=TypeAdapter(Conditions).validate_python(ending["facts"]),
                 pictures=journal.pictures(),
-                classes_given=ending.get("classes_given", False),
-                identity=journal.identity(),
-                glimpses=ending["glimpses"],
+                classes_given=ending["classes_given"],
+                identity=journal.fact("identity") or {},
+                shard_checksums=ending["shard_checksums"],
                 ended=ending["time"],
             )
 
@@ -91,15 +100,18 @@ class Run:
     def labelled(self, records: Sequence[Record]) -> list[Record]:
         return [record for record in records if record.place[0] not in self.unlabelled]
 
-    def finish(self, journal: Journal) -> None:
-        """Adds to the journal, which holds the records already, the rest of what `load` reads."""
-        journal.keep_pictures(self.pictures)
-        ending: dict[str, object] = {
+    def save(self, folder: Path) -> None:
+        """Writes the journal that `load` reads."""
+        ending = {
             "card": self.card.model_dump_json(),
             "shards": self.shards,
             "categories": self.categories,
+            "classes_given": self.classes_given,
+            "facts": self.conditions.as_json(),
+            "time": self.ended,
+            "shard_checksums": self.shard_checksums,
         }
-        ending["classes_given"] = self.classes_given
-        journal.note_fact(
-            "finished", ending | {"facts": self.conditions.as_json(), "time": self.ended, "glimpses": self.glimpses}
-        )
+        with new_journal(folder / JOURNAL_NAME) as journal:
+            journal.add(self.records, self.traffic, self.pictures)
+            journal.note_fact("identity", self.identity)
+            journal.note_fact("finished", ending)

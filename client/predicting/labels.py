@@ -6,15 +6,15 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
 from dalidet.admit.images import read_rgb
 from dalidet.admit.kinds import kind_of
-from dalidet.client.runs.catalogue import Entry, Kind
-from dalidet.client.runs.items import Item
-from dalidet.client.runs.lines import PredictionPlan
+from dalidet.client.predicting.catalogue import Kind
+from dalidet.client.predicting.items import Item
+from dalidet.client.predicting.plan import PredictionPlan
 from dalidet.data.keys import extension, is_image
 from dalidet.data.store import is_url
 
@@ -22,24 +22,19 @@ _FRAME_QUALITY = 95
 _EXTENSIONS = {"JPEG": "jpg", "JPEG2000": "jp2", "SUN": "ras"}  # the others are their own
 
 
-class Predicted(NamedTuple):
-    entry: Entry
-    item: Item
-    line: dict[str, Any]
-
-
+Predicted = tuple[Item, dict[str, Any]]  # with its line
 Pictures = Iterator[tuple[Path, dict[str, Any]]]  # each in `images`, with its line
 
 
 def write_labels(label_format: str, predicted: Iterable[Predicted], plan: PredictionPlan, folder: Path) -> None:
     """A local image is linked into `images`; any other is copied there, and a frame becomes a JPEG."""
     (folder / "images").mkdir(parents=True)
-    pictures = ((_place_image(one, plan, folder / "images"), one.line) for one in predicted)
+    pictures = ((_place_image(item, plan, folder / "images"), line) for item, line in predicted)
     FORMATS[label_format](pictures, plan, folder)
 
 
-def _place_image(predicted: Predicted, plan: PredictionPlan, folder: Path) -> Path:
-    entry, item, _ = predicted
+def _place_image(item: Item, plan: PredictionPlan, folder: Path) -> Path:
+    entry = item.entry
     if entry.kind == Kind.IMAGE and not is_url(entry.location) and is_image(entry.location):
         path = folder / f"{item.stem}.{extension(entry.location)}"
         path.symlink_to(entry.location)

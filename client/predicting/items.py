@@ -1,4 +1,4 @@
-"""The source of a prediction: each image and frame in a catalogue's files."""
+"""Each image and frame in a catalogue's files."""
 
 import functools
 import os
@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from dalidet.client.frames import as_file
-from dalidet.client.runs.catalogue import Entry, Kind
+from dalidet.client.predicting.catalogue import Entry, Kind
+from dalidet.client.runs.records import Place
 from dalidet.data.keys import extension, is_image
 from dalidet.data.remote import read_file
 from dalidet.data.shelf import Shelf
@@ -24,8 +25,7 @@ Video = Callable[[str, int, int], Iterable[Frame | Piece]]  # takes what `frames
 class Item(NamedTuple):
     """An image or a frame that has not been read yet."""
 
-    file: str  # its entry's name
-    stamp: str  # and stamp
+    entry: Entry
     position: int
     source: str  # as its line gives it
     stem: str  # for the files that are made of it
@@ -33,7 +33,11 @@ class Item(NamedTuple):
     frame: int | None = None
     time_s: float | None = None
     is_remote: bool = False
-    part: tuple[Piece, Wanted] | None = None  # of a frame that is not read, since the server decodes it
+    in_piece: tuple[Piece, Wanted] | None = None  # of a frame that is not read, since the server decodes it
+
+    @property
+    def place(self) -> Place:
+        return self.entry.index, self.position
 
 
 def items_of(entry: Entry, *, every: int = 1, portable: bool = False, video: Video = frames) -> Iterator[Item]:
@@ -49,25 +53,27 @@ def items_of(entry: Entry, *, every: int = 1, portable: bool = False, video: Vid
         elif not entry.start:
             remote = is_url(entry.location)
             read = functools.partial(read_file if remote else _read_local, entry.location)
-            yield Item(entry.name, entry.stamp, 0, entry.name, entry.stem, read, is_remote=remote)
+            yield Item(entry, 0, entry.name, entry.stem, read, is_remote=remote)
     except (InputError, OSError) as error:
         yield broken(entry, error)
 
 
 def frame_items(entry: Entry, video: Iterable[Frame | Piece]) -> Iterator[Item]:
     def item(number: int, time_s: float, read: Callable[[int], bytes]) -> Item:
-        return Item(entry.name, entry.stamp, number, entry.name, f"{entry.stem}@{number:06d}", read, number, time_s)
+        return Item(entry, number, entry.name, f"{entry.stem}@{number:06d}", read, number, time_s)
 
     for one in video:
         if isinstance(one, Piece):
             unread = functools.partial(_refuse, "it is not decoded")
-            yield from (item(frame.number, frame.time_s, unread)._replace(part=(one, frame)) for frame in one.wanted)
+            yield from (
+                item(frame.number, frame.time_s, unread)._replace(in_piece=(one, frame)) for frame in one.wanted
+            )
         else:
             yield item(one.number, one.time_s, functools.partial(_read_frame, one))
 
 
 def broken(entry: Entry, error: Exception) -> Item:
-    return Item(entry.name, entry.stamp, WHOLE_FILE, entry.name, entry.stem, functools.partial(_refuse, str(error)))
+    return Item(entry, WHOLE_FILE, entry.name, entry.stem, functools.partial(_refuse, str(error)))
 
 
 def _shard_items(entry: Entry, portable: bool) -> Iterator[Item]:
@@ -81,7 +87,7 @@ def _shard_items(entry: Entry, portable: bool) -> Iterator[Item]:
                 functools.partial(_refuse, sample.problem) if sample.problem else functools.partial(sample.read, name)
             )
             source = f"{entry.name}#{sample.key}.{name}"
-            yield Item(entry.name, entry.stamp, position, source, f"{entry.stem}@{position:06d}", read)
+            yield Item(entry, position, source, f"{entry.stem}@{position:06d}", read)
     if position < 0:
         raise InputError("the shard holds no images")
 

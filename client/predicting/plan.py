@@ -1,0 +1,80 @@
+"""The plan of a prediction: from an item to a request, and from its outcome to a record."""
+
+import dataclasses
+import io
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from dalidet.admit import Refusal
+from dalidet.client.predicting.items import Item
+from dalidet.client.predicting.pieces import PieceSender
+from dalidet.client.report.drawing import draw
+from dalidet.client.rpc.dispatcher import Dispatcher, Outcome, Pace
+from dalidet.client.runs.plan import Plan, Sender
+from dalidet.client.runs.records import Error, Fault, Job, Record
+from dalidet.detections import Detections
+from dalidet.errors import InputError, ServerError
+from dalidet.large_images import at_any_size
+from dalidet.picture_size import upright_size
+from dalidet.thresholds import Thresholds
+
+_DRAWING_QUALITY = 92
+
+
+@dataclass(frozen=True, kw_only=True)
+class ItemJob(Job):
+    """Its notes are the beginning of its line."""
+
+    item: Item
+
+
+@dataclass(frozen=True)
+class PredictionPlan(Plan):
+    ensemble: str = "detect"
+    thresholds: Thresholds = field(default_factory=Thresholds)
+    draws: bool = False
+    server_codecs: tuple[str, ...] = ()  # the videos that the servers decode
+
+    def read(self, ticket: Item) -> ItemJob:
+        time_s = None if ticket.time_s is None else round(ticket.time_s, 6)
+        notes: dict[str, Any] = {"source": ticket.source, "frame": ticket.frame, "time_s": time_s}
+        files, problem = {}, None
+        try:
+            if ticket.in_piece:
+                height, width = ticket.in_piece[0].size_hw
+            else:
+                files["IMAGE"] = ticket.read(self.card.limits.max_file_bytes)
+                height, width = upright_size(files["IMAGE"])  # which the server does not tell
+            notes |= {"width": width, "height": height}
+        except (InputError, Refusal) as error:
+            problem = InputError(str(error))
+        return ItemJob(ticket.place, ticket.entry.name, ticket.entry.stamp, notes, files, problem, item=ticket)
+
+    def record(self, job: ItemJob, outcome: Outcome[Any]) -> Record:
+        record = Record(job.place, job.key, job.checksum, job.notes)
+        if outcome.error:
+            message = str(outcome.error).removeprefix("IMAGE: ")
+            return dataclasses.replace(record, error=Error(Fault.of(outcome.error), message))
+        if outcome.model_version != str(self.card.model_version):  # whose classes may be others
+            raise ServerError(
+                f"the model changed from version {self.card.model_version} to {outcome.model_version} during the run"
+            )
+        found = Detections.from_outputs(outcome.outputs, self.card.class_names)
+        try:
+            return dataclasses.replace(record, detections=found, drawing=self._drawing(job, found))
+        except (Refusal, OSError, ValueError) as error:
+            return dataclasses.replace(record, error=Error(Fault.SAMPLE, f"cannot draw it: {error}"))
+
+    def sender(self, dispatcher_of: Callable[[str, Pace], Dispatcher]) -> Sender:
+        if not self.server_codecs:
+            return super().sender(dispatcher_of)
+        return PieceSender(dispatcher_of, self.card, self.pace, lambda tag: cast(ItemJob, tag[1]).item.in_piece)
+
+    def _drawing(self, job: ItemJob, found: Detections) -> tuple[str, bytes] | None:
+        """Of a still. It is made here, where the image is at hand and several processes share the work."""
+        if not self.draws or job.item.frame is not None:
+            return None
+        picture, file = at_any_size(lambda: draw(job.files["IMAGE"], found.above(self.thresholds))), io.BytesIO()
+        picture.save(file, "JPEG", quality=_DRAWING_QUALITY)
+        return f"{job.item.stem}.boxes.jpg", file.getvalue()

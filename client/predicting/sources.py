@@ -1,0 +1,80 @@
+"""The sources of a prediction: some of a catalogue's files, or a live stream."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from dalidet.client.predicting.catalogue import Entry, Kind
+from dalidet.client.predicting.items import WHOLE_FILE, Item, broken, frame_items, items_of
+from dalidet.client.predicting.plan import PredictionPlan
+from dalidet.client.runs.parts import Part
+from dalidet.client.runs.plan import Source
+from dalidet.data.fetch import is_plain_tar
+from dalidet.data.video import Frame, frames
+from dalidet.data.video_pieces import Piece, pieces
+from dalidet.errors import InputError
+
+_IMAGES_PER_TASK = 1000  # on Ray; also a guess at a shard's
+
+
+def has_share_in(part: Part, entry: Entry) -> bool:
+    """Where there are fewer files than parts, a shard is shared among them; a video never is."""
+    return entry.index in part.shards() and (entry.kind == Kind.SHARD or part.holds((entry.index, 0)))
+
+
+@dataclass(frozen=True)
+class Files(Source):
+    entries: Callable[[], Iterable[Entry]]  # lists those in which the part has a share
+    plan: PredictionPlan
+    part: Part
+    every: int
+
+    def tickets(self, *, portable: bool = False) -> Iterator[Item]:
+        for entry in self.entries():
+            for item in items_of(entry, every=self.every, portable=portable, video=self._video):
+                is_shared = entry.kind == Kind.SHARD and item.position != WHOLE_FILE
+                if item.position not in entry.done and self.part.holds(item.place if is_shared else (entry.index, 0)):
+                    yield item
+
+    def portable_count(self) -> int | None:
+        count = 0
+        for entry in self.entries():
+            if entry.kind == Kind.SHARD and _needs_a_copy(entry):
+                return None
+            count += {Kind.IMAGE: 1, Kind.SHARD: _IMAGES_PER_TASK}.get(entry.kind, 0)
+        return count
+
+    def tasks(self) -> Iterator[Callable[[], Source]]:
+        for kind, alike in itertools.groupby(self.entries(), lambda entry: entry.kind):
+            while group := list(itertools.islice(alike, _IMAGES_PER_TASK if kind == Kind.IMAGE else 1)):
+                yield functools.partial(Files, group.copy, self.plan, self.part, self.every)
+
+    def _video(self, location: str, every: int, start: int) -> Iterable[Frame | Piece]:
+        if not self.plan.server_codecs:
+            return frames(location, every, start)
+        return pieces(location, self.plan.server_codecs, self.plan.card.limits.max_file_bytes, every, start)
+
+
+@dataclass(frozen=True)
+class Stream(Source):
+    is_live = True
+
+    entry: Entry
+    video: Iterable[Frame]
+    on_answered: Callable[[Frame], object]
+
+    def tickets(self, *, portable: bool = False) -> Iterator[Item]:
+        try:
+            for frame in self.video:
+                yield from frame_items(self.entry, [frame])
+                self.on_answered(frame)
+        except InputError as error:
+            yield broken(self.entry, error)
+
+
+def _needs_a_copy(shard: Entry) -> bool:
+    try:
+        return not is_plain_tar(shard.location)
+    except (InputError, OSError):
+        return False  # it is listed as a failure in its turn
