@@ -15,10 +15,10 @@ from pathlib import Path
 from load import Target
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from dalidet.engines import PROGRESS_MARK
-from dalidet.inventory import cards_in, read_configs
+from dalidet.builds.engines import PROGRESS_MARK
+from dalidet.builds.inventory import cards_in, read_configs
 from dalidet.machine import free_ports
-from dalidet.pipelines.triton.configs import Model
+from dalidet.pipelines.ensembles.configs import Model
 from dalidet.server import serve
 
 Started = Iterator[tuple[Target, int]]  # where to send requests, and the process that owns the rest

@@ -54,7 +54,8 @@ def four_at_once(call: Callable[[bytes], object], files: list[bytes]) -> float:
 
 def by_ultralytics(path: str) -> dict[str, Callable[[bytes], object]]:
     import cv2
-    from yolo_models import ultralytics
+
+    from tests.support.models.yolo_models import ultralytics
 
     model = ultralytics.YOLO(path, task="detect")
 

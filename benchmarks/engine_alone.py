@@ -8,21 +8,21 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dalidet.inventory import cards_in
-from dalidet.server.engines.compiled import Engine
-from dalidet.server.engines.network import Layout, Shape
+from dalidet.builds.inventory import cards_in
+from dalidet.server.engines.compiled import CompiledEngine
+from dalidet.server.engines.network import BatchLayout, ShapeHw
 
 
-def open_engine(repository: Path) -> tuple[Engine, torch.device]:
+def open_engine(repository: Path) -> tuple[CompiledEngine, torch.device]:
     card = cards_in(repository)[""]
-    layout = Layout(card.scheduling.max_batch_size, card.shapes_hw or (card.preprocessing.canvas_hw,))
+    layout = BatchLayout(card.scheduling.max_batch_size, card.shapes_hw or (card.preprocessing.canvas_hw,))
     device = torch.device("cuda:0" if card.device == "gpu" else "cpu")
-    return Engine(
+    return CompiledEngine(
         repository / "detector/1/model.pt2", layout, device, lambda line: print(line, file=sys.stderr)
     ), device
 
 
-def images_per_s(engine: Engine, device: torch.device, size: int, shape_hw: Shape, seconds: float) -> float:
+def images_per_s(engine: CompiledEngine, device: torch.device, size: int, shape_hw: ShapeHw, seconds: float) -> float:
     # Not zeros, on which a GPU draws less power and so runs faster.
     pixels = torch.rand(size, *shape_hw, 3, device=device).half()
     geometry = np.tile(np.float32([*shape_hw, 1, 1, 0, 0]), (size, 1))

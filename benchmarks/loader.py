@@ -20,7 +20,7 @@ import machine
 import torch
 from alternatives.loaders import Batches, dali_reader, pillow_loader
 
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.data.store import find_shards
 from dalidet.loader import Loader
 from dalidet.loader.loader import card_for

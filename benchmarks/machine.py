@@ -47,7 +47,7 @@ def cpu_seconds(pid: int) -> float:
 
 @contextmanager
 def gpu_memory_mib() -> Iterator[list[float]]:
-    """Samples of the card's memory in use beyond what was in use at the start, ten a second.
+    """Samples of the GPU's memory in use beyond what was in use at the start, ten a second.
 
     It ends when that memory is free: a killed process holds it for seconds, which would hide the next one's.
     """
@@ -55,11 +55,11 @@ def gpu_memory_mib() -> Iterator[list[float]]:
     if not gpu_count():
         yield samples
         return
-    card = _gpu()
-    baseline = pynvml.nvmlDeviceGetMemoryInfo(card).used
+    gpu = _gpu()
+    baseline = pynvml.nvmlDeviceGetMemoryInfo(gpu).used
 
     def added_mib() -> float:
-        return float(pynvml.nvmlDeviceGetMemoryInfo(card).used - baseline) / 2**20
+        return float(pynvml.nvmlDeviceGetMemoryInfo(gpu).used - baseline) / 2**20
 
     def watch() -> None:
         while not stop.wait(0.1):

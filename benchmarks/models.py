@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 os.environ.update(YOLO_AUTOINSTALL="false", YOLO_OFFLINE="true", YOLO_VERBOSE="false")
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(1, str(Path(__file__).parents[1]))
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def prepare(model: Model, weights: Path, folder: Path) -> tuple[str, str]:
     """What `dalidet build --model` gets, and the same weights as their own library loads them."""
     folder.mkdir(parents=True, exist_ok=True)
     if model.kind == "yolo":
-        from yolo_models import export, random_yolo, trained_yolo
+        from tests.support.models.yolo_models import export, random_yolo, trained_yolo
 
         file = weights / f"{model.source}.onnx"
         yolo = trained_yolo(file) if model.trained else random_yolo(model.source, 640)
@@ -52,9 +52,9 @@ def prepare(model: Model, weights: Path, folder: Path) -> tuple[str, str]:
 def _save_random(model_type: str, folder: Path) -> None:
     import torch
     import transformers
-    from detectors import calibrate
 
     from dalidet.data.classes import COCO_80
+    from tests.support.models.detectors import calibrate
 
     torch.manual_seed(0)
     sizes = _D_FINE_X | {"backbone_config": transformers.HGNetV2Config(**_HGNET_B5)} if model_type == "d_fine" else {}

@@ -15,7 +15,7 @@ from dalidet.client.metrics.scoring import score
 from dalidet.client.metrics.tables import tabulate
 from dalidet.client.runs.records import Record
 from dalidet.data.classes import Names
-from dalidet.data.shard import Shard
+from dalidet.data.shards.shard import Shard
 from dalidet.data.store import find_shards
 
 _MAX_BYTES = 1 << 27

@@ -24,12 +24,12 @@ from load import Target, caller, load_generator
 from models import MODELS, prepare
 from photos import Photos
 
+from dalidet.builds.inventory import cards_in
 from dalidet.client.rpc.connection import Connection
 from dalidet.client.rpc.statistics import read_totals, steps_between
-from dalidet.inventory import cards_in
 from dalidet.machine import gpu_count
 from dalidet.pipelines import Recipe, build_repository
-from dalidet.server.runtime import find_runtime
+from dalidet.server.launching.runtime import find_runtime
 
 NAMES = ["YOLOv8n", "RT-DETRv2-R50", "DETR-R50"]
 
@@ -40,7 +40,7 @@ def build(name: str, weights: Path, scratch: Path) -> Path:
         return repository
     model, _ = prepare(MODELS[name], weights, scratch / name)
     if MODELS[name].kind == "yolo":
-        from yolo_models import export, trained_yolo
+        from tests.support.models.yolo_models import export, trained_yolo
 
         options = {"dynamic": True, "quantize": 16, "device": 0 if gpu_count() else "cpu"}
         model = str(export(trained_yolo(model), scratch / name / "dynamic.onnx", **options))

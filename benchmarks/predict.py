@@ -39,7 +39,7 @@ def linked(photos: list[Path], count: int, folder: Path) -> Path:
     return folder
 
 
-def filmed(photos: list[Path], count: int, path: Path) -> Path:
+def write_video(photos: list[Path], count: int, path: Path) -> Path:
     """A pan over photos at their own resolution: an enlarged photo would have no detail, and decode too fast."""
     wall, tiles = Image.new("RGB", (3840, 1080)), itertools.cycle(photos)
     for top, left in itertools.product(range(0, 1080, 360), range(0, 3840, 480)):
@@ -77,7 +77,7 @@ def by_dalidet(source: Path, url: str, out: Path) -> dict[str, float]:
 
 
 def by_ultralytics(source: Path, checkpoint: str, batch_size: int, most: int) -> dict[str, float]:
-    from yolo_models import ultralytics
+    from tests.support.models.yolo_models import ultralytics
 
     model = ultralytics.YOLO(checkpoint)
     options = {"stream": True, "conf": _MIN_SCORE, "batch": batch_size, "verbose": False}
@@ -118,7 +118,7 @@ def main() -> None:
                 runs = [by_dalidet(folder, target.address, scratch / "out") for folder in (small, large)]
                 report["folder"] = {"dalidet, small": runs[0], "dalidet": runs[1]}
             if "video" in wanted:
-                sources["video"] = filmed(photos, options.frames, scratch / "1080p.mp4")
+                sources["video"] = write_video(photos, options.frames, scratch / "1080p.mp4")
                 by_dalidet(sources["video"], target.address, scratch / "out")  # and its video decoders
                 report["video"] = {"dalidet": by_dalidet(sources["video"], target.address, scratch / "out")}
         for kind, source in sources.items():

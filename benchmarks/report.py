@@ -19,10 +19,10 @@ from machine import in_fresh_process, peak_mib
 from dalidet.client.comparison.procedure import compare
 from dalidet.client.runs.thumbnails import make_thumbnail
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from pages import chromium, opened
-from simulated import detected, run_of, scenes, write_replay
+from tests.support.pages import chromium, opened
+from tests.support.simulated import detected, run_of, scenes, write_replay
 
 
 def replayed(out: Path, options: argparse.Namespace, seed: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Each model's default build beside its alternatives: one card, the same weights, the same JPEGs.
+"""Each model's default build beside its alternatives: one GPU, the same weights, the same JPEGs.
 
     python benchmarks/serving.py SHARDS WEIGHTS [--out benchmarks/results]
 
@@ -30,10 +30,10 @@ from load import Load, Target, caller, load_generator, read_files
 from models import MODELS, prepare
 from photos import Photos
 
+from dalidet.builds.inventory import cards_in
 from dalidet.client import replay
 from dalidet.client.runs.journal import stored_journal, unfinished_journal
 from dalidet.data.store import find_shards
-from dalidet.inventory import cards_in
 from dalidet.machine import core_count
 from dalidet.pipelines import Recipe, build_repository
 

@@ -34,8 +34,8 @@ from dalidet.client.runs.finished import Run
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.server import Server, serve
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from samples import UNDECODABLE, boxes, jpeg, npy, picture, png, raw_png, write_tar
+sys.path.insert(1, str(Path(__file__).parents[1]))
+from tests.support.samples import UNDECODABLE, boxes, jpeg, npy, picture, png, raw_png, write_tar
 
 Sample = tuple[bytes, bytes]
 DISTINCT = 1000
@@ -188,7 +188,7 @@ def replay_memory(shards: list[Path], out: Path, url: str) -> dict[str, int]:
 
 
 def build(scratch: Path) -> Path:
-    from detectors import save_tiny_detr
+    from tests.support.models.detectors import save_tiny_detr
 
     recipe = Recipe(model=str(save_tiny_detr(scratch / "tiny")), canvas=(64, 64), max_batch_size=8)
     return build_repository(recipe, scratch / "repository")

@@ -70,36 +70,36 @@ class Mosaic:
 
 
 def mosaics_of(coco: COCO, folder: Path, zooms: tuple[float, float], seed: int) -> list[Mosaic]:
-    """Shelves of photos of similar height. The order is random, and so are the gaps where a shelf has room."""
+    """Rows of photos of similar height. The order is random, and so are the gaps where a row has room."""
     random, photos = np.random.default_rng(seed), []
     for image in random.permutation(list(coco.imgs.values())):
         zoom = random.uniform(*zooms)
         size_wh = round(zoom * image["width"]), round(zoom * image["height"])
         photos.append(Photo(image["id"], folder / image["file_name"], zoom, size_wh))
     areas = np.cumsum([np.prod(photo.size_wh) for photo in photos])
-    shelves = list(shelves_of(photos[: np.searchsorted(areas, 0.85 * MOSAICS * WIDTH * HEIGHT)]))
+    rows = list(photo_rows(photos[: np.searchsorted(areas, 0.85 * MOSAICS * WIDTH * HEIGHT)]))
     mosaics = [Mosaic() for _ in range(MOSAICS)]
-    for shelf in (shelves[index] for index in random.permutation(len(shelves))):
-        mosaic, height = min(mosaics, key=lambda one: one.filled), shelf[0].size_wh[1]
+    for row in (rows[index] for index in random.permutation(len(rows))):
+        mosaic, height = min(mosaics, key=lambda one: one.filled), row[0].size_wh[1]
         if mosaic.filled + height > HEIGHT:
             continue
-        gaps = random.dirichlet(np.ones(len(shelf) + 1)) * (WIDTH - sum(photo.size_wh[0] for photo in shelf))
+        gaps = random.dirichlet(np.ones(len(row) + 1)) * (WIDTH - sum(photo.size_wh[0] for photo in row))
         left = 0
-        for photo, gap in zip(random.permutation(shelf), gaps.astype(int).tolist(), strict=False):
+        for photo, gap in zip(random.permutation(row), gaps.astype(int).tolist(), strict=False):
             mosaic.corners[photo] = left + gap, mosaic.filled + int(random.integers(height - photo.size_wh[1] + 1))
             left += gap + photo.size_wh[0]
         mosaic.filled += height
     return mosaics
 
 
-def shelves_of(photos: list[Photo]) -> Iterator[list[Photo]]:
-    shelf: list[Photo] = []
+def photo_rows(photos: list[Photo]) -> Iterator[list[Photo]]:
+    row: list[Photo] = []
     for photo in sorted(photos, key=lambda photo: -photo.size_wh[1]):
-        if sum(one.size_wh[0] for one in [*shelf, photo]) > WIDTH:
-            yield shelf
-            shelf = []
-        shelf.append(photo)
-    yield shelf
+        if sum(one.size_wh[0] for one in [*row, photo]) > WIDTH:
+            yield row
+            row = []
+        row.append(photo)
+    yield row
 
 
 def truth_of(coco: COCO, mosaics: list[Mosaic]) -> COCO:
@@ -156,10 +156,11 @@ def by_dalidet(model: Path, mosaics: list[Mosaic]) -> Iterator[tuple[str, list[R
 
 
 def by_sahi(model: Path, mosaics: list[Mosaic]) -> Iterator[tuple[str, list[Rows]]]:
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    import yolo_models  # noqa: F401 (keeps Ultralytics offline)
+    sys.path.insert(1, str(Path(__file__).parents[1]))
     from sahi import AutoDetectionModel
     from sahi.predict import get_sliced_prediction
+
+    from tests.support.models import yolo_models  # noqa: F401 (keeps Ultralytics offline)
 
     wrapped = AutoDetectionModel.from_pretrained("ultralytics", model_path=str(model), device="cpu", task="detect")
     wrapped.model = Remembering(wrapped.model)

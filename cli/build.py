@@ -42,7 +42,7 @@ def build(
     """Write a Triton model repository for a detector."""
 
     from dalidet.pipelines import Recipe, repository
-    from dalidet.pipelines.triton.rollout import live_recipe
+    from dalidet.pipelines.ensembles.rollout import live_recipe
 
     chosen = {key: value for key, value in context.params.items() if key in Recipe.model_fields and value is not None}
     if new_version and not recipe:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from dalidet.admit import Refusal
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.cli import options
 from dalidet.cli.console import err, out, print_error, print_table, printable
 from dalidet.client import Detections, Detector
@@ -18,9 +18,9 @@ from dalidet.client.report.pictures import publishing_pictures, save_picture
 from dalidet.client.rpc.connection import DEFAULT_URL, Connection
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S
 from dalidet.client.tiles import advice_to_tile
+from dalidet.data.picture_size import upright_size
 from dalidet.data.video import is_video
 from dalidet.errors import InputError
-from dalidet.picture_size import upright_size
 from dalidet.thresholds import Thresholds, thresholds_for
 
 
@@ -29,7 +29,7 @@ def detect(
     url: options.Url = DEFAULT_URL,
     name: options.Name = "",
     min_score: options.MinScore = None,
-    thresholds: options.Thresholds = None,
+    thresholds: options.ThresholdsPath = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
     draw: Annotated[Path | None, Option(metavar="DIR", help="Save each image with its boxes.")] = None,
     tile: options.Tile = False,

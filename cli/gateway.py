@@ -20,7 +20,7 @@ def gateway(
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8080,
     token_file: Annotated[Path | None, Option(metavar="FILE", help="Require this bearer token.")] = None,
     max_bytes: Annotated[int | None, Option(min=1, metavar="N", help="Of a file; by default the server's.")] = None,
-    thresholds: options.Thresholds = None,
+    thresholds: options.ThresholdsPath = None,
     name: options.Name = "",
     timeout: options.Timeout = 10.0,
     tls: options.Tls = False,

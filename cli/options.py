@@ -25,12 +25,12 @@ Processes = Annotated[
 Tile = Annotated[bool, Option("--tile", help="Cut large pictures into tiles at the model's own scale.")]
 Timeout = Annotated[float, Option("--timeout", metavar="SECONDS", help="The deadline of each request.")]
 Out = Annotated[Path, Option("--out", metavar="DIR", help="The folder to write.")]
-Shards = Annotated[list[str], Argument(metavar="SHARDS...", help="Files, folders, brace patterns or URLs.")]
+ShardsArgument = Annotated[list[str], Argument(metavar="SHARDS...", help="Files, folders, brace patterns or URLs.")]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Use only the first N samples.")]
 Classes = Annotated[
     str | None, Option(metavar="NUMBERING", help="What bare class numbers mean: coco80, coco91 or a file of names.")
 ]
-Member = Annotated[str | None, Option(metavar="NAME", help="The image to detect on, where a sample has several.")]
+MemberOption = Annotated[str | None, Option(metavar="NAME", help="The image to detect on, where a sample has several.")]
 MinAp = Annotated[float | None, Option(metavar="AP", help="Exit 1 below this AP, from 0 to 1.")]
 MaxP99 = Annotated[float | None, Option(metavar="MS", help="Exit 1 above this p99 latency.")]
 TargetPrecision = Annotated[
@@ -41,7 +41,7 @@ TargetRecall = Annotated[float | None, Option(metavar="SHARE", help="Choose them
 MinScore = Annotated[
     float | None, Option(min=0, max=1, metavar="S", help=f"Leave out lower scores. Default: {CONFIDENT}.")
 ]
-Thresholds = Annotated[
+ThresholdsPath = Annotated[
     Path | None, Option(metavar="FILE", help="A threshold for each class: replay's thresholds.json.")
 ]
 Strict = Annotated[bool, Option("--strict", help="Exit 1 also if the verdict is not settled.")]

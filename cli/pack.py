@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 from dalidet.cli import options
 from dalidet.cli.console import out as stdout
 from dalidet.cli.console import print_table, printable, progress_bar
-from dalidet.data.pack import pack_with_account
+from dalidet.data.datasets.pack import pack_with_account
 
 
 def pack(

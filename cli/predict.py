@@ -30,7 +30,7 @@ def predict(
     url: options.Urls = None,
     name: options.Name = "",
     min_score: options.MinScore = None,
-    thresholds: options.Thresholds = None,
+    thresholds: options.ThresholdsPath = None,
     every: Annotated[int, Option(min=1, metavar="N", help="Use every Nth frame of a video.")] = 1,
     tile: options.Tile = False,
     draw: Annotated[bool, Option("--draw", help="Save each image and video with its boxes.")] = False,

@@ -21,13 +21,13 @@ _THRESHOLDS_SHOWN = (0.1, 0.25, 0.5, 0.75, 0.9)
 
 
 def replay(
-    shards: options.Shards,
+    shards: options.ShardsArgument,
     out: options.Out,
     url: options.Urls = None,
     name: options.Name = "",
     limit: options.Limit = None,
     classes: options.Classes = None,
-    member: options.Member = None,
+    member: options.MemberOption = None,
     ensemble: Annotated[
         str, Option(metavar="NAME", help="sample sends whole samples through that ensemble, and scores nothing.")
     ] = "evaluate",

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from dalidet.builds.inventory import cards_in
 from dalidet.cli import options
 from dalidet.cli.console import out, print_table
 from dalidet.client.rpc.fleet import check_reachable, wait_for_version
 from dalidet.errors import InputError
-from dalidet.inventory import cards_in
-from dalidet.pipelines.triton import rollout as versions
+from dalidet.pipelines.ensembles import rollout as versions
 
 
 def rollout(

@@ -35,7 +35,7 @@ def serve(
     if gpus is not None and not re.fullmatch(r"all| *\d{1,4}( *, *\d{1,4})* *", gpus):
         raise InputError(f"--gpus takes the numbers that nvidia-smi gives, such as 0,2, or all; not {gpus!r}")
     numbers = None if gpus in (None, "all") else [int(number) for number in str(gpus).split(",")]
-    from dalidet.server.log import HARMLESS
+    from dalidet.server.supervising.log import HARMLESS
 
     ready = False
 

@@ -8,7 +8,7 @@ from dalidet import client
 from dalidet.cli import options
 from dalidet.cli.console import out as stdout
 from dalidet.cli.console import print_failures, printable, progress_bar
-from dalidet.client.metrics.verdict import Verdict
+from dalidet.client.metrics.verdicts.verdict import Verdict
 from dalidet.client.report.wording import verdict_lines
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S
@@ -31,7 +31,7 @@ def verify(
     ] = 0.99,
     strict: options.Strict = False,
     classes: options.Classes = None,
-    member: options.Member = None,
+    member: options.MemberOption = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT_S,
     tls: options.Tls = False,
     ca_file: options.CaFile = None,

@@ -6,7 +6,7 @@ from dalidet.client.predicting.procedure import predict
 from dalidet.client.replaying.procedure import merge, replay
 from dalidet.client.rpc.connection import Access
 from dalidet.client.verification.procedure import verify
-from dalidet.data.pack import pack
+from dalidet.data.datasets.pack import pack
 from dalidet.detections import Detections, Evaluation
 
 __all__ = [

@@ -15,18 +15,18 @@ import numpy as np
 from PIL import Image
 
 from dalidet.admit.samples import stack_files
-from dalidet.card import Card
-from dalidet.client.frames import Frame, as_file
+from dalidet.builds.card import Card
+from dalidet.client.frames import ArrayOrImage, as_file
 from dalidet.client.rpc.connection import DEFAULT_URL, Access, Connection, Inputs
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S, Dispatcher, Outcome, Pace, default_concurrency
 from dalidet.client.tiles import Tiler
-from dalidet.data.sample import Sample
+from dalidet.data.shards.sample import Sample
 from dalidet.detections import Arrays, Detections, Evaluation
 from dalidet.errors import DalidetError, InputError
 from dalidet.interfaces import Resource
 
 File = bytes | str | Path
-Answer = Detections | DalidetError
+DetectionsOrError = Detections | DalidetError
 
 NO_SAMPLE_ENSEMBLE = "the server has no sample ensemble; build it from a recipe with a [sample] table"
 _TILED_AT_ONCE = 2  # pictures: one is decoded while the tiles of the other keep the server busy
@@ -66,18 +66,18 @@ class Detector(Resource):
         """The name of each class id, in the version of the model that answered last."""
         return dict(self._card.class_names)
 
-    def detect(self, image: File | Frame, *, tile: bool = False) -> Detections:
+    def detect(self, image: File | ArrayOrImage, *, tile: bool = False) -> Detections:
         """Every detection, best first; `Detections.above` applies a threshold.
 
         With `tile`, a large picture is also sent as tiles at the model's own scale, which finds small objects.
         """
         return self._detections(self._send("detect", self._read(IMAGE=image), tile=tile))
 
-    def detect_many(self, images: Iterable[File | Frame], *, tile: bool = False) -> Iterator[Answer]:
+    def detect_many(self, images: Iterable[File | ArrayOrImage], *, tile: bool = False) -> Iterator[DetectionsOrError]:
         """Sends images concurrently and yields in their order. An image that fails yields its error."""
         _check_several(images)
         work = ((index, self._read(IMAGE=image)) for index, image in enumerate(images))
-        early: dict[int, Answer] = {}
+        early: dict[int, DetectionsOrError] = {}
         due = 0
         for outcome in self._sender("detect", tile).run(work):
             self._follow(outcome.model_version)
@@ -86,11 +86,11 @@ class Detector(Resource):
                 yield early.pop(due)
                 due += 1
 
-    def evaluate(self, image: File | Frame, labels: File) -> Evaluation:
+    def evaluate(self, image: File | ArrayOrImage, labels: File) -> Evaluation:
         """The detections, and the `.npy` labels as the server decoded them, in the same frame."""
         return Evaluation.from_outputs(self._call("evaluate", IMAGE=image, LABELS=labels), self._card.class_names)
 
-    def preprocess(self, image: File | Frame, labels: File) -> Arrays:
+    def preprocess(self, image: File | ArrayOrImage, labels: File) -> Arrays:
         """The outputs of the `preprocess` ensemble by name, without the batch axis."""
         return self._call("preprocess", IMAGE=image, LABELS=labels)
 
@@ -105,7 +105,7 @@ class Detector(Resource):
     def _detections(self, outputs: Arrays) -> Detections:
         return Detections.from_outputs(outputs, self._card.class_names)
 
-    def _call(self, role: str, **files: File | Frame) -> Arrays:
+    def _call(self, role: str, **files: File | ArrayOrImage) -> Arrays:
         return self._send(role, self._read(**files))
 
     def _send(self, role: str, inputs: Inputs | InputError, *, tile: bool = False) -> Arrays:
@@ -130,7 +130,7 @@ class Detector(Resource):
         if version and version != str(self._card.model_version):
             self._card = self._connection.card()
 
-    def _read(self, /, **files: File | Frame) -> dict[str, bytes] | InputError:
+    def _read(self, /, **files: File | ArrayOrImage) -> dict[str, bytes] | InputError:
         try:
             return {name: _bytes_of(name, file, self._card.limits.max_file_bytes) for name, file in files.items()}
         except InputError as error:
@@ -187,7 +187,7 @@ class AsyncDetector:
             raise InputError("the class names come from the server; enter `async with` or await a call first")
         return self._connecting.result().class_names
 
-    async def detect(self, image: File | Frame, *, tile: bool = False) -> Detections:
+    async def detect(self, image: File | ArrayOrImage, *, tile: bool = False) -> Detections:
         """As `Detector.detect`. Leave an array unchanged until the call returns."""
         answer = await self._answer(partial((await self._connected())._read, IMAGE=image), tile)
         if isinstance(answer, DalidetError):
@@ -195,13 +195,13 @@ class AsyncDetector:
         return answer
 
     async def detect_many(
-        self, images: Iterable[File | Frame] | AsyncIterable[File | Frame], *, tile: bool = False
-    ) -> AsyncGenerator[Answer, None]:
+        self, images: Iterable[File | ArrayOrImage] | AsyncIterable[File | ArrayOrImage], *, tile: bool = False
+    ) -> AsyncGenerator[DetectionsOrError, None]:
         """As `Detector.detect_many`. An answer is yielded when it is due, even while `images` waits for its next."""
         _check_several(images)
         detector = await self._connected()
         room = asyncio.Semaphore(_TILED_AT_ONCE if tile else detector._pace.concurrency)
-        calls: asyncio.Queue[asyncio.Task[Answer] | None] = asyncio.Queue()
+        calls: asyncio.Queue[asyncio.Task[DetectionsOrError] | None] = asyncio.Queue()
 
         async def feed() -> None:
             async for image in images if isinstance(images, AsyncIterable) else _off_the_loop(images):
@@ -231,11 +231,13 @@ class AsyncDetector:
             return self._connecting.result()
         return await asyncio.shield(asyncio.wrap_future(self._connecting))  # other calls wait for it too
 
-    async def _answer(self, inputs: Inputs | InputError | Callable[[], Inputs | InputError], tile: bool) -> Answer:
+    async def _answer(
+        self, inputs: Inputs | InputError | Callable[[], Inputs | InputError], tile: bool
+    ) -> DetectionsOrError:
         """Inputs that are still to be read are read when their turn has come, which bounds the memory."""
         detector, cancel = await self._connected(), threading.Event()
 
-        def send() -> Answer:
+        def send() -> DetectionsOrError:
             outcome = detector._outcome("detect", inputs() if callable(inputs) else inputs, tile, cancel)
             return outcome.error or detector._detections(outcome.outputs)
 
@@ -273,7 +275,7 @@ def sample_inputs(sample: Sample, card: Card, seed: int, member: str | None = No
     return inputs | ({"SEED": np.array([seed], np.int64)} if card.sample.augment else {})
 
 
-def _bytes_of(name: str, file: File | Frame, limit: int) -> bytes:
+def _bytes_of(name: str, file: File | ArrayOrImage, limit: int) -> bytes:
     if isinstance(file, str | os.PathLike):
         _check_length(name, Path(file).stat().st_size, limit)
         return Path(file).read_bytes()
@@ -300,7 +302,7 @@ def _check_several(images: object) -> None:
         raise InputError(f"detect_many takes several images, not one {type(images).__name__}; pass a list of them")
 
 
-async def _off_the_loop(images: Iterable[File | Frame]) -> AsyncIterator[File | Frame]:
+async def _off_the_loop(images: Iterable[File | ArrayOrImage]) -> AsyncIterator[File | ArrayOrImage]:
     """A plain iterator may block, as a video reader does."""
     rest = iter(images)
     while taken := await asyncio.to_thread(lambda: list(itertools.islice(rest, 1))):

@@ -11,10 +11,10 @@ from PIL import Image
 from dalidet.admit.images import as_bitmap, upright_rgb
 from dalidet.errors import InputError
 
-Frame = NDArray[np.uint8] | Image.Image
+ArrayOrImage = NDArray[np.uint8] | Image.Image
 
 
-def as_file(frame: Frame, *, max_bytes: float = math.inf) -> bytes:
+def as_file(frame: ArrayOrImage, *, max_bytes: float = math.inf) -> bytes:
     """A 24-bit BMP, which loses nothing and which the server hands to DALI as it is; a PNG if that passes `max_bytes`.
 
     An array is `uint8` RGB of shape (height, width, 3), or gray of shape (height, width). A Pillow image is read as
@@ -28,7 +28,7 @@ def as_file(frame: Frame, *, max_bytes: float = math.inf) -> bytes:
     return file.getvalue()
 
 
-def _as_rgb(frame: Frame) -> Image.Image:
+def _as_rgb(frame: ArrayOrImage) -> Image.Image:
     if isinstance(frame, np.ndarray):
         _check(frame)
         return Image.fromarray(frame) if frame.ndim == 3 else Image.fromarray(frame).convert("RGB")

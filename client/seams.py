@@ -1,6 +1,6 @@
 """Joins what overlapping views of one picture have found, so that each object has one box.
 
-Two views' boxes show one object if they agree within the part of the picture that both views hold. The views then
+Two views' boxes show one object if they agree within the region of the picture that both views hold. The views then
 vote on its sides and its score, each with a weight for how well it could see the object.
 """
 
@@ -15,7 +15,7 @@ from dalidet.boxes import box_area, intersection, match_boxes
 from dalidet.detections import Detections
 
 Window = tuple[int, int, int, int]  # x1, y1, x2, y2 in the picture
-Floats = NDArray[np.floating[Any]]
+Reals = NDArray[np.floating[Any]]
 Indices = NDArray[np.intp]
 
 # Chosen with benchmarks/tiles.py on another layout than it reports; see docs/tiles.md.
@@ -60,13 +60,13 @@ def join(whole: View, tiles: Sequence[View]) -> Detections:
 
 
 def _matches(
-    boxes: Floats, scores: Floats, class_ids: NDArray[np.int32], owners: Indices, windows: Floats
+    boxes: Reals, scores: Reals, class_ids: NDArray[np.int32], owners: Indices, windows: Reals
 ) -> list[list[int]]:
     """Pairs of rows that may show one object, the surest first."""
     pairs, strengths = [np.zeros((0, 2), np.intp)], [np.zeros(0)]
     rows = np.split(np.arange(len(owners)), np.searchsorted(owners, np.arange(1, len(windows))))
     for first, second, shared in _overlaps(windows):
-        ones, others = (part[box_area(intersection(boxes[part], shared)) > 0] for part in (rows[first], rows[second]))
+        ones, others = (some[box_area(intersection(boxes[some], shared)) > 0] for some in (rows[first], rows[second]))
         seen = intersection(boxes[ones], shared), intersection(boxes[others], shared)
         iou, fits = match_boxes(*seen, allowed=class_ids[ones, None] == class_ids[others], least=_SAME_OBJECT_IOU)
         left, right = np.nonzero(fits)
@@ -75,7 +75,7 @@ def _matches(
     return list(np.concatenate(pairs)[np.argsort(-np.concatenate(strengths), kind="stable")].tolist())
 
 
-def _overlaps(windows: Floats) -> Iterator[tuple[int, int, Floats]]:
+def _overlaps(windows: Reals) -> Iterator[tuple[int, int, Reals]]:
     for first, window in enumerate(windows):
         shared = intersection(windows, window)
         for second in np.flatnonzero(box_area(shared)).tolist():
@@ -96,14 +96,14 @@ def _grouped(pairs: list[list[int]], owners: Indices) -> Indices:
     return np.unique(labels, return_inverse=True)[1]
 
 
-def _hulls(boxes: Floats, objects: Indices) -> Floats:
+def _hulls(boxes: Reals, objects: Indices) -> Reals:
     outwards = np.array([-1, -1, 1, 1])
     hulls = np.full((objects.max() + 1, 4), -np.inf)
     np.maximum.at(hulls, objects, boxes * outwards)
     return np.asarray(hulls * outwards)
 
 
-def _voted_sides(boxes: Floats, say: Floats, objects: Indices, hulls: Floats) -> Floats:
+def _voted_sides(boxes: Reals, say: Reals, objects: Indices, hulls: Reals) -> Reals:
     """The weighted mean of each side. The hull stands in for a side that every view cuts."""
     sums, totals = np.zeros_like(hulls), np.zeros_like(hulls)
     np.add.at(sums, objects, boxes * say)
@@ -112,7 +112,7 @@ def _voted_sides(boxes: Floats, say: Floats, objects: Indices, hulls: Floats) ->
     return np.where(box_area(sides)[:, None] > 0, sides, hulls)
 
 
-def _turnout(boxes: Floats, windows: Floats) -> Floats:
+def _turnout(boxes: Reals, windows: Reals) -> Reals:
     """The weight of all views for each box."""
     total, (x1, y1, x2, y2) = np.zeros(len(boxes)), boxes.T.copy()
     for window in windows:
@@ -121,7 +121,7 @@ def _turnout(boxes: Floats, windows: Floats) -> Floats:
     return total
 
 
-def _weights(boxes: Floats, windows: Floats, picture: Floats) -> Floats:
+def _weights(boxes: Reals, windows: Reals, picture: Reals) -> Reals:
     """How well each window shows its box, from 0 to 1."""
     share = box_area(intersection(boxes, windows)) / np.maximum(box_area(boxes), _TINY)
     of_tile = share**_SHARE_POWER * np.where(_cut_sides(boxes, windows, picture).any(axis=1), _CUT_WEIGHT, 1)
@@ -129,7 +129,7 @@ def _weights(boxes: Floats, windows: Floats, picture: Floats) -> Floats:
     return np.where((windows == picture).all(axis=1), of_whole, of_tile)
 
 
-def _cut_sides(boxes: Floats, windows: Floats, picture: Floats) -> NDArray[np.bool_]:
+def _cut_sides(boxes: Reals, windows: Reals, picture: Reals) -> NDArray[np.bool_]:
     """(n, 4): whether a side reaches an edge of its window that is not the picture's own."""
     gaps = (boxes - windows) * [1, 1, -1, -1]
     return np.asarray((gaps < _AT_THE_EDGE * np.tile(windows[:, 2:] - windows[:, :2], 2)) & (windows != picture))

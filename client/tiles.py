@@ -13,13 +13,13 @@ from dalidet.admit import Refusal, check_length
 from dalidet.admit.images import as_bitmap, decodable, opened, upright_rgb
 from dalidet.admit.labels import encode_npy
 from dalidet.admit.shrink import resized_size
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.client.rpc.connection import Inputs
 from dalidet.client.rpc.dispatcher import Dispatcher, Outcome, Tag
 from dalidet.client.seams import View, Window, join
+from dalidet.data.large_images import at_any_size
 from dalidet.detections import Detections
 from dalidet.errors import InputError, ServerError
-from dalidet.large_images import at_any_size
 
 _OVERLAP = 0.25  # of a tile's side, at least
 _WORTH_CUTTING = 1.25  # tiles' sides; a smaller picture is seen at nearly its own scale already

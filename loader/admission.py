@@ -9,13 +9,13 @@ import numpy as np
 from dalidet.admit import Refusal
 from dalidet.admit.labels import FORMAT_ADVICE, as_rows, encode_npy, read_npy
 from dalidet.admit.samples import Array, admit_sample
-from dalidet.card import Card
-from dalidet.data.sample import Notes, Sample
+from dalidet.builds.card import Card
+from dalidet.data.large_images import at_any_size
+from dalidet.data.shards.sample import Notes, Sample
 from dalidet.errors import InputError
-from dalidet.large_images import at_any_size
 from dalidet.loader.order import Draw, Step
-from dalidet.loader.sources import Item, Source
-from dalidet.pipelines.triton.warmup import blank_sample
+from dalidet.loader.sources import SampleSource, SourceSample
+from dalidet.pipelines.ensembles.warmup import blank_sample
 
 _SCAN_SIZE = 256
 
@@ -35,7 +35,7 @@ class Row:
 
 
 class Admission:
-    def __init__(self, source: Source, card: Card, *, member: str | None, drop_crowds: bool) -> None:
+    def __init__(self, source: SampleSource, card: Card, *, member: str | None, drop_crowds: bool) -> None:
         assert card.sample
         self._source = source
         self._settings = card.sample
@@ -70,7 +70,7 @@ class Admission:
             return read_npy(sample.class_list("CLASS_IDS", self._max_bytes)).ravel()
         return as_rows(read_npy(self._wanted(sample.labels(self._max_bytes), sample.notes())))[:, 4]
 
-    def _row(self, draw: Draw, item: Item) -> Row:
+    def _row(self, draw: Draw, item: SourceSample) -> Row:
         index, sample, origin = item
         try:
             files, notes = sample.files(self._max_bytes, self._settings, self._member), sample.notes()

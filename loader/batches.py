@@ -8,22 +8,22 @@ import numpy as np
 
 from dalidet.loader.decoder import Decoded
 
-Tensor = Any  # PyTorch's, or any object with `__dlpack__`
-Convert = Callable[[Any], Tensor]
+FrameworkTensor = Any  # PyTorch's, or any object with `__dlpack__`
+Convert = Callable[[Any], FrameworkTensor]
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
     """Boxes are `x1, y1, x2, y2` on the canvas. Nothing overwrites a batch that is kept."""
 
-    images: Tensor  # PIXELS, the first camera's pixels, or CLIP
+    images: FrameworkTensor  # PIXELS, the first camera's pixels, or CLIP
     targets: Any  # (B, M, 5) padded with -1, or a dict for each sample; None without boxes
     keys: list[str]
-    scales: Tensor  # (B, 2): x and y, canvas pixels for each pixel of the original
-    is_padding: Tensor  # (B,): True for a blank that only evens out the ranks
+    scales: FrameworkTensor  # (B, 2): x and y, canvas pixels for each pixel of the original
+    is_padding: FrameworkTensor  # (B,): True for a blank that only evens out the ranks
     seeds: list[int]  # with which the `sample` ensemble gives the same result
     drawn_for: list[int]  # under `balance`, the class that each sample stands for; otherwise -1
-    tensors: dict[str, Tensor]  # every output, named as in the `sample` ensemble
+    tensors: dict[str, FrameworkTensor]  # every output, named as in the `sample` ensemble
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -48,7 +48,7 @@ def to_torch(device_id: int | None) -> Convert:
     """Called on the caller's thread, so its current stream waits for the pixels; the host does not."""
     import torch
 
-    def convert(array: Any) -> Tensor:
+    def convert(array: Any) -> FrameworkTensor:
         if not isinstance(array, np.ndarray):
             with torch.cuda.device(device_id):
                 return torch.from_dlpack(array)

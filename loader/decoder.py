@@ -13,12 +13,12 @@ from nvidia.dali import Pipeline
 from nvidia.dali.tensors import TensorListGPU
 
 from dalidet.admit import UNDECODABLE, is_decode_error
-from dalidet.card import Card
-from dalidet.dali_pipeline import open_pipeline
+from dalidet.builds.card import Card
+from dalidet.builds.dali_pipeline import open_pipeline
 from dalidet.errors import InputError
 from dalidet.loader.admission import Row
 from dalidet.pipelines.dali.graphs import sample_graph, serialize
-from dalidet.pipelines.triton.warmup import blank_sample
+from dalidet.pipelines.ensembles.warmup import blank_sample
 
 
 class Decoded(NamedTuple):
@@ -27,7 +27,7 @@ class Decoded(NamedTuple):
     tensors: dict[str, Any]  # NumPy arrays, or DALI's tensors on the GPU; later batches never reuse their memory
 
 
-class Decoder:
+class BatchDecoder:
     """`lanes` threads may call it at once."""
 
     def __init__(self, card: Card, *, batch_size: int, lanes: int, threads: int, device_id: int | None) -> None:
@@ -41,7 +41,7 @@ class Decoder:
         self.start()
         _decoders.add(self)
         if self._on_gpu:
-            # They take turns; pipelines/triton/warmup.py says why each must start with a full batch.
+            # They take turns; pipelines/ensembles/warmup.py says why each must start with a full batch.
             for _ in range(lanes):
                 self._run([Row(inputs=blank_sample(card))] * batch_size)
 
@@ -103,7 +103,7 @@ class Decoder:
         }
 
 
-_decoders: weakref.WeakSet[Decoder] = weakref.WeakSet()
+_decoders: weakref.WeakSet[BatchDecoder] = weakref.WeakSet()
 
 
 def _abandon_all() -> None:

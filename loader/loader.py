@@ -15,21 +15,21 @@ from typing import Any, Literal
 import numpy as np
 
 from dalidet.boxes import BoxFormat
-from dalidet.card import Card
-from dalidet.data.objects import Convention
+from dalidet.builds.card import Card
+from dalidet.builds.inventory import cards_in
+from dalidet.builds.sample_settings import SampleSettings
+from dalidet.data.shards.objects import Convention
 from dalidet.errors import InputError
 from dalidet.interfaces import Resource
-from dalidet.inventory import cards_in
 from dalidet.loader import order
 from dalidet.loader.admission import Admission, Row
 from dalidet.loader.batches import Batch, Convert, make_batch, to_torch
-from dalidet.loader.decoder import Decoded, Decoder
+from dalidet.loader.decoder import BatchDecoder, Decoded
 from dalidet.loader.sources import ShardSource, open_source
 from dalidet.loader.state import Position, position_in, state_of
 from dalidet.loader.workers import Pending, ahead, start_workers
 from dalidet.machine import core_count, gpu_count
 from dalidet.pipelines import Recipe
-from dalidet.sample_settings import SampleSettings
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ class Loader(Resource):
         self._convert: Convert = to_torch(device_id) if framework == "torch" else lambda array: array
         self._admission = Admission(self._source, card, member=member, drop_crowds=drop_crowds)
         threads = min(cores, 4 if on_gpu else 16)
-        self._decoder = Decoder(
+        self._decoder = BatchDecoder(
             card, batch_size=self._batch_size, lanes=self._lanes, threads=threads, device_id=device_id
         )
         self._by_class = self._admission.indices_by_class(self._meet_bad) if balance else {}

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import xxhash
 
 from dalidet.boxes import BoxFormat
-from dalidet.data.bucket import side_by_side
-from dalidet.data.objects import Convention
-from dalidet.data.sample import Sample
-from dalidet.data.shard import Shard, SharedClasses
-from dalidet.data.shelf import MAX_OPEN_FILES, Shelf
+from dalidet.data.remote.bucket import side_by_side
+from dalidet.data.shards.objects import Convention
+from dalidet.data.shards.sample import Sample
+from dalidet.data.shards.shard import Shard, SharedClasses
+from dalidet.data.shards.shard_set import MAX_OPEN_FILES, ShardSet
 from dalidet.data.store import Shards
 from dalidet.errors import InputError
 from dalidet.files import scratch_beside
@@ -28,13 +28,13 @@ from dalidet.loader.values import as_sample
 _EXPECTED = "shards, TFRecords, a sequence of samples, a generator function, or a function of an index with length="
 
 
-class Item(NamedTuple):
+class SourceSample(NamedTuple):
     number: int  # its place in the source
     sample: Sample
     origin: str = ""  # the file that holds it
 
 
-class Source:
+class SampleSource:
     length: int | None = None  # None for a stream, which can only be read in order
     label_format: BoxFormat | None = None  # where the files settle it
     categories: dict[int, str] | None = None
@@ -45,22 +45,22 @@ class Source:
         """Of the keys in their order, where those are known without reading the samples."""
         return None
 
-    def read(self, items: Sequence[Any]) -> list[Item]:
+    def read(self, items: Sequence[Any]) -> list[SourceSample]:
         """By index; a stream gets back what `stream` yielded."""
         return list(items)
 
     def settle_labels(self, convention: Convention) -> None:
         """Called before any boxes are read. Raises `InputError` if they cannot be read for certain."""
 
-    def stream(self) -> Iterator[Item]:
+    def stream(self) -> Iterator[SourceSample]:
         raise NotImplementedError
 
     def close(self) -> None:
         pass
 
 
-def open_source(source: Any, length: int | None) -> Source:
-    if isinstance(source, Source):
+def open_source(source: Any, length: int | None) -> SampleSource:
+    if isinstance(source, SampleSource):
         return source
     if callable(source):
         try:
@@ -80,17 +80,17 @@ def open_source(source: Any, length: int | None) -> Source:
     return _Stream(lambda: source)
 
 
-class ShardSource(Source):
+class ShardSource(SampleSource):
     """Lists every shard once, and then reads any sample straight from its offset."""
 
     def __init__(self, patterns: Shards) -> None:
         self._shards: list[Shard] = []
         self._open = ExitStack()
         weakref.finalize(self, self._open.close)
-        classes, shelf = SharedClasses(), Shelf.of(patterns, keep_copies=False)
+        classes, shard_set = SharedClasses(), ShardSet.of(patterns, keep_copies=False)
         try:
-            for location in shelf.locations:
-                self._shards.append(shard := self._open.enter_context(shelf.open(location)))
+            for location in shard_set.locations:
+                self._shards.append(shard := self._open.enter_context(shard_set.open(location)))
                 shard.forget()
                 if len(self._shards) > MAX_OPEN_FILES:
                     shard.release(lambda: self._copies / str(len(self._shards)))
@@ -109,7 +109,7 @@ class ShardSource(Source):
             shard.settle_labels(convention)
             shard.forget()
 
-    def read(self, items: Sequence[int]) -> list[Item]:
+    def read(self, items: Sequence[int]) -> list[SourceSample]:
         if self._is_ranged:
             fetched = {item.number: item for run in side_by_side(self._fetch, self._runs(items)) for item in run}
             return [fetched[index] for index in items]
@@ -117,7 +117,7 @@ class ShardSource(Source):
         for index in items:
             number = bisect.bisect(self._starts, index) - 1
             shard = self._shards[number]
-            found.append(Item(index, shard[index - self._starts[number]], shard.name))
+            found.append(SourceSample(index, shard[index - self._starts[number]], shard.name))
         return found
 
     @functools.cached_property
@@ -133,36 +133,36 @@ class ShardSource(Source):
         runs = itertools.groupby(ranked, lambda pair: (pair[1] - pair[0], bisect.bisect(self._starts, pair[1])))
         return [[index for _, index in run] for _, run in runs]
 
-    def _fetch(self, run: list[int]) -> list[Item]:
+    def _fetch(self, run: list[int]) -> list[SourceSample]:
         number = bisect.bisect(self._starts, run[0]) - 1
         shard = self._shards[number]
         samples = shard.fetch([index - self._starts[number] for index in run])
-        return [Item(index, sample, shard.name) for index, sample in zip(run, samples, strict=True)]
+        return [SourceSample(index, sample, shard.name) for index, sample in zip(run, samples, strict=True)]
 
     @functools.cached_property
     def _copies(self) -> Path:
         return self._open.enter_context(scratch_beside(Path(tempfile.gettempdir(), "shards")))
 
 
-class _Indexed(Source):
+class _Indexed(SampleSource):
     def __init__(self, fetch: Callable[[int], Any], length: int) -> None:
         if length < 1:
             raise InputError("the source has no samples")
         self._fetch = fetch
         self.length = length
 
-    def read(self, items: Sequence[int]) -> list[Item]:
-        return [Item(index, as_sample(self._fetch(index), str(index))) for index in items]
+    def read(self, items: Sequence[int]) -> list[SourceSample]:
+        return [SourceSample(index, as_sample(self._fetch(index), str(index))) for index in items]
 
 
-class _Stream(Source):
+class _Stream(SampleSource):
     may_fork = False
 
     def __init__(self, start: Callable[[], Any]) -> None:
         self._start = start
         self._spent: object = None
 
-    def stream(self) -> Iterator[Item]:
+    def stream(self) -> Iterator[SourceSample]:
         values = self._start()
         if isinstance(values, tuple | bytes | str | Mapping) or not isinstance(values, Iterable):
             raise InputError(
@@ -171,4 +171,4 @@ class _Stream(Source):
         if values is self._spent:
             raise InputError("a generator lasts one epoch; pass the function that makes it")
         self._spent = values if isinstance(values, Iterator) else None
-        return (Item(index, as_sample(value, str(index))) for index, value in enumerate(values))
+        return (SourceSample(index, as_sample(value, str(index))) for index, value in enumerate(values))

@@ -11,10 +11,10 @@ import numpy as np
 from google.protobuf import descriptor_pb2, message_factory, text_format
 from google.protobuf.message import DecodeError
 
-from dalidet.data.sample import Sample
+from dalidet.data.shards.sample import Sample
 from dalidet.data.stamp import Stamp, read_unchanged
 from dalidet.errors import InputError
-from dalidet.loader.sources import Item, Source
+from dalidet.loader.sources import SampleSource, SourceSample
 from dalidet.loader.values import as_sample, unreadable
 
 _EDGES = [f"image/object/bbox/{edge}" for edge in ("xmin", "ymin", "xmax", "ymax")]
@@ -51,7 +51,7 @@ class _Record(NamedTuple):
     stamp: Stamp | None
 
 
-class TFRecords(Source):
+class TFRecords(SampleSource):
     """Uncompressed files, or glob patterns for them, as a loader's source. They need no index."""
 
     label_format = "xyxy_normalised"
@@ -67,8 +67,8 @@ class TFRecords(Source):
             raise InputError("the TFRecord files hold no records, or one of them is given twice")
         self.length = len(self._records)
 
-    def read(self, items: Sequence[int]) -> list[Item]:
-        return [Item(index, _sample(self._records[index], index), self._records[index].path) for index in items]
+    def read(self, items: Sequence[int]) -> list[SourceSample]:
+        return [SourceSample(index, _sample(self._records[index], index), self._records[index].path) for index in items]
 
 
 def _list_records(path: str) -> Iterator[_Record]:

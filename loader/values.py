@@ -11,8 +11,8 @@ from PIL import Image
 from dalidet.admit.images import upright_rgb
 from dalidet.admit.labels import encode_npy
 from dalidet.admit.masks import stored_ids
-from dalidet.data.keys import extension, is_image
-from dalidet.data.sample import Sample
+from dalidet.data.shards.keys import extension, is_image
+from dalidet.data.shards.sample import Sample
 from dalidet.errors import InputError
 
 _EXPECTED = '(image, labels), (key, image, labels) or a dict of members such as {"jpg": ..., "label.npy": ...}'

@@ -21,14 +21,14 @@ from dalidet.loader.admission import Admission, Row
 from dalidet.loader.order import Step
 
 Pending = Callable[[], list[Row]]  # waits for a step's rows
-Value = TypeVar("Value")
+Returned = TypeVar("Returned")
 
 _admission: Admission  # in a worker process
 
 
-def ahead(values: Iterable[Value], depth: int) -> Iterator[Value]:
+def ahead(values: Iterable[Returned], depth: int) -> Iterator[Returned]:
     """The same values, taken from their iterator `depth` early."""
-    waiting: deque[Value] = deque()
+    waiting: deque[Returned] = deque()
     for value in values:
         waiting.append(value)
         if len(waiting) > depth:

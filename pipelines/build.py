@@ -6,8 +6,6 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    if not sys.flags.safe_path:
-        del sys.path[0]  # this folder, whose `triton` would hide PyTorch's
     if importlib.util.find_spec("dalidet") is None:
         environment = Path(__file__).resolve().parents[1] / ".venv" / "bin"
         if not (environment / "dalidet").exists():

@@ -5,10 +5,10 @@ import math
 from importlib.metadata import version
 
 from dalidet import __version__, machine
-from dalidet.card import Card, Device, Limits, Precision, Scheduling
-from dalidet.engines import ENGINES, Engine
+from dalidet.builds.card import Card, Device, Limits, Precision, Scheduling
+from dalidet.builds.engines import ENGINES, Engine
 from dalidet.errors import InputError
-from dalidet.pipelines.models import NoProgram, Source
+from dalidet.pipelines.models import ModelSource, NoProgram
 from dalidet.pipelines.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _STRIDE = 32  # of the coarsest feature map
 _SHORT_SIDES = (9 / 16, 2 / 3, 3 / 4)  # of video, of a camera's photo and of a phone's
 
 
-def plan(recipe: Recipe, source: Source) -> Card:
+def plan(recipe: Recipe, source: ModelSource) -> Card:
     device: Device = recipe.device or _device_here()
     if recipe.sample and not source.preprocessing.canvas_hw:
         raise InputError("the [sample] options need a fixed canvas; set resize to letterbox or stretch")
@@ -60,14 +60,14 @@ def _device_here() -> Device:
     return "cpu"
 
 
-def _libraries(source: Source, engine: Engine) -> dict[str, str]:
+def _libraries(source: ModelSource, engine: Engine) -> dict[str, str]:
     import nvidia.dali
 
     used = (*source.libraries, "torch") if engine.runs_program else source.libraries
     return {"dalidet": __version__, "dali": nvidia.dali.__version__} | {name: version(name) for name in used}
 
 
-def _engine_and_precision(recipe: Recipe, device: Device, source: Source) -> tuple[str, Precision]:
+def _engine_and_precision(recipe: Recipe, device: Device, source: ModelSource) -> tuple[str, Precision]:
     fixed_canvas = source.preprocessing.canvas_hw is not None
     # A GPU build on a machine without one is meant for elsewhere, so it gets the portable engine.
     name = recipe.engine or ("compiled" if device == "gpu" and fixed_canvas and machine.usable_gpus() else "onnx")
@@ -92,7 +92,7 @@ def _engine_and_precision(recipe: Recipe, device: Device, source: Source) -> tup
     return name, own
 
 
-def _checked_precision(source: Source, precision: Precision, *, may_widen: bool) -> Precision:
+def _checked_precision(source: ModelSource, precision: Precision, *, may_widen: bool) -> Precision:
     """`precision` or, if the model agrees with itself only there and that is allowed, fp32."""
     source.check_program("fp32")
     if precision == "fp16":
@@ -106,7 +106,7 @@ def _checked_precision(source: Source, precision: Precision, *, may_widen: bool)
     return precision
 
 
-def _shapes(source: Source) -> tuple[tuple[int, int], ...]:
+def _shapes(source: ModelSource) -> tuple[tuple[int, int], ...]:
     """For a model that masks: the canvas cut down to a few usual aspect ratios, and last the whole of it."""
     settings = source.preprocessing
     if not (source.masks_padding and settings.resize == "letterbox" and settings.canvas_hw):
@@ -124,7 +124,9 @@ def _shapes(source: Source) -> tuple[tuple[int, int], ...]:
     return tuple(shapes) if len(shapes) > 1 else ()
 
 
-def _scheduling(recipe: Recipe, device: Device, engine: Engine, precision: Precision, source: Source) -> Scheduling:
+def _scheduling(
+    recipe: Recipe, device: Device, engine: Engine, precision: Precision, source: ModelSource
+) -> Scheduling:
     wanted, canvas_hw = recipe.max_batch_size, source.preprocessing.canvas_hw
     if canvas_hw is None:
         if (wanted or 1) > 1:
@@ -136,7 +138,7 @@ def _scheduling(recipe: Recipe, device: Device, engine: Engine, precision: Preci
         usual = _CPU_BATCH_SIZE
     return Scheduling(
         max_batch_size=(wanted or usual) if engine.runs_program else source.onnx_batch_size(usual, wanted),
-        # Processes take a GPU in turns, which costs more than it overlaps. For a CPU, see `_step` in triton/configs.py.
+        # Processes take a GPU in turns, which costs more than it overlaps. For a CPU, see ensembles/configs.py.
         instances=recipe.instances or (2 if device == "cpu" and not engine.decodes else 1),
         max_queue_size=recipe.max_queue_size or (256 if device == "gpu" else 64),
     )

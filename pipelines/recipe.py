@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
 from dalidet.boxes import BoxFormat
-from dalidet.card import Device, EngineName, OnnxSettings, Precision, Resize
+from dalidet.builds.card import Device, EngineName, OnnxSettings, Precision, Resize
+from dalidet.builds.sample_settings import SampleSettings
 from dalidet.errors import InputError, explain
 from dalidet.plugins import module_names
-from dalidet.sample_settings import SampleSettings
 
-Side = Annotated[int, Field(ge=32, le=8192)]
+SideLength = Annotated[int, Field(ge=32, le=8192)]
 
 
 def is_file(model: str) -> bool:
@@ -32,7 +32,7 @@ class Recipe(BaseModel):
     engine: EngineName | None = None
     precision: Precision | None = None
     resize: Resize | None = None
-    canvas: tuple[Side, Side] | None = None  # height, width
+    canvas: tuple[SideLength, SideLength] | None = None  # height, width
     label_format: BoxFormat = "xyxy"
     max_detections: Annotated[int, Field(ge=1, le=3000)] = 100
     max_boxes: Annotated[int, Field(ge=1, le=100_000)] = 300

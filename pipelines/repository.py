@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from dalidet.card import Card
-from dalidet.engines import ENGINES
+from dalidet.builds.card import Card
+from dalidet.builds.engines import ENGINES
+from dalidet.builds.inventory import cards_in, models_of_build
 from dalidet.errors import InputError
 from dalidet.files import folder_lock, scratch_beside, swap_in
-from dalidet.inventory import cards_in, models_of_build
+from dalidet.pipelines.ensembles import ownership, rollout
 from dalidet.pipelines.recipe import Recipe
-from dalidet.pipelines.triton import ownership, rollout
 
 
 def build_repository(recipe: Recipe, out: str | Path, *, new_version: bool = False) -> Path:
@@ -30,9 +30,9 @@ def build_repository(recipe: Recipe, out: str | Path, *, new_version: bool = Fal
 def build(recipe: Recipe, out: Path, *, new_version: bool) -> Card:
     """Returns the card as it was installed."""
     from dalidet.pipelines.engines import export_detector
+    from dalidet.pipelines.ensembles.layout import models_of
     from dalidet.pipelines.models import open_source
     from dalidet.pipelines.plan import plan
-    from dalidet.pipelines.triton.layout import models_of
 
     if new_version:
         rollout.versions_of(out, recipe.name)
@@ -93,7 +93,7 @@ def install(card: Card, weights: Path, out: Path, *, new_version: bool = False, 
 
 def _write(card: Card, weights: Path, new: Path, *, is_placed: bool) -> None:
     from dalidet.pipelines.engines import builder_of
-    from dalidet.pipelines.triton.layout import models_of
+    from dalidet.pipelines.ensembles.layout import models_of
 
     models = models_of(card)
     for model in models.values():

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from dalidet.card import Card
+from dalidet.builds.card import Card
 
 _EXAMPLE_HW = (224, 288)  # where there is no canvas
 

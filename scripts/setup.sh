@@ -25,7 +25,7 @@ if "${pip[@]}" show "$other" 2>/dev/null; then "${pip[@]}" uninstall --yes onnxr
 "${pip[@]}" install --constraint constraints.txt --editable ".[$extra,dev]"
 .venv/bin/python -c "
 from dalidet import DalidetError
-from dalidet.server.runtime import find_runtime
+from dalidet.server.launching.runtime import find_runtime
 try: find_runtime({'dali', 'onnxruntime'})
 except DalidetError as error: raise SystemExit(f'error: {error}')"
 echo "$stamp" > .venv/stamp

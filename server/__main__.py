@@ -7,9 +7,9 @@ import sys
 from contextlib import suppress
 
 from dalidet.errors import DalidetError, InputError, ServerError
-from dalidet.server.launch import prepare
-from dalidet.server.log import ready_line
-from dalidet.server.supervisor import Supervisor
+from dalidet.server.launching.launch import prepare
+from dalidet.server.supervising.log import ready_line
+from dalidet.server.supervising.supervisor import Supervisor
 
 
 def main(flags: list[str]) -> int:

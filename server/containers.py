@@ -8,13 +8,13 @@ from typing import Any
 
 import docker
 
-from dalidet.engines import ENGINES
+from dalidet.builds.engines import ENGINES
+from dalidet.builds.inventory import cards_of
 from dalidet.errors import InputError, ServerError
-from dalidet.inventory import cards_of
-from dalidet.server.launch import DEFAULT_PORTS, NOT_FOR_A_GPU, check_ports, checked_configs, needs_gpu
-from dalidet.server.log import Log, OnLog, ready_line
+from dalidet.server.launching.launch import DEFAULT_PORTS, NOT_FOR_A_GPU, check_ports, checked_configs, needs_gpu
 from dalidet.server.process import Server, address_flags, choose_ports, urls_of, watching
-from dalidet.server.triton import STOP_TIMEOUT_S
+from dalidet.server.supervising.log import Log, OnLog, ready_line
+from dalidet.server.supervising.triton import STOP_TIMEOUT_S
 
 _SHARED_MEMORY = "2g"  # Triton's Python models exchange tensors there, and an engine's default is 64 MB
 _CACHE_VOLUME = "dalidet-cache"  # outlives the container, so that only the first start compiles

@@ -4,7 +4,7 @@ import ctypes
 import os
 import sys
 
-from dalidet.engines import PROGRESS_MARK
+from dalidet.builds.engines import PROGRESS_MARK
 
 
 def end_if_cuda_is_broken(device_id: int | None, error: Exception) -> None:

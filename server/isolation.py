@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 
 def isolating(
-    step: Callable[[list[Any]], Result], requests: list[Any]
-) -> Iterator[tuple[list[Any], Result | Exception]]:
+    step: Callable[[list[Any]], Returned], requests: list[Any]
+) -> Iterator[tuple[list[Any], Returned | Exception]]:
     """Runs `step` on all requests together or, if that fails, on each alone. Only a lone request gets an error."""
-    outcome: Result | Exception
+    outcome: Returned | Exception
     try:
         outcome = step(requests)
     except Exception as error:

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Arrays = dict[str, NDArray[Any]]  # outputs by name, each with a row for each image
+NamedArrays = dict[str, NDArray[Any]]  # outputs by name, each with a row for each image
 
 _LENGTHS = struct.Struct("QQ")  # of the pickled message, and of the files after it
 
 
 @dataclass(frozen=True)
-class Task:
+class EngineTask:
     """What the engine's process is started with."""
 
     folder: str
@@ -28,7 +28,7 @@ class Task:
     shapes_hw: list[list[int]]
 
 
-class Progress(NamedTuple):
+class ProgressNote(NamedTuple):
     text: str
 
 
@@ -44,7 +44,7 @@ class Images(NamedTuple):
     sizes_hw: list[tuple[int, int]]
 
 
-class Piece(NamedTuple):
+class AdmittedPiece(NamedTuple):
     """An admitted piece of video, whose file follows. Its answer has a row for each wanted frame."""
 
     number: int
@@ -57,11 +57,11 @@ class Piece(NamedTuple):
 
 class Answers(NamedTuple):
     numbers: list[int]
-    outputs: Arrays  # empty if they failed
+    outputs: NamedArrays  # empty if they failed
     error: str | None = None
 
 
-def joined(batches: Sequence[Arrays]) -> Arrays:
+def joined(batches: Sequence[NamedArrays]) -> NamedArrays:
     if len(batches) == 1:
         return batches[0]
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}

@@ -8,9 +8,9 @@ from pathlib import Path
 from dalidet.errors import InputError
 from dalidet.files import folder_lock
 from dalidet.machine import free_ports
-from dalidet.server.launch import DEFAULT_PORTS, prepare
-from dalidet.server.log import ready_line
-from dalidet.server.supervisor import Supervisor
+from dalidet.server.launching.launch import DEFAULT_PORTS, prepare
+from dalidet.server.supervising.log import ready_line
+from dalidet.server.supervising.supervisor import Supervisor
 
 
 @dataclass(frozen=True)

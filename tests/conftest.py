@@ -5,21 +5,21 @@ import os
 from pathlib import Path
 
 import pytest
-from detectors import save_tiny_detr
-from onnx_models import save_onnx
-from sample_cases import SAMPLES
-from samples import members_of, model_labelled, write_tar
-from servers import started
 
 from dalidet.client import Detector, replay
 from dalidet.machine import gpu_count
 from dalidet.pipelines import Recipe, build_repository
+from tests.support.models.detectors import save_tiny_detr
+from tests.support.models.onnx_models import save_onnx
+from tests.support.sample_cases import SAMPLES
+from tests.support.samples import members_of, model_labelled, write_tar
+from tests.support.servers import started
 
 # So that the workers end together.
 LONGEST_FIRST = [
     "test_fp16.py",
     "test_ultralytics.py",
-    "test_import.py",
+    "test_importer.py",
     "test_families.py",
     "test_real_weights.py",
     "test_build.py",
@@ -28,7 +28,7 @@ LONGEST_FIRST = [
     "test_releases.py",
 ]
 
-pytest_plugins = ["skips"]
+pytest_plugins = ["tests.support.skips"]
 
 os.environ.setdefault("DALIDET_INDUCTOR", "0")  # a minute for each model; the tests of compiling turn it on
 gc.set_threshold(100_000)  # with PyTorch loaded, every full collection is slow
@@ -115,10 +115,10 @@ def sample_repository(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def film(tmp_path_factory):
-    from films import filmed  # only the tests of video need PyAV
+def large_video(tmp_path_factory):
+    from tests.support.data.large_videos import write_large_video  # only the tests of video need PyAV
 
-    folder = tmp_path_factory.mktemp("films")
+    folder = tmp_path_factory.mktemp("videos")
     return functools.cache(
-        lambda codec, ending="mp4": filmed(folder / f"{codec}.{ending}", codec, movflags="faststart")
+        lambda codec, ending="mp4": write_large_video(folder / f"{codec}.{ending}", codec, movflags="faststart")
     )

@@ -5,17 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from columns import COLUMNS, assert_columns_follow, build_with_columns, save_with_columns
-from films import SERVED, filmed
-from samples import jpeg
-from servers import ROOT, dalidet, plain_call, started
 
 from dalidet import InputError
 from dalidet.admit.labels import encode_npy
-from dalidet.card import CARD_VERSION, Card
+from dalidet.builds.card import CARD_VERSION, Card
+from dalidet.builds.inventory import cards_in
 from dalidet.client.metrics.summary import Metrics
-from dalidet.inventory import cards_in
 from dalidet.pipelines import Recipe, build_repository
+from tests.support.data.large_videos import SERVED, write_large_video
+from tests.support.models.columns import COLUMNS, assert_columns_follow, build_with_columns, save_with_columns
+from tests.support.samples import jpeg
+from tests.support.servers import ROOT, dalidet, plain_call, started
 
 TYPES = {"by_class": "float32", "depth": "float32", "serial": "int64", "sure": "bool"}
 ENGINES = ["onnx", "compiled"]
@@ -57,7 +57,7 @@ def test_columns_follow_their_boxes_through_nms_in_mixed_batches(served):
 
 @pytest.mark.parametrize("served", ["compiled"], indirect=True)
 def test_each_frame_of_a_video_has_its_columns(served, tmp_path):
-    file = filmed(tmp_path / "a.mkv", SERVED[0], 20).read_bytes()
+    file = write_large_video(tmp_path / "a.mkv", SERVED[0], 20).read_bytes()
     answer = plain_call(served, "detect_video", VIDEO=file, FRAMES=np.int32([[0, 1, 5, 19]]))
     for frame in range(4):
         assert_columns_follow(*detections_in(answer, (0, frame), "FRAME_"))

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import typer
 from PIL import Image
-from samples import jpeg, png
-from servers import ROOT, dalidet, started
 
 from dalidet.cli.main import app
+from tests.support.samples import jpeg, png
+from tests.support.servers import ROOT, dalidet, started
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -1,12 +1,13 @@
 """Imports run one way: see docs/development.md."""
 
 import ast
+import collections
 import graphlib
 
-from servers import ROOT
+from tests.support.servers import ROOT
 
-PARTS = ("cli", "loader", "client", "pipelines", "server")
-MAY_IMPORT = {"cli": PARTS, "loader": ("pipelines",)}
+PACKAGES = ("cli", "loader", "client", "pipelines", "server")
+MAY_IMPORT = {"cli": PACKAGES, "loader": ("pipelines",)}
 # verify reads a recipe, and the head, canvas and class names of an ONNX file.
 EXCEPTIONS = {"client.verification": ("pipelines.recipe", "pipelines.models.onnx.file")}
 CLIENT_LAYERS = ("gateway", "verification", "comparison", "predicting", "replaying", "report", "metrics", "detector")
@@ -15,7 +16,7 @@ CLIENT_LAYERS += ("runs", "tiles", "seams", "frames", "rpc")
 
 def modules():
     """Each module's file, by its name without `dalidet.`; a package's name stands for its `__init__`."""
-    files = {path.relative_to(ROOT): path for part in PARTS for path in (ROOT / part).rglob("*.py")}
+    files = {path.relative_to(ROOT): path for package in PACKAGES for path in (ROOT / package).rglob("*.py")}
     shared = ROOT / "src/dalidet"
     files |= {path.relative_to(shared): path for path in shared.rglob("*.py")}
     return {
@@ -29,8 +30,8 @@ def imports_of(name, path, known):
         if isinstance(node, ast.Import):
             yield from (one.name.removeprefix("dalidet.") for one in node.names if one.name.startswith("dalidet."))
         elif isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("dalidet")):
-            package = name if path.stem == "__init__" else name.rpartition(".")[0]
-            base = f"{package}.{node.module or ''}" if node.level else node.module.removeprefix("dalidet")
+            parent = name if path.stem == "__init__" else name.rpartition(".")[0]
+            base = f"{parent}.{node.module or ''}" if node.level else node.module.removeprefix("dalidet")
             for alias in node.names:
                 module = f"{base.strip('.')}.{alias.name}".strip(".")
                 yield module if module in known else base.strip(".")
@@ -43,10 +44,10 @@ def graph():
 
 
 def is_allowed(name, imported):
-    part, other = name.partition(".")[0], imported.partition(".")[0]
-    if other in PARTS and other != part and other not in MAY_IMPORT.get(part, ()):
-        return any(name.startswith(package) and imported in allowed for package, allowed in EXCEPTIONS.items())
-    if part == other == "client" and name != "client":
+    package, other = name.partition(".")[0], imported.partition(".")[0]
+    if other in PACKAGES and other != package and other not in MAY_IMPORT.get(package, ()):
+        return any(name.startswith(prefix) and imported in allowed for prefix, allowed in EXCEPTIONS.items())
+    if package == other == "client" and name != "client":
         upper, lower = (CLIENT_LAYERS.index(one.split(".")[1]) for one in (name, imported))
         return upper <= lower
     return True
@@ -56,7 +57,9 @@ def test_imports_run_downwards():
     found = graph()
     assert "client.rpc.connection" in found["client.detector"]
     assert [(name, one) for name, imported in found.items() for one in imported if not is_allowed(name, one)] == []
-    assert not any(is_allowed(*pair) for pair in [("card", "client"), ("server.log", "pipelines.plan")])
+    assert not any(
+        is_allowed(*pair) for pair in [("builds.card", "client"), ("server.supervising.log", "pipelines.plan")]
+    )
 
 
 def test_there_is_no_cycle():
@@ -64,5 +67,9 @@ def test_there_is_no_cycle():
     assert len(list(graphlib.TopologicalSorter(found).static_order())) >= len(found)  # raises at a cycle
 
 
-def test_the_client_has_few_loose_modules():
-    assert len([path for path in (ROOT / "client").glob("*.py") if path.stem != "__init__"]) <= 8
+def test_no_folder_has_more_than_about_a_dozen_loose_modules():
+    paths = [*modules().values(), *(ROOT / "tests").rglob("*.py")]
+    counts = collections.Counter(path.parent for path in paths if not path.name.startswith("__"))
+    one_file_each = ("families", "formats", "heads")
+    assert {ROOT / "client", ROOT / "tests/support"} <= counts.keys()
+    assert [folder for folder, count in counts.items() if count > 13 and folder.name not in one_file_each] == []

@@ -9,19 +9,20 @@ import sysconfig
 import venv
 
 import pytest
-from servers import ANY_PORTS, ROOT, clean_environment, run
 
-PARTS = ("cli", "client", "loader", "pipelines", "server", "src", "pyproject.toml", "README.md")
+from tests.support.servers import ANY_PORTS, ROOT, clean_environment, run
+
+SOURCES = ("cli", "client", "loader", "pipelines", "server", "src", "pyproject.toml", "README.md")
 
 
 def source_copy(folder):
     folder.mkdir()
-    for part in PARTS:
-        if (ROOT / part).is_dir():
+    for name in SOURCES:
+        if (ROOT / name).is_dir():
             skipped = shutil.ignore_patterns("__pycache__", "*.egg-info")
-            shutil.copytree(ROOT / part, folder / part, symlinks=True, ignore=skipped)
+            shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=skipped)
         else:
-            shutil.copy(ROOT / part, folder)
+            shutil.copy(ROOT / name, folder)
     return folder
 
 

@@ -13,16 +13,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from PIL import Image
-from samples import jpeg
-from servers import ROOT, copy_of, dalidet, editing, run
 
 from dalidet import InputError
+from dalidet.builds.inventory import cards_in
 from dalidet.client import merge, replay, verify
 from dalidet.client.report.pictures import publishing_pictures
 from dalidet.files import scratch_beside
-from dalidet.inventory import cards_in
 from dalidet.pipelines import build_repository, engines
-from dalidet.pipelines.triton import rollout
+from dalidet.pipelines.ensembles import rollout
+from tests.support.samples import jpeg
+from tests.support.servers import ROOT, copy_of, dalidet, editing, run
 
 RESULTS = ["metrics.json", "detections.json", "ground_truth.json", "failures.jsonl", "report.html", "thresholds.json"]
 NOT_OURS = "was not written by dalidet"
@@ -213,7 +213,7 @@ def test_a_version_that_a_killed_build_left_half_added_is_built_again(recipe, re
 BUILD = """
 import sys, time
 from pathlib import Path
-from dalidet.inventory import cards_in
+from dalidet.builds.inventory import cards_in
 from dalidet.pipelines import repository
 source, out, name = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
 swap_in = repository.swap_in

@@ -4,7 +4,8 @@ import os
 import sys
 
 import pytest
-from servers import ROOT, run
+
+from tests.support.servers import ROOT, run
 
 
 @pytest.mark.parametrize(
@@ -18,6 +19,6 @@ from servers import ROOT, run
 )
 def test_only_an_expected_skip_passes(tmp_path, code, passes):
     (tmp_path / "test_a.py").write_text(f"import pytest\n{code}\n")
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "DALIDET_TEST_MAY_LACK": "LACKING"}
-    done = run(sys.executable, "-m", "pytest", "-p", "skips", cwd=tmp_path, env=environment)
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "DALIDET_TEST_MAY_LACK": "LACKING"}
+    done = run(sys.executable, "-m", "pytest", "-p", "tests.support.skips", cwd=tmp_path, env=environment)
     assert (done.status == 0, "unexpected skip" in done.out) == (passes, not passes), done.out

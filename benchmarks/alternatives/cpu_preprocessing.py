@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torchvision.io import ImageReadMode, decode_jpeg
 
-from dalidet.card import Preprocessing
+from dalidet.builds.card import Preprocessing
 from dalidet.server.engines import service
 from dalidet.server.engines.decoder import Decoder
-from dalidet.server.link import Task
+from dalidet.server.link import EngineTask
 
 
 class CpuDecoder(Decoder):
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: EngineTask) -> None:
         self.task = task
         self._settings = Preprocessing.model_validate_json(os.environ["PREPROCESSING"])
         # The engine has two decoders.

@@ -12,7 +12,7 @@ import webdataset
 from nvidia.dali import Pipeline, fn, types
 from PIL import Image
 
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.pipelines.dali import boxes, pixels
 from dalidet.pipelines.dali.geometry import place
 

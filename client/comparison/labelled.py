@@ -13,11 +13,11 @@ from dalidet.client.comparison.result import ClassChange, Contender, Result
 from dalidet.client.comparison.sides import Side, in_one_numbering, in_one_order
 from dalidet.client.comparison.wording import reason_for
 from dalidet.client.metrics.caveats import listed
-from dalidet.client.metrics.change import measure_changes
-from dalidet.client.metrics.mistakes import Kind, Marking, mark
+from dalidet.client.metrics.mistakes import BoxKind, ErrorAnalysis, analyse_errors
 from dalidet.client.metrics.operating import Goal, choose_thresholds
 from dalidet.client.metrics.summary import working_threshold
 from dalidet.client.metrics.tables import Flags, Floats, Tables
+from dalidet.client.metrics.verdicts.change import measure_changes
 from dalidet.client.report.cases import Cases, worst_cases
 from dalidet.client.report.explanation import mark_of
 from dalidet.client.report.figures import Figure, Gallery, Mark, Panel
@@ -27,22 +27,22 @@ from dalidet.thresholds import classes_called
 
 
 @dataclass(frozen=True, eq=False)
-class _Marked:
+class _Analysed:
     """One side, at the threshold of its own best F1: two models' scores do not mean the same."""
 
     side: Side
     tables: Tables
-    marking: Marking
+    analysis: ErrorAnalysis
     min_score: float
 
     @classmethod
     def of(cls, side: Side, tables: Tables) -> Self:
-        marking = mark(tables)
-        return cls(side, tables, marking, working_threshold(choose_thresholds(tables, marking, Goal())))
+        analysis = analyse_errors(tables)
+        return cls(side, tables, analysis, working_threshold(choose_thresholds(tables, analysis, Goal())))
 
     @property
     def finds(self) -> Flags:
-        return self.marking.found_at >= self.min_score
+        return self.analysis.found_at >= self.min_score
 
     def contender(self) -> Contender:
         metrics = self.side.metrics
@@ -56,14 +56,14 @@ class _Marked:
         changed = [row for row in truth.rows_of(image) if lost[row] or gained[row]]
         marks = []
         for row in sorted(changed, key=lambda row: truth.categories[row] not in classes):
-            score = self.marking.found_at[row]
+            score = self.analysis.found_at[row]
             if score >= self.min_score:
                 marks.append(mark_of(tables, truth, row, "found", score))
             else:
                 remark = "too low" if score >= 0 else "not found"
                 marks.append(mark_of(tables, truth, row, "lost" if lost[row] else "gained", score, remark))
         for row in found.rows_of(image):
-            if found.scores[row] >= self.min_score and self.marking.kinds[row] > Kind.RIGHT:
+            if found.scores[row] >= self.min_score and self.analysis.kinds[row] > BoxKind.RIGHT:
                 marks.append(mark_of(tables, found, row, "false", found.scores[row]))
         return marks
 
@@ -85,7 +85,7 @@ def compare_replays(
             "the labels hold no objects, so there is no AP to compare; compare two runs of predict instead"
         )
     changes = measure_changes(*tables, max_drop, _categories_called(gated, tables[0]))
-    before, after = _Marked.of(base, tables[0]), _Marked.of(new, tables[1])
+    before, after = _Analysed.of(base, tables[0]), _Analysed.of(new, tables[1])
     lost, gained = before.finds & ~after.finds, after.finds & ~before.finds
     counts = [Counter(tables[0].truth.categories[one].tolist()) for one in (lost, gained)]
     by_class = [
@@ -140,7 +140,7 @@ def _categories_called(texts: Sequence[str], tables: Tables) -> set[int]:
 
 
 def _galleries(
-    before: _Marked, after: _Marked, lost: Flags, gained: Flags, at_fault: Sequence[int], shards: list[str] | None
+    before: _Analysed, after: _Analysed, lost: Flags, gained: Flags, at_fault: Sequence[int], shards: list[str] | None
 ) -> tuple[dict[str, Gallery], int]:
     """With the number of images that could not be read."""
     truth = before.tables.truth
@@ -150,7 +150,7 @@ def _galleries(
         return worst_cases(some.images, some.categories, weights[chosen], np.unique(some.images))
 
     # An object counts for more the more its score changed, and above all in a class whose loss is confirmed.
-    weights = np.abs(before.marking.found_at.clip(0) - after.marking.found_at.clip(0)) + 0.01
+    weights = np.abs(before.analysis.found_at.clip(0) - after.analysis.found_at.clip(0)) + 0.01
     losses = cases_of(lost, weights * (1 + 100 * np.isin(truth.categories, at_fault)))
     losses = dataclasses.replace(losses, by_class=cases_of(lost | gained, weights * (1 + lost)).by_class)
     gains = Cases(cases_of(gained, weights).overall, {})
@@ -173,7 +173,7 @@ def _galleries(
     return galleries, len(images - pictures.keys())
 
 
-def _warnings(before: _Marked, after: _Marked, unpictured: int) -> list[str]:
+def _warnings(before: _Analysed, after: _Analysed, unpictured: int) -> list[str]:
     warnings = []
     for one in (before, after):
         side = one.side

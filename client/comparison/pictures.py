@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.client.comparison.sides import Side
 from dalidet.client.predicting.catalogue import Catalogue, Kind
 from dalidet.client.predicting.items import items_of
@@ -13,7 +13,7 @@ from dalidet.client.replaying.plan import ReplayPlan
 from dalidet.client.replaying.samples import Samples, Selection
 from dalidet.client.rpc.dispatcher import Pace
 from dalidet.client.runs.thumbnails import Thumbnail, make_thumbnail
-from dalidet.data.shelf import Shelf
+from dalidet.data.shards.shard_set import ShardSet
 from dalidet.data.video import is_live
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def _from_shards(side: Side, images: list[int], shards: list[str] | None) -> Ite
     if not shards and holding <= locations.keys():
         locations = {index: locations[index] for index in sorted(holding)}
     plan = ReplayPlan(side.run.card, Pace(1), member=side.run.identity.get("options", {}).get("member"))
-    with Samples(plan, locations, Shelf(locations.values(), keep_copies=False), Selection()) as samples:
+    with Samples(plan, locations, ShardSet(locations.values(), keep_copies=False), Selection()) as samples:
         for ticket in samples.tickets():
             with _forgiving():
                 for image in wanted.get(str(ticket.sample.notes().get("file_name", ticket.sample.key)), ()):

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from dalidet import __version__
-from dalidet.card import Card
-from dalidet.client.metrics.change import Change
-from dalidet.client.metrics.judgement import Outcome
+from dalidet.builds.card import Card
 from dalidet.client.metrics.summary import Latency
+from dalidet.client.metrics.verdicts.change import Change
+from dalidet.client.metrics.verdicts.judgement import Decision
 
 COMPARISON_VERSION = 1
 
@@ -55,7 +55,7 @@ class Agreement:
 @dataclass(frozen=True)
 class Result:
     passed: bool  # whether the exit status is 0
-    outcome: Outcome
+    outcome: Decision
     reasons: list[str]  # for any outcome but "passed"
     warnings: list[str]
     samples: int

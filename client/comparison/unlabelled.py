@@ -11,14 +11,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.client.comparison.pictures import ItemName, item_pictures
 from dalidet.client.comparison.result import Agreement, Contender, Result
 from dalidet.client.comparison.sides import unshared
 from dalidet.client.predicting.sink import FAILURES, PREDICTIONS, PREDICTIONS_VERSION, SUMMARY
 from dalidet.client.report.cases import Cases, worst_cases
 from dalidet.client.report.figures import Figure, Gallery
-from dalidet.client.report.pairs import Answer, Pairing, pair_answers
+from dalidet.client.report.pairs import Pairing, ShownAnswer, pair_answers
 from dalidet.data.classes import category_by_class
 from dalidet.detections import Detections
 from dalidet.errors import InputError, check_version
@@ -89,7 +89,7 @@ def compare_predictions(base: Output, new: Output) -> tuple[Result, dict[str, Ga
             names = [synonyms.get(one["class_name"], one["class_name"]) for one in line["detections"]]
             found = Detections.from_dicts(line["detections"])
             found.class_ids[:] = [numbers.setdefault(name, len(numbers)) for name in names]
-            answers.append(Answer(title, found, names))
+            answers.append(ShownAnswer(title, found, names))
         return pair_answers(answers[0], answers[1])
 
     tally, events = Counter[tuple[str, int, str]](), array("q")

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from dalidet.client.comparison.result import Result
-from dalidet.client.metrics.change import MIN_IMAGES_OF_A_PART, Change
-from dalidet.client.metrics.judgement import MIN_IMAGES
+from dalidet.client.metrics.verdicts.change import MIN_IMAGES_OF_A_SUBSET, Change
+from dalidet.client.metrics.verdicts.judgement import MIN_IMAGES
 from dalidet.client.report.wording import percent, points, signed, span
 
 TABLE_HEADERS = ("", "base", "new", "change", "95% interval")
@@ -19,7 +19,7 @@ def reason_for(gate: Change, max_drop: float, is_overall: bool) -> str:
     if gate.outcome == "failed":
         return f"AP fell by {points(-gate.difference)} {where} (95%: {span(gate.interval)}), which is beyond {allowed}"
     if not gate.interval:
-        needed = MIN_IMAGES if is_overall else MIN_IMAGES_OF_A_PART
+        needed = MIN_IMAGES if is_overall else MIN_IMAGES_OF_A_SUBSET
         return f"{gate.images} images with objects can neither show a loss {where} nor rule one out; it takes {needed}"
     if max_drop >= gate.ap_base:
         return f"the base's AP {where} is only {points(gate.ap_base)}, so no loss could be beyond {allowed}"
@@ -87,8 +87,8 @@ def markdown(result: Result) -> str:
     table = [f"| {' | '.join(map(_escaped, row))} |" for row in rows]
     models = f"Base: {result.base.model} ({result.base.build}). New: {result.new.model} ({result.new.build})"
     notes = [*sentences(result), *(f"Warning: {warning}" for warning in result.warnings), models]
-    parts = [f"### {_escaped(headline(result))}", "", table[0], "|---|--:|--:|--:|--:|", *table[1:], ""]
-    return "\n".join([*parts, *(f"- {_escaped(note)}" for note in notes)]) + "\n"
+    lines = [f"### {_escaped(headline(result))}", "", table[0], "|---|--:|--:|--:|--:|", *table[1:], ""]
+    return "\n".join([*lines, *(f"- {_escaped(note)}" for note in notes)]) + "\n"
 
 
 def _listed(classes: Sequence[Change]) -> str:

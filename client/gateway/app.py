@@ -16,13 +16,13 @@ from pydantic import BaseModel, Field
 
 from dalidet import __version__
 from dalidet.admit import Refusal
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.client.gateway.meters import Meters
 from dalidet.client.gateway.uploads import Uploads
 from dalidet.client.gateway.upstream import Unavailable, Upstream
+from dalidet.data.picture_size import plain_jpeg_size, upright_size
 from dalidet.detections import Detections
 from dalidet.errors import DalidetError, InputError
-from dalidet.picture_size import plain_jpeg_size, upright_size
 from dalidet.thresholds import CONFIDENT, Thresholds, ThresholdsFile, classes_called
 
 _BEARER = HTTPBearer(auto_error=False)

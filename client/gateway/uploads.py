@@ -60,10 +60,10 @@ async def _file_in_form(request: Request, chunks: list[bytes]) -> bytes:
     except (MultiPartException, ValueError) as error:
         raise HTTPException(400, f"the multipart body cannot be read: {error}") from None
     try:
-        files = [part for _, part in form.multi_items() if isinstance(part, UploadFile)]
+        files = [value for _, value in form.multi_items() if isinstance(value, UploadFile)]
         if len(files) != 1:
             raise HTTPException(400, f"the form holds {len(files)} files; send one, as with curl -F file=@photo.jpg")
-        if fields := [name for name, part in form.multi_items() if isinstance(part, str)]:
+        if fields := [name for name, value in form.multi_items() if isinstance(value, str)]:
             raise HTTPException(400, f"the form has the field {fields[0]}; options go in the address, after a ?")
         return await files[0].read()
     finally:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import grpc
 
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.client.rpc.connection import Access, Connection, build_of, card_in, outputs_in
 from dalidet.client.rpc.dispatcher import Dispatcher, Pace
 from dalidet.client.rpc.failures import OUTAGES, FailureKind, classify, is_finite

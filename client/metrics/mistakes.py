@@ -22,7 +22,7 @@ FITS, TOUCHES = 0.5, 0.1  # IoU
 _LISTED = 100  # confusions, and possible missing labels
 
 
-class Kind(IntEnum):
+class BoxKind(IntEnum):
     UNSCORED = 0  # beyond the rules' limit, or of a class that its image was not checked for
     IGNORED = 1  # in a crowd, or beyond the labels of a partly labelled class
     RIGHT = 2
@@ -33,11 +33,11 @@ class Kind(IntEnum):
     BACKGROUND = 7
 
 
-FALSE_KINDS = [kind for kind in Kind if kind > Kind.RIGHT]
+FALSE_KINDS = [kind for kind in BoxKind if kind > BoxKind.RIGHT]
 
 
 @dataclass(frozen=True, eq=False)
-class Marking:
+class ErrorAnalysis:
     """A run's boxes, judged at an IoU of 0.5. A detection's kind is the same at any threshold that keeps it."""
 
     kinds: NDArray[np.int8]  # of each detection
@@ -48,11 +48,11 @@ class Marking:
 
     @property
     def right(self) -> Flags:
-        return np.asarray(self.kinds == Kind.RIGHT)
+        return np.asarray(self.kinds == BoxKind.RIGHT)
 
     @property
     def false(self) -> Flags:
-        return np.asarray(self.kinds > Kind.RIGHT)
+        return np.asarray(self.kinds > BoxKind.RIGHT)
 
 
 @dataclass(frozen=True)
@@ -79,83 +79,85 @@ class Mistakes:
     possible_missing_labels: list[Suspect]
 
 
-def explain(tables: Tables, marking: Marking, min_score: float, records: Sequence[Record]) -> Mistakes:
-    by_kind = np.bincount(marking.kinds[tables.found.scores >= min_score], minlength=len(Kind)).tolist()
+def explain(tables: Tables, analysis: ErrorAnalysis, min_score: float, records: Sequence[Record]) -> Mistakes:
+    by_kind = np.bincount(analysis.kinds[tables.found.scores >= min_score], minlength=len(BoxKind)).tolist()
     counts = {kind.name.lower(): by_kind[kind] for kind in FALSE_KINDS}
-    counts["missed"] = int(tables.objects.sum()) - by_kind[Kind.RIGHT]
-    doubted = tables.found[suspects(tables, marking, min_score)[:_LISTED]]
+    counts["missed"] = int(tables.objects.sum()) - by_kind[BoxKind.RIGHT]
+    doubted = tables.found[suspects(tables, analysis, min_score)[:_LISTED]]
     rows = zip(doubted.images, doubted.categories, doubted.scores, doubted.boxes_xyxy, strict=True)
     listed = [
         Suspect(records[image].name, tables.categories[number], float(score), box.round(2).tolist())
         for image, number, score, box in rows
     ]
-    confused = confusions(tables, marking, min_score)[:_LISTED]
-    return Mistakes(ap50_lost(tables, marking), min_score, counts, confused, listed)
+    confused = confusions(tables, analysis, min_score)[:_LISTED]
+    return Mistakes(ap50_lost(tables, analysis), min_score, counts, confused, listed)
 
 
-def mark(tables: Tables) -> Marking:
+def analyse_errors(tables: Tables) -> ErrorAnalysis:
     truth, found, matches = tables.truth, tables.found, match(tables, ious=1)
     kinds = tables.scored().astype(np.int8)
-    kinds[matches.counted[0]], kinds[matches.right[0]] = Kind.BACKGROUND, Kind.RIGHT
-    marking = Marking(kinds, np.full(len(found), -1, np.int32), np.full(len(truth), -1.0), np.full(len(truth), -1))
-    marking.found_at[matches.partners[matches.right[0]]] = found.scores[matches.right[0]]
+    kinds[matches.counted[0]], kinds[matches.right[0]] = BoxKind.BACKGROUND, BoxKind.RIGHT
+    analysis = ErrorAnalysis(
+        kinds, np.full(len(found), -1, np.int32), np.full(len(truth), -1.0), np.full(len(truth), -1)
+    )
+    analysis.found_at[matches.partners[matches.right[0]]] = found.scores[matches.right[0]]
     for labels, rows in zip(truth.spans(tables.images), found.spans(tables.images), strict=True):
         objects = labels.start + np.flatnonzero(matches.objects[labels])
         scored = rows.start + np.flatnonzero(kinds[rows])
         if len(objects) and len(scored):
-            _mark_image(tables, marking, objects, scored[np.argsort(-found.scores[scored], kind="stable")])
-    return marking
+            _analyse_image(tables, analysis, objects, scored[np.argsort(-found.scores[scored], kind="stable")])
+    return analysis
 
 
-def _mark_image(tables: Tables, marking: Marking, objects: Integers, rows: Integers) -> None:
-    """Fills in `marking`, where every false detection starts as background. `rows` are best first."""
+def _analyse_image(tables: Tables, analysis: ErrorAnalysis, objects: Integers, rows: Integers) -> None:
+    """Fills in `analysis`, where every false detection starts as background. `rows` are best first."""
     truth, found = tables.truth, tables.found
     iou = partial(hotcoco.primitives.bbox_iou, iscrowd=[False] * len(objects))  # as the AP has it, to the last bit
     matches = match_boxes(found.boxes_xywh[rows], truth.boxes_xywh[objects], measure=iou, least=FITS)
     fit, partners = matches.overlap, matches.partners()
-    marking.taken_by[objects[partners[partners >= 0]]] = rows[partners >= 0]
+    analysis.taken_by[objects[partners[partners >= 0]]] = rows[partners >= 0]
 
-    astray = (marking.kinds[rows] == Kind.BACKGROUND) & (fit.max(axis=1) >= TOUCHES)
+    astray = (analysis.kinds[rows] == BoxKind.BACKGROUND) & (fit.max(axis=1) >= TOUCHES)
     rows, fit = rows[astray], fit[astray]
     own = fit * (found.categories[rows, None] == truth.categories[objects])
     other = fit - own
     best_own, best_other = own.max(axis=1), other.max(axis=1)
     for kind, holds, about in (  # a later line overrules an earlier one
-        (Kind.WRONG_CLASS_AND_BOX, best_other > TOUCHES, None),
-        (Kind.DUPLICATE, best_own >= FITS, None),
-        (Kind.WRONG_CLASS, best_other >= FITS, other),
-        (Kind.POOR_BOX, (best_own >= TOUCHES) & (best_own <= FITS), own),
+        (BoxKind.WRONG_CLASS_AND_BOX, best_other > TOUCHES, None),
+        (BoxKind.DUPLICATE, best_own >= FITS, None),
+        (BoxKind.WRONG_CLASS, best_other >= FITS, other),
+        (BoxKind.POOR_BOX, (best_own >= TOUCHES) & (best_own <= FITS), own),
     ):
-        marking.kinds[rows[holds]] = kind
+        analysis.kinds[rows[holds]] = kind
         if about is not None:
-            marking.about[rows[holds]] = objects[about[holds].argmax(axis=1)]
+            analysis.about[rows[holds]] = objects[about[holds].argmax(axis=1)]
 
 
-def ap50_lost(tables: Tables, marking: Marking) -> dict[str, float]:
+def ap50_lost(tables: Tables, analysis: ErrorAnalysis) -> dict[str, float]:
     """What AP50 would gain if one kind of mistake alone were put right.
 
     The best wrong class or poor box on an object that is not found then finds it, and other false boxes vanish.
     A missed object is one that no detection is about, at any score; it would leave the count of objects.
     """
-    truth, found, kinds = tables.truth, tables.found, marking.kinds
-    unfound = tables.objects & (marking.found_at < 0)
-    near = np.flatnonzero(marking.about >= 0)
-    near = near[unfound[marking.about[near]]]
+    truth, found, kinds = tables.truth, tables.found, analysis.kinds
+    unfound = tables.objects & (analysis.found_at < 0)
+    near = np.flatnonzero(analysis.about >= 0)
+    near = near[unfound[analysis.about[near]]]
     near = near[np.argsort(-found.scores[near], kind="stable")]
-    covered, first = np.unique(marking.about[near], return_index=True)
+    covered, first = np.unique(analysis.about[near], return_index=True)
     menders = {number: near[first[rows]] for number, rows in rows_by_value(truth.categories[covered]).items()}
     unfound[covered] = False
     objects, missed = (Counter(truth.categories[chosen].tolist()) for chosen in (tables.objects, unfound))
-    detections, none = rows_by_value(found.categories, np.flatnonzero(kinds >= Kind.RIGHT)), near[:0]
+    detections, none = rows_by_value(found.categories, np.flatnonzero(kinds >= BoxKind.RIGHT)), near[:0]
 
-    def class_ap50(number: int, count: int, without: Kind | None = None) -> float:
+    def class_ap50(number: int, count: int, without: BoxKind | None = None) -> float:
         rows, mended = detections.get(number, none), menders.get(number, none)
         if without:
             rows = np.union1d(rows[kinds[rows] != without], mended[kinds[mended] == without])
-        right = (kinds[rows] == Kind.RIGHT) | (kinds[rows] == (without or Kind.RIGHT))
+        right = (kinds[rows] == BoxKind.RIGHT) | (kinds[rows] == (without or BoxKind.RIGHT))
         return float(hotcoco.metrics.average_precision(found.scores[rows], right, count))
 
-    def ap50(counts: Counter[int], without: Kind | None = None) -> float:
+    def ap50(counts: Counter[int], without: BoxKind | None = None) -> float:
         return fmean([class_ap50(number, count, without) for number, count in counts.items()] or [1.0])
 
     now = ap50(objects)
@@ -163,25 +165,25 @@ def ap50_lost(tables: Tables, marking: Marking) -> dict[str, float]:
     return {name: max(0.0, value - now) for name, value in mended.items()}
 
 
-def confused_scores(tables: Tables, marking: Marking) -> dict[tuple[int, int], Floats]:
+def confused_scores(tables: Tables, analysis: ErrorAnalysis) -> dict[tuple[int, int], Floats]:
     """For each labelled category and another that it was taken for, the scores of those detections."""
-    labels = np.flatnonzero(marking.taken_by >= 0)
-    labels = labels[tables.truth.categories[labels] != tables.found.categories[marking.taken_by[labels]]]
-    labelled, takers = tables.truth.categories[labels], tables.found[marking.taken_by[labels]]
+    labels = np.flatnonzero(analysis.taken_by >= 0)
+    labels = labels[tables.truth.categories[labels] != tables.found.categories[analysis.taken_by[labels]]]
+    labelled, takers = tables.truth.categories[labels], tables.found[analysis.taken_by[labels]]
     pairs, which = np.unique(np.column_stack([labelled, takers.categories]), axis=0, return_inverse=True)
     return {tuple(pairs[pair].tolist()): takers.scores[rows] for pair, rows in rows_by_value(which.ravel()).items()}
 
 
-def confusions(tables: Tables, marking: Marking, min_score: float) -> list[Confusion]:
+def confusions(tables: Tables, analysis: ErrorAnalysis, min_score: float) -> list[Confusion]:
     """The most frequent first."""
     every = (
         Confusion(tables.categories[labelled], tables.categories[detected], int((scores >= min_score).sum()))
-        for (labelled, detected), scores in confused_scores(tables, marking).items()
+        for (labelled, detected), scores in confused_scores(tables, analysis).items()
     )
     return sorted((one for one in every if one.count), key=lambda one: -one.count)
 
 
-def suspects(tables: Tables, marking: Marking, min_score: float) -> Integers:
+def suspects(tables: Tables, analysis: ErrorAnalysis, min_score: float) -> Integers:
     """The detections that may be missing labels: confident, and where no label is. The best first."""
-    rows = np.flatnonzero((marking.kinds == Kind.BACKGROUND) & (tables.found.scores >= max(min_score, CONFIDENT)))
+    rows = np.flatnonzero((analysis.kinds == BoxKind.BACKGROUND) & (tables.found.scores >= max(min_score, CONFIDENT)))
     return rows[np.argsort(-tables.found.scores[rows], kind="stable")]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from dalidet.client.metrics.judgement import share_interval
-from dalidet.client.metrics.mistakes import Kind, Marking
+from dalidet.client.metrics.mistakes import BoxKind, ErrorAnalysis
 from dalidet.client.metrics.tables import Integers, Tables, rows_by_value
+from dalidet.client.metrics.verdicts.judgement import share_interval
 from dalidet.errors import InputError
 
 MIN_OBJECTS = 30  # a threshold that is fitted to fewer follows their luck
@@ -64,7 +64,7 @@ class Point(Level):
 
 
 @dataclass(frozen=True)
-class Choice:
+class ThresholdChoice:
     """A point is None where no threshold gives it."""
 
     objects: int
@@ -77,7 +77,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class ClassChoice(Choice):
+class ClassChoice(ThresholdChoice):
     id: int
     name: str
     shipped: float | None  # its threshold in the file
@@ -86,26 +86,26 @@ class ClassChoice(Choice):
 @dataclass(frozen=True)
 class Operating:
     goal: Goal
-    overall: Choice
+    overall: ThresholdChoice
     shipped: Rates | None  # with each class at its threshold in the file; None if there is no file
     curve: list[Level]
     per_class: list[ClassChoice]
 
 
-def choose_thresholds(tables: Tables, marking: Marking, goal: Goal) -> Operating:
+def choose_thresholds(tables: Tables, analysis: ErrorAnalysis, goal: Goal) -> Operating:
     """A class with enough objects gets a threshold of its own. The others share one that is chosen on them together.
 
     A class without objects is left at the overall threshold.
     """
-    counted, labelled = np.flatnonzero(marking.kinds >= Kind.RIGHT), np.flatnonzero(tables.objects)
+    counted, labelled = np.flatnonzero(analysis.kinds >= BoxKind.RIGHT), np.flatnonzero(tables.objects)
     detections = rows_by_value(tables.found.categories, counted)
     labels = rows_by_value(tables.truth.categories, labelled)
 
     def ranking_of(numbers: Iterable[int]) -> _Ranking:
         rows = ([counted[:0], *(one[number] for number in numbers if number in one)] for one in (labels, detections))
-        return _Ranking(tables, marking, *map(np.concatenate, rows))
+        return _Ranking(tables, analysis, *map(np.concatenate, rows))
 
-    every = _Ranking(tables, marking, labelled, counted)
+    every = _Ranking(tables, analysis, labelled, counted)
     overall = every.choice(goal)
     curve = [Level(**vars(every.rates(every.above(at))), min_score=at) for at in _CURVE.tolist()]
     del every
@@ -125,18 +125,18 @@ def choose_thresholds(tables: Tables, marking: Marking, goal: Goal) -> Operating
     if not default:
         return Operating(goal, overall, None, curve, per_class)
     kept = [rows[tables.found.scores[rows] >= shipped.get(one, default.min_score)] for one, rows in detections.items()]
-    whole = _Ranking(tables, marking, labelled, np.concatenate(kept))
+    whole = _Ranking(tables, analysis, labelled, np.concatenate(kept))
     return Operating(goal, overall, whole.rates(whole.above(0)), curve, per_class)
 
 
 class _Ranking:
     """Some classes' detections, best first. A threshold keeps the first `count`."""
 
-    def __init__(self, tables: Tables, marking: Marking, labels: Integers, rows: Integers) -> None:
+    def __init__(self, tables: Tables, analysis: ErrorAnalysis, labels: Integers, rows: Integers) -> None:
         self._tables, self._labels = tables, labels
         self._rows = rows[np.argsort(-tables.found.scores[rows])]
         self._scores = tables.found.scores[self._rows]
-        self._right_at = np.flatnonzero(marking.kinds[self._rows] == Kind.RIGHT)
+        self._right_at = np.flatnonzero(analysis.kinds[self._rows] == BoxKind.RIGHT)
 
     def above(self, min_score: Any) -> Any:
         return len(self._scores) - self._scores[::-1].searchsorted(min_score)
@@ -146,23 +146,23 @@ class _Ranking:
         precision, false = right / count if count else None, (count - right) / self._tables.images
         return Rates(precision, right / objects, 2 * right / (count + objects), false)
 
-    def choice(self, goal: Goal) -> Choice:
+    def choice(self, goal: Goal) -> ThresholdChoice:
         objects = len(self._labels)
         if not len(self._right_at):
-            return Choice(objects, None, None, None)
+            return ThresholdChoice(objects, None, None, None)
         # Only a threshold that ends on a right detection, and whatever ties with it, can be the best for anything.
         counts = np.unique(self.above(self._scores[self._right_at]))
         right = self._right_at.searchsorted(counts)
         best = self._point(counts[np.argmax(right / (counts + objects))])
         if goal.share is None:
-            return Choice(objects, best, None, None)
+            return ThresholdChoice(objects, best, None, None)
         of_precision = goal.precision is not None
         totals, pick = (counts, -1) if of_precision else (np.full(len(counts), objects), 0)
         if not len(enough := counts[right / totals >= goal.share]):
-            return Choice(objects, best, None, None)
+            return ThresholdChoice(objects, best, None, None)
         likeness = self._likeness(enough[pick])[not of_precision]
         likely = counts[share_interval(right / likeness, totals / likeness)[0] >= goal.share]
-        return Choice(objects, best, self._point(enough[pick]), self._safe(likely, goal))
+        return ThresholdChoice(objects, best, self._point(enough[pick]), self._safe(likely, goal))
 
     def _safe(self, counts: Integers, goal: Goal) -> Point | None:
         """The first of these to clear the goal with its own interval, looking ever further from the target."""

@@ -12,16 +12,16 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from dalidet import __version__
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.client.metrics import caveats
-from dalidet.client.metrics.gates import Gate, Gates
-from dalidet.client.metrics.mistakes import Marking, Mistakes, explain, mark
+from dalidet.client.metrics.mistakes import ErrorAnalysis, Mistakes, analyse_errors, explain
 from dalidet.client.metrics.operating import Goal, Operating, choose_thresholds
 from dalidet.client.metrics.scoring import Accuracy, ClassScore, FullAccuracy, Scores, score, score_at
 from dalidet.client.metrics.tables import COCO_DETECTIONS, Rules, Tables, tabulate
+from dalidet.client.metrics.verdicts.gates import Gate, Gates
 from dalidet.client.runs.finished import Conditions, Run
 from dalidet.client.runs.records import Record, Traffic
-from dalidet.data.dataset import image_ids
+from dalidet.data.datasets.dataset import image_ids
 from dalidet.thresholds import CONFIDENT
 
 RESULTS_VERSION = 1
@@ -101,7 +101,7 @@ class Summary:
     failures: list[Failure]
     metrics: Metrics
     records: Sequence[Record]  # one for each image of `tables`
-    marking: Marking
+    analysis: ErrorAnalysis
 
     @property
     def min_score(self) -> float:
@@ -122,8 +122,8 @@ def summarise(run: Run, gates: Gates | None = None, goal: Goal | None = None) ->
     changed = _version_warnings(run.traffic, run.card)
     most = run.card.max_detections
     full = score_at(tables, most, scores.accuracy) if most > COCO_DETECTIONS and len(tables.truth) else None
-    marking = mark(tables)
-    thresholds = choose_thresholds(tables, marking, goal or Goal()) if tables.objects.any() else None
+    analysis = analyse_errors(tables)
+    thresholds = choose_thresholds(tables, analysis, goal or Goal()) if tables.objects.any() else None
     warnings = [
         *caveats.class_warnings(tables, scores, run.naming),
         *caveats.twin_warnings(tables),
@@ -150,9 +150,9 @@ def summarise(run: Run, gates: Gates | None = None, goal: Goal | None = None) ->
         rules=tables.rules,
         at_max_detections=full,
         thresholds=thresholds,
-        mistakes=explain(tables, marking, working_threshold(thresholds), scored) if thresholds else None,
+        mistakes=explain(tables, analysis, working_threshold(thresholds), scored) if thresholds else None,
     )
-    return Summary(tables, scores, ids, failures, metrics, scored, marking)
+    return Summary(tables, scores, ids, failures, metrics, scored, analysis)
 
 
 def _speed(traffic: Traffic) -> Speed:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from dalidet.client.frames import as_file
 from dalidet.client.predicting.catalogue import Entry, Kind
 from dalidet.client.runs.records import Place
-from dalidet.data.keys import extension, is_image
-from dalidet.data.remote import read_file
-from dalidet.data.shelf import Shelf
+from dalidet.data.remote.files import read_file
+from dalidet.data.shards.keys import extension, is_image
+from dalidet.data.shards.shard_set import ShardSet
 from dalidet.data.store import is_url
 from dalidet.data.video import Frame, frames
-from dalidet.data.video_pieces import Piece, Wanted
+from dalidet.data.video.pieces import Piece, Wanted
 from dalidet.errors import InputError
 
 WHOLE_FILE = -1  # the position of a failure that is no one item's
@@ -78,7 +78,7 @@ def broken(entry: Entry, error: Exception) -> Item:
 
 def _shard_items(entry: Entry, portable: bool) -> Iterator[Item]:
     """Every image but the masks, since without labels nothing says which of a sample's is the one to detect on."""
-    with Shelf([entry.location], keep_copies=False) as shelf, shelf.open(entry.location) as shard:
+    with ShardSet([entry.location], keep_copies=False) as shard_set, shard_set.open(entry.location) as shard:
         samples = map(shard.portable if portable else shard.__getitem__, range(len(shard)))
         images = ((sample, name) for sample in samples for name in sample.members if _is_picture(name))
         position = -1

@@ -15,7 +15,7 @@ from dalidet.admit.kinds import kind_of
 from dalidet.client.predicting.catalogue import Kind
 from dalidet.client.predicting.items import Item
 from dalidet.client.predicting.plan import PredictionPlan
-from dalidet.data.keys import extension, is_image
+from dalidet.data.shards.keys import extension, is_image
 from dalidet.data.store import is_url
 
 _FRAME_QUALITY = 95

@@ -9,11 +9,11 @@ from typing import Generic
 
 import numpy as np
 
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.client.frames import as_file
 from dalidet.client.rpc.connection import VIDEO_ENSEMBLE, Inputs
 from dalidet.client.rpc.dispatcher import Dispatcher, Outcome, Pace, Tag
-from dalidet.data.video_pieces import Piece, Wanted
+from dalidet.data.video.pieces import Piece, Wanted
 from dalidet.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ from dalidet.client.report.drawing import draw
 from dalidet.client.rpc.dispatcher import Dispatcher, Outcome, Pace
 from dalidet.client.runs.plan import Plan, Sender
 from dalidet.client.runs.records import Error, Fault, Job, Record
+from dalidet.data.large_images import at_any_size
+from dalidet.data.picture_size import upright_size
 from dalidet.detections import Detections
 from dalidet.errors import InputError, ServerError
-from dalidet.large_images import at_any_size
-from dalidet.picture_size import upright_size
 from dalidet.thresholds import Thresholds
 
 _DRAWING_QUALITY = 92

@@ -16,14 +16,14 @@ from dalidet.client.predicting.items import items_of
 from dalidet.client.predicting.labels import FORMATS, Predicted, write_labels
 from dalidet.client.predicting.plan import PredictionPlan
 from dalidet.client.predicting.sink import DRAWN, LABELS, PREDICTIONS_VERSION, Lines
-from dalidet.client.predicting.sources import Files, Stream, has_share_in
+from dalidet.client.predicting.sources import FileSource, LiveSource, has_share_in
 from dalidet.client.rpc.connection import DEFAULT_URL, VIDEO_ENSEMBLE, Access
 from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
 from dalidet.client.runs.journal import other_run, resumable_journal
 from dalidet.client.runs.parts import Part
 from dalidet.client.runs.runner import Runner, open_runner
 from dalidet.data.video import Frame, LiveFrames
-from dalidet.data.video_packets import SERVER_CODECS
+from dalidet.data.video.packets import SERVER_CODECS
 from dalidet.errors import InputError
 from dalidet.interfaces import Progress
 from dalidet.outputs import claim
@@ -99,10 +99,12 @@ def predict(
             if live:
                 summary["dropped"] = _run_live(runner, plan, live, every, lines, on_done)
             if kinds[Kind.IMAGE] or kinds[Kind.SHARD]:
-                runner.run(plan, Files(lambda: own_entries(Kind.IMAGE, Kind.SHARD), plan, share, every), lines, on_done)
+                runner.run(
+                    plan, FileSource(lambda: own_entries(Kind.IMAGE, Kind.SHARD), plan, share, every), lines, on_done
+                )
             if kinds[Kind.VIDEO]:
                 plan = _for_videos(plan, runner, concurrency)
-                runner.run(plan, Files(lambda: own_entries(Kind.VIDEO), plan, share, every), lines, on_done)
+                runner.run(plan, FileSource(lambda: own_entries(Kind.VIDEO), plan, share, every), lines, on_done)
             seconds = time.monotonic() - began
             for entry in own_entries(Kind.VIDEO) if draw else ():
                 log.info("Drawing %s", entry.name)
@@ -147,7 +149,7 @@ def _run_live(
         add_frame = stack.enter_context(drawn_video(entry, lines)) if plan.draws else None
         with suppress(KeyboardInterrupt):
             stack.enter_context(video)
-            runner.run(plan, Stream(entry, video, on_answered), lines, on_done)
+            runner.run(plan, LiveSource(entry, video, on_answered), lines, on_done)
     return video.dropped
 
 

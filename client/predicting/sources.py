@@ -10,9 +10,9 @@ from dalidet.client.predicting.items import WHOLE_FILE, Item, broken, frame_item
 from dalidet.client.predicting.plan import PredictionPlan
 from dalidet.client.runs.parts import Part
 from dalidet.client.runs.plan import Source
-from dalidet.data.fetch import is_plain_tar
+from dalidet.data.shards.fetch import is_plain_tar
 from dalidet.data.video import Frame, frames
-from dalidet.data.video_pieces import Piece, pieces
+from dalidet.data.video.pieces import Piece, pieces
 from dalidet.errors import InputError
 
 _IMAGES_PER_TASK = 1000  # on Ray; also a guess at a shard's
@@ -24,7 +24,7 @@ def has_share_in(part: Part, entry: Entry) -> bool:
 
 
 @dataclass(frozen=True)
-class Files(Source):
+class FileSource(Source):
     entries: Callable[[], Iterable[Entry]]  # lists those in which the part has a share
     plan: PredictionPlan
     part: Part
@@ -48,7 +48,7 @@ class Files(Source):
     def tasks(self) -> Iterator[Callable[[], Source]]:
         for kind, alike in itertools.groupby(self.entries(), lambda entry: entry.kind):
             while group := list(itertools.islice(alike, _IMAGES_PER_TASK if kind == Kind.IMAGE else 1)):
-                yield functools.partial(Files, group.copy, self.plan, self.part, self.every)
+                yield functools.partial(FileSource, group.copy, self.plan, self.part, self.every)
 
     def _video(self, location: str, every: int, start: int) -> Iterable[Frame | Piece]:
         if not self.plan.server_codecs:
@@ -57,7 +57,7 @@ class Files(Source):
 
 
 @dataclass(frozen=True)
-class Stream(Source):
+class LiveSource(Source):
     is_live = True
 
     entry: Entry

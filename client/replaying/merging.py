@@ -12,8 +12,8 @@ from dalidet.client.rpc.statistics import StepTime
 from dalidet.client.runs.finished import Conditions, Run, Servers
 from dalidet.client.runs.journal import JOURNAL_NAME
 from dalidet.client.runs.records import Traffic
-from dalidet.data.bucket import StoredObject, is_in_bucket
-from dalidet.data.download import download_start
+from dalidet.data.remote.bucket import StoredObject, is_in_bucket
+from dalidet.data.remote.download import download_start
 from dalidet.data.store import is_url
 from dalidet.errors import InputError
 

@@ -15,7 +15,7 @@ from dalidet.client.detector import sample_inputs
 from dalidet.client.rpc.dispatcher import Outcome
 from dalidet.client.runs.plan import Plan
 from dalidet.client.runs.records import NO_TARGETS, Error, Fault, Job, Place, Record
-from dalidet.data.sample import Notes, Sample
+from dalidet.data.shards.sample import Notes, Sample
 from dalidet.detections import Evaluation
 from dalidet.errors import InputError
 

@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dalidet.client.detector import NO_SAMPLE_ENSEMBLE
-from dalidet.client.metrics.gates import Gates
 from dalidet.client.metrics.operating import Goal
 from dalidet.client.metrics.summary import summarise
+from dalidet.client.metrics.verdicts.gates import Gates
 from dalidet.client.replaying.merging import load_together, shard_checksum
 from dalidet.client.replaying.plan import ReplayPlan
 from dalidet.client.replaying.samples import Samples, Selection, Sent
@@ -22,9 +22,9 @@ from dalidet.client.runs.finished import Conditions, Run, Servers
 from dalidet.client.runs.journal import Identity, resumable_journal, unfinished_journal
 from dalidet.client.runs.parts import Part
 from dalidet.client.runs.runner import open_runner
-from dalidet.data.bucket import side_by_side
 from dalidet.data.classes import read_numbering
-from dalidet.data.shelf import Shelf
+from dalidet.data.remote.bucket import side_by_side
+from dalidet.data.shards.shard_set import ShardSet
 from dalidet.data.store import Shards, shown
 from dalidet.errors import InputError
 from dalidet.interfaces import Progress
@@ -61,19 +61,19 @@ def replay(
 
     The options are those of `dalidet replay`. An interrupted replay resumes when it is called again.
     """
-    out, shelf = Path(out), Shelf.of(shards)
-    locations, show = shelf.locations, on_progress or (lambda *_: None)
+    out, shard_set = Path(out), ShardSet.of(shards)
+    locations, show = shard_set.locations, on_progress or (lambda *_: None)
     _check(limit, repeat, ensemble, tile=tile, on_ray=bool(ray))
     gates, goal = Gates(min_ap, max_p99_ms), Goal(target_precision, target_recall)
     numbering = read_numbering(classes) if classes else None
     selection = Selection(Part.parse(part or "0/1", len(locations)), limit, repeat)
     checksums = side_by_side(shard_checksum, locations) if selection.part.count > 1 else []
-    with shelf, open_runner(url, name, access, processes=processes, ray=ray) as runner:
+    with shard_set, open_runner(url, name, access, processes=processes, ray=ray) as runner:
         fleet, card = runner.fleet, runner.fleet.card
         if ensemble == "sample" and card.sample is None:
             raise InputError(NO_SAMPLE_ENSEMBLE)
         plan = ReplayPlan(card, runner.pace(concurrency, timeout_s, patience_s), ensemble, member, tile=tile)
-        samples = Samples(plan, {index: locations[index] for index in selection.part.shards()}, shelf, selection)
+        samples = Samples(plan, {index: locations[index] for index in selection.part.shards()}, shard_set, selection)
         identity = _identity(plan, selection, locations)
         with claim(out, "replay") as outputs, resumable_journal(outputs) as journal:
             outputs.check(RESULTS)

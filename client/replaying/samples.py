@@ -14,11 +14,11 @@ from dalidet.client.runs.plan import Source
 from dalidet.client.runs.records import Place
 from dalidet.client.runs.thumbnails import Thumbnail, make_thumbnail
 from dalidet.data.classes import Names
-from dalidet.data.fetch import is_plain_tar
 from dalidet.data.image_folder import ImageFolder
-from dalidet.data.objects import Convention
-from dalidet.data.shard import Shard, SharedClasses
-from dalidet.data.shelf import Shelf
+from dalidet.data.shards.fetch import is_plain_tar
+from dalidet.data.shards.objects import Convention
+from dalidet.data.shards.shard import Shard, SharedClasses
+from dalidet.data.shards.shard_set import ShardSet
 from dalidet.data.store import is_url, shown
 from dalidet.errors import InputError
 
@@ -44,17 +44,17 @@ class Sent:
 
 
 class Samples(Source):
-    """Reads shards in order, and learns their class names and sizes on the way. It closes `shelf`."""
+    """Reads shards in order, and learns their class names and sizes on the way. It closes `shard_set`."""
 
-    def __init__(self, plan: ReplayPlan, shards: Mapping[int, str], shelf: Shelf, selection: Selection) -> None:
+    def __init__(self, plan: ReplayPlan, shards: Mapping[int, str], shard_set: ShardSet, selection: Selection) -> None:
         self.classes = SharedClasses()
         self.unlabelled: set[int] = set()
         self.sent = Sent()
-        self._plan, self._shards, self._shelf, self._selection = plan, shards, shelf, selection
+        self._plan, self._shards, self._shard_set, self._selection = plan, shards, shard_set, selection
         self._lengths: dict[int, int] = {}
 
     def close(self) -> None:
-        self._shelf.close()
+        self._shard_set.close()
 
     def tickets(self, *, portable: bool = False) -> Iterator[SampleTicket]:
         """The first pass, less what was sent before an interruption, and then the repeats."""
@@ -90,7 +90,7 @@ class Samples(Source):
         lengths, categories = findings
         self._lengths |= lengths
         for index in lengths:
-            self._shelf.check(self._shards[index])
+            self._shard_set.check(self._shards[index])
             self.classes.add(shown(self._shards[index]), categories)
 
     def thumbnails(self, places: Iterable[Place]) -> dict[Place, Thumbnail]:
@@ -99,7 +99,7 @@ class Samples(Source):
         for index, wanted in itertools.groupby(sorted(places), key=lambda place: place[0]):
             try:
                 location = self._shards[index]
-                with ImageFolder(location) if _is_folder(location) else self._shelf.open(location) as shard:
+                with ImageFolder(location) if _is_folder(location) else self._shard_set.open(location) as shard:
                     found |= {place: make_thumbnail(self._plan.image_of(shard[place[1]])) for place in wanted}
             except Exception as error:
                 log.warning("the report lacks a picture: %s", error)
@@ -117,7 +117,7 @@ class Samples(Source):
     def _open_each(self) -> Iterator[Shard | ImageFolder]:
         for are_folders, group in itertools.groupby(self._shards.values(), _is_folder):
             alike = list(group)
-            yield from map(ImageFolder, alike) if are_folders else self._shelf.open_in_turn(alike)
+            yield from map(ImageFolder, alike) if are_folders else self._shard_set.open_in_turn(alike)
 
     def _check(self, index: int, shard: Shard | ImageFolder) -> None:
         card, labels_optional = self._plan.card, self._selection.labels_optional
@@ -150,7 +150,7 @@ class Samples(Source):
 
 
 def _one_shard(plan: ReplayPlan, index: int, location: str, selection: Selection, sent: Sent) -> Samples:
-    samples = Samples(plan, {index: location}, Shelf([location]), selection)
+    samples = Samples(plan, {index: location}, ShardSet([location]), selection)
     samples.sent = sent
     return samples
 

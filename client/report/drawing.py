@@ -39,4 +39,4 @@ def _one_line(name: str) -> str:
 
 def _colour(class_id: int) -> tuple[int, ...]:
     """Light enough for black text; the golden ratio keeps neighbouring ids apart."""
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(class_id * 0.618 % 1, 0.6, 1.0))
+    return tuple(round(255 * level) for level in colorsys.hsv_to_rgb(class_id * 0.618 % 1, 0.6, 1.0))

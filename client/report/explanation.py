@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dalidet.client.metrics.mistakes import FALSE_KINDS, Kind, confused_scores, suspects
+from dalidet.client.metrics.mistakes import FALSE_KINDS, BoxKind, confused_scores, suspects
 from dalidet.client.metrics.summary import Summary
 from dalidet.client.metrics.tables import Floats, Found, Integers, Tables, Truth, rows_by_value
 from dalidet.client.report.cases import Cases, worst_cases
@@ -44,7 +44,7 @@ def galleries_of(summary: Summary, pictures: Mapping[Place, Thumbnail]) -> dict[
     }
     if doubted := _doubted(summary, pictured):
         least = max(summary.min_score, CONFIDENT)
-        count = len(suspects(summary.tables, summary.marking, least))
+        count = len(suspects(summary.tables, summary.analysis, least))
         galleries["suspects"] = Gallery(
             "Possibly missing labels",
             [figure(image, _doubts_in(summary, image, least)) for image in doubted],
@@ -55,18 +55,18 @@ def galleries_of(summary: Summary, pictures: Mapping[Place, Thumbnail]) -> dict[
 
 def marks_of(summary: Summary, image: int, classes: set[int]) -> list[Mark]:
     """In the order in which they matter: what the first threshold shows of `classes`, then of others, then the rest."""
-    tables, marking = summary.tables, summary.marking
+    tables, analysis = summary.tables, summary.analysis
     truth, found, ranked = tables.truth, tables.found, []
     for row in truth.rows_of(image):
-        score = float(marking.found_at[row])
+        score = float(analysis.found_at[row])
         mark = mark_of(tables, truth, row, "crowd" if truth.crowd[row] else "label", score)
         ranked.append(((False, truth.categories[row] not in classes, score - 1), mark))
     for row in found.rows_of(image):
-        number, score, kind = int(found.categories[row]), float(found.scores[row]), Kind(marking.kinds[row])
-        labelled = int(truth.categories[marking.about[row]]) if kind is Kind.WRONG_CLASS else number
+        number, score, kind = int(found.categories[row]), float(found.scores[row]), BoxKind(analysis.kinds[row])
+        labelled = int(truth.categories[analysis.about[row]]) if kind is BoxKind.WRONG_CLASS else number
         style = kind.name.lower() if summary.metrics.thresholds else "detection"
         remark = f"labelled {tables.categories[labelled]}" if labelled != number else ""
-        if kind is not Kind.UNSCORED:
+        if kind is not BoxKind.UNSCORED:
             rank = score < summary.min_score, classes.isdisjoint((number, labelled)), -score
             ranked.append((rank, mark_of(tables, found, row, style, score, remark)))
     return [mark for _, mark in sorted(ranked, key=lambda pair: pair[0])]
@@ -78,8 +78,8 @@ def mark_of(tables: Tables, boxes: Truth | Found, row: int, kind: str, score: fl
 
 def counts_of(summary: Summary) -> dict[str, Any]:
     """Each list has the boxes whose scores lie at each of `LEVELS`, up to the last that has any."""
-    tables, kinds = summary.tables, summary.marking.kinds
-    scores, right, false = tables.found.scores, summary.marking.right, summary.marking.false
+    tables, kinds = summary.tables, summary.analysis.kinds
+    scores, right, false = tables.found.scores, summary.analysis.right, summary.analysis.false
     by_class = {entry.id: {"objects": entry.objects, "right": [], "false": []} for entry in summary.scores.per_class}
     for name, chosen in (("right", right), ("false", false)):
         for number, rows in rows_by_value(tables.found.categories, np.flatnonzero(chosen)).items():
@@ -99,7 +99,7 @@ def counts_of(summary: Summary) -> dict[str, Any]:
 
 def _confusions(summary: Summary) -> list[tuple[str, str, list[int]]]:
     """The pairs that are among the most frequent at any threshold."""
-    scores, names = confused_scores(summary.tables, summary.marking), summary.tables.categories
+    scores, names = confused_scores(summary.tables, summary.analysis), summary.tables.categories
     if not scores:
         return []
     pairs, levels = list(scores), level_of(np.concatenate(list(scores.values())))
@@ -115,14 +115,14 @@ def _histogram(scores: Floats) -> list[int]:
 
 def _cases(summary: Summary, among: Integers) -> Cases:
     """By missed objects plus false boxes."""
-    tables, marking, least = summary.tables, summary.marking, summary.min_score
+    tables, analysis, least = summary.tables, summary.analysis, summary.min_score
     objects = tables.truth[tables.objects]
-    false = tables.found[marking.false & (tables.found.scores >= least)]
+    false = tables.found[analysis.false & (tables.found.scores >= least)]
     false = false[np.isin(false.categories, objects.categories)]
     return worst_cases(
         np.concatenate([objects.images, false.images]),
         np.concatenate([objects.categories, false.categories]),
-        np.concatenate([marking.found_at[tables.objects] < least, np.ones(len(false))]),
+        np.concatenate([analysis.found_at[tables.objects] < least, np.ones(len(false))]),
         among,
     )
 
@@ -130,7 +130,7 @@ def _cases(summary: Summary, among: Integers) -> Cases:
 def _doubted(summary: Summary, among: Integers) -> list[int]:
     if not summary.metrics.thresholds:
         return []
-    images = summary.tables.found.images[suspects(summary.tables, summary.marking, summary.min_score)]
+    images = summary.tables.found.images[suspects(summary.tables, summary.analysis, summary.min_score)]
     return list(dict.fromkeys(images[np.isin(images, among)].tolist()))[:_SUSPECTS_SHOWN]
 
 

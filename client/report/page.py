@@ -12,7 +12,7 @@ import numpy as np
 
 from dalidet.client.metrics.operating import MIN_OBJECTS
 from dalidet.client.metrics.summary import Summary
-from dalidet.client.metrics.verdict import Verdict
+from dalidet.client.metrics.verdicts.verdict import Verdict
 from dalidet.client.report import wording
 from dalidet.client.report.explanation import counts_of, galleries_of
 from dalidet.client.report.figures import LEVELS, Gallery, pack

@@ -13,7 +13,7 @@ from dalidet.client.runs.thumbnails import Thumbnail
 from dalidet.detections import Detections
 
 
-class Answer(NamedTuple):
+class ShownAnswer(NamedTuple):
     title: str
     found: Detections  # in class ids that the two sides share
     class_names: Sequence[str]  # of each detection, as its own model calls it
@@ -35,7 +35,7 @@ class Pairing:
         return Figure(name, [Panel(picture, *side) for side in zip(self.marks, self.titles, strict=True)], note)
 
 
-def pair_answers(first: Answer, second: Answer, min_score: float = 0.0) -> Pairing:
+def pair_answers(first: ShownAnswer, second: ShownAnswer, min_score: float = 0.0) -> Pairing:
     """A box is shown if it or its partner scores `min_score`, so that one near that line is no difference."""
     one, other = first.found, second.found
     partners, theirs = partners_in(other, one), np.full(len(other), -1)
@@ -52,7 +52,7 @@ def pair_answers(first: Answer, second: Answer, min_score: float = 0.0) -> Pairi
     )
 
 
-def _marks(answer: Answer, alone: Flags, paired: Integers, min_score: float) -> list[Mark]:
+def _marks(answer: ShownAnswer, alone: Flags, paired: Integers, min_score: float) -> list[Mark]:
     found = answer.found
     boxes = np.hstack([found.boxes_xyxy[:, :2], found.boxes_xyxy[:, 2:] - found.boxes_xyxy[:, :2]]).tolist()
     kinds = {"only": np.flatnonzero(alone & (found.scores >= min_score)), "shared": paired}

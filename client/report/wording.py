@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from dalidet.client.metrics.gates import AgreementGate, ApGate
 from dalidet.client.metrics.operating import Operating, Point
 from dalidet.client.metrics.summary import Metrics
 from dalidet.client.metrics.tables import LVIS_DETECTIONS
-from dalidet.client.metrics.verdict import Batching, Origin, StageFault, Verdict
+from dalidet.client.metrics.verdicts.gates import AgreementGate, ApGate
+from dalidet.client.metrics.verdicts.verdict import Batching, Origin, StageFault, Verdict
 from dalidet.thresholds import CONFIDENT
 
 _BY_LVIS = (

@@ -16,7 +16,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import triton_to_np_dtype
 
 from dalidet.admit import BUILD_PARAMETER
-from dalidet.card import CARD_PARAMETER, Card, prefixed
+from dalidet.builds.card import CARD_PARAMETER, Card, prefixed
 from dalidet.client.rpc.failures import FailureKind, classify
 from dalidet.errors import InputError, ServerError
 
@@ -118,7 +118,7 @@ class Connection:
         raise ServerError(self.describe(error))
 
     def gpu_count(self, card: Card) -> int:
-        """The cards that run the build's detector, and 1 where the server does not tell."""
+        """The GPUs that run the build's detector, and 1 where the server does not tell."""
         for role in ("detect", "evaluate") if card.device == "gpu" else ():
             with suppress(ServerError):
                 detector = self.config(role).ensemble_scheduling.step[-1].model_name

@@ -16,11 +16,11 @@ from typing import Any, Generic, TypeVar
 import grpc
 
 from dalidet.admit import UNDECODABLE
-from dalidet.card import Card
+from dalidet.builds.card import Card
+from dalidet.builds.engines import ENGINES
 from dalidet.client.rpc.connection import Connection, Inputs, build_of, card_in, outputs_in
 from dalidet.client.rpc.failures import OUTAGES, FailureKind, classify, is_finite
 from dalidet.detections import Arrays
-from dalidet.engines import ENGINES
 from dalidet.errors import NOT_FINITE, DalidetError, InputError, ServerError
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ def default_concurrency(card: Card, gpus: int = 1) -> int:
     if card.device == "cpu":  # its instances share the same cores, which one batch fills
         return min(max(2, scheduling.max_batch_size, scheduling.instances), scheduling.max_queue_size)
     batches = scheduling.instances + (7 if decodes else 3)
-    # A server has one queue, but each further card holds batches that have left it.
+    # A server has one queue, but each further GPU holds batches that have left it.
     held = scheduling.max_batch_size * scheduling.instances * (_HELD_BY_AN_ENGINE if decodes else 1)
     return min(gpus * max(2, scheduling.max_batch_size * batches), scheduling.max_queue_size + (gpus - 1) * held)
 

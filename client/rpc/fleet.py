@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.client.rpc.connection import ENSEMBLES, Access, Connection, card_in
 from dalidet.client.rpc.dispatcher import default_concurrency
 from dalidet.errors import InputError, ServerError

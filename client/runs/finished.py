@@ -9,7 +9,7 @@ from typing import Literal, Self
 
 from pydantic import TypeAdapter
 
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.client.rpc.statistics import StepTime
 from dalidet.client.runs.journal import JOURNAL_NAME, Identity, new_journal, stored_journal, unfinished_journal
 from dalidet.client.runs.records import Place, Record, Traffic

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.client.rpc.connection import Inputs
 from dalidet.client.rpc.dispatcher import Dispatcher, Outcome, Pace
 from dalidet.client.runs.records import Delivery, Job, Place, Record, Turn

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from dalidet.admit.images import read_rgb
-from dalidet.large_images import at_any_size
+from dalidet.data.large_images import at_any_size
 
 _LONG_SIDE = 640
 

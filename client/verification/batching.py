@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tritonclient.grpc import InferResult
 
-from dalidet.card import Card, shape_for
-from dalidet.client.metrics.verdict import Batching, StageFault
+from dalidet.builds.card import Card, shape_for
+from dalidet.client.metrics.verdicts.verdict import Batching, StageFault
 from dalidet.client.replaying.plan import NO_LABELS, ReplayPlan
 from dalidet.client.rpc.connection import Connection
 from dalidet.client.rpc.failures import is_finite
@@ -22,13 +22,13 @@ from dalidet.client.runs.send import numbered, send
 from dalidet.client.verification.rounding import Rounding
 from dalidet.detections import Detections
 
-Answer = Detections | None  # None for NaN or infinity
+FiniteAnswer = Detections | None  # None for NaN or infinity
 
 _RESENT = 12
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 
-class Witness(NamedTuple):
+class ResentSample(NamedTuple):
     """A sample to send again, with its answer under load."""
 
     job: Job
@@ -37,8 +37,8 @@ class Witness(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    witness: Witness
-    answer: Answer
+    sample: ResentSample
+    answer: FiniteAnswer
 
 
 def places_to_resend(records: Sequence[Record]) -> set[Place]:
@@ -49,31 +49,31 @@ def places_to_resend(records: Sequence[Record]) -> set[Place]:
 
 
 def check_batching(
-    witnesses: Sequence[Witness], connection: Connection, plan: ReplayPlan, load: Sequence[StepTime]
+    samples: Sequence[ResentSample], connection: Connection, plan: ReplayPlan, load: Sequence[StepTime]
 ) -> tuple[Batching, StageFault | None]:
-    """`load` has the steps of the pass that gave the witnesses their records."""
-    alone = _send_alone(witnesses, connection, plan)
-    witnesses = [one for one in witnesses if one.job.place in alone]
-    loaded = [_Trial(one, _answer_in(one.record)) for one in witnesses]
-    batched, batch_size = _send_in_batches(witnesses, connection, plan)
+    """`load` has the steps of the pass that gave the samples their records."""
+    alone = _send_alone(samples, connection, plan)
+    samples = [one for one in samples if one.job.place in alone]
+    loaded = [_Trial(one, _answer_in(one.record)) for one in samples]
+    batched, batch_size = _send_in_batches(samples, connection, plan)
     rounding = Rounding(plan.card, [*alone.values(), *(trial.answer for trial in (*loaded, *batched))])
 
-    def changed(trials: Sequence[_Trial]) -> dict[Place, Witness]:
+    def changed(trials: Sequence[_Trial]) -> dict[Place, ResentSample]:
         """Empty unless they are more than rounding explains."""
         apart = [one for one, answer in trials if rounding.differ(alone[one.job.place], answer, one.size_hw)]
         return {one.job.place: one for one in apart} if rounding.too_many(len(apart), len(trials)) else {}
 
     differing = [one for _, one in sorted((changed(loaded) | changed(batched)).items())]
     mean_size = next((step.mean_batch_size for step in load if step.name == plan.card.model_name("detector")), None)
-    batching = Batching(len(witnesses), len(differing), batch_size, mean_size)
+    batching = Batching(len(samples), len(differing), batch_size, mean_size)
     if not differing:
         return batching, None
-    again = _send_alone(witnesses, connection, plan)
-    unsteady = changed([_Trial(one, again[one.job.place]) for one in witnesses if one.job.place in again])
-    return batching, _fault(differing, len(witnesses), unsteady=bool(unsteady))
+    again = _send_alone(samples, connection, plan)
+    unsteady = changed([_Trial(one, again[one.job.place]) for one in samples if one.job.place in again])
+    return batching, _fault(differing, len(samples), unsteady=bool(unsteady))
 
 
-def _fault(differing: Sequence[Witness], resent: int, *, unsteady: bool) -> StageFault:
+def _fault(differing: Sequence[ResentSample], resent: int, *, unsteady: bool) -> StageFault:
     where, count = differing[0].job.key, len(differing)
     if unsteady:
         cause = "the model is random or keeps state, as one exported in training mode does"
@@ -89,27 +89,27 @@ def _is_answered(record: Record) -> bool:
     return record.error is None or record.error.fault is Fault.NOT_FINITE
 
 
-def _answer_in(record: Record) -> Answer:
+def _answer_in(record: Record) -> FiniteAnswer:
     return None if record.error else record.detections
 
 
-def _send_alone(witnesses: Sequence[Witness], connection: Connection, plan: ReplayPlan) -> dict[Place, Answer]:
+def _send_alone(samples: Sequence[ResentSample], connection: Connection, plan: ReplayPlan) -> dict[Place, FiniteAnswer]:
     alone = dataclasses.replace(plan, pace=dataclasses.replace(plan.pace, concurrency=1))
-    deliveries = send(alone, numbered(one.job for one in witnesses), [connection])
+    deliveries = send(alone, numbered(one.job for one in samples), [connection])
     return {one.record.place: _answer_in(one.record) for one in deliveries if _is_answered(one.record)}
 
 
 def _send_in_batches(
-    witnesses: Sequence[Witness], connection: Connection, plan: ReplayPlan
+    samples: Sequence[ResentSample], connection: Connection, plan: ReplayPlan
 ) -> tuple[list[_Trial], int]:
     """The answers, and the largest batch. Each batch is one request, since a load forms batches only by luck."""
     rows = min(plan.card.scheduling.max_batch_size, _RESENT)
     if rows == 1:
         return [], 1
-    queue = itertools.cycle(sorted(witnesses, key=lambda one: _shape(one, plan.card)))
+    queue = itertools.cycle(sorted(samples, key=lambda one: _shape(one, plan.card)))
     trials: list[_Trial] = []
     largest = 1
-    for _ in range(math.ceil(len(witnesses) / rows)):
+    for _ in range(math.ceil(len(samples) / rows)):
         batch = list(itertools.islice(queue, rows))
         if answers := _send_together([one.job.files["IMAGE"] for one in batch], connection, plan):
             trials += map(_Trial, batch, answers)
@@ -117,12 +117,12 @@ def _send_in_batches(
     return trials, largest
 
 
-def _shape(witness: Witness, card: Card) -> tuple[int, ...]:
+def _shape(sample: ResentSample, card: Card) -> tuple[int, ...]:
     """Only images of one shape run together."""
-    return shape_for(witness.size_hw, card.shapes_hw) if card.shapes_hw else ()
+    return shape_for(sample.size_hw, card.shapes_hw) if card.shapes_hw else ()
 
 
-def _send_together(files: Sequence[bytes], connection: Connection, plan: ReplayPlan) -> list[Answer]:
+def _send_together(files: Sequence[bytes], connection: Connection, plan: ReplayPlan) -> list[FiniteAnswer]:
     """Empty if the server does not take the request."""
     inputs = {"IMAGE": _stacked(files), "LABELS": np.tile(np.frombuffer(NO_LABELS, np.uint8), (len(files), 1))}
     call = connection.infer(plan.ensemble, inputs, plan.pace.timeout_s * len(files), batched=True)
@@ -130,7 +130,7 @@ def _send_together(files: Sequence[bytes], connection: Connection, plan: ReplayP
         return []
     result = InferResult(call.result())
     outputs = {name: result.as_numpy(name) for name in ("BOXES", "SCORES", "CLASSES", "COUNT")}
-    answers: list[Answer] = []
+    answers: list[FiniteAnswer] = []
     for row in range(len(files)):
         one = {name: values[row] for name, values in outputs.items()}
         answers.append(Detections.from_outputs(one, plan.card.class_names) if is_finite(one) else None)

@@ -8,16 +8,16 @@ from statistics import fmean
 import numpy as np
 from PIL import Image
 
-from dalidet.card import Card, shape_for
+from dalidet.builds.card import Card, shape_for
 from dalidet.client.detector import Detector
-from dalidet.client.metrics.verdict import PixelDifference, StageFault
+from dalidet.client.metrics.verdicts.verdict import PixelDifference, StageFault
 from dalidet.client.replaying.plan import NO_LABELS
-from dalidet.client.report.pairs import Answer
+from dalidet.client.report.pairs import ShownAnswer
 from dalidet.client.runs.records import Fault, Job, Record
 from dalidet.client.verification.detection_stages import Pair, agreement, check_detections, clipped
 from dalidet.client.verification.differences import Differences
 from dalidet.client.verification.pixel_stages import Finding, PixelCheck, framed_by_server, probe_image
-from dalidet.client.verification.reference import Framed, Reference, decode
+from dalidet.client.verification.references.reference import Framed, Reference, decode
 from dalidet.data.classes import Names, category_by_class
 from dalidet.detections import Detections
 from dalidet.errors import InputError
@@ -123,5 +123,5 @@ class Comparison:
         return None if finding else framed
 
 
-def _answer(title: str, found: Detections, as_given: Detections, names: Names) -> Answer:
-    return Answer(title, found, [names.get(number, str(number)) for number in as_given.class_ids.tolist()])
+def _answer(title: str, found: Detections, as_given: Detections, names: Names) -> ShownAnswer:
+    return ShownAnswer(title, found, [names.get(number, str(number)) for number in as_given.class_ids.tolist()])

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-from dalidet.card import Card
-from dalidet.client.metrics.gates import AgreementGate, ApGate, judge_agreement, judge_ap
-from dalidet.client.metrics.judgement import MIN_IMAGES
-from dalidet.client.metrics.liveness import FAINT, Liveness, best_score, judge_liveness
+from dalidet.builds.card import Card
 from dalidet.client.metrics.summary import Summary
 from dalidet.client.metrics.tables import tabulate
-from dalidet.client.metrics.verdict import Batching, StageFault, Verdict
+from dalidet.client.metrics.verdicts.gates import AgreementGate, ApGate, judge_agreement, judge_ap
+from dalidet.client.metrics.verdicts.judgement import MIN_IMAGES
+from dalidet.client.metrics.verdicts.liveness import FAINT, Liveness, best_score, judge_liveness
+from dalidet.client.metrics.verdicts.verdict import Batching, StageFault, Verdict
 from dalidet.client.report.wording import points
 from dalidet.client.runs.finished import Run
 from dalidet.client.runs.records import Record
 from dalidet.client.verification.comparison import Comparison
-from dalidet.client.verification.reference import Reference
+from dalidet.client.verification.references.reference import Reference
 from dalidet.thresholds import CONFIDENT
 
 _MODEL_CHECKS = "head, box_format, channels, mean and std, and resize"

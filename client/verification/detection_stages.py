@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dalidet.boxes import Boxes, match_boxes
-from dalidet.card import Precision
+from dalidet.builds.card import Precision
 from dalidet.client.metrics.agreement import partners_in
 from dalidet.client.metrics.tables import Flags
 from dalidet.client.verification.pixel_stages import Finding

@@ -6,10 +6,10 @@ import numpy as np
 from PIL import Image
 
 from dalidet.client.report.figures import Figure, Gallery, Panel
-from dalidet.client.report.pairs import Answer, Pairing, pair_answers
+from dalidet.client.report.pairs import Pairing, ShownAnswer, pair_answers
 from dalidet.client.runs.records import Place, Record
 from dalidet.client.runs.thumbnails import Thumbnail, thumbnail_of
-from dalidet.client.verification.reference import Pixels
+from dalidet.client.verification.references.reference import Pixels
 from dalidet.thresholds import CONFIDENT
 
 _SHOWN = 6
@@ -22,7 +22,7 @@ class Differences:
         self._widest: list[tuple[Record, Pairing]] = []
         self._pixels: dict[str, Figure] = {}  # by stage
 
-    def note_boxes(self, record: Record, served: Answer, expected: Answer) -> None:
+    def note_boxes(self, record: Record, served: ShownAnswer, expected: ShownAnswer) -> None:
         scores = np.concatenate([one.found.scores[:_FAINT_BOXES] for one in (served, expected)])
         faint = len(scores) and scores.max() < CONFIDENT
         least = float(np.sort(scores)[-min(len(scores), 2 * _FAINT_BOXES - 1)]) if faint else CONFIDENT

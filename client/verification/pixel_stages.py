@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from dalidet.client.metrics.verdict import PixelDifference
-from dalidet.client.verification.reference import Framed, Pixels, Reference
+from dalidet.client.metrics.verdicts.verdict import PixelDifference
+from dalidet.client.verification.references.reference import Framed, Pixels, Reference
 from dalidet.detections import Arrays
 
 # Mean differences, in levels of 255. Two right implementations are about 0.3 apart.

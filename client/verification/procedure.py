@@ -21,13 +21,13 @@ from dalidet.client.rpc.statistics import read_totals, steps_between
 from dalidet.client.runs.finished import Conditions, Run, Servers
 from dalidet.client.runs.records import Job, Record, Traffic
 from dalidet.client.runs.send import send_source
-from dalidet.client.verification.batching import Witness, check_batching, places_to_resend
-from dalidet.client.verification.choice import open_reference
+from dalidet.client.verification.batching import ResentSample, check_batching, places_to_resend
 from dalidet.client.verification.comparison import Comparison
 from dalidet.client.verification.conclusion import conclude
+from dalidet.client.verification.references.choice import open_reference
 from dalidet.data.classes import read_numbering
 from dalidet.data.image_folder import find_shards_or_images
-from dalidet.data.shelf import Shelf
+from dalidet.data.shards.shard_set import ShardSet
 from dalidet.data.stamp import DataChanged
 from dalidet.data.store import Shards, shown
 from dalidet.errors import InputError
@@ -60,14 +60,14 @@ def verify(
     The options are those of `dalidet verify`. A failed gate does not raise: look at `outcome` and `stage`.
     `passed` is false if the outcome is `failed` or, with `strict`, `not settled`.
     """
-    shelf = Shelf.of(shards, find_shards_or_images)
-    locations = shelf.locations
+    shard_set = ShardSet.of(shards, find_shards_or_images)
+    locations = shard_set.locations
     if not 0 <= ap_floor <= 1 or (limit is not None and limit < 1):
         raise InputError("ap_floor is a share of the reference's AP, from 0 to 1, and limit must be at least 1")
     numbering = read_numbering(classes) if classes else None
     show = on_progress or (lambda *_: None)
     with (
-        shelf,
+        shard_set,
         open_fleet([url], name, access) as fleet,
         Detector(url, name=name, timeout_s=timeout_s, access=access) as detector,
         claim(Path(out), "verify", _RESULTS) as results,
@@ -75,12 +75,12 @@ def verify(
         card = fleet.card
         original = open_reference(card, reference)
         plan = ReplayPlan(card, Pace(fleet.concurrencies()[0], timeout_s), member=member)
-        samples = Samples(plan, dict(enumerate(locations)), shelf, Selection(limit=limit, labels_optional=True))
+        samples = Samples(plan, dict(enumerate(locations)), shard_set, Selection(limit=limit, labels_optional=True))
         # The server goes first and alone, so that the reference does not slow it down.
         records, traffic, conditions = _serve_all(fleet, plan, samples, show)
         comparison = Comparison(detector, card, original)
-        witnesses = _compare_all(comparison, map(plan.read, samples.tickets()), records, show)
-        batching, fault = check_batching(witnesses, fleet.connections[0], plan, conditions.steps)
+        resent = _compare_all(comparison, map(plan.read, samples.tickets()), records, show)
+        batching, fault = check_batching(resent, fleet.connections[0], plan, conditions.steps)
         if fault:
             comparison.note_changing_answers(fault)
 
@@ -128,14 +128,14 @@ def _serve_all(
 
 def _compare_all(
     comparison: Comparison, jobs: Iterable[Job], records: Sequence[Record], show: Progress
-) -> list[Witness]:
+) -> list[ResentSample]:
     """Returns the samples to send again, which saves reading the shards once more."""
     comparison.probe()
-    witnesses, chosen = [], places_to_resend(records)
+    samples, chosen = [], places_to_resend(records)
     for done, (record, job) in enumerate(zip(records, jobs, strict=False), 1):
         if (job.key, job.checksum) != (record.key, record.checksum):
             raise DataChanged.at(f"sample {record.key}")
         if (size_hw := comparison.add(job, record)) and record.place in chosen:
-            witnesses.append(Witness(job, record, size_hw))
+            samples.append(ResentSample(job, record, size_hw))
         show(len(records) + done, 2 * len(records))
-    return witnesses
+    return samples

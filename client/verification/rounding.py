@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dalidet.boxes import match_boxes
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.client.verification.detection_stages import BOX_TOLERANCE, SCORE_TOLERANCE, alike, best_of
 from dalidet.detections import Detections
 

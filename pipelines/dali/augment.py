@@ -7,9 +7,9 @@ import numpy as np
 from nvidia.dali import fn, math, types
 from nvidia.dali.data_node import DataNode
 
-from dalidet.card import Preprocessing
+from dalidet.builds.card import Preprocessing
+from dalidet.builds.sample_settings import Augment
 from dalidet.pipelines.dali.geometry import Placement, constant, place, select
-from dalidet.sample_settings import Augment
 
 _MASK = 2**31 - 1  # DALI's constants have 32 bits, and products of two such numbers fit its int64
 _MULTIPLIERS = (0x7FEB352D, 0x046CA68B, 0x2C1B3C6D)

@@ -10,7 +10,7 @@ import numpy as np
 from nvidia.dali import fn, math, types
 from nvidia.dali.data_node import DataNode
 
-from dalidet.card import EdgeRule, Preprocessing
+from dalidet.builds.card import EdgeRule, Preprocessing
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,18 @@ from nvidia.dali import Pipeline, fn, types
 from nvidia.dali._utils import dali_trace
 from nvidia.dali.data_node import DataNode
 
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.pipelines.dali import boxes, pixels
 from dalidet.pipelines.dali.geometry import Placement, constant, place
 from dalidet.pipelines.dali.samples import prepare_sample
-from dalidet.pipelines.triton.tensors import LABEL_OUTPUTS, RELAYED_SIZE, Tensors, named, sample_tensors
+from dalidet.pipelines.ensembles.tensors import LABEL_OUTPUTS, RELAYED_SIZE, Tensors, named, sample_tensors
 
 _TYPES = {name: getattr(types, name) for name in ("UINT8", "UINT16", "INT32", "INT64")}
 _TYPES |= {"FP16": types.FLOAT16, "FP32": types.FLOAT}
 
 
 @dataclass(frozen=True)
-class Graph:
+class DaliGraph:
     define: Callable[..., Sequence[DataNode]]
     inputs: Tensors
     outputs: Tensors
@@ -50,7 +50,7 @@ def prepare_canvas_boxes(card: Card, rows: DataNode, geometry: DataNode) -> Sequ
     return boxes.targets_and_count(boxes.onto_canvas(corners, geometry), rows)
 
 
-def graphs_of(card: Card) -> dict[str, Graph]:
+def graphs_of(card: Card) -> dict[str, DaliGraph]:
     wiring: list[tuple[Callable[..., Sequence[DataNode]], Sequence[str], Sequence[str]]] = [
         (decode_image, ("IMAGE_FILE", "SIZE"), ("PIXELS", "GEOMETRY")),
         (decode_npy, ("LABELS_FILE", "SIZE"), ("ROWS", RELAYED_SIZE)),
@@ -58,13 +58,13 @@ def graphs_of(card: Card) -> dict[str, Graph]:
         (prepare_canvas_boxes, ("ROWS", "GEOMETRY"), ("CANVAS_TARGETS", "TARGET_COUNT")),
     ]
     graphs = {
-        define.__name__: Graph(define, named(card, *inputs), named(card, *outputs), define is decode_image)
+        define.__name__: DaliGraph(define, named(card, *inputs), named(card, *outputs), define is decode_image)
         for define, inputs, outputs in wiring
     }
     return graphs | ({"prepare_sample": sample_graph(card)} if card.sample else {})
 
 
-def engine_graphs(card: Card) -> dict[str, Graph]:
+def engine_graphs(card: Card) -> dict[str, DaliGraph]:
     """By file name, for an engine that runs them itself. Its pixels are HWC, in the type that the network takes."""
     own = card.model_copy(update={"pixel_precision": None})
 
@@ -80,15 +80,15 @@ def engine_graphs(card: Card) -> dict[str, Graph]:
         return prepare_boxes(card, *decode_npy(card, labels_file, size_hw))[:2]
 
     return {
-        "model.dali": Graph(
+        "model.dali": DaliGraph(
             resized_pixels, named(own, "IMAGE_FILE", "SIZE"), named(own, "PIXELS"), handles_pixels=True
         ),
-        "geometry.dali": Graph(geometry, named(card, "SIZE"), named(card, "GEOMETRY")),
-        "labels.dali": Graph(labels, named(card, "LABELS_FILE", "SIZE"), named(card, *LABEL_OUTPUTS)),
+        "geometry.dali": DaliGraph(geometry, named(card, "SIZE"), named(card, "GEOMETRY")),
+        "labels.dali": DaliGraph(labels, named(card, "LABELS_FILE", "SIZE"), named(card, *LABEL_OUTPUTS)),
     }
 
 
-def sample_graph(card: Card) -> Graph:
+def sample_graph(card: Card) -> DaliGraph:
     _, inputs, outputs = sample_tensors(card)
     if card.sample and card.sample.augment:
         inputs += named(card, "SEED")
@@ -97,10 +97,10 @@ def sample_graph(card: Card) -> Graph:
         nodes = prepare_sample(card, {tensor.name: node for tensor, node in zip(inputs, sources, strict=True)})
         return [nodes[tensor.name] for tensor in outputs]
 
-    return Graph(define, inputs, outputs, handles_pixels=True)
+    return DaliGraph(define, inputs, outputs, handles_pixels=True)
 
 
-def serialize(graph: Graph, card: Card) -> bytes:
+def serialize(graph: DaliGraph, card: Card) -> bytes:
     """The same bytes on every machine, with or without a GPU."""
     dali_trace.set_tracing(enabled=False)  # a trace would store this machine's source paths
     pipeline = Pipeline(

@@ -5,7 +5,7 @@ import warnings
 from nvidia.dali import fn, math, types
 from nvidia.dali.data_node import DataNode
 
-from dalidet.card import Card, Preprocessing
+from dalidet.builds.card import Card, Preprocessing
 from dalidet.pipelines.dali.geometry import Placement, constant, select
 
 _INTERPOLATIONS = {"bilinear": types.INTERP_LINEAR, "bicubic": types.INTERP_CUBIC}

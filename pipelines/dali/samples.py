@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from nvidia.dali import fn, math, types
 from nvidia.dali.data_node import DataNode
 
-from dalidet.card import Card
+from dalidet.builds.card import Card
+from dalidet.builds.sample_settings import Clip, SampleSettings
 from dalidet.pipelines.dali import boxes, pixels
 from dalidet.pipelines.dali.augment import augmented_placement
 from dalidet.pipelines.dali.geometry import Placement, place
-from dalidet.sample_settings import Clip, SampleSettings
 
 Nodes = Mapping[str, DataNode]
 

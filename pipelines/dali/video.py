@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from nvidia.dali import fn, types
 from nvidia.dali.data_node import DataNode
 
-from dalidet.card import Card
-from dalidet.data.video_packets import FRAMES_PER_RUN
+from dalidet.builds.card import Card
+from dalidet.data.video.packets import FRAMES_PER_RUN
 from dalidet.pipelines.dali import pixels
 from dalidet.pipelines.dali.geometry import Placement, constant
-from dalidet.pipelines.dali.graphs import Graph
-from dalidet.pipelines.triton.tensors import Tensor, named
+from dalidet.pipelines.dali.graphs import DaliGraph
+from dalidet.pipelines.ensembles.tensors import Tensor, named
 
 
-def video_graph(card: Card) -> Graph:
-    """VIDEO is fed once, and the other inputs at each run. `Piece` in server/link.py describes them."""
+def video_graph(card: Card) -> DaliGraph:
+    """VIDEO is fed once, and the other inputs at each run. `AdmittedPiece` in server/link.py describes them."""
     own = card.model_copy(update={"pixel_precision": None})
     [size, image] = named(own, "SIZE", "PIXELS")
 
@@ -35,4 +35,4 @@ def video_graph(card: Card) -> Graph:
     inputs = [Tensor("UPRIGHT_SIZE", "FP32", (2,)), size, Tensor("WARP", "FP32", (2, 3))]
     frames = Tensor("PIXELS", image.dtype, (FRAMES_PER_RUN, *image.dims[1:], 3))
     outputs = [frames, Tensor("BRIGHTEST", "UINT8", (FRAMES_PER_RUN,))]
-    return Graph(define, [*inputs, Tensor("COLOURS", "FP32", (3, 4))], outputs, handles_pixels=True)
+    return DaliGraph(define, [*inputs, Tensor("COLOURS", "FP32", (3, 4))], outputs, handles_pixels=True)

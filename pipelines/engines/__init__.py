@@ -14,10 +14,10 @@ from pathlib import Path
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from dalidet.card import Card
-from dalidet.engines import ENGINES
+from dalidet.builds.card import Card
+from dalidet.builds.engines import ENGINES
 from dalidet.files import cache_folder, cached
-from dalidet.pipelines.models import Source
+from dalidet.pipelines.models import ModelSource
 from dalidet.plugins import definitions
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class Builder:
     """`save` writes the export, which is cached, and `place` puts it into a repository."""
 
-    save: Callable[[Source, Card, Path], None]
+    save: Callable[[ModelSource, Card, Path], None]
     configure: Callable[[ModelConfig, Card], None] = lambda *_: None  # adds to the config that all engines share
     place: Callable[[Path, Card, Path], object] = lambda export, _, path: shutil.copyfile(export, path)
 
@@ -37,7 +37,7 @@ def builder_of(card: Card) -> Builder:
     return builders[card.engine]
 
 
-def export_detector(source: Source, card: Card) -> Path:
+def export_detector(source: ModelSource, card: Card) -> Path:
     """The file that holds the detector. It is exported once for each set of weights and options, into the cache."""
     name = ENGINES[card.engine].model_file
     path = cache_folder() / "exports" / _cache_key(source, card, name) / name
@@ -60,10 +60,10 @@ def _rare_collections() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-def _cache_key(source: Source, card: Card, name: str) -> str:
+def _cache_key(source: ModelSource, card: Card, name: str) -> str:
     # All but the trees that an export does not use, so that no file can leave the key by moving.
     root = Path(__file__).parents[1]
-    code = sorted(path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in ("dali", "triton"))
+    code = sorted(path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in ("dali", "ensembles"))
     facts = [
         name,
         card.model_dump(include={"weights_sha256", "precision", "max_detections", "onnx", "libraries", "shapes_hw"}),

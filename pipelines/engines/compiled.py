@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.pipelines.engines import Builder
-from dalidet.pipelines.models import Source
+from dalidet.pipelines.models import ModelSource
 
 
-def _save(source: Source, card: Card, path: Path) -> None:
+def _save(source: ModelSource, card: Card, path: Path) -> None:
     import torch
 
     program = source.program(card)

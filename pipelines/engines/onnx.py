@@ -6,10 +6,10 @@ from pathlib import Path
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from dalidet.card import Card
-from dalidet.engines import padded_batch_sizes
+from dalidet.builds.card import Card
+from dalidet.builds.engines import padded_batch_sizes
 from dalidet.pipelines.engines import Builder
-from dalidet.pipelines.models import Source
+from dalidet.pipelines.models import ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +26,10 @@ def _configure(config: ModelConfig, card: Card) -> None:
         cuda.parameters["use_tf32"] = "0"  # it would round fp32 layers to fp16's ten bits
 
 
-def _save(source: Source, card: Card, path: Path) -> None:
+def _save(source: ModelSource, card: Card, path: Path) -> None:
     import onnx
 
-    from dalidet.pipelines.models.onnx.guard import add_guard
+    from dalidet.pipelines.models.onnx.rewrites.guard import add_guard
 
     source.save_onnx(card, path)
     model = onnx.load(path)
@@ -40,9 +40,9 @@ def _save(source: Source, card: Card, path: Path) -> None:
 def _place(export: Path, card: Card, path: Path) -> None:
     import onnx
 
-    from dalidet.pipelines.models.onnx.branches import with_branches
-    from dalidet.pipelines.models.onnx.placement import keep_on_gpu
-    from dalidet.pipelines.models.onnx.softmax import spell_out_softmax
+    from dalidet.pipelines.models.onnx.rewrites.branches import with_branches
+    from dalidet.pipelines.models.onnx.rewrites.placement import keep_on_gpu
+    from dalidet.pipelines.models.onnx.rewrites.softmax import spell_out_softmax
 
     model = onnx.load(export)
     if card.device == "cpu":

@@ -2,7 +2,7 @@
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.pipelines.engines import Builder, onnx
 
 _CACHE = "/tmp/dalidet-tensorrt"  # ONNX Runtime makes this folder, but not its parents

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dalidet.card import Card, Column, OnnxSettings, Precision, Preprocessing
+from dalidet.builds.card import Card, Column, OnnxSettings, Precision, Preprocessing
 from dalidet.pipelines.recipe import Recipe
 from dalidet.plugins import definitions
 
@@ -19,7 +19,7 @@ class NoProgram(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source(ABC):
+class ModelSource(ABC):
     """The model that a recipe names. Both exports go from PIXELS and GEOMETRY to boxes in the original image."""
 
     name: str  # a Hugging Face id, or an absolute path
@@ -50,10 +50,10 @@ class Source(ABC):
 @dataclass(frozen=True)
 class Opener:
     suffix: str  # of the `model` values that it takes; the longest that fits wins
-    open: Callable[[Recipe], Source]
+    open: Callable[[Recipe], ModelSource]
 
 
-def open_source(recipe: Recipe) -> Source:
+def open_source(recipe: Recipe) -> ModelSource:
     openers: list[Opener] = list(definitions(__name__, "OPENER").values())
     fitting = [opener for opener in openers if recipe.model.lower().endswith(opener.suffix)]
     return max(fitting, key=lambda opener: len(opener.suffix)).open(recipe)

@@ -15,7 +15,7 @@ from pathlib import Path
 from dalidet.errors import InputError
 from dalidet.files import cache_folder, cached
 from dalidet.hub import hash_files
-from dalidet.pipelines.models import Opener, Source
+from dalidet.pipelines.models import ModelSource, Opener
 from dalidet.pipelines.recipe import Recipe
 from dalidet.ultralytics_package import OFFLINE, installed_version
 
@@ -29,7 +29,7 @@ ultralytics.YOLO("model.pt").export(format="onnx", device="cpu", dynamic=True, s
 """
 
 
-def _open(recipe: Recipe) -> Source:
+def _open(recipe: Recipe) -> ModelSource:
     from dalidet.pipelines.models.onnx.file import open_onnx  # late: its libraries are slow to import
     from dalidet.pipelines.models.onnx.source import source_of
 

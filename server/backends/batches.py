@@ -16,8 +16,8 @@ from dalidet.migrations.repository import current_config
 from dalidet.server.cuda import end_if_cuda_is_broken
 from dalidet.server.isolation import isolating
 
-Array = Any  # a NumPy array on the host, or a PyTorch tensor on the GPU
-Tensors = dict[str, Array]
+AnyArray = Any  # a NumPy array on the host, or a PyTorch tensor on the GPU
+AnyArrays = dict[str, AnyArray]
 
 
 class BatchedModel(ABC):
@@ -54,7 +54,7 @@ class BatchedModel(ABC):
     def parameter(self, name: str, default: str) -> str:
         return str(self.config.get("parameters", {}).get(name, {}).get("string_value", default))
 
-    def answer(self, run: Callable[[list[Tensors]], list[Tensors]], requests: list[Any]) -> list[Any]:
+    def answer(self, run: Callable[[list[AnyArrays]], list[AnyArrays]], requests: list[Any]) -> list[Any]:
         """`run` gives each request's outputs for its inputs; every tensor has its request's batch axis."""
         responses = []
         with self.pulse:
@@ -76,7 +76,7 @@ class BatchedModel(ABC):
         pb_utils.Logger.log_error(f"{self.config['name']}: {error}")
         return pb_utils.InferenceResponse(error=pb_utils.TritonError(f"{self.config['name']}: {error}"))
 
-    def split(self, outputs: list[Array], row_counts: list[int]) -> list[Tensors]:
+    def split(self, outputs: list[AnyArray], row_counts: list[int]) -> list[AnyArrays]:
         """Cuts the outputs of a whole batch into those of each request."""
         answers, start = [], 0
         for size in row_counts:
@@ -87,25 +87,25 @@ class BatchedModel(ABC):
         return answers
 
 
-def response_of(tensors: Tensors) -> Any:
+def response_of(tensors: AnyArrays) -> Any:
     return pb_utils.InferenceResponse([_write(*item) for item in tensors.items()])
 
 
-def row_counts_of(batch: list[Tensors]) -> list[int]:
+def row_counts_of(batch: list[AnyArrays]) -> list[int]:
     return [len(next(iter(inputs.values()))) for inputs in batch]
 
 
-def inputs_of(request: Any) -> Tensors:
+def inputs_of(request: Any) -> AnyArrays:
     return {tensor.name(): tensor.as_numpy() if tensor.is_cpu() else _on_gpu(tensor) for tensor in request.inputs()}
 
 
-def _on_gpu(tensor: Any) -> Array:
+def _on_gpu(tensor: Any) -> AnyArray:
     import torch
 
     return torch.utils.dlpack.from_dlpack(tensor.to_dlpack())
 
 
-def _write(name: str, array: Array) -> Any:
+def _write(name: str, array: AnyArray) -> Any:
     if isinstance(array, np.ndarray):
         return pb_utils.Tensor(name, array)
     import torch

@@ -25,12 +25,12 @@ from dalidet.admit.lane import SlowLane
 from dalidet.admit.requests import check_build, take_inputs
 from dalidet.admit.samples import image_under, labels_under, naming
 from dalidet.admit.versions import check_dali
-from dalidet.engines import PROGRESS_MARK
+from dalidet.builds.engines import PROGRESS_MARK
 from dalidet.errors import NOT_FINITE, VIDEO_NOT_DECODED, ServerError
 from dalidet.server.backends.batches import BatchedModel, response_of
-from dalidet.server.backends.engine_client import EngineClient, Outcome
+from dalidet.server.backends.engine_client import EngineAnswer, EngineClient
 from dalidet.server.backends.pieces import admit_piece
-from dalidet.server.link import Arrays, Task, joined
+from dalidet.server.link import EngineTask, NamedArrays, joined
 
 _SENDERS = 2  # each response is a round trip to Triton's process
 _ADMITTERS = 2  # for the files that Pillow must look at
@@ -39,7 +39,7 @@ _PIECES = 8  # of video, that a worker holds
 
 
 @dataclass(eq=False, slots=True)
-class _Request:
+class _OpenRequest:
     """It may hold several images, which may run in different batches."""
 
     sender: Any
@@ -49,8 +49,8 @@ class _Request:
 
 
 @dataclass(eq=False, slots=True)
-class _Image:
-    request: _Request
+class _RequestImage:
+    request: _OpenRequest
     row: int
     file: Any
     labels: bytes | None
@@ -75,8 +75,8 @@ class TritonPythonModel(BatchedModel):
         self._lane = SlowLane(self._rules)
         self._unadmitted = threading.Semaphore(self._batch_size)
         threads, shapes = int(self.parameter("num_threads", "1")), json.loads(self.parameter("shapes_hw", "[]"))
-        task = Task(str(self.folder), self.device_id, self._batch_size, threads, shapes)
-        self._engine: EngineClient[_Image] = EngineClient(
+        task = EngineTask(str(self.folder), self.device_id, self._batch_size, threads, shapes)
+        self._engine: EngineClient[_RequestImage] = EngineClient(
             self._engine_name(task), self.command, task, self._tell, self._on_answers
         )
 
@@ -110,7 +110,7 @@ class TritonPythonModel(BatchedModel):
         self._senders.shutdown()
         super().finalize()
 
-    def _engine_name(self, task: Task) -> str:
+    def _engine_name(self, task: EngineTask) -> str:
         """The same for the workers that share an engine, and another once the model's files have changed."""
         group = int(self.instance_name.rpartition("_")[2]) // int(self.parameter("workers_per_engine", "1"))
         files = [(path.name, path.stat().st_ctime_ns) for path in sorted(self.folder.iterdir()) if path.is_file()]
@@ -119,7 +119,7 @@ class TritonPythonModel(BatchedModel):
     def _tell(self, message: str) -> None:
         pb_utils.Logger.log_info(f"{PROGRESS_MARK}{self.config['name']}: {message}")
 
-    def _admit_at_once(self, request: Any, image: _Image) -> bool:
+    def _admit_at_once(self, request: Any, image: _RequestImage) -> bool:
         if image.came_admitted:
             return True
         check_build(request, self._rules)
@@ -129,7 +129,7 @@ class TritonPythonModel(BatchedModel):
         image.file, image.size_hw = plain or (image.file, (0, 0))
         return plain is not None
 
-    def _admit_or_defer(self, image: _Image) -> None:
+    def _admit_or_defer(self, image: _RequestImage) -> None:
         try:
             image.file = bytes(image.file)
             if self._lane.takes(image.file):
@@ -141,7 +141,7 @@ class TritonPythonModel(BatchedModel):
         finally:
             self._unadmitted.release()
 
-    def _admit(self, image: _Image, admit_image: Callable[[bytes], AdmittedImage]) -> None:
+    def _admit(self, image: _RequestImage, admit_image: Callable[[bytes], AdmittedImage]) -> None:
         try:
             with naming("IMAGE"):
                 admitted = admit_image(image.file)
@@ -152,7 +152,7 @@ class TritonPythonModel(BatchedModel):
             self._submit([image])
             self._engine.wait_for_fewer_than(3 * self._batch_size)
 
-    def _submit(self, images: list[_Image]) -> None:
+    def _submit(self, images: list[_RequestImage]) -> None:
         ready, files = [], []
         for image in images:
             try:
@@ -164,15 +164,15 @@ class TritonPythonModel(BatchedModel):
         if ready:
             self._engine.submit(ready, files, [image.size_hw for image in ready])
 
-    def _admitted_labels(self, image: _Image) -> bytes:
+    def _admitted_labels(self, image: _RequestImage) -> bytes:
         if image.labels is None:
             return b""
         with naming("LABELS"):
             return encode_npy(labels_under(self._rules, image.labels, image.size_hw))
 
     def _take_piece(self, request: Any, inputs: dict[str, Any]) -> None:
-        whole = _Request(request.get_response_sender(), [None], 1)
-        video = _Image(whole, 0, inputs["IMAGE_FILE"][0].data, None, places=inputs["FRAMES"][0].tolist())
+        whole = _OpenRequest(request.get_response_sender(), [None], 1)
+        video = _RequestImage(whole, 0, inputs["IMAGE_FILE"][0].data, None, places=inputs["FRAMES"][0].tolist())
         try:
             check_build(request, self._rules)
             if len(inputs["FRAMES"]) > 1:
@@ -184,7 +184,7 @@ class TritonPythonModel(BatchedModel):
         else:
             self._piece_admitter.submit(self._admit_piece, video)
 
-    def _admit_piece(self, video: _Image) -> None:
+    def _admit_piece(self, video: _RequestImage) -> None:
         device = "cpu" if self.device_id is None else "gpu"
         try:
             with naming("VIDEO"):
@@ -195,7 +195,7 @@ class TritonPythonModel(BatchedModel):
             video.file = None
             self._engine.submit_piece(video, piece, file)
 
-    def _answer_of_piece(self, outcome: Outcome) -> Outcome:
+    def _answer_of_piece(self, outcome: EngineAnswer) -> EngineAnswer:
         self._pieces.release()
         if isinstance(outcome, Exception):
             return Refusal(f"VIDEO: {outcome}") if VIDEO_NOT_DECODED in str(outcome) else outcome
@@ -203,8 +203,8 @@ class TritonPythonModel(BatchedModel):
             return ServerError(NOT_FINITE)
         return {f"FRAME_{name}": rows[None] for name, rows in outcome.items()}
 
-    def _on_answers(self, images: list[_Image], outcome: Outcome) -> None:
-        answers: list[tuple[_Image, Outcome]]
+    def _on_answers(self, images: list[_RequestImage], outcome: EngineAnswer) -> None:
+        answers: list[tuple[_RequestImage, EngineAnswer]]
         if isinstance(outcome, Exception) or any(image.places is not None for image in images):
             answers = [(one, outcome if one.places is None else self._answer_of_piece(outcome)) for one in images]
         else:
@@ -220,11 +220,11 @@ class TritonPythonModel(BatchedModel):
             for first in range(min(_SENDERS, len(answers))):
                 self._senders.submit(self._answer_all, answers[first::_SENDERS])
 
-    def _answer_all(self, answers: list[tuple[_Image, Outcome]]) -> None:
+    def _answer_all(self, answers: list[tuple[_RequestImage, EngineAnswer]]) -> None:
         for image, answer in answers:
             self._answer(image, answer)
 
-    def _answer(self, image: _Image, answer: Outcome) -> None:
+    def _answer(self, image: _RequestImage, answer: EngineAnswer) -> None:
         """Responds once every image of the request has its answer."""
         request = image.request
         with request.lock:
@@ -237,16 +237,16 @@ class TritonPythonModel(BatchedModel):
         request.sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
 
-def _rows_not_finite(outputs: Arrays) -> set[int]:
+def _rows_not_finite(outputs: NamedArrays) -> set[int]:
     finite = [np.isfinite(rows) for rows in outputs.values() if rows.dtype.kind == "f"]
     return {row for marks in finite if not marks.all() for row in np.nonzero(~marks)[0]}
 
 
-def _images_of(triton_request: Any, inputs: dict[str, Any]) -> list[_Image]:
+def _images_of(triton_request: Any, inputs: dict[str, Any]) -> list[_RequestImage]:
     files, labels = inputs["IMAGE_FILE"], inputs.get("LABELS")
-    request = _Request(triton_request.get_response_sender(), [None] * len(files), len(files))
+    request = _OpenRequest(triton_request.get_response_sender(), [None] * len(files), len(files))
     images = [
-        _Image(request, row, files[row].data, None if labels is None else labels[row].tobytes())
+        _RequestImage(request, row, files[row].data, None if labels is None else labels[row].tobytes())
         for row in range(len(files))
     ]
     for image, (height, width) in zip(images, inputs.get("SIZE", ()), strict=False):

@@ -7,8 +7,8 @@ import triton_python_backend_utils as pb_utils
 from nvidia.dali import Pipeline
 from nvidia.dali.tensors import TensorListGPU
 
-from dalidet.dali_pipeline import open_pipeline, start_with_full_batch
-from dalidet.server.backends.batches import Array, BatchedModel, Tensors, row_counts_of
+from dalidet.builds.dali_pipeline import open_pipeline, start_with_full_batch
+from dalidet.server.backends.batches import AnyArray, AnyArrays, BatchedModel, row_counts_of
 from dalidet.server.backends.native_rules import check_model
 
 _SMALL = 10_000  # values
@@ -40,7 +40,7 @@ class TritonPythonModel(BatchedModel):
             return [pb_utils.InferenceResponse(error=pb_utils.TritonError(cause)) for _ in requests]
         return self.answer(self._run, requests)
 
-    def _run(self, batch: list[Tensors]) -> list[Tensors]:
+    def _run(self, batch: list[AnyArrays]) -> list[AnyArrays]:
         self._pipeline = self._pipeline or self._open()
         results = self._pipeline.run(**{name: _batch_of([one[name] for one in batch]) for name in batch[0]})
         outputs = [_samples_of(output.as_cpu() if self._on_demand else output) for output in results]
@@ -50,7 +50,7 @@ class TritonPythonModel(BatchedModel):
         ]
 
 
-def _batch_of(arrays: list[Array]) -> Array:
+def _batch_of(arrays: list[AnyArray]) -> AnyArray:
     """One small array where the samples have one shape, which DALI takes in a fraction of the time; else a list."""
     if arrays[0].size < _SMALL and all(
         isinstance(one, np.ndarray) and one.shape[1:] == arrays[0].shape[1:] for one in arrays
@@ -59,7 +59,7 @@ def _batch_of(arrays: list[Array]) -> Array:
     return [sample for array in arrays for sample in array]
 
 
-def _samples_of(output: Any) -> Array:
+def _samples_of(output: Any) -> AnyArray:
     """One array where that is possible, or else a list."""
     if not isinstance(output, TensorListGPU):
         return np.asarray(output.as_tensor()) if output.is_dense_tensor() else [np.asarray(one) for one in output]
@@ -70,7 +70,7 @@ def _samples_of(output: Any) -> Array:
     return views
 
 
-def _stack(name: str, rows: Array) -> Array:
+def _stack(name: str, rows: AnyArray) -> AnyArray:
     if isinstance(rows, np.ndarray):
         return rows
     if len(rows) == 1:

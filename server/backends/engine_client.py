@@ -12,10 +12,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from dalidet.errors import ENGINE_GONE
-from dalidet.server.link import Arrays, Images, Link, Piece, Progress, Task
+from dalidet.server.link import AdmittedPiece, EngineTask, Images, Link, NamedArrays, ProgressNote
 
 Tag = TypeVar("Tag")
-Outcome = Arrays | Exception  # the outputs for some tags, or what they all failed of
+EngineAnswer = NamedArrays | Exception  # the outputs for some tags, or what they all failed of
 
 
 class EngineClient(Generic[Tag]):
@@ -25,9 +25,9 @@ class EngineClient(Generic[Tag]):
         self,
         name: str,
         command: Sequence[str],
-        task: Task,
+        task: EngineTask,
         tell: Callable[[str], object],
-        on_answers: Callable[[list[Tag], Outcome], object],
+        on_answers: Callable[[list[Tag], EngineAnswer], object],
     ) -> None:
         self._on_answers = on_answers
         self._unanswered: dict[int, Tag] = {}
@@ -37,7 +37,7 @@ class EngineClient(Generic[Tag]):
         self._link = self._connect(f"\0dalidet-{name}", command, task)
         self._messages = iter(self._link)
         for message, _ in self._messages:
-            if not isinstance(message, Progress):
+            if not isinstance(message, ProgressNote):
                 break
             tell(message.text)
         else:
@@ -56,7 +56,7 @@ class EngineClient(Generic[Tag]):
         """Any thread may call this. `files` are as `Images` says. Every tag reaches `on_answers` once."""
         self._send(tags, files, lambda numbers: Images(numbers, [len(file) for file in files], sizes_hw))
 
-    def submit_piece(self, tag: Tag, piece: Piece, file: bytes) -> None:
+    def submit_piece(self, tag: Tag, piece: AdmittedPiece, file: bytes) -> None:
         self._send([tag], [file], lambda numbers: piece._replace(number=numbers[0]))
 
     def _send(self, tags: list[Tag], files: list[Any], message_of: Callable[[list[int]], object]) -> None:
@@ -79,7 +79,7 @@ class EngineClient(Generic[Tag]):
         self._link.close()
         self._receiver.join()
 
-    def _connect(self, address: str, command: Sequence[str], task: Task) -> Link:
+    def _connect(self, address: str, command: Sequence[str], task: EngineTask) -> Link:
         with socket.socket(socket.AF_UNIX) as listener:
             try:
                 listener.bind(address)
@@ -106,7 +106,7 @@ class EngineClient(Generic[Tag]):
             self._deliver(numbers, outputs if error is None else RuntimeError(error))
         self._deliver(list(self._unanswered), RuntimeError(ENGINE_GONE))
 
-    def _deliver(self, numbers: list[int], outcome: Outcome) -> None:
+    def _deliver(self, numbers: list[int], outcome: EngineAnswer) -> None:
         with self._answered:
             tags = [self._unanswered.pop(number) for number in numbers if number in self._unanswered]
             self._answered.notify_all()

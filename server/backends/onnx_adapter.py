@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import triton_python_backend_utils as pb_utils
 
-from dalidet.server.backends.batches import BatchedModel, Tensors, row_counts_of
+from dalidet.server.backends.batches import AnyArrays, BatchedModel, row_counts_of
 
 _CUDNN_SEARCHES = {"0": "EXHAUSTIVE", "1": "HEURISTIC", "2": "DEFAULT"}
 
@@ -41,11 +41,11 @@ class TritonPythonModel(BatchedModel):
         search = _CUDNN_SEARCHES[self.parameter("cudnn_conv_algo_search", "0")]
         return options | {"device_id": self.device_id, "cudnn_conv_algo_search": search}
 
-    def _run_on_cpu(self, batch: list[Tensors]) -> list[Tensors]:
+    def _run_on_cpu(self, batch: list[AnyArrays]) -> list[AnyArrays]:
         inputs = {name: _joined([request[name] for request in batch]) for name in batch[0]}
         return self.split(self._session.run(self.output_names, inputs), row_counts_of(batch))
 
-    def _run_on_gpu(self, batch: list[Tensors]) -> list[Tensors]:
+    def _run_on_gpu(self, batch: list[AnyArrays]) -> list[AnyArrays]:
         import torch
 
         binding = self._session.io_binding()

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dalidet.admit import Refusal, check_length
-from dalidet.data.video_file import demuxed
-from dalidet.data.video_frame import Turn
-from dalidet.data.video_packets import (
+from dalidet.data.video.file import demuxed
+from dalidet.data.video.frame import Orientation
+from dalidet.data.video.packets import (
     BT_601,
     FRAMES_PER_RUN,
     LUMA_SHARES,
@@ -27,9 +27,9 @@ from dalidet.data.video_packets import (
     first_picture,
     places_of,
 )
-from dalidet.data.video_units import Irregular, Units
+from dalidet.data.video.units import Irregular, Units
 from dalidet.errors import InputError
-from dalidet.server.link import Piece
+from dalidet.server.link import AdmittedPiece
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -50,7 +50,7 @@ _FULL_RANGE = 2
 _GREY_CHROMA = {"gpu": 127.5, "cpu": 128}  # as DALI's decoder takes it
 
 
-def admit_piece(file: bytes, places: list[int], rules: Mapping[str, Any], device: str) -> tuple[Piece, bytes]:
+def admit_piece(file: bytes, places: list[int], rules: Mapping[str, Any], device: str) -> tuple[AdmittedPiece, bytes]:
     """Raises `Refusal`."""
     check_length(file, rules["max_file_bytes"])
     if not importlib.util.find_spec("av"):
@@ -65,7 +65,7 @@ def admit_piece(file: bytes, places: list[int], rules: Mapping[str, Any], device
         raise Refusal("the file is damaged, or its frames are too large") from None
 
 
-def _admitted(file: bytes, places: list[int], max_pixels: int, device: str) -> tuple[Piece, bytes]:
+def _admitted(file: bytes, places: list[int], max_pixels: int, device: str) -> tuple[AdmittedPiece, bytes]:
     with demuxed(io.BytesIO(file), "the file", max_pixels=str(2 * MAX_PIXELS)) as (container, stream):
         check_codec(stream, SERVER_CODECS[device])
         units = Units(stream)
@@ -84,9 +84,9 @@ def _admitted(file: bytes, places: list[int], max_pixels: int, device: str) -> t
         first = first_picture(stream, packets[0])
         if first.width * first.height > max_pixels:
             raise Irregular(f"a frame has more than {max_pixels:,} pixels (max_pixels)")
-        turn = Turn.of(first)
+        turn = Orientation.of(first)
         size_hw = turn.upright((first.height, first.width))
-        piece = Piece(0, len(packets), places, size_hw, _warp(turn, size_hw), _colours(first, device))
+        piece = AdmittedPiece(0, len(packets), places, size_hw, _warp(turn, size_hw), _colours(first, device))
         written = _for_dali(stream, packets, first)
         return piece, _overstated(written, len(packets)) if device == "gpu" else written
 
@@ -109,7 +109,7 @@ def _overstated(file: bytes, length: int) -> bytes:
     return head + table + struct.pack(">I", length + FRAMES_PER_RUN) + rest[4:]
 
 
-def _warp(turn: Turn, size_hw: tuple[int, int]) -> NDArray[np.float32]:
+def _warp(turn: Orientation, size_hw: tuple[int, int]) -> NDArray[np.float32]:
     (step_y, step_x), (height, width) = turn.steps_yx, size_hw
     rows = [[step_x, 0, width * (step_x < 0)], [0, step_y, height * (step_y < 0)]]
     return np.array(rows[::-1] if turn.is_sideways else rows, np.float32)

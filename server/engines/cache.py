@@ -18,7 +18,7 @@ import torch
 import dalidet.nms
 import dalidet.server.engines.kernels
 from dalidet.files import cache_folder, cached
-from dalidet.server.engines.network import Layout, Network, Program
+from dalidet.server.engines.network import BatchLayout, Network, Program
 
 Tell = Callable[[str], object]  # gets a sentence for the person who waits
 
@@ -31,7 +31,7 @@ class _NotCompiled(Exception):
     pass
 
 
-def open_network(path: Path, layout: Layout, device: torch.device, tell: Tell) -> tuple[Network, torch.dtype]:
+def open_network(path: Path, layout: BatchLayout, device: torch.device, tell: Tell) -> tuple[Network, torch.dtype]:
     """The network, and the type of its pixels."""
     if os.environ.get("DALIDET_INDUCTOR", "1" if device.type == "cuda" else "0") != "0":
         try:
@@ -67,7 +67,7 @@ def load_compiled(folder: Path, device: torch.device) -> tuple[Network, torch.dt
     return network, saved["dtype"]
 
 
-def _compiled(path: Path, layout: Layout, device: torch.device, tell: Tell) -> Path:
+def _compiled(path: Path, layout: BatchLayout, device: torch.device, tell: Tell) -> Path:
     entry = cache_folder() / "compiled" / _key(path, layout, device)
     if not entry.exists():
         if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
@@ -82,7 +82,7 @@ def _compiled(path: Path, layout: Layout, device: torch.device, tell: Tell) -> P
     return entry
 
 
-def _key(path: Path, layout: Layout, device: torch.device) -> str:
+def _key(path: Path, layout: BatchLayout, device: torch.device) -> str:
     digest = hashlib.sha256(path.read_bytes())
     for code in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(code.read_bytes())

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dalidet.server.engines.cache import Tell, open_network
-from dalidet.server.engines.network import Layout, Shape
-from dalidet.server.link import Arrays
+from dalidet.server.engines.network import BatchLayout, ShapeHw
+from dalidet.server.link import NamedArrays
 
 
 @dataclass(frozen=True)
-class Launch:
+class RunningBatch:
     """A batch that the GPU may still be working on."""
 
     rows: Tensor  # bytes: a record for each image, so that one transfer carries every output
@@ -25,7 +25,7 @@ class Launch:
     finished: torch.cuda.Event | None
     inputs: object = None  # their owner may reuse the memory once this is dropped
 
-    def result(self) -> Arrays:
+    def result(self) -> NamedArrays:
         """The detector's outputs. Any thread may wait here."""
         if self.finished:
             self.finished.synchronize()
@@ -33,17 +33,17 @@ class Launch:
         return {name: records[name] for name in self.record.names or ()}
 
 
-class Engine:
+class CompiledEngine:
     """Runs batches in the order of their launches, on its own CUDA stream. Without a GPU it runs them at once."""
 
-    def __init__(self, path: Path, layout: Layout, device: torch.device, tell: Tell) -> None:
+    def __init__(self, path: Path, layout: BatchLayout, device: torch.device, tell: Tell) -> None:
         self.layout = layout
         self.batch_sizes = {shape: layout.batch_sizes(shape) for shape in layout.shapes_hw}
         self._network, dtype = open_network(path, layout, device, tell)
         largest = layout.blocks(layout.max_batch_size, layout.shapes_hw[-1])
         self._pixels = torch.zeros(math.prod(largest), dtype=dtype, device=device)
         self._geometry = torch.ones((layout.max_batch_size, 6), device=device)
-        self._graphs: dict[tuple[int, Shape], torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[tuple[int, ShapeHw], torch.cuda.CUDAGraph] = {}
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         self._turn = threading.Lock()
 
@@ -52,28 +52,28 @@ class Engine:
         if self._stream is not None:
             torch.cuda.set_stream(self._stream)
 
-    def launch(self, images: Tensor, geometry: NDArray[Any], shape_hw: Shape) -> Launch:
+    def launch(self, images: Tensor, geometry: NDArray[Any], shape_hw: ShapeHw) -> RunningBatch:
         """Queues the top left `shape_hw` of NHWC `images` behind the last batch, and returns at once."""
         rows, (height, width) = len(geometry), shape_hw
         with self._turn:
             self._blocks(rows, shape_hw).view(rows, height, width, 3).copy_(images[:, :height, :width])
             if not self._graphs:
                 self._geometry[:rows] = torch.from_numpy(geometry)
-                return Launch(*self._forward(rows, shape_hw), None)
+                return RunningBatch(*self._forward(rows, shape_hw), None)
             self._geometry[:rows].copy_(torch.from_numpy(geometry).pin_memory(), non_blocking=True)
             self._graphs[next(size for size in self.batch_sizes[shape_hw] if size >= rows), shape_hw].replay()
             on_host = self._answers[:rows].to("cpu", non_blocking=True)
             # A lone image is awaited by spinning, which ends sooner than a sleep does.
             finished = torch.cuda.Event(blocking=rows > 1)  # type: ignore[no-untyped-call]
             finished.record()
-        return Launch(on_host, self._record, finished, images)
+        return RunningBatch(on_host, self._record, finished, images)
 
-    def _blocks(self, images: int, shape_hw: Shape) -> Tensor:
+    def _blocks(self, images: int, shape_hw: ShapeHw) -> Tensor:
         shape = self.layout.blocks(images, shape_hw)
         return self._pixels[: math.prod(shape)].view(shape)
 
     @torch.no_grad()
-    def _forward(self, images: int, shape_hw: Shape) -> tuple[Tensor, np.dtype[Any]]:
+    def _forward(self, images: int, shape_hw: ShapeHw) -> tuple[Tensor, np.dtype[Any]]:
         """The outputs as a row of bytes for each image, and the type that reads such a row."""
         outputs = self._network(self._blocks(images, shape_hw), self._geometry[:images])
         fields = [(name, str(one.dtype).removeprefix("torch."), tuple(one.shape[1:])) for name, one in outputs.items()]

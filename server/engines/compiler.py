@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from dalidet.server.engines.cache import ARTIFACT, WEIGHTS, configure_torch, load_compiled
-from dalidet.server.engines.network import Layout, Network, Program, Shape
+from dalidet.server.engines.network import BatchLayout, Network, Program, ShapeHw
 
 _OPTIONS = {
     "force_layout_optimization": True,  # Inductor would give up channels-last for a free batch size
@@ -27,7 +27,7 @@ _SCORE_TOLERANCE = {torch.float16: 0.03, torch.float32: 2e-3}
 
 
 @torch.no_grad()
-def compile_program(path: Path, layout: Layout, device: torch.device, folder: Path) -> None:
+def compile_program(path: Path, layout: BatchLayout, device: torch.device, folder: Path) -> None:
     """Writes to `folder` what `load_compiled` reads. One compilation serves every batch size and shape."""
     print("reading the model", flush=True)
     program = Program(path, device)
@@ -60,7 +60,7 @@ def _symbolic(mode: FakeTensorMode, tensor: Tensor, free_axes: list[int]) -> Any
 
 
 def _example(
-    layout: Layout, images: int, shape_hw: Shape, dtype: torch.dtype, device: torch.device
+    layout: BatchLayout, images: int, shape_hw: ShapeHw, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """Smooth colours, which a detector answers more steadily than noise."""
     colours = torch.rand(images, 3, 6, 6, generator=torch.Generator().manual_seed(0)).to(device)
@@ -69,7 +69,7 @@ def _example(
     return blocks, torch.tensor([[*shape_hw, 1.0, 1, 0, 0]] * images, device=device)
 
 
-def _check(compiled: Network, program: Program, layout: Layout, device: torch.device) -> None:
+def _check(compiled: Network, program: Program, layout: BatchLayout, device: torch.device) -> None:
     """The compiler saw only the largest batch, and may have assumed something of it that others lack."""
     batches = [(layout.max_batch_size, layout.shapes_hw[0]), *((1, shape) for shape in layout.shapes_hw)]
     for images, shape_hw in batches:
@@ -85,7 +85,9 @@ def _check(compiled: Network, program: Program, layout: Layout, device: torch.de
 def main(path: str, layout: str, device: str, folder: str) -> None:
     max_batch_size, shapes = json.loads(layout)
     configure_torch(torch.device(device), has_compiler=True)
-    compile_program(Path(path), Layout(max_batch_size, tuple(map(tuple, shapes))), torch.device(device), Path(folder))
+    compile_program(
+        Path(path), BatchLayout(max_batch_size, tuple(map(tuple, shapes))), torch.device(device), Path(folder)
+    )
 
 
 if __name__ == "__main__":

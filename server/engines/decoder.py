@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dalidet.dali_pipeline import open_pipeline, start_with_full_batch
-from dalidet.server.engines.network import Shape
-from dalidet.server.link import Arrays, Task
+from dalidet.builds.dali_pipeline import open_pipeline, start_with_full_batch
+from dalidet.server.engines.network import ShapeHw
+from dalidet.server.link import EngineTask, NamedArrays
 
 _REMEMBERED_SIZES = 50_000
 
@@ -18,12 +18,12 @@ _REMEMBERED_SIZES = 50_000
 class Placer:
     """Remembers GEOMETRY, which depends on an image's size alone and takes DALI longer than a photo does."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: EngineTask) -> None:
         serialized = Path(task.folder, "geometry.dali").read_bytes()
         self._pipeline = open_pipeline(serialized, batch_size=task.max_batch_size, threads=1, device_id=None)
-        self._known: dict[Shape, NDArray[np.float32]] = {}
+        self._known: dict[ShapeHw, NDArray[np.float32]] = {}
 
-    def place(self, sizes_hw: list[Shape]) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
+    def place(self, sizes_hw: list[ShapeHw]) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
         """GEOMETRY, and the sizes after resizing."""
         if len(self._known) > _REMEMBERED_SIZES:
             self._known.clear()
@@ -37,7 +37,7 @@ class Placer:
 class Decoder:
     """For one thread at a time."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: EngineTask) -> None:
         serialized = Path(task.folder, "model.dali").read_bytes()
         self._pixels = open_pipeline(
             serialized, batch_size=task.max_batch_size, threads=task.threads, device_id=task.device_id
@@ -45,7 +45,7 @@ class Decoder:
         self._placer = Placer(task)
         start_with_full_batch(self._pixels)
 
-    def decode(self, files: list[Any], sizes_hw: list[Shape]) -> tuple[torch.Tensor, NDArray[np.float32]]:
+    def decode(self, files: list[Any], sizes_hw: list[ShapeHw]) -> tuple[torch.Tensor, NDArray[np.float32]]:
         """NHWC pixels, and GEOMETRY."""
         geometry, resized_hw = self._placer.place(sizes_hw)
         [pixels] = self._pixels.run(IMAGE_FILE=files, SIZE=resized_hw)
@@ -53,12 +53,12 @@ class Decoder:
 
 
 class Labeller:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: EngineTask) -> None:
         serialized = Path(task.folder, "labels.dali").read_bytes()
         self._pipeline = open_pipeline(serialized, batch_size=task.max_batch_size, threads=1, device_id=None)
         self._turn = threading.Lock()
 
-    def decode(self, files: list[Any], sizes_hw: list[Shape]) -> Arrays:
+    def decode(self, files: list[Any], sizes_hw: list[ShapeHw]) -> NamedArrays:
         with self._turn:
             targets, counts = self._pipeline.run(LABELS_FILE=files, SIZE=np.array(sizes_hw, np.int32))
         return {"TARGETS": np.array(targets.as_tensor()), "TARGET_COUNT": np.array(counts.as_tensor())}

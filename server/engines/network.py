@@ -13,23 +13,23 @@ from torch import Tensor
 import dalidet.nms  # noqa: F401 - a program may call it
 from dalidet.migrations.repository import output_names
 
-Shape = tuple[int, int]
-# From `Layout.blocks` of the pixels and (B, 6) GEOMETRY, to the detector's outputs by name.
+ShapeHw = tuple[int, int]
+# From `BatchLayout.blocks` of the pixels and (B, 6) GEOMETRY, to the detector's outputs by name.
 Network = Callable[[Tensor, Tensor], dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchLayout:
     """The batches that a network must take."""
 
     max_batch_size: int
-    shapes_hw: tuple[Shape, ...]  # the largest last
+    shapes_hw: tuple[ShapeHw, ...]  # the largest last
 
     @property
     def block(self) -> int:
         return math.gcd(32, *(side for shape in self.shapes_hw for side in shape))
 
-    def batch_sizes(self, shape_hw: Shape) -> list[int]:
+    def batch_sizes(self, shape_hw: ShapeHw) -> list[int]:
         """1, 2, 3, 4, 6, 8, 12 and so on, each with a CUDA graph that costs time at every start.
 
         Where there are several shapes there are fewer sizes, and the whole canvas, which is rare and sets the
@@ -41,7 +41,7 @@ class Layout:
             largest -= largest // 4 if shape_hw == self.shapes_hw[-1] else 0
         return sorted({min(size, largest) for size in sizes})
 
-    def blocks(self, images: int, shape_hw: Shape) -> tuple[int, ...]:
+    def blocks(self, images: int, shape_hw: ShapeHw) -> tuple[int, ...]:
         """NHWC with each side cut into blocks, so that the compiler knows that the strides divide it evenly."""
         return images, shape_hw[0] // self.block, self.block, shape_hw[1] // self.block, self.block, 3
 

@@ -24,16 +24,16 @@ import torch
 from numpy.typing import NDArray
 
 from dalidet.admit.pulse import Pulse
-from dalidet.card import shape_for
+from dalidet.builds.card import shape_for
 from dalidet.migrations.repository import CombinedDecoder, stored_decoder
 from dalidet.server.cuda import end_if_cuda_is_broken
-from dalidet.server.engines.compiled import Engine, Launch
+from dalidet.server.engines.compiled import CompiledEngine, RunningBatch
 from dalidet.server.engines.decoder import Decoder, Labeller
-from dalidet.server.engines.network import Layout, Shape
+from dalidet.server.engines.network import BatchLayout, ShapeHw
 from dalidet.server.engines.video import VideoDetector
 from dalidet.server.engines.waiting import WaitingRoom
 from dalidet.server.isolation import isolating
-from dalidet.server.link import Answers, Arrays, Link, Piece, Progress, Started, Task
+from dalidet.server.link import AdmittedPiece, Answers, EngineTask, Link, NamedArrays, ProgressNote, Started
 
 _DECODERS = 2  # on a GPU: one parses its files while the other's are decoded
 _DEPTH = 4  # batches under way on a GPU
@@ -41,7 +41,7 @@ _MOST_VIDEOS = 8  # pieces at a time on a GPU, which has several video decoders
 _GPU_BYTES_PER_VIDEO = 4 << 30  # so that the pieces take a small share of the GPU, even in 4K
 
 
-class _Image(NamedTuple):
+class _WaitingImage(NamedTuple):
     file: NDArray[np.uint8]
     labels: NDArray[np.uint8]
     size_hw: tuple[int, int]
@@ -49,11 +49,11 @@ class _Image(NamedTuple):
     number: int
 
 
-_Launches = list[tuple[list[_Image], Launch | Exception]]
+_Launches = list[tuple[list[_WaitingImage], RunningBatch | Exception]]
 
 
 class Service:
-    def __init__(self, task: Task, decoder: type[Decoder]) -> None:
+    def __init__(self, task: EngineTask, decoder: type[Decoder]) -> None:
         self.task, self.decoder = task, decoder
         self._links: list[Link] = []
         self._loaded, self._error = threading.Event(), ""
@@ -79,13 +79,13 @@ class Service:
         with ThreadPoolExecutor(1) as background:
             decoders = background.submit(lambda: [self._open_decoder() for _ in range(_DECODERS if on_gpu else 1)])
             shapes = tuple((height, width) for height, width in task.shapes_hw)
-            layout, first = Layout(task.max_batch_size, shapes), self._links[0]
-            self._engine = Engine(
-                Path(task.folder, "model.pt2"), layout, device, lambda text: first.send(Progress(text))
+            layout, first = BatchLayout(task.max_batch_size, shapes), self._links[0]
+            self._engine = CompiledEngine(
+                Path(task.folder, "model.pt2"), layout, device, lambda text: first.send(ProgressNote(text))
             )
         self._engine.capture()  # only now, when DALI's first allocations cannot fall into a graph
         self._pulse = Pulse(f"the engine of {Path(task.folder).parent.name}", on_gpu=on_gpu)
-        self._room: WaitingRoom[Shape, _Image] = WaitingRoom(
+        self._room: WaitingRoom[ShapeHw, _WaitingImage] = WaitingRoom(
             self._engine.batch_sizes, _DEPTH if on_gpu else 2, self._pulse, lambda image: math.prod(image.size_hw)
         )
         self._finisher = ThreadPoolExecutor(1)
@@ -123,12 +123,12 @@ class Service:
 
     def _listen(self, link: Link) -> None:
         for message, data in link:
-            if isinstance(message, Piece):
+            if isinstance(message, AdmittedPiece):
                 self._video_threads.submit(self._answer_piece, link, message, data)
                 continue
             numbers, lengths, sizes_hw = message
             files = [data[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(lengths)])]
-            images = list(map(_Image, files[::2], files[1::2], sizes_hw, itertools.repeat(link), numbers))
+            images = list(map(_WaitingImage, files[::2], files[1::2], sizes_hw, itertools.repeat(link), numbers))
             shapes = [shape_for(size_hw, self._engine.layout.shapes_hw) for size_hw in sizes_hw]
             if len(images) == 1 and self._room.enter_if_idle():  # waking two threads would take as long as the network
                 self._finish(self._start(shapes[0], images))
@@ -144,10 +144,10 @@ class Service:
         while True:
             self._finisher.submit(self._finish, self._start(*self._room.take()))
 
-    def _start(self, shape_hw: Shape, images: list[_Image]) -> _Launches:
+    def _start(self, shape_hw: ShapeHw, images: list[_WaitingImage]) -> _Launches:
         """One launch or, if that fails, a launch or an error for each image."""
 
-        def start(group: list[_Image]) -> Launch:
+        def start(group: list[_WaitingImage]) -> RunningBatch:
             self._engine.use_on_this_thread()
             decoded = decoder.decode([image.file for image in group], [image.size_hw for image in group])
             return self._engine.launch(*decoded, shape_hw)
@@ -163,7 +163,7 @@ class Service:
             self._answer(*launches.pop())
         self._room.finish()
 
-    def _answer(self, images: list[_Image], launch: Launch | Exception) -> None:
+    def _answer(self, images: list[_WaitingImage], launch: RunningBatch | Exception) -> None:
         """Decodes the labels while the GPU works, and sends each worker its own answers."""
         groups: dict[tuple[Link, bool], list[int]] = defaultdict(list)  # places, by worker and by having labels
         for place, image in enumerate(images):
@@ -183,7 +183,7 @@ class Service:
                 own |= {name: rows[np.searchsorted(labelled, places)] for name, rows in targets.items()}
             _send(link, Answers([images[place].number for place in places], own, error))
 
-    def _answer_piece(self, link: Link, piece: Piece, file: NDArray[np.uint8]) -> None:
+    def _answer_piece(self, link: Link, piece: AdmittedPiece, file: NDArray[np.uint8]) -> None:
         try:
             answers = Answers([piece.number], self._video.detect(piece, file))
         except Exception as cause:
@@ -191,7 +191,7 @@ class Service:
             answers = Answers([piece.number], {}, str(cause))
         _send(link, answers)
 
-    def _targets_of(self, images: list[_Image]) -> Arrays:
+    def _targets_of(self, images: list[_WaitingImage]) -> NamedArrays:
         if not images:
             return {}
         return self._labeller.decode([image.labels for image in images], [image.size_hw for image in images])
@@ -203,8 +203,8 @@ def _send(link: Link, message: object) -> None:
 
 
 def main(decoder: type[Decoder] = Decoder) -> None:
-    """The arguments are a `Task` as JSON and the descriptor of a listening socket."""
-    Service(Task(**json.loads(sys.argv[1])), decoder).run(socket.socket(fileno=int(sys.argv[2])))
+    """The arguments are a `EngineTask` as JSON and the descriptor of a listening socket."""
+    Service(EngineTask(**json.loads(sys.argv[1])), decoder).run(socket.socket(fileno=int(sys.argv[2])))
 
 
 if __name__ == "__main__":

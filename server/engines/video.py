@@ -12,31 +12,33 @@ import torch
 from numpy.typing import NDArray
 from nvidia.dali import Pipeline
 
-from dalidet.card import shape_for
-from dalidet.dali_pipeline import open_pipeline
+from dalidet.builds.card import shape_for
+from dalidet.builds.dali_pipeline import open_pipeline
 from dalidet.errors import VIDEO_NOT_DECODED
-from dalidet.server.engines.compiled import Engine, Launch
+from dalidet.server.engines.compiled import CompiledEngine, RunningBatch
 from dalidet.server.engines.decoder import Placer
-from dalidet.server.link import Arrays, Piece, Task, joined
+from dalidet.server.link import AdmittedPiece, EngineTask, NamedArrays, joined
 
 
 class VideoDetector:
     """For several threads. Each step of its work lies within `working`."""
 
-    def __init__(self, task: Task, engine: Engine, working: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(
+        self, task: EngineTask, engine: CompiledEngine, working: Callable[[], AbstractContextManager[None]]
+    ) -> None:
         self._serialized = Path(task.folder, "video.dali").read_bytes()
         self._device_id, self._engine, self._working = task.device_id, engine, working
         self._placer, self._turn = Placer(task), threading.Lock()
 
-    def detect(self, piece: Piece, file: NDArray[np.uint8]) -> Arrays:
+    def detect(self, piece: AdmittedPiece, file: NDArray[np.uint8]) -> NamedArrays:
         """The detector's outputs, with a row for each wanted frame."""
         with self._turn:
             geometry, resized_hw = self._placer.place([piece.size_hw])
         shape_hw = shape_for(piece.size_hw, self._engine.layout.shapes_hw)
         most = self._engine.batch_sizes[shape_hw][-1]
         self._engine.use_on_this_thread()
-        results: list[Arrays] = []
-        launches: list[Launch] = []
+        results: list[NamedArrays] = []
+        launches: list[RunningBatch] = []
         sequences = wanted_pixels(self._serialized, self._device_id, piece, file, resized_hw)
         while True:
             with self._working():
@@ -49,7 +51,11 @@ class VideoDetector:
 
 
 def wanted_pixels(
-    serialized: bytes, device_id: int | None, piece: Piece, file: NDArray[np.uint8], resized_hw: NDArray[np.int32]
+    serialized: bytes,
+    device_id: int | None,
+    piece: AdmittedPiece,
+    file: NDArray[np.uint8],
+    resized_hw: NDArray[np.int32],
 ) -> Iterator[torch.Tensor]:
     """NHWC, for each sequence that DALI decodes. A pipeline keeps its place in a file, so each piece has its own."""
     inputs = {"UPRIGHT_SIZE": np.array([piece.size_hw], np.float32), "SIZE": resized_hw}

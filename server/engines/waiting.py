@@ -11,35 +11,35 @@ from dalidet.admit.pulse import Pulse
 
 _MAX_PIXELS = 2**27  # that a batch decodes, which bounds the decoder's memory
 
-Item = TypeVar("Item")
+Waiter = TypeVar("Waiter")
 Shape = TypeVar("Shape", bound=Hashable)
 
 
-class WaitingRoom(Generic[Shape, Item]):
+class WaitingRoom(Generic[Shape, Waiter]):
     """A batch holds images of one shape: that of the one that has waited longest, so that none starves.
 
     It is formed as late as the GPU allows, so that it is as full as it can be.
     """
 
     def __init__(
-        self, batch_sizes: Mapping[Shape, Sequence[int]], depth: int, pulse: Pulse, pixels_of: Callable[[Item], int]
+        self, batch_sizes: Mapping[Shape, Sequence[int]], depth: int, pulse: Pulse, pixels_of: Callable[[Waiter], int]
     ) -> None:
         """Two batches may be under way, or `depth` while a full one is waiting."""
         self._batch_sizes, self._depth, self._pulse, self._pixels_of = batch_sizes, depth, pulse, pixels_of
         self._full = max(sizes[-1] for sizes in batch_sizes.values())
-        self._lines: dict[Shape, deque[tuple[int, Item]]] = defaultdict(deque)
+        self._lines: dict[Shape, deque[tuple[int, Waiter]]] = defaultdict(deque)
         self._arrivals = itertools.count()
         self._waiting = self._under_way = self._beside = 0
         self._has_work = threading.Condition()
 
-    def add(self, items: Iterable[tuple[Shape, Item]]) -> None:
+    def add(self, items: Iterable[tuple[Shape, Waiter]]) -> None:
         with self._has_work:
             for shape, item in items:
                 self._lines[shape].append((next(self._arrivals), item))
                 self._waiting += 1
             self._wake()
 
-    def take(self) -> tuple[Shape, list[Item]]:
+    def take(self) -> tuple[Shape, list[Waiter]]:
         """Waits for the next batch, which is under way until `finish`."""
         with self._has_work:
             self._has_work.wait_for(self._may_start)

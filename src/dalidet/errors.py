@@ -36,7 +36,7 @@ def explain(error: ValidationError) -> str:
     problems = []
     for problem in error.errors()[:5]:
         message = problem["msg"].removeprefix("Value error, ")
-        where = ".".join(str(part) for part in problem["loc"])
+        where = ".".join(str(step) for step in problem["loc"])
         found = f" (found {problem['input']!r})" if isinstance(problem["input"], str | int | float) else ""
         problems.append(f"{where}: {message}{found[:80]}" if where else message)
     return "; ".join(problems)

@@ -1,4 +1,4 @@
-"""Reads text, and writes files and folders so that a reader sees the old state or the new one, never a part."""
+"""Reads text, and writes files and folders so that a reader sees the old state or the new one, never a mix."""
 
 import ctypes
 import errno

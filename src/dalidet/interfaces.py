@@ -1,4 +1,4 @@
-"""Two small interfaces that every part uses."""
+"""Two small interfaces that every package uses."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

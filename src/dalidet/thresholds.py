@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.errors import InputError, check_version
 from dalidet.files import read_text
 

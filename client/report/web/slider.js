@@ -3,7 +3,7 @@
 
 const counts = byId("counts") && JSON.parse(byId("counts").textContent);
 const kept = (histogram) => histogram.slice(level()).reduce((sum, count) => sum + count, 0);
-const percent = (part, whole, digits) => (whole ? `${((100 * part) / whole).toFixed(digits)}%` : "-");
+const percent = (count, whole, digits) => (whole ? `${((100 * count) / whole).toFixed(digits)}%` : "-");
 
 function showCounts() {
   const [right, wrong] = [kept(counts.right), kept(counts.false)];

@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from PIL import Image
 
-from dalidet.card import Card, EdgeRule, Preprocessing
+from dalidet.builds.card import Card, EdgeRule, Preprocessing
 from dalidet.errors import InputError
 from dalidet.hub import hash_weights, locate
-from dalidet.pipelines.models import Source
+from dalidet.pipelines.ensembles.tensors import DETECTOR_INPUTS, detector_outputs
+from dalidet.pipelines.models import ModelSource
 from dalidet.pipelines.models.huggingface.families import Family, family_of
 from dalidet.pipelines.models.huggingface.network import trace
 from dalidet.pipelines.recipe import Recipe
-from dalidet.pipelines.triton.tensors import DETECTOR_INPUTS, detector_outputs
 
 _INTERPOLATIONS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 
 
 @dataclass(frozen=True, kw_only=True)
-class Checkpoint(Source):
+class Checkpoint(ModelSource):
     folder: Path
     family: Family
 

@@ -14,13 +14,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from dalidet.card import Card
+from dalidet.builds.card import Card
 from dalidet.errors import InputError
 from dalidet.pipelines.models.huggingface.families import Family
 from dalidet.pipelines.tracing import example_size, export_program, finish, rows_at
 
 
-class Detector(nn.Module):
+class CheckpointDetector(nn.Module):
     def __init__(self, network: nn.Module, family: Family, card: Card) -> None:
         super().__init__()
         self.network = network
@@ -105,7 +105,7 @@ def _inverse_sigmoid(values: Tensor, eps: float = 1e-5) -> Tensor:
     return torch.log(values.clamp(eps, 1.0) / (1 - values).clamp(eps, 1.0))
 
 
-def _load(folder: Path, family: Family, card: Card, size_hw: tuple[int, int]) -> Detector:
+def _load(folder: Path, family: Family, card: Card, size_hw: tuple[int, int]) -> CheckpointDetector:
     from transformers import AutoModelForObjectDetection
     from transformers.utils import logging
 
@@ -120,7 +120,7 @@ def _load(folder: Path, family: Family, card: Card, size_hw: tuple[int, int]) ->
         family.adapt(network, size_hw)
     if card.precision == "fp16":
         _halve(network, keep=family.fp32_heads)
-    return Detector(network, family, card).eval()
+    return CheckpointDetector(network, family, card).eval()
 
 
 def corners(boxes_cxcywh: Tensor) -> Tensor:

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from dalidet.card import OnnxSettings, Preprocessing
+from dalidet.builds.card import OnnxSettings, Preprocessing
 from dalidet.errors import InputError
-from dalidet.pipelines.models.onnx.heads import Array, Head, Outputs
+from dalidet.pipelines.models.onnx.heads import Array, Head, Readout
 from dalidet.pipelines.models.onnx.metadata import Metadata
 from dalidet.pipelines.models.onnx.photos import photo_pixels
 from dalidet.pipelines.models.onnx.probes import Probe
 from dalidet.pipelines.models.onnx.reading import Reading, choose_reading
-from dalidet.pipelines.models.onnx.session import Runner, dtype_of, inputs_of
+from dalidet.pipelines.models.onnx.session import SessionRunner, dtype_of, inputs_of
 from dalidet.pipelines.models.onnx.versions import check_opset, settle_ir_version
 from dalidet.pipelines.recipe import Recipe
 
@@ -26,7 +26,7 @@ _PIXEL_TYPES = (np.float32, np.float16, np.uint8)
 class OnnxFile:
     model: onnx.ModelProto
     reading: Reading
-    run: Runner
+    run: SessionRunner
     probe: Probe
     sha256: str
     preprocessing: Preprocessing
@@ -39,7 +39,7 @@ class OnnxFile:
         return self.reading.head
 
     @property
-    def outputs(self) -> Outputs:
+    def outputs(self) -> Readout:
         return self.reading.outputs
 
     @property
@@ -76,16 +76,16 @@ def _open(path: Path, recipe: Recipe) -> OnnxFile:
     dims = [max(0, dim.dim_value) or None for dim in image.type.tensor_type.shape.dim]
     fixed_batch, channels_last, whole_levels = dims[0], dims[1] != 3, dtype_of(image) == np.uint8
     canvas_hw = _canvas(image.name, dims[1:3] if channels_last else dims[2:], recipe, metadata)
-    run = Runner(model, image.name, settings.size_input, channels_last=channels_last)
+    run = SessionRunner(model, image.name, settings.size_input, channels_last=channels_last)
     plain = photo_pixels(Preprocessing(resize="stretch", canvas_hw=canvas_hw)) * (255 if whole_levels else 1)
     arrays, batch = _first_run(run, plain, fixed_batch)
-    reading = choose_reading(Outputs(arrays, batch, canvas_hw, _class_names(settings, metadata), metadata, settings))
+    reading = choose_reading(Readout(arrays, batch, canvas_hw, _class_names(settings, metadata), metadata, settings))
     preprocessing = _preprocessing(recipe, settings, reading.head, canvas_hw, whole_levels=whole_levels)
     probe = Probe(run, reading, photo_pixels(preprocessing), fixed_batch)
     return OnnxFile(model, reading, run, probe, sha256, preprocessing, image, channels_last, fixed_batch)
 
 
-def _first_run(run: Runner, photos: Array, fixed_batch: int | None) -> tuple[dict[str, Array], int]:
+def _first_run(run: SessionRunner, photos: Array, fixed_batch: int | None) -> tuple[dict[str, Array], int]:
     """Declared shapes are often missing or wrong, so they are taken from a run. Two images show the batch axis."""
     if not fixed_batch:
         with suppress(InputError):  # many an input takes any batch only in name

@@ -8,7 +8,7 @@ from dalidet.boxes import BoxFormat, corners_of, layout_of
 from dalidet.errors import InputError
 from dalidet.pipelines.models.onnx.heads import Array, Candidates
 from dalidet.pipelines.models.onnx.reading import Reading
-from dalidet.pipelines.models.onnx.session import Runner
+from dalidet.pipelines.models.onnx.session import SessionRunner
 
 _COMPARED = 20  # the best candidates of a photo
 _SCORE_TOLERANCE, _EDGE_TOLERANCE = 0.02, 0.005  # the edge's as a share of the canvas; enough for an fp16 file
@@ -16,7 +16,7 @@ _MIN_SHARE = 0.75  # that must agree, since near ties may fall either way in a t
 
 
 class Probe:
-    def __init__(self, run: Runner, reading: Reading, photos: Array, fixed_batch: int | None) -> None:
+    def __init__(self, run: SessionRunner, reading: Reading, photos: Array, fixed_batch: int | None) -> None:
         self._run, self._reading, self._photos = run, reading, photos
         self._canvas_hw = (photos.shape[2], photos.shape[3])
         self._alone = [self._candidates([index] * (fixed_batch or 1))[0] for index in range(len(photos))]

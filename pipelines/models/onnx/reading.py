@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from dalidet.boxes import BoxFormat
 from dalidet.errors import InputError
-from dalidet.pipelines.models.onnx.heads import Head, Outputs
+from dalidet.pipelines.models.onnx.heads import Head, Readout
 from dalidet.plugins import definitions
 
 
 @dataclass(frozen=True)
 class Reading:
     head: Head
-    outputs: Outputs  # with the head and its tensors settled in the settings
+    outputs: Readout  # with the head and its tensors settled in the settings
 
     @property
     def box_format(self) -> BoxFormat:
@@ -22,7 +22,7 @@ class Reading:
         return f"head = '{self.outputs.settings.head}' and box_format = '{self.box_format}'"
 
 
-def choose_reading(outputs: Outputs) -> Reading:
+def choose_reading(outputs: Readout) -> Reading:
     heads: dict[str, Head] = definitions("dalidet.pipelines.models.onnx.heads", "HEAD")
     wanted = outputs.settings.head
     fitting = [name for name, head in heads.items() if wanted in (None, name) and head.fits(outputs)]

@@ -31,7 +31,7 @@ def opset_of(model: onnx.ModelProto) -> int:
     return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
 
 
-class Runner:
+class SessionRunner:
     """A user's file as it is, behind the layout and types of its inputs."""
 
     def __init__(self, model: onnx.ModelProto, image: str, size_input: str | None, *, channels_last: bool) -> None:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx
 
-from dalidet.card import Card, OnnxSettings, Precision
+from dalidet.builds.card import Card, OnnxSettings, Precision
 from dalidet.errors import InputError
-from dalidet.pipelines.models import Source
+from dalidet.pipelines.models import ModelSource
 from dalidet.pipelines.models.onnx.file import OnnxFile, open_onnx
 from dalidet.pipelines.models.onnx.session import dtype_of
 from dalidet.pipelines.models.onnx.wrapper import columns_of, wrap
@@ -20,13 +20,13 @@ from dalidet.pipelines.recipe import Recipe
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from dalidet.pipelines.models.onnx.program import Import
+    from dalidet.pipelines.models.onnx.importer.program import Import
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnnxSource(Source):
+class OnnxSource(ModelSource):
     file: OnnxFile
 
     def check_program(self, precision: Precision) -> None:
@@ -65,7 +65,7 @@ class OnnxSource(Source):
 
     @functools.cached_property
     def _import(self) -> "Import":
-        from dalidet.pipelines.models.onnx.program import Import  # late: the ONNX engine needs no PyTorch
+        from dalidet.pipelines.models.onnx.importer.program import Import  # late: the ONNX engine needs no PyTorch
 
         return Import(self.file)
 

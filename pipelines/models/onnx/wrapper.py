@@ -7,14 +7,14 @@ import onnx
 from tritonclient.utils import triton_to_np_dtype
 
 from dalidet.boxes import layout_of
-from dalidet.card import Card, Column
+from dalidet.builds.card import Card, Column
 from dalidet.errors import InputError
+from dalidet.pipelines.ensembles.tensors import DETECTOR_INPUTS, Tensor, detector_outputs, named
 from dalidet.pipelines.models.onnx.file import OnnxFile
 from dalidet.pipelines.models.onnx.heads import Candidates
 from dalidet.pipelines.models.onnx.photos import photo_pixels
 from dalidet.pipelines.models.onnx.session import dtype_of, inputs_of, open_session, opset_of
 from dalidet.pipelines.models.onnx.writer import FLOAT, INT32, INT64, Value, Writer
-from dalidet.pipelines.triton.tensors import DETECTOR_INPUTS, Tensor, detector_outputs, named
 
 _PREFIX = "model/"
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from . import Refusal, check_length
 
-Rows = NDArray[np.float32]
+LabelRows = NDArray[np.float32]
 
 FORMAT_ADVICE = "; build with the label_format that they have"  # clients drop it for packed shards
 
@@ -20,7 +20,7 @@ _MAX_HEADER_BYTES = 10_000
 
 def admit_labels(
     data: bytes, size_hw: tuple[int, int], *, label_format: str, max_boxes: int, max_file_bytes: int
-) -> Rows:
+) -> LabelRows:
     """The (n, 5) rows of a label file for an image of `size_hw`."""
     check_length(data, max_file_bytes)
     rows = as_rows(read_npy(data))

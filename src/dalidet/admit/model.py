@@ -17,8 +17,8 @@ from .requests import check_build, refusal_of, take_inputs
 from .samples import Array, admit_sample, image_under, labels_under, naming, stack_files
 from .versions import check_dali
 
-Arrays = dict[str, Array]
-Files = dict[str, list[bytes]]  # by input, one for each row
+ByName = dict[str, Array]
+FileRows = dict[str, list[bytes]]  # by input, one for each row
 
 
 class TritonPythonModel:
@@ -39,7 +39,7 @@ class TritonPythonModel:
         self._lane.close()
         self._pulse.close()
 
-    def _take(self, request: Any, inputs: Arrays) -> Arrays | None:
+    def _take(self, request: Any, inputs: ByName) -> ByName | None:
         check_build(request, self._rules)
         if "sample" in self._rules:
             return self._admit_sample(inputs)
@@ -54,11 +54,11 @@ class TritonPythonModel:
         self._lane.submit(inputs["IMAGE"].nbytes, lambda: sender.send(_response(admit), flags=final))
         return None
 
-    def _admit(self, inputs: Files, admit_image: Callable[[bytes], AdmittedImage]) -> Arrays:
+    def _admit(self, inputs: FileRows, admit_image: Callable[[bytes], AdmittedImage]) -> ByName:
         rules = self._rules
         with naming("IMAGE"):
             images = [admit_image(file) for file in inputs["IMAGE"]]
-        outputs: Arrays = {
+        outputs: ByName = {
             "IMAGE_FILE": stack_files([image.data for image in images]),
             "SIZE": np.array([image.size_hw for image in images], np.int32),
         }
@@ -75,7 +75,7 @@ class TritonPythonModel:
             outputs["LABELS_FILE"] = stack_files([encode_npy(rows) for rows in padded])
         return outputs
 
-    def _admit_sample(self, inputs: Arrays) -> Arrays:
+    def _admit_sample(self, inputs: ByName) -> ByName:
         if (count := len(next(iter(inputs.values())))) != 1:
             raise Refusal(f"the request holds {count} samples; send each on its own, and the server batches them")
         files = {
@@ -85,7 +85,7 @@ class TritonPythonModel:
         return {name: array[None] for name, array in admit_sample(files, self._rules).items()}
 
 
-def _response(work: Callable[[], Arrays | None]) -> Any:
+def _response(work: Callable[[], ByName | None]) -> Any:
     try:
         outputs = work()
     except (Refusal, Overload) as error:

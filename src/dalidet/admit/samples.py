@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from . import Refusal, check_length
 from .images import AdmittedImage, admit_image
-from .labels import Rows, admit_labels, encode_npy, read_npy
+from .labels import LabelRows, admit_labels, encode_npy, read_npy
 from .masks import admit_mask
 
 Array = NDArray[Any]
@@ -44,7 +44,7 @@ def image_under(rules: Mapping[str, Any], file: bytes) -> AdmittedImage:
     return admit_image(file, max_file_bytes=rules["max_file_bytes"], max_pixels=rules["max_pixels"])
 
 
-def labels_under(rules: Mapping[str, Any], file: bytes, size_hw: tuple[int, int]) -> Rows:
+def labels_under(rules: Mapping[str, Any], file: bytes, size_hw: tuple[int, int]) -> LabelRows:
     return admit_labels(file, size_hw, **{key: rules[key] for key in ("label_format", "max_boxes", "max_file_bytes")})
 
 

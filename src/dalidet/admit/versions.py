@@ -6,7 +6,7 @@ from importlib.metadata import distributions
 from . import Refusal
 
 # DALI loads another version's pipeline without a word, and skips the arguments that it does not know.
-# tests/test_nvidia_versions.py shows that these give the same pixels for our pipelines.
+# tests/deploy/test_nvidia_versions.py shows that these give the same pixels for our pipelines.
 _ALIKE = {"2.1", "2.2", "2.3", "2.4"}
 _IN_NVIDIAS_IMAGE = "/opt/tritonserver/backends/dali/wheel/dali"
 

@@ -3,9 +3,9 @@
 import functools
 from pathlib import Path
 
-from dalidet.data.finder import images_under
-from dalidet.data.keys import extension
-from dalidet.data.sample import Sample
+from dalidet.data.datasets.finder import images_under
+from dalidet.data.shards.keys import extension
+from dalidet.data.shards.sample import Sample
 from dalidet.data.store import Shards, check_pack_finished, find_shards, shards_in
 from dalidet.errors import InputError
 from dalidet.interfaces import Resource

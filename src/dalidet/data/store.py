@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
-from dalidet.data.bucket import expand_braces, is_glob, is_in_bucket, list_objects
+from dalidet.data.remote.bucket import expand_braces, is_glob, is_in_bucket, list_objects
 from dalidet.errors import InputError
 
 Shards = str | Path | Iterable[str | Path]

@@ -59,7 +59,7 @@ class CombinedDecoder:
 
 def stored_decoder(folder: Path, batch_size: int, threads: int, device_id: int | None) -> CombinedDecoder | None:
     """A decoder for the pipelines in `folder`; None where today's reads them."""
-    from dalidet.dali_pipeline import open_pipeline, start_with_full_batch
+    from dalidet.builds.dali_pipeline import open_pipeline, start_with_full_batch
 
     if (folder / "geometry.dali").exists():
         return None

@@ -9,13 +9,13 @@ from torch import Tensor
 from dalidet.errors import InputError
 from dalidet.plugins import definitions
 
-Choice = tuple[Tensor, Tensor, Tensor]  # scores (best first), classes and query indices, each (B, n)
+TopQueries = tuple[Tensor, Tensor, Tensor]  # scores (best first), classes and query indices, each (B, n)
 
 
 @dataclass(frozen=True)
 class Family:
     model_types: tuple[str, ...]
-    choose: Callable[[Tensor, int], Choice]  # from (B, queries, classes) logits, at most so many detections
+    choose: Callable[[Tensor, int], TopQueries]  # from (B, queries, classes) logits, at most so many detections
     masked: bool = False  # takes a padding mask, and then measures boxes against the image and not the canvas
     size_multiple: int = 1  # its processor rounds sizes down to this
     window_step: Callable[[Any], int] | None = None  # from its config: what must divide the sides of its one canvas
@@ -32,19 +32,19 @@ def family_of(model_type: str) -> Family:
     return known[model_type]
 
 
-def best_class_by_softmax(logits: Tensor, limit: int) -> Choice:
+def best_class_by_softmax(logits: Tensor, limit: int) -> TopQueries:
     """One detection for each query. The last class means no object."""
     scores, classes = logits.softmax(-1)[..., :-1].max(-1)
     scores, queries = scores.topk(min(limit, scores.shape[1]))
     return scores, classes.gather(1, queries), queries
 
 
-def best_pairs_by_sigmoid(logits: Tensor, limit: int) -> Choice:
+def best_pairs_by_sigmoid(logits: Tensor, limit: int) -> TopQueries:
     """A query may be chosen once for each class."""
     pairs = logits.sigmoid().flatten(1)
     scores, index = pairs.topk(min(limit, pairs.shape[1]))
     return scores, index % logits.shape[2], index // logits.shape[2]
 
 
-def as_many_pairs_as_queries(logits: Tensor, limit: int) -> Choice:
+def as_many_pairs_as_queries(logits: Tensor, limit: int) -> TopQueries:
     return best_pairs_by_sigmoid(logits, min(limit, logits.shape[1]))

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from numpy.typing import NDArray
 
 from dalidet.boxes import BoxFormat
-from dalidet.card import OnnxSettings
+from dalidet.builds.card import OnnxSettings
 from dalidet.errors import InputError
 from dalidet.pipelines.models.onnx.metadata import Metadata
 from dalidet.pipelines.models.onnx.writer import Value, Writer
@@ -19,7 +19,7 @@ ULTRALYTICS = {"resize": "letterbox", "centred": True, "pad_level": 114, "antial
 
 
 @dataclass(frozen=True)
-class Outputs:
+class Readout:
     """What is known of a file's outputs."""
 
     arrays: Mapping[str, Array]  # from a run on photos, before their colours and scale are known
@@ -65,7 +65,7 @@ class Candidates(NamedTuple, Generic[Rows]):
     model_boxes: int = 0  # how many of those there are, if there are `origins`
 
 
-def listed_columns(_: Writer, outputs: Outputs, values: Mapping[str, Value]) -> dict[str, Value]:
+def listed_columns(_: Writer, outputs: Readout, values: Mapping[str, Value]) -> dict[str, Value]:
     """The file's outputs that the recipe gives as `columns`."""
     for name, output in outputs.settings.columns.items():
         outputs.shape(f"columns.{name}", output)  # raises if there is none
@@ -74,15 +74,15 @@ def listed_columns(_: Writer, outputs: Outputs, values: Mapping[str, Value]) -> 
 
 @dataclass(frozen=True)
 class Head:
-    takes: Callable[[Outputs], str]  # the shapes that it reads, for a message
-    fits: Callable[[Outputs], bool]
-    write: Callable[[Writer, Outputs, Mapping[str, Value]], Candidates[Value]]  # ONNX nodes, with a batch axis
-    compute: Callable[[Outputs, Mapping[str, Array]], Candidates[Array]]  # the same in NumPy for one image, for verify
+    takes: Callable[[Readout], str]  # the shapes that it reads, for a message
+    fits: Callable[[Readout], bool]
+    write: Callable[[Writer, Readout, Mapping[str, Value]], Candidates[Value]]  # ONNX nodes, with a batch axis
+    compute: Callable[[Readout, Mapping[str, Array]], Candidates[Array]]  # the same in NumPy for one image, for verify
     # What else it says of each of the model's own boxes: by name, (B, boxes, ...) of any type.
-    columns: Callable[[Writer, Outputs, Mapping[str, Value]], dict[str, Value]] = listed_columns
+    columns: Callable[[Writer, Readout, Mapping[str, Value]], dict[str, Value]] = listed_columns
     box_format: BoxFormat | None = None  # None where it is the file's own choice; corners are then assumed
     needs_nms: bool = False
-    settle: Callable[[Outputs], Mapping[str, object]] = lambda outputs: {"output": outputs.main}  # settings it chooses
-    recognises: Callable[[Outputs], bool] = lambda _: False  # by the values, where several heads fit
-    doubt: Callable[[Outputs], str | None] = lambda _: None  # why outputs that fit are not its own
+    settle: Callable[[Readout], Mapping[str, object]] = lambda outputs: {"output": outputs.main}  # settings it chooses
+    recognises: Callable[[Readout], bool] = lambda _: False  # by the values, where several heads fit
+    doubt: Callable[[Readout], str | None] = lambda _: None  # why outputs that fit are not its own
     preprocessing: Mapping[str, object] = field(default_factory=dict)  # unless the recipe says otherwise

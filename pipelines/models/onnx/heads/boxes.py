@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from dalidet.errors import InputError
-from dalidet.pipelines.models.onnx.heads import Array, Candidates, Head, Outputs
+from dalidet.pipelines.models.onnx.heads import Array, Candidates, Head, Readout
 from dalidet.pipelines.models.onnx.writer import FLOAT, INT64, Value, Writer
 
 
-def _fits(outputs: Outputs) -> bool:
+def _fits(outputs: Readout) -> bool:
     """Only where the recipe asks for this head; an output that does not fit then raises `InputError`."""
     settings, batch = outputs.settings, outputs.batch
     if settings.head != "boxes":
@@ -26,7 +26,7 @@ def _fits(outputs: Outputs) -> bool:
     return True
 
 
-def _write(op: Writer, outputs: Outputs, values: Mapping[str, Value]) -> Candidates[Value]:
+def _write(op: Writer, outputs: Readout, values: Mapping[str, Value]) -> Candidates[Value]:
     settings = outputs.settings
     boxes, scores, classes = (
         op("Cast", values[name], to=FLOAT) for name in (settings.boxes, settings.scores, settings.classes)
@@ -41,7 +41,7 @@ def _write(op: Writer, outputs: Outputs, values: Mapping[str, Value]) -> Candida
     return Candidates(boxes, scores, classes)
 
 
-def _compute(outputs: Outputs, arrays: Mapping[str, Array]) -> Candidates[Array]:
+def _compute(outputs: Readout, arrays: Mapping[str, Array]) -> Candidates[Array]:
     settings = outputs.settings
     columns = [arrays[name] for name in (settings.boxes, settings.scores, settings.classes)]
     if len(outputs.shapes[settings.boxes]) == 3:

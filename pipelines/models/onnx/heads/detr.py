@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from dalidet.errors import InputError
-from dalidet.pipelines.models.onnx.heads import Array, Candidates, Head, Outputs
+from dalidet.pipelines.models.onnx.heads import Array, Candidates, Head, Readout
 from dalidet.pipelines.models.onnx.labelling import compute_labels, write_labels
 from dalidet.pipelines.models.onnx.writer import FLOAT, INT64, Value, Writer
 
 _RF_DETR = ("dets", "labels")
 
 
-def _tensors(outputs: Outputs) -> tuple[str, str] | None:
+def _tensors(outputs: Readout) -> tuple[str, str] | None:
     """The names of the boxes and of the logits. With four logits, shapes cannot tell them apart."""
     shapes = {name: shape for name, shape in outputs.shapes.items() if len(shape) == 3 and shape[0] == outputs.batch}
     pairs = [
@@ -26,12 +26,12 @@ def _tensors(outputs: Outputs) -> tuple[str, str] | None:
     return next((pair for pair in usual if pair in pairs), pairs[0] if len(pairs) == 1 else None)
 
 
-def _fits(outputs: Outputs) -> bool:
+def _fits(outputs: Readout) -> bool:
     is_all = len(outputs.shapes) == 2 and not outputs.settings.output
     return _tensors(outputs) is not None and (is_all or outputs.settings.head == "detr")
 
 
-def _settle(outputs: Outputs) -> dict[str, str]:
+def _settle(outputs: Readout) -> dict[str, str]:
     tensors = _tensors(outputs)
     assert tensors
     if tensors != _RF_DETR and not outputs.settings.head:
@@ -52,12 +52,12 @@ def _settle(outputs: Outputs) -> dict[str, str]:
     return {"boxes": tensors[0], "scores": tensors[1], "activation": outputs.settings.activation or "sigmoid"}
 
 
-def _pairs(outputs: Outputs) -> int:
+def _pairs(outputs: Readout) -> int:
     """A sigmoid model may give a box several classes, and keeps as many pairs as it has queries."""
     return outputs.shapes[outputs.settings.boxes][1] if outputs.settings.activation == "sigmoid" else 0
 
 
-def _write(op: Writer, outputs: Outputs, values: Mapping[str, Value]) -> Candidates[Value]:
+def _write(op: Writer, outputs: Readout, values: Mapping[str, Value]) -> Candidates[Value]:
     settings, ids = outputs.settings, sorted(outputs.class_names)
     boxes, logits = (op("Cast", values[name], to=FLOAT) for name in (settings.boxes, settings.scores))
     scores = op("Sigmoid", logits) if settings.activation == "sigmoid" else op("Softmax", logits, axis=2)
@@ -66,7 +66,7 @@ def _write(op: Writer, outputs: Outputs, values: Mapping[str, Value]) -> Candida
     return found._replace(classes=op("Gather", np.array(ids, np.float32), op("Cast", found.classes, to=INT64)))
 
 
-def _compute(outputs: Outputs, arrays: Mapping[str, Array]) -> Candidates[Array]:
+def _compute(outputs: Readout, arrays: Mapping[str, Array]) -> Candidates[Array]:
     settings, ids = outputs.settings, np.array(sorted(outputs.class_names))
     logits = arrays[settings.scores][0]
     total = np.logaddexp(0, logits) if settings.activation == "sigmoid" else np.logaddexp.reduce(logits, 1)[:, None]

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dalidet.pipelines.models.onnx.heads import Array, Candidates, Head, Outputs, yolo
+from dalidet.pipelines.models.onnx.heads import Array, Candidates, Head, Readout, yolo
 from dalidet.pipelines.models.onnx.writer import END, FLOAT, Value, Writer
 
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64))
 
 
-def _cells(outputs: Outputs) -> Array | None:
+def _cells(outputs: Readout) -> Array | None:
     """(n, 3): each row's column, line and stride, if the output has as many rows as a YOLOX has cells."""
     for strides in _STRIDES:
         grids = [(*(math.ceil(side / stride) for side in outputs.canvas_hw), stride) for stride in strides]
@@ -21,13 +21,13 @@ def _cells(outputs: Outputs) -> Array | None:
     return None
 
 
-def _is_undecoded(outputs: Outputs) -> bool:
+def _is_undecoded(outputs: Readout) -> bool:
     """Decoded centres spread over the canvas; offsets stay near their cell."""
     centres = outputs.arrays[outputs.main][..., :2]
     return bool(np.median(np.abs(centres)) < min(outputs.canvas_hw) / 8)
 
 
-def _write(op: Writer, outputs: Outputs, values: Mapping[str, Value]) -> Candidates[Value]:
+def _write(op: Writer, outputs: Readout, values: Mapping[str, Value]) -> Candidates[Value]:
     rows, cells = op("Cast", values[outputs.main], to=FLOAT), _cells(outputs)
     assert cells is not None
     if _is_undecoded(outputs):
@@ -37,7 +37,7 @@ def _write(op: Writer, outputs: Outputs, values: Mapping[str, Value]) -> Candida
     return yolo.write_rows(op, outputs, rows, len(cells), objectness=True)
 
 
-def _compute(outputs: Outputs, arrays: Mapping[str, Array]) -> Candidates[Array]:
+def _compute(outputs: Readout, arrays: Mapping[str, Array]) -> Candidates[Array]:
     rows, cells = arrays[outputs.main][0], _cells(outputs)
     assert cells is not None
     if _is_undecoded(outputs):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from dalidet.card import Preprocessing
+from dalidet.builds.card import Preprocessing
 
 
 def photo_pixels(settings: Preprocessing) -> NDArray[np.float32]:

@@ -1,0 +1,1 @@
+"""From scores and their intervals to passed, not settled or failed."""

@@ -1,0 +1,1 @@
+"""The original models that a served one is compared with."""

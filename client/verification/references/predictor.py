@@ -1,0 +1,121 @@
+"""The reference for an Ultralytics model: that package's own `predict`."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+
+from dalidet.builds.card import OnnxSettings
+from dalidet.client.metrics.verdicts.verdict import Origin
+from dalidet.client.verification.detection_stages import clipped
+from dalidet.client.verification.references.reference import Framed, Pixels, Reference
+from dalidet.detections import Detections
+from dalidet.errors import InputError
+from dalidet.hub import hash_files
+from dalidet.machine import core_count
+from dalidet.pipelines.models.onnx.file import OnnxFile
+from dalidet.ultralytics_package import OFFLINE
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Prepared(Framed):
+    bgr: Any  # the picture itself, so that `predict` also does its own resizing and mapping back
+
+
+class UltralyticsReference(Reference):
+    def __init__(
+        self, path: Path, sha256: str, settings: OnnxSettings, *, kind: str, batch: int = 1, **options: Any
+    ) -> None:
+        ultralytics = _import_ultralytics()
+        self._batch = batch
+        # On the whole canvas, as the server does: by default it pads only up to the next stride.
+        self._options = options | {"conf": settings.min_score, "iou": settings.iou, "rect": False, "verbose": False}
+        try:
+            with tempfile.TemporaryDirectory() as folder:  # it drops the apostrophes from a path
+                (link := Path(folder, f"model{path.suffix.lower()}")).symlink_to(path.resolve())
+                self._model = getattr(ultralytics, kind)(str(link))
+                self._predict(np.zeros((32, 32, 3), np.uint8))
+        except Exception as error:  # its errors share no base class
+            raise InputError(f"Ultralytics cannot run {path}: {str(error).strip().partition(chr(10))[0]}") from None
+        if self._model.task != "detect":
+            raise InputError(f"the task of {path} is {self._model.task}, not detect")
+        self.class_names = dict(self._model.predictor.model.names)
+        self.padding = np.full(3, 114 / 255, np.float32)
+        is_export = path.suffix.lower() == ".onnx"
+        self.origin = Origin(
+            str(path),
+            sha256,
+            {"ultralytics": ultralytics.__version__},
+            "that of Ultralytics",
+            runner="Ultralytics' own predict",
+            cannot_show=(
+                "what the export lost; name the .pt with --reference for that"
+                if is_export
+                else "what another imgsz would score, since it runs at the size of the build's canvas"
+            ),
+        )
+
+    @classmethod
+    def of_checkpoint(cls, path: Path, canvas_hw: tuple[int, int] | None, settings: OnnxSettings | None) -> Self:
+        if not path.is_file():  # Ultralytics would look for one of that name elsewhere
+            raise InputError(f"there is no file {path}")
+        size = {"imgsz": list(canvas_hw)} if canvas_hw else {}
+        return cls(path, hash_files([path]), settings or OnnxSettings(), kind="YOLO", batch=1, **size)
+
+    @classmethod
+    def of_export(cls, path: Path, file: OnnxFile) -> Self:
+        is_rt_detr = file.settings.head == "rt_detr"
+        if is_rt_detr and "head" not in file.outputs.metadata.entries:
+            raise InputError(f"{path} is an older export of RT-DETR, which newer versions of Ultralytics misread")
+        options = {"imgsz": list(file.outputs.canvas_hw), "device": "cpu"}
+        kind = "RTDETR" if is_rt_detr else "YOLO"
+        return cls(path, file.sha256, file.settings, kind=kind, batch=file.fixed_batch or 1, **options)
+
+    def prepare(self, image: Image.Image) -> Framed:
+        bgr = np.ascontiguousarray(np.asarray(image)[..., ::-1])
+        canvas, white = self._model.predictor.pre_transform([bgr, np.full_like(bgr, 255)])
+        lines, columns = (np.flatnonzero((white[..., 0] == 255).any(axis=axis)) for axis in (1, 0))
+        offset_xy = (int(columns[0]), int(lines[0]))
+        return _Prepared(
+            _as_pixels(canvas[..., ::-1]), image.size[::-1], (len(lines), len(columns)), offset_xy, bgr=bgr
+        )
+
+    def pixels_at(self, image: Image.Image, size_hw: tuple[int, int]) -> Pixels:
+        import cv2
+
+        return _as_pixels(cv2.resize(np.asarray(image), size_hw[::-1], interpolation=cv2.INTER_LINEAR))
+
+    def detect(self, framed: Framed) -> Detections:
+        if isinstance(framed, _Prepared):
+            rows = self._predict(framed.bgr)
+        else:
+            canvas = (framed.pixels[::-1].transpose(1, 2, 0) * 255).round().clip(0, 255)
+            rows = self._predict(np.ascontiguousarray(canvas, np.uint8))
+            rows[:, :4] = framed.to_original(rows[:, :4])
+        found = Detections(rows[:, :4], rows[:, 4], rows[:, 5].astype(np.int32), self.class_names)
+        return clipped(found[np.argsort(-found.scores, kind="stable")], framed.original_hw)
+
+    def _predict(self, bgr: Any) -> Any:
+        """Rows of corners, score and class."""
+        return self._model.predict([bgr] * self._batch, **self._options)[0].boxes.data.float().cpu().numpy().copy()
+
+
+def _as_pixels(rgb: Any) -> Pixels:
+    return np.asarray(rgb.transpose(2, 0, 1) / 255, np.float32)
+
+
+def _import_ultralytics() -> Any:
+    """It changes the environment, and puts a function that installs packages in place of Pillow's `open`."""
+    environment, pillow_open = dict(os.environ), Image.open
+    os.environ.update(OFFLINE, OMP_NUM_THREADS=environment.get("OMP_NUM_THREADS", str(core_count())))
+    try:
+        import ultralytics
+    finally:
+        Image.open = pillow_open
+        os.environ.clear()
+        os.environ.update(environment)
+    return ultralytics

@@ -1,0 +1,59 @@
+"""What verification needs of the original model."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from dalidet.admit.images import read_rgb
+from dalidet.client.metrics.verdicts.verdict import Origin
+from dalidet.data.classes import Names
+from dalidet.data.large_images import at_any_size
+from dalidet.detections import Detections
+
+Pixels = NDArray[np.float32]  # CHW
+
+
+@dataclass(frozen=True)
+class Framed:
+    """A detector's input, and where in it the image lies."""
+
+    pixels: Pixels
+    original_hw: tuple[int, int]
+    content_hw: tuple[int, int]
+    offset_xy: tuple[int, int] = (0, 0)
+
+    @property
+    def region(self) -> tuple[slice, slice]:
+        (height, width), (left, top) = self.content_hw, self.offset_xy
+        return slice(top, top + height), slice(left, left + width)
+
+    def to_original(self, canvas_boxes: NDArray[np.float32]) -> NDArray[np.float32]:
+        scale_xy = np.divide(self.content_hw, self.original_hw)[::-1]
+        return np.asarray((canvas_boxes - np.tile(self.offset_xy, 2)) / np.tile(scale_xy, 2), np.float32)
+
+
+class Reference(ABC):
+    class_names: Names
+    origin: Origin
+    padding: Pixels  # (3,): the value outside the image
+    misreading: str | None = None  # why its own boxes make no sense, where it reads a file as the build does
+
+    @abstractmethod
+    def prepare(self, image: Image.Image) -> Framed:
+        """The input that the model's own preprocessing makes."""
+
+    @abstractmethod
+    def pixels_at(self, image: Image.Image, size_hw: tuple[int, int]) -> Pixels:
+        """Its own filter and normalisation, at another size and without padding."""
+
+    @abstractmethod
+    def detect(self, framed: Framed) -> Detections:
+        """The network and its own post-processing. Best first, in the original image."""
+
+
+def decode(file: bytes) -> Image.Image:
+    """The upright RGB picture, as Pillow decodes it, but put right where Pillow would clip or garble it."""
+    return at_any_size(lambda: read_rgb(file))

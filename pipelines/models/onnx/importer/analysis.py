@@ -1,0 +1,90 @@
+"""Reduces an ONNX graph to the nodes that depend on the pixels, with every shape and constant known.
+
+ONNX Runtime works those out in one run, so the arithmetic on shapes that exporters leave behind needs no code here.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from dalidet.pipelines.models import NoProgram
+from dalidet.pipelines.models.onnx.order import needed_nodes
+from dalidet.pipelines.models.onnx.session import open_session, opset_of
+
+Dims = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Node:
+    operator: str
+    inputs: list[str]  # an empty name is an input that is left out
+    outputs: list[str]
+    attributes: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The graph of one image."""
+
+    input: str
+    outputs: list[str]
+    nodes: list[Node]
+    shapes: dict[str, Dims]  # of the tensors that depend on the pixels
+    constants: dict[str, NDArray[Any]]  # the others that `nodes` read
+    opset: int
+
+
+def analyse(model: onnx.ModelProto, pixels: NDArray[Any], known_operators: Mapping[str, object]) -> Graph:
+    """`model` has one input, which takes `pixels`. If those are a batch of several, the graph is cut down to one."""
+    source, outputs = model.graph.input[0].name, [tensor.name for tensor in model.graph.output]
+    live, nodes = {source}, []
+    for node in needed_nodes(model.graph):
+        has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)  # it may read any tensor
+        if has_subgraph or (node.op_type not in ("Shape", "Size") and live.intersection(node.input)):
+            live.update(filter(None, node.output))
+            name = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+            attributes = {one.name: onnx.helper.get_attribute_value(one) for one in node.attribute}
+            nodes.append(Node(name, list(node.input), list(node.output), attributes))
+    if unknown := sorted({node.operator for node in nodes} - set(known_operators)):
+        raise NoProgram(f"it uses {', '.join(unknown)}, which the compiled engine lacks")
+    if not live.issuperset(outputs):
+        raise NoProgram("its boxes, scores or classes do not depend on the image")
+    read = {name for node in nodes for name in node.inputs if name} - live
+    shapes, constants = _measure(model, pixels, sorted(live), read)
+    return _for_one_image(Graph(source, outputs, nodes, shapes, constants, opset_of(model)), len(pixels))
+
+
+def _measure(
+    model: onnx.ModelProto, pixels: NDArray[Any], live: list[str], read: set[str]
+) -> tuple[dict[str, Dims], dict[str, NDArray[Any]]]:
+    stored = {one.name: onnx.numpy_helper.to_array(one) for one in model.graph.initializer if one.name in read}
+    computed = sorted(read - set(stored))
+    probe = onnx.ModelProto()
+    probe.CopyFrom(model)
+    probe.graph.node.extend(onnx.helper.make_node("Shape", [name], [f"{name}/shape"]) for name in live)
+    del probe.graph.output[:]
+    probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in [*(f"{one}/shape" for one in live), *computed])
+    values = open_session(probe, optimise=False).run(None, {model.graph.input[0].name: pixels})
+    shapes = {name: tuple(shape.tolist()) for name, shape in zip(live, values, strict=False)}
+    return shapes, stored | dict(zip(computed, values[len(live) :], strict=True))
+
+
+def _for_one_image(graph: Graph, batch: int) -> Graph:
+    """Takes the first axis of every tensor to hold the batch. The build's check against the file shows if it does."""
+    if batch == 1:
+        return graph
+    if any(not shape or shape[0] % batch for shape in graph.shapes.values()):
+        raise NoProgram(f"its fixed batch of {batch} is built into it; export it with a batch of 1")
+    constants = dict(graph.constants)
+    for node in graph.nodes:
+        for name in set(node.inputs) & set(constants):
+            rows, rank = graph.constants[name], len(graph.shapes[node.outputs[0]])
+            repeats = rows.ndim == rank > 1 and len(rows) == batch and np.array_equal(rows[1:], rows[:-1])
+            if repeats and not node.operator.startswith("Conv"):
+                constants[name] = rows[:1]
+    shapes = {name: (shape[0] // batch, *shape[1:]) for name, shape in graph.shapes.items()}
+    return Graph(graph.input, graph.outputs, graph.nodes, shapes, constants, graph.opset)

@@ -1,0 +1,1 @@
+"""What a build changes in the ONNX engine's model."""

@@ -1,0 +1,1 @@
+"""Runs Triton, reads its log, and starts it again after a fault."""

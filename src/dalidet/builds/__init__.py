@@ -1,0 +1,1 @@
+"""What the client, the pipelines and the server all know of a build."""

@@ -1,0 +1,1 @@
+"""Annotated data sets, and packing them into shards."""

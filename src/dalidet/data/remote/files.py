@@ -1,0 +1,34 @@
+"""Files at http(s), s3 and gs URLs. Every fault is an `InputError` that names the URL, less its secrets."""
+
+import io
+from typing import IO
+
+from dalidet.data.remote.bucket import StoredObject, expand_braces, is_in_bucket, list_objects
+from dalidet.data.remote.download import download, download_start
+from dalidet.data.remote.ranges import RangedFile
+from dalidet.data.store import shown
+from dalidet.errors import InputError
+
+
+def list_files(url: str) -> list[str]:
+    """The objects at any depth under a prefix, or those that a glob or braces match. Any other URL gives itself."""
+    if not is_in_bucket(url):
+        return [url]
+    return [found for pattern in expand_braces(url) for found in list_objects(pattern, deep=True).urls]
+
+
+def read_file(url: str, max_bytes: int) -> bytes:
+    """A larger file is refused without being fetched whole."""
+    if is_in_bucket(url):
+        stored = StoredObject.at(url)
+        if stored.size > max_bytes:
+            raise InputError(f"{url} has {stored.size:,} bytes and the limit (max_file_bytes) is {max_bytes:,}")
+        return stored.read(0, stored.size)
+    if len(data := download_start(url, max_bytes + 1)) > max_bytes:
+        raise InputError(f"{shown(url)} has more bytes than the limit (max_file_bytes), which is {max_bytes:,}")
+    return data
+
+
+def open_file(url: str) -> IO[bytes]:
+    """Seekable. An object is read in ranges, and raises `DataChanged` if it is replaced; a web file is copied first."""
+    return io.BufferedReader(RangedFile(StoredObject.at(url))) if is_in_bucket(url) else download(url)

@@ -1,0 +1,1 @@
+"""WebDataset shards: their tar files, samples and labels."""

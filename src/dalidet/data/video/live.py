@@ -1,0 +1,180 @@
+"""The newest frames of a camera or a network stream."""
+
+import logging
+import re
+import threading
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from dalidet.data.store import STREAM_SCHEMES, shown
+from dalidet.data.video.frame import Converter, Frame, check_every, require_av
+from dalidet.errors import InputError
+from dalidet.interfaces import Resource
+from dalidet.machine import core_count
+
+if TYPE_CHECKING:
+    from av import VideoFrame
+    from av.container import InputContainer
+
+log = logging.getLogger(__name__)
+
+_OPEN_TIMEOUT_S, _SILENCE_S = 15.0, 10.0
+_RECONNECT_DELAYS_S = (0.25, 0.5, 1, 2, 4)  # the last is repeated
+_CLOSE_WAIT_S = 1
+_MAX_DRIFT_S = 5
+_MAX_THREADS = 4  # each after the first delays the frames by one
+
+
+def is_live(name: str) -> bool:
+    return name.lower().startswith(STREAM_SCHEMES) or _is_camera(name)
+
+
+class _Decoded(NamedTuple):
+    number: int
+    time_s: float
+    picture: "VideoFrame"
+    converter: Converter
+
+
+class LiveFrames(Resource):
+    """Yields the newest frame whose number is a multiple of `every`, until `close`, which any thread may call.
+
+    Numbers count every frame received and times count from the first; both go on rising across a reconnection.
+    A source that gives no frame at the first attempt raises `InputError`. After that it is tried without end.
+    """
+
+    def __init__(self, location: str, every: int = 1) -> None:
+        self.name = shown(location)
+        check_every(every)
+        require_av(self.name)
+        self.dropped = 0  # frames that were due, and that a newer one replaced before they were taken
+        self.reconnections = 0
+        self._location, self._every = location, every
+        self._received = 0
+        self._clock = _Clock()
+        self._newest: _Decoded | None = None
+        self._failure: Exception | None = None
+        self._changed, self._closed = threading.Condition(), threading.Event()
+        self._reader = threading.Thread(target=self._read, name="dalidet-live", daemon=True)
+
+    def __iter__(self) -> Iterator[Frame]:
+        if self._reader.ident is None:
+            self._reader.start()
+        while newest := self._take():
+            yield Frame(newest.number, newest.time_s, newest.converter.rgb(newest.picture))
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        self._stop()
+        if self._reader.is_alive():
+            self._reader.join(_CLOSE_WAIT_S)  # on a silent source it ends by itself, at its timeout
+
+    def _stop(self) -> None:
+        with self._changed:
+            self._closed.set()
+            self._changed.notify_all()
+
+    def _take(self) -> _Decoded | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._newest or self._closed.is_set())
+            newest, self._newest = self._newest, None
+            return None if self._closed.is_set() else newest
+
+    def _read(self) -> None:
+        try:
+            self._stay_connected()
+        except Exception as error:
+            self._failure = error
+        self._stop()
+
+    def _stay_connected(self) -> None:
+        attempts = 0
+        while True:
+            before = self._received
+            cause = self._receive()
+            if self._closed.is_set():
+                return
+            if not self._received:
+                raise InputError(f"cannot read {self.name}: {cause}")
+            if self._received > before:
+                log.warning("lost %s (%s); reconnecting", self.name, cause)
+                attempts = 0
+            if self._closed.wait(_RECONNECT_DELAYS_S[min(attempts, len(_RECONNECT_DELAYS_S) - 1)]):
+                return
+            attempts += 1
+
+    def _receive(self) -> str:
+        """Reads one connection to its end, and returns why it ended. PyAV's own message would hold the password."""
+        import av
+
+        try:
+            with _connect(self._location) as container:
+                if not container.streams.video:
+                    return "it has no video stream"
+                for index, picture in enumerate(self._pictures(container)):
+                    if index == 0:
+                        converter = Converter(picture)
+                        self.reconnections += bool(self._received)
+                    self._offer(_Decoded(self._received, self._clock.time_s(picture, index), picture, converter))
+        except av.ExitError:
+            return "it does not answer"
+        except av.FFmpegError as error:
+            return str(error.strerror)
+        return "the stream ended"
+
+    def _pictures(self, container: "InputContainer") -> Iterator["VideoFrame"]:
+        import av
+
+        stream = container.streams.video[0]
+        stream.thread_type, stream.codec_context.thread_count = "AUTO", min(_MAX_THREADS, core_count())
+        for packet in container.demux(stream):
+            if self._closed.is_set():
+                return
+            try:
+                yield from stream.decode(packet)
+            except av.InvalidDataError:  # usual after a loss or on joining; the next key frame mends it
+                continue
+
+    def _offer(self, decoded: _Decoded) -> None:
+        self._received += 1
+        if decoded.number % self._every == 0:
+            with self._changed:
+                self.dropped += self._newest is not None
+                self._newest = decoded
+                self._changed.notify_all()
+
+
+class _Clock:
+    """The stream's own times, joined by the wall clock where they restart, jump or are missing."""
+
+    def __init__(self) -> None:
+        self._last: tuple[float | None, float] | None = None  # by the stream, and by the wall
+        self._time_s = 0.0
+
+    def time_s(self, picture: "VideoFrame", index: int) -> float:
+        """`index` counts from the start of the connection."""
+        stamp_s, now_s = None if picture.pts is None else picture.time, time.monotonic()
+        if self._last:
+            last_stamp_s, waited_s = self._last[0], now_s - self._last[1]
+            step_s = stamp_s - last_stamp_s if index and stamp_s is not None and last_stamp_s is not None else 0
+            self._time_s += step_s if 0 < step_s < waited_s + _MAX_DRIFT_S else waited_s
+        self._last = stamp_s, now_s
+        return self._time_s
+
+
+def _is_camera(name: str) -> bool:
+    return bool(re.fullmatch(r"/dev/(video\d+|v4l/by-(id|path)/.+)", name))
+
+
+def _connect(location: str) -> "InputContainer":
+    import av
+
+    timeouts_s = (_OPEN_TIMEOUT_S, _SILENCE_S)
+    if _is_camera(location):
+        return av.open(location, "r", format="v4l2", timeout=timeouts_s)
+    scheme, _, rest = location.partition(":")
+    # Over UDP, packets are lost whenever this process is busy. FFmpeg would study a stream for 5 s by default.
+    options = {"rtsp_flags": "prefer_tcp", "analyzeduration": "1000000", "fpsprobesize": "0"}
+    return av.open(f"{scheme.lower()}:{rest}", "r", options=options, timeout=timeouts_s, metadata_errors="replace")

@@ -1,0 +1,90 @@
+"""Writes frames to an H.264 file, each at its own time."""
+
+import contextlib
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dalidet.data.video.frame import require_av
+from dalidet.errors import InputError
+from dalidet.interfaces import Resource
+
+if TYPE_CHECKING:
+    from av.container import OutputContainer
+    from av.video.stream import VideoStream
+
+_TICK_S = Fraction(1, 90_000)
+_BT709, _LIMITED_RANGE = 1, 1  # as H.264 and FFmpeg number them
+_CONTAINERS = {".mov": "mov", ".mkv": "matroska"}
+
+
+class VideoWriter(Resource):
+    """MOV or MKV by the suffix of `path`, and otherwise MP4. With no frame there is no file.
+
+    Every frame is scaled to the size of the first. A time that does not rise becomes the next possible one.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        require_av(str(path))
+        from av.video.reformatter import VideoReformatter
+
+        self._path = Path(path)
+        self._reformatter = VideoReformatter()
+        self._open: tuple[OutputContainer, VideoStream] | None = None
+        self._next_tick = 0
+
+    def write(self, rgb: NDArray[np.uint8], time_s: float) -> None:
+        import av
+
+        if rgb.dtype != np.uint8 or rgb.ndim != 3 or rgb.shape[2] != 3 or not rgb.size:
+            raise InputError(f"a frame is uint8 of shape (height, width, 3), not {rgb.dtype} of shape {rgb.shape}")
+        with self._faults_named():
+            container, stream = self._open = self._open or self._start(*rgb.shape[:2])
+            picture = self._reformatter.reformat(
+                av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), "rgb24"),
+                stream.width,
+                stream.height,
+                stream.pix_fmt,
+                dst_colorspace=_BT709,
+                dst_color_range=_LIMITED_RANGE,
+            )
+            picture.pts, picture.time_base = max(round(time_s / _TICK_S), self._next_tick), _TICK_S
+            self._next_tick = picture.pts + 90  # Matroska counts milliseconds
+            container.mux(stream.encode(picture))
+
+    def close(self) -> None:
+        if self._open:
+            (container, stream), self._open = self._open, None
+            with self._faults_named(), container:
+                container.mux(stream.encode(None))
+
+    def _start(self, height: int, width: int) -> "tuple[OutputContainer, VideoStream]":
+        import av
+
+        self._path.write_bytes(b"")  # FFmpeg would meet a path that cannot be written only some frames later
+        container = av.open(
+            f"file:{self._path}",
+            "w",
+            format=_CONTAINERS.get(self._path.suffix.lower(), "mp4"),
+            container_options={"movie_timescale": str(_TICK_S.denominator)},
+        )
+        # With B-frames and a variable rate, an MP4's edit list can end before its last frames.
+        stream = container.add_stream("h264", options={"preset": "veryfast", "crf": "20", "bf": "0"})
+        stream.width, stream.height = width, height
+        stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"  # which has no odd sizes
+        stream.time_base = stream.codec_context.time_base = _TICK_S
+        stream.codec_context.colorspace, stream.codec_context.color_range = _BT709, _LIMITED_RANGE
+        return container, stream
+
+    @contextlib.contextmanager
+    def _faults_named(self) -> Iterator[None]:
+        import av
+
+        try:
+            yield
+        except (av.FFmpegError, OSError) as error:
+            raise InputError(f"cannot write {self._path}: {error.strerror}") from None

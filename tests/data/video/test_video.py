@@ -1,0 +1,226 @@
+"""Frames of video files and of a live camera, against PyAV's own and against what was drawn into them."""
+
+import contextlib
+import itertools
+import subprocess
+import sys
+import threading
+import time
+
+import av
+import numpy as np
+import pytest
+
+from dalidet import InputError
+from dalidet.data.store import shown
+from dalidet.data.video import LiveFrames, VideoWriter, frames, is_live, is_video
+from tests.support.data.videos import TIMES_MS, camera, flat, number_in, numbered, write_video
+
+INDEX_FIRST = {"movflags": "faststart"}
+LAYOUTS = [
+    ("a.mp4", INDEX_FIRST),
+    pytest.param("a.mov", INDEX_FIRST, marks=pytest.mark.slow),
+    ("a.mkv", {}),
+    pytest.param("fragments.mp4", {"movflags": "frag_keyframe+empty_moov"}, marks=pytest.mark.slow),
+    pytest.param("recording.mkv", {"live": "1"}, marks=pytest.mark.slow),
+]
+
+
+def until_failure(path, message):
+    good = []
+    with pytest.raises(InputError, match=message):
+        for frame in frames(path):
+            good.append(frame)
+    return good
+
+
+def packets_of(path):
+    with av.open(str(path)) as container:
+        return [(packet.pos, packet.size, packet.pts) for packet in container.demux() if packet.size]
+
+
+@pytest.mark.parametrize("codec", ["h264", "h265"])
+@pytest.mark.parametrize(("name", "options"), LAYOUTS)
+def test_frames_equal_pyavs_and_a_cut_file_gives_the_good_ones_and_one_failure(tmp_path, codec, name, options):
+    path = write_video(tmp_path / name, codec, **options)
+    packets = packets_of(path)
+    assert [pts for *_, pts in packets] != sorted(pts for *_, pts in packets)  # it has B-frames
+    with av.open(str(path)) as container:
+        expected = [(number, one.time, one.to_ndarray(format="rgb24")) for number, one in enumerate(container.decode())]
+    whole = list(frames(path))
+    np.testing.assert_equal(list(map(tuple, whole)), expected)
+    assert [number_in(frame.rgb) for frame in whole] == list(range(len(TIMES_MS)))
+    assert [round(1000 * (frame.time_s - whole[0].time_s)) for frame in whole] == TIMES_MS
+
+    content = path.read_bytes()
+    for count, share in itertools.product(range(14, 19), (0, 0.5)):  # before and within each kind of frame
+        start, size, _ = packets[count]
+        path.write_bytes(content[: start + int(share * size)])
+        good = until_failure(path, rf"{name} is cut short after frame \d+$")
+        assert count - 4 <= len(good) <= count  # up to three B-frames and the frame after them wait for each other
+        np.testing.assert_equal(list(map(tuple, good)), expected[: len(good)])
+
+
+def test_every_and_start_keep_the_numbers(tmp_path):
+    path = write_video(tmp_path / "a.mp4")
+    taken = [(frame.number, number_in(frame.rgb)) for frame in frames(path, every=7, start=8)]
+    assert taken == [(14, 14), (21, 21), (28, 28), (35, 35)]
+    assert list(frames(path, start=99)) == []
+    with pytest.raises(InputError, match="every must be at least 1, not 0"):
+        next(frames(path, every=0))
+
+
+def test_a_file_that_cannot_be_read_is_named(tmp_path):
+    content = write_video(tmp_path / "whole.mp4").read_bytes()
+    write_video(tmp_path / "whole.ts")
+    for name, file, message in [
+        ("cut.mp4", content[: len(content) // 2], "is cut short and lacks its index"),
+        ("empty.mkv", b"", "is damaged, unfinished or no video"),
+        ("text.mov", b"not a video" * 99, "is damaged, unfinished or no video"),
+        ("list.mp4", b"ffconcat version 1.0\nfile whole.ts\n", "is damaged, unfinished or no video"),
+    ]:
+        (tmp_path / name).write_bytes(file)
+        assert until_failure(tmp_path / name, f"{name} {message}") == []
+    (tmp_path / "cut.ts").write_bytes((tmp_path / "whole.ts").read_bytes()[:-100])
+    until_failure(tmp_path / "cut.ts", "cut.ts is cut short after frame")
+    until_failure(tmp_path / "absent.mp4", "absent.mp4: No such file")
+    (tmp_path / "trailer.mp4").write_bytes(content + b"a camera's own notes")
+    assert len(list(frames(tmp_path / "trailer.mp4"))) == len(TIMES_MS)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_damage_in_the_middle_never_shifts_the_numbers(tmp_path, name):
+    path = write_video(tmp_path / name)
+    start, size, _ = packets_of(path)[17]
+    content = bytearray(path.read_bytes())
+    content[start - 8 : start + size] = bytes(size + 8)
+    path.write_bytes(content)
+    good = until_failure(path, "damaged after frame")
+    assert len(good) > 8
+    assert [number_in(frame.rgb) for frame in good] == list(range(len(good)))
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_a_phones_turn_is_undone(tmp_path, turns, mirrored):
+    pictures = [av.VideoFrame.from_ndarray(numbered(number), "rgb24") for number in (1, 2)]
+    turn = lambda stream: stream.set_display_rotation(90 * turns, hflip=mirrored)  # noqa: E731
+    path = write_video(tmp_path / "a.mov", pictures=pictures, prepare=turn)
+    with av.open(str(path)) as container:
+        turned = [np.rot90(one.to_ndarray(format="rgb24"), turns) for one in container.decode()]
+    np.testing.assert_equal(
+        [frame.rgb for frame in frames(path)], [one[:, ::-1] if mirrored else one for one in turned]
+    )
+
+
+@pytest.mark.parametrize(
+    ("codec", "bits", "matrix", "red", "blue", "is_full"),
+    [
+        ("h264", 8, 1, 0.2126, 0.0722, False),
+        ("h264", 8, 1, 0.2126, 0.0722, True),
+        ("h264", 8, 6, 0.299, 0.114, False),
+        ("h264", 8, 2, 0.299, 0.114, False),  # no tag
+        ("h265", 8, 6, 0.299, 0.114, True),
+        ("h265", 10, 9, 0.2627, 0.0593, False),
+    ],
+)
+def test_colours_follow_the_files_matrix_and_range(tmp_path, codec, bits, matrix, red, blue, is_full):
+    colour = np.array([40, 220, 70])
+    picture, tag = flat(colour, matrix, red, blue, bits=bits, is_full=is_full)
+    pictures = [picture] * 5  # with fewer than its B-frames need, x265 leaves the decoding time unset
+    frame, *_ = frames(write_video(tmp_path / "a.mkv", codec, pictures=pictures, prepare=tag))
+    np.testing.assert_allclose(frame.rgb[32, 32], colour, atol=3)  # rounding; a wrong matrix or range is off by over 8
+
+
+@pytest.mark.parametrize(("name", "size_hw"), [("a.mp4", (64, 96)), ("b: c.mp4", (51, 97)), ("a.mkv", (65, 96))])
+def test_the_writer_keeps_times_sizes_and_colours(tmp_path, name, size_hw):
+    colours = [(7 * number, 220, 70) for number in range(len(TIMES_MS))]
+    with VideoWriter(tmp_path / name) as writer:
+        for colour, time_ms in zip(colours, TIMES_MS, strict=True):
+            writer.write(np.full((*size_hw, 3), colour, np.uint8), 2 + time_ms / 1000)
+        writer.write(np.full((20, 20, 3), colours[-1], np.uint8), 0)
+    with av.open(str(tmp_path / name)) as container:
+        written = [(one.time, one.to_ndarray(format="rgb24")) for one in container.decode()]
+    assert [round(1000 * time_s) - 2000 for time_s, _ in written] == [*TIMES_MS, TIMES_MS[-1] + 1]
+    assert {rgb.shape for _, rgb in written} == {(*size_hw, 3)}
+    np.testing.assert_allclose([rgb[9, 9] for _, rgb in written], [*colours, colours[-1]], atol=6)  # it is lossy
+
+
+def test_the_writer_names_what_it_cannot_write(tmp_path):
+    with VideoWriter(tmp_path / "absent/a.mp4") as writer:
+        with pytest.raises(InputError, match=r"not float64 of shape \(4, 4\)"):
+            writer.write(np.zeros((4, 4)), 0)
+        with pytest.raises(InputError, match=r"cannot write .*a\.mp4: No such file"):
+            writer.write(numbered(0), 0)
+
+
+def test_a_slow_reader_of_a_camera_gets_new_frames_through_a_restart(caplog):
+    with contextlib.ExitStack() as first, contextlib.ExitStack() as stack:
+        port = first.enter_context(camera())
+        live = stack.enter_context(LiveFrames(f"rtsp://user:s3cret@127.0.0.1:{port}/door", every=2))
+        stack.callback((deadline := threading.Timer(30, live.close)).cancel)
+        deadline.start()
+        stream, before = iter(live), []
+        for frame in itertools.islice(stream, 3):
+            before.append(frame)
+            time.sleep(0.2)
+        first.close()
+        time.sleep(0.4)  # the first attempt to reconnect is refused
+        stack.enter_context(camera(port, first=200))
+        after = []
+        while len(after) < 3:
+            frame = next(stream)
+            (before if number_in(frame.rgb) == frame.number % 256 else after).append(frame)
+        live.close()
+        assert list(stream) == []
+    taken = before + after
+    assert before[2].number - before[1].number > 2
+    assert before[2].time_s - before[1].time_s == pytest.approx((before[2].number - before[1].number) / 100)
+    assert len({(number_in(frame.rgb) - frame.number) % 256 for frame in after}) == 1
+    assert all(b.number > a.number and b.time_s > a.time_s for a, b in itertools.pairwise(taken))
+    assert after[0].time_s - before[-1].time_s > 0.4
+    assert {frame.number % 2 for frame in taken} == {0}
+    assert live.dropped >= taken[-1].number // 2 + 1 - len(taken)
+    due = len(range(0, live._received, 2))  # more may have come before it was closed, and the newest is not dropped
+    assert due - len(taken) - live.dropped in (0, 1)
+    assert live.reconnections == 1
+    assert f"lost rtsp://127.0.0.1:{port}/door" in caplog.text
+    assert "s3cret" not in caplog.text
+
+
+def test_a_camera_that_never_gave_a_frame_is_an_error_without_its_password():
+    def failure(path):
+        with LiveFrames(f"rtsp://u:s3cret@127.0.0.1:{port}/{path}") as live, pytest.raises(InputError) as caught:
+            next(iter(live))
+        assert caught.value.__context__ is None
+        return str(caught.value).removeprefix(f"cannot read rtsp://127.0.0.1:{port}/{path}: ")
+
+    with camera() as port:
+        assert "401 Unauthorized" in failure("locked")
+    assert failure("door") == "Connection refused"
+
+
+def test_names_tell_files_from_live_sources_and_lose_their_passwords():
+    assert all(map(is_video, ["a.MP4", "s3://b/a.mkv", "https://host/a.mov?signature=x"]))
+    assert not any(map(is_video, ["a.jpg", "mp4", "https://host/a.jpg?from=a.mp4"]))
+    assert all(map(is_live, ["rtsp://host/a", "RTMP://host/a", "/dev/video12"]))
+    assert not any(map(is_live, ["a.mp4", "https://host/a.mp4", "/dev/video1.mp4"]))
+    assert shown("rtsp://me:a/b?c@d@host/door?token=e") == "rtsp://host/door"
+    assert shown("rtsp://host/user=me&password=s3cret&channel=1") == "rtsp://host/user=me&password=...&channel=1"
+
+
+def test_without_the_extras_the_modules_load_and_name_them():
+    program = """if True:
+        import sys
+        sys.modules.update(dict.fromkeys(["av", "fsspec", "s3fs", "gcsfs", "botocore"]))
+        from dalidet import InputError
+        from dalidet.data.remote import files
+        from dalidet.data import video
+        for use, name in [(video.frames, "a.mp4"), (remote.list_files, "s3://b/k"), (remote.list_files, "gs://b/k")]:
+            try:
+                list(use(name))
+            except InputError as error:
+                print(str(error).split()[-2])
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert done.stdout.split() == ["[video]", "[s3]", "[gcs]"], done.stderr

@@ -1,0 +1,78 @@
+"""The manifests against a real API server. DALIDET_TEST_KUBERNETES names a folder with it, etcd and kubectl."""
+
+import os
+import shutil
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import yaml
+
+from dalidet.client import replay
+from dalidet.machine import free_ports
+from tests.support.servers import ROOT, run, started, wait_for
+
+
+@pytest.fixture(scope="module")
+def kubectl(tmp_path_factory):
+    if not os.environ.get("DALIDET_TEST_KUBERNETES"):
+        pytest.skip("DALIDET_TEST_KUBERNETES does not name a folder with kube-apiserver, etcd and kubectl")
+    programs, folder = Path(os.environ["DALIDET_TEST_KUBERNETES"]), tmp_path_factory.mktemp("kubernetes")
+    store, peer, port = free_ports("127.0.0.1", 3)
+    assert run("openssl", "genrsa", "-out", folder / "key").status == 0
+    (folder / "tokens").write_text("test,test,1,system:masters\n")
+    urls = f"http://127.0.0.1:{store}"
+    etcd = [
+        f"--listen-client-urls={urls}",
+        f"--advertise-client-urls={urls}",
+        f"--listen-peer-urls=http://127.0.0.1:{peer}",
+    ]
+    api = [f"--etcd-servers={urls}", "--bind-address=127.0.0.1", f"--secure-port={port}", "--cert-dir=certs"]
+    api += ["--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none", "--token-auth-file=tokens"]
+    api += ["--service-account-key-file=key", "--service-account-signing-key-file=key", "--service-account-issuer=test"]
+    client = [programs / "kubectl", f"--server=https://127.0.0.1:{port}", "--token=test", "--insecure-skip-tls-verify"]
+    client += ["--kubeconfig=/dev/null", f"--cache-dir={folder}/cache"]
+    with ExitStack() as stack:
+        log = stack.enter_context((folder / "log").open("w"))
+        for program, flags in (("etcd", etcd), ("kube-apiserver", api)):
+            stack.callback(
+                stack.enter_context(subprocess.Popen([programs / program, *flags], cwd=folder, stderr=log)).kill
+            )
+        wait_for(lambda: run(*client, "get", "namespace", "default").status == 0)
+        yield lambda *arguments, **options: run(*client, *arguments, **options)
+
+
+def test_the_manifests_pass_a_strict_server_side_dry_run(kubectl):
+    assert kubectl("label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted").status == 0
+    apply = ["apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors"]
+    done = kubectl(*apply, "--kustomize", ROOT / "deploy", "--output=yaml")
+    assert done.status == 0, done.err
+    objects = {(one["kind"], one["metadata"]["name"]): one["spec"] for one in yaml.safe_load(done.out)["items"]}
+    labels = objects["Deployment", "dalidet"]["template"]["metadata"]["labels"]
+    assert objects["Service", "dalidet"]["selector"] == objects["Service", "dalidet-http"]["selector"] == labels
+    assert objects["PodDisruptionBudget", "dalidet"]["selector"]["matchLabels"] == labels
+
+    misspelt = kubectl("kustomize", ROOT / "deploy").out.replace("startupProbe", "startProbe")
+    assert "unknown field" in kubectl(*apply, "--filename=-", input=misspelt).err
+
+
+def test_the_shared_cache_takes_the_place_of_each_pods_own(kubectl, tmp_path):
+    settings = Path(shutil.copytree(ROOT / "deploy", tmp_path / "deploy")) / "kustomization.yaml"
+    settings.write_text(settings.read_text().replace("# components:", "components:"))
+    done = kubectl("apply", "--dry-run=server", "--validate=strict", "--kustomize", settings.parent, "--output=yaml")
+    assert done.status == 0, done.err
+    objects = {one["kind"]: one for one in yaml.safe_load(done.out)["items"]}
+    claim = {"claimName": objects["PersistentVolumeClaim"]["metadata"]["name"]}
+    volumes = objects["Deployment"]["spec"]["template"]["spec"]["volumes"]
+    assert {"name": "cache", "persistentVolumeClaim": claim} in volumes
+
+
+def test_triton_takes_the_deployments_flags_and_ending_connections_fails_no_request(repository, shards, tmp_path):
+    [container, _] = yaml.safe_load((ROOT / "deploy/deployment.yaml").read_text())["spec"]["template"]["spec"][
+        "containers"
+    ]
+    flags = [flag.replace("age=30000", "age=300") for flag in container["args"][2:]]
+    with started(repository, only=["evaluate"], flags=flags) as server:
+        metrics = replay(shards, tmp_path, url=server.grpc_url, repeat=4)
+    assert (metrics["answered"], metrics["passed"]) == (160, True)

@@ -1,0 +1,144 @@
+"""Starting and calling the product as a user does."""
+
+import contextlib
+import io
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import tritonclient.grpc as triton
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from dalidet.cli.main import main
+from dalidet.server import serve
+
+ROOT = Path(__file__).resolve().parents[2]
+DALIDET = str(Path(sys.executable).with_name("dalidet"))
+ANY_PORTS = ["--grpc-port", "0", "--http-port", "0", "--metrics-port", "0"]
+
+
+def started(repository, *, only=(), flags=(), grpc_port=0):
+    """A server on free loopback ports. `only` names the ensembles to load, which is quicker."""
+    chosen = ["--model-control-mode=explicit", *(f"--load-model={name}" for name in only)] if only else []
+    return serve(repository, grpc_port=grpc_port, http_port=0, metrics_port=0, triton_flags=[*chosen, *flags])
+
+
+@dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+
+
+def dalidet(*arguments):
+    """The command, in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            main([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            return Finished(exit.code, out.getvalue(), err.getvalue())
+    raise AssertionError("the command did not exit")
+
+
+def run(*command, timeout=300, **options):
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, timeout=timeout, **options)
+    return Finished(done.returncode, done.stdout, done.stderr)
+
+
+def plain_inputs(module=triton, **inputs):
+    """Inputs for `tritonclient` itself: a file's bytes, or an array with its batch axis."""
+    tensors = []
+    for name, value in inputs.items():
+        array = np.frombuffer(value, np.uint8)[None] if isinstance(value, bytes) else value
+        tensor = module.InferInput(name, list(array.shape), triton.np_to_triton_dtype(array.dtype))
+        tensor.set_data_from_numpy(array)
+        tensors.append(tensor)
+    return tensors
+
+
+def plain_call(server, model, **inputs):
+    with triton.InferenceServerClient(server.grpc_url) as client:
+        result = client.infer(model, plain_inputs(**inputs), client_timeout=20)
+    return {output.name: result.as_numpy(output.name) for output in result.get_response().outputs}
+
+
+def executions(server, model, *, since=(0, 0), at_least=0):
+    """How many requests a model has answered, and in how many batches.
+
+    Triton counts a batch after it has sent the answers, so this waits for `at_least` requests and for steady counts.
+    """
+    with triton.InferenceServerClient(server.grpc_url) as client:
+
+        def read():
+            [stats] = client.get_inference_statistics(model).model_stats
+            requests = stats.inference_stats.success.count + stats.inference_stats.fail.count
+            return np.array([requests, stats.execution_count]) - since
+
+        def steady():
+            first = read()
+            time.sleep(0.2)
+            return first[0] >= at_least and (first == read()).all()
+
+        wait_for(steady, 20)
+        return read()
+
+
+def copy_of(repository, folder):
+    return Path(shutil.copytree(repository, folder / "repository"))
+
+
+@contextlib.contextmanager
+def editing(model_folder):
+    path = model_folder / "config.pbtxt"
+    config = text_format.Parse(path.read_text(), ModelConfig())
+    yield config
+    path.write_text(text_format.MessageToString(config))
+
+
+def wait_for(condition, timeout_s=90):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+def proc_text(pid, name):
+    """Empty for a process that has ended, as any may between two looks."""
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text()
+    except OSError:
+        return ""
+
+
+def descendants(pid):
+    children = {}
+    for one in (path.name for path in Path("/proc").iterdir() if path.name.isdigit()):
+        if parent := re.search(r"PPid:\s+(\d+)", proc_text(one, "status")):
+            children.setdefault(int(parent[1]), []).append(int(one))
+    found = children.pop(pid, [])
+    for one in found:
+        found += children.pop(one, [])
+    return found
+
+
+def is_running(pid):
+    return proc_text(pid, "stat").rpartition(") ")[2][:1] not in ("", "Z")
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def clean_environment():
+    return {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
