@@ -29,11 +29,11 @@ def print_error(message: object) -> None:
     err.print(printable(f"error: {message}"))
 
 
-def print_failures(failures: Iterable[Failure], count: int, listed_in: Path) -> None:
+def print_failures(failures: Iterable[Failure | str], count: int, listed_in: Path) -> None:
     for failure in itertools.islice(failures, _FAILURES_SHOWN):
-        print_error(f"{failure.shard}: sample {failure.key}: {failure.error}")
+        print_error(failure if isinstance(failure, str) else f"{failure.shard}: sample {failure.key}: {failure.error}")
     if count > _FAILURES_SHOWN:
-        print_error(f"and {count - _FAILURES_SHOWN} more in {listed_in}")
+        print_error(f"and {count - _FAILURES_SHOWN:,} more in {listed_in}")
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> None:
@@ -50,7 +50,7 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
     columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bar:
         task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        yield lambda done, total: bar.update(task, completed=done, total=total or None)  # 0 means unknown
 
 
 class _Handler(logging.Handler):

@@ -24,6 +24,7 @@ from dalidet.errors import InputError
 from dalidet.thresholds import Thresholds, thresholds_for
 
 
+@options.with_access
 def detect(
     images: Annotated[list[Path], Argument(metavar="IMAGE...", help="Image files.")],
     url: options.Url = DEFAULT_URL,
@@ -34,14 +35,9 @@ def detect(
     draw: Annotated[Path | None, Option(metavar="DIR", help="Save each image with its boxes.")] = None,
     tile: options.Tile = False,
     timeout: options.Timeout = DEFAULT_TIMEOUT_S,
-    tls: options.Tls = False,
-    ca_file: options.CaFile = None,
-    cert_file: options.CertFile = None,
-    key_file: options.KeyFile = None,
-    header: options.Headers = None,
+    access: options.Access | None = None,
 ) -> None:
     """Detect objects in image files."""
-    access = options.access(tls, ca_file, cert_file, key_file, header)
     for image in images:
         _check(image)
     with closing(Connection(url, name, access)) as connection:

@@ -14,6 +14,7 @@ from dalidet.files import read_text
 from dalidet.thresholds import CONFIDENT, ThresholdsFile
 
 
+@options.with_access
 def gateway(
     url: options.Url = DEFAULT_URL,
     host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 opens it to the network.")] = "127.0.0.1",
@@ -23,11 +24,7 @@ def gateway(
     thresholds: options.ThresholdsPath = None,
     name: options.Name = "",
     timeout: options.Timeout = 10.0,
-    tls: options.Tls = False,
-    ca_file: options.CaFile = None,
-    cert_file: options.CertFile = None,
-    key_file: options.KeyFile = None,
-    header: options.Headers = None,
+    access: options.Access | None = None,
 ) -> None:
     """Serve plain HTTP in front of a server: post a file, get JSON."""
     import uvicorn
@@ -39,7 +36,7 @@ def gateway(
     if token is not None and not (token.isascii() and len(token.split()) == 1):
         raise InputError(f"{token_file} must hold one token: ASCII, without spaces")
     chosen = ThresholdsFile.read(thresholds) if thresholds else ThresholdsFile(min_score=CONFIDENT)
-    upstream = Upstream(url, name, options.access(tls, ca_file, cert_file, key_file, header), timeout)
+    upstream = Upstream(url, name, access, timeout)
     app, host = make_app(upstream, token, max_bytes, chosen), host.strip("[]")
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

@@ -1,11 +1,14 @@
 """Options that several commands take."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from dalidet.client import Access
+from dalidet.client import Access as Access
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.errors import InputError
 from dalidet.files import read_text
@@ -18,7 +21,9 @@ Urls = Annotated[
     Option("--url", metavar="HOST:PORT", help=f"A server's gRPC address ({DEFAULT_URL}); repeat it for several."),
 ]
 Concurrency = Annotated[int | None, Option(min=1, metavar="N", help="Requests in flight.")]
-Patience = Annotated[float, Option(min=0, metavar="SECONDS", help="How long to wait for a lost or overloaded server.")]
+Patience = Annotated[
+    float, Option("--patience", min=0, metavar="SECONDS", help="How long to wait for a lost or overloaded server.")
+]
 Processes = Annotated[
     int | None, Option(min=1, metavar="N", help="Processes that send. Default: up to 6 for a GPU server.")
 ]
@@ -45,19 +50,33 @@ ThresholdsPath = Annotated[
     Path | None, Option(metavar="FILE", help="A threshold for each class: replay's thresholds.json.")
 ]
 Strict = Annotated[bool, Option("--strict", help="Exit 1 also if the verdict is not settled.")]
-Tls = Annotated[bool, Option("--tls", help="Connect with TLS.")]
-CaFile = Annotated[Path | None, Option(metavar="PEM", help="Connect with TLS, and trust this authority.")]
-CertFile = Annotated[Path | None, Option(metavar="PEM", help="The client's certificate, for mutual TLS.")]
-KeyFile = Annotated[Path | None, Option(metavar="PEM", help="The key of --cert-file.")]
-Headers = Annotated[
-    list[str] | None, Option(metavar="'NAME: VALUE'", help="Sent with every request. @FILE reads one from each line.")
-]
 
 
-def access(
-    tls: bool, ca_file: Path | None, cert_file: Path | None, key_file: Path | None, headers: list[str] | None
+def with_access(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options of `_access`, in place of its parameter `access`."""
+    own = [one for one in inspect.signature(command).parameters.values() if one.name != "access"]
+    shared = inspect.signature(_access).parameters
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        access = _access(**{name: given.pop(name) for name in shared})
+        command(**given, access=access)
+
+    run.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
+    return run
+
+
+def _access(
+    tls: Annotated[bool, Option("--tls", help="Connect with TLS.")] = False,
+    ca_file: Annotated[Path | None, Option(metavar="PEM", help="Connect with TLS, and trust this authority.")] = None,
+    cert_file: Annotated[Path | None, Option(metavar="PEM", help="The client's certificate, for mutual TLS.")] = None,
+    key_file: Annotated[Path | None, Option(metavar="PEM", help="The key of --cert-file.")] = None,
+    header: Annotated[
+        list[str] | None,
+        Option(metavar="'NAME: VALUE'", help="Sent with every request. @FILE reads one from each line."),
+    ] = None,
 ) -> Access:
-    texts = [read_text(Path(one[1:]).expanduser()) if one.startswith("@") else one for one in headers or []]
+    texts = [read_text(Path(one[1:]).expanduser()) if one.startswith("@") else one for one in header or []]
     pairs = [line.partition(":") for text in texts for line in text.split("\n") if line.strip()]
     if not all(colon for _, colon, _ in pairs):
         raise InputError("a header is written NAME: VALUE")  # never quoted, since it may be a secret

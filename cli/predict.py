@@ -1,27 +1,25 @@
 """`dalidet predict`."""
 
-import itertools
 import json
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from dalidet import client
 from dalidet.cli import options
 from dalidet.cli.console import out as stdout
-from dalidet.cli.console import print_error, printable, progress_bar
+from dalidet.cli.console import print_failures, printable, progress_bar
 from dalidet.client.predicting.sink import DRAWN, FAILURES, LABELS, PREDICTIONS
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
 from dalidet.data.video import is_live
 
-_FAILURES_SHOWN = 5
 
-
+@options.with_access
 def predict(
     sources: Annotated[
         list[str], Argument(metavar="SOURCES...", help="Images, folders, globs, shards, videos, URLs or a live source.")
@@ -38,41 +36,18 @@ def predict(
         str | None, Option(metavar="FORMAT", help="Also write a model-labelled data set: coco or yolo.")
     ] = None,
     concurrency: options.Concurrency = None,
-    timeout: options.Timeout = DEFAULT_TIMEOUT_S,
-    patience: options.Patience = DEFAULT_PATIENCE_S,
+    timeout_s: options.Timeout = DEFAULT_TIMEOUT_S,
+    patience_s: options.Patience = DEFAULT_PATIENCE_S,
     part: Annotated[str | None, Option(metavar="I/N", help="Do one share of the files; I counts from 0.")] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Spread the files over this Ray cluster.")] = None,
     processes: options.Processes = None,
     restart: Annotated[bool, Option("--restart", help="Discard an unfinished prediction in --out.")] = False,
-    tls: options.Tls = False,
-    ca_file: options.CaFile = None,
-    cert_file: options.CertFile = None,
-    key_file: options.KeyFile = None,
-    header: options.Headers = None,
+    access: options.Access | None = None,
 ) -> None:
     """Detect objects in images, folders, shards and videos; write a line for each image or frame."""
+    arguments = locals() | {"url": url or DEFAULT_URL}
     with progress_bar("Predicting") as show, _stoppable() if any(map(is_live, sources)) else nullcontext():
-        summary = client.predict(
-            sources,
-            out,
-            url=url or DEFAULT_URL,
-            name=name,
-            min_score=min_score,
-            thresholds=thresholds,
-            every=every,
-            tile=tile,
-            draw=draw,
-            labels=labels,
-            concurrency=concurrency,
-            timeout_s=timeout,
-            patience_s=patience,
-            part=part,
-            ray=ray,
-            processes=processes,
-            restart=restart,
-            access=options.access(tls, ca_file, cert_file, key_file, header),
-            on_progress=lambda done, total: show(done, cast(int, total or None)),  # the bar takes None for unknown
-        )
+        summary = client.predict(**arguments, on_progress=show)
     _conclude(summary, out)
 
 
@@ -100,10 +75,11 @@ def _conclude(summary: dict[str, Any], out: Path) -> None:
         lines.append(f"The model-labelled data set is in {out / LABELS}")
     stdout.print(printable("\n".join(lines)))
     with (out / FAILURES).open(encoding="utf-8") as listed:
-        for failure in map(json.loads, itertools.islice(listed, _FAILURES_SHOWN)):
-            frame = "" if failure["frame"] is None else f", frame {failure['frame']}"
-            print_error(f"{failure['source']}{frame}: {failure['error']}")
-    if failed > _FAILURES_SHOWN:
-        print_error(f"and {failed - _FAILURES_SHOWN:,} more in {out / FAILURES}")
+        print_failures((_worded(json.loads(line)) for line in listed), failed, out / FAILURES)
     if failed:
         raise Exit(1)
+
+
+def _worded(failure: dict[str, Any]) -> str:
+    frame = "" if failure["frame"] is None else f", frame {failure['frame']}"
+    return f"{failure['source']}{frame}: {failure['error']}"

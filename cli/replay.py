@@ -20,6 +20,7 @@ from dalidet.thresholds import THRESHOLDS_NAME
 _THRESHOLDS_SHOWN = (0.1, 0.25, 0.5, 0.75, 0.9)
 
 
+@options.with_access
 def replay(
     shards: options.ShardsArgument,
     out: options.Out,
@@ -38,47 +39,20 @@ def replay(
     target_recall: options.TargetRecall = None,
     repeat: Annotated[int, Option(min=1, metavar="N", help="Loop the data N times; the first pass is scored.")] = 1,
     concurrency: options.Concurrency = None,
-    timeout: options.Timeout = DEFAULT_TIMEOUT_S,
-    patience: options.Patience = DEFAULT_PATIENCE_S,
+    timeout_s: options.Timeout = DEFAULT_TIMEOUT_S,
+    patience_s: options.Patience = DEFAULT_PATIENCE_S,
     part: Annotated[
         str | None, Option(metavar="I/N", help="Replay one share, for dalidet merge; I counts from 0.")
     ] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Spread the shards over this Ray cluster.")] = None,
     processes: options.Processes = None,
     restart: Annotated[bool, Option("--restart", help="Discard an unfinished replay in --out.")] = False,
-    tls: options.Tls = False,
-    ca_file: options.CaFile = None,
-    cert_file: options.CertFile = None,
-    key_file: options.KeyFile = None,
-    header: options.Headers = None,
+    access: options.Access | None = None,
 ) -> None:
     """Send shards through the server; report accuracy and speed from the same requests."""
+    arguments = locals() | {"url": url or DEFAULT_URL}
     with progress_bar("Replaying") as show:
-        metrics = client.replay(
-            shards,
-            out,
-            url=url or DEFAULT_URL,
-            name=name,
-            limit=limit,
-            repeat=repeat,
-            classes=classes,
-            member=member,
-            ensemble=ensemble,
-            tile=tile,
-            min_ap=min_ap,
-            max_p99_ms=max_p99_ms,
-            target_precision=target_precision,
-            target_recall=target_recall,
-            concurrency=concurrency,
-            timeout_s=timeout,
-            patience_s=patience,
-            part=part,
-            ray=ray,
-            processes=processes,
-            restart=restart,
-            access=options.access(tls, ca_file, cert_file, key_file, header),
-            on_progress=show,
-        )
+        metrics = client.replay(**arguments, on_progress=show)
     _conclude(metrics, out)
 
 
@@ -91,10 +65,7 @@ def merge(
     target_recall: options.TargetRecall = None,
 ) -> None:
     """Score the parts of a replay together, or a whole one again with other gates and targets."""
-    metrics = client.merge(
-        parts, out, min_ap=min_ap, max_p99_ms=max_p99_ms, target_precision=target_precision, target_recall=target_recall
-    )
-    _conclude(metrics, out)
+    _conclude(client.merge(**locals()), out)
 
 
 def _conclude(document: dict[str, Any], out: Path) -> None:

@@ -13,6 +13,7 @@ from dalidet.errors import InputError
 from dalidet.pipelines.ensembles import rollout as versions
 
 
+@options.with_access
 def rollout(
     version: Annotated[int | None, Argument(metavar="[VERSION]", help="Without it, the versions are listed.")] = None,
     model_repository: Annotated[Path, Option(metavar="DIR")] = Path("model_repository"),
@@ -23,14 +24,10 @@ def rollout(
     remove: Annotated[bool, Option("--remove", help="Delete VERSION, which frees its memory on the server.")] = False,
     force: Annotated[bool, Option("--force", help="Switch although callers must send other inputs.")] = False,
     timeout: Annotated[float, Option(min=0, metavar="SECONDS", help="How long to wait for the servers.")] = 300.0,
-    tls: options.Tls = False,
-    ca_file: options.CaFile = None,
-    cert_file: options.CertFile = None,
-    key_file: options.KeyFile = None,
-    header: options.Headers = None,
+    access: options.Access | None = None,
 ) -> None:
     """Choose the version that is served, forwards or back."""
-    repository, access = model_repository.resolve(), options.access(tls, ca_file, cert_file, key_file, header)
+    repository = model_repository.resolve()
     if version is None:
         if remove:
             raise InputError("--remove needs the number of a version")

@@ -14,6 +14,7 @@ from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S
 
 
+@options.with_access
 def verify(
     shards: Annotated[
         list[str],
@@ -32,30 +33,13 @@ def verify(
     strict: options.Strict = False,
     classes: options.Classes = None,
     member: options.MemberOption = None,
-    timeout: options.Timeout = DEFAULT_TIMEOUT_S,
-    tls: options.Tls = False,
-    ca_file: options.CaFile = None,
-    cert_file: options.CertFile = None,
-    key_file: options.KeyFile = None,
-    header: options.Headers = None,
+    timeout_s: options.Timeout = DEFAULT_TIMEOUT_S,
+    access: options.Access | None = None,
 ) -> None:
     """Compare the served model with its checkpoint, and name the stage at fault."""
+    arguments = locals().copy()
     with progress_bar("Verifying") as show:
-        document = client.verify(
-            shards,
-            out,
-            url=url,
-            name=name,
-            reference=reference,
-            limit=limit,
-            ap_floor=ap_floor,
-            strict=strict,
-            classes=classes,
-            member=member,
-            timeout_s=timeout,
-            access=options.access(tls, ca_file, cert_file, key_file, header),
-            on_progress=show,
-        )
+        document = client.verify(**arguments, on_progress=show)
     verdict = Verdict.from_json(document)
     stdout.print(verdict.outcome.upper() + (f" at {verdict.stage}" if verdict.stage else ""))
     for line in (*verdict_lines(verdict), f"The report is {out / 'report.html'}"):
