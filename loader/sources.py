@@ -110,15 +110,10 @@ class ShardSource(SampleSource):
             shard.forget()
 
     def read(self, items: Sequence[int]) -> list[SourceSample]:
-        if self._is_ranged:
-            fetched = {item.number: item for run in side_by_side(self._fetch, self._runs(items)) for item in run}
-            return [fetched[index] for index in items]
-        found = []
-        for index in items:
-            number = bisect.bisect(self._starts, index) - 1
-            shard = self._shards[number]
-            found.append(SourceSample(index, shard[index - self._starts[number]], shard.name))
-        return found
+        runs = self._runs(items)
+        fetched = side_by_side(self._fetch, runs) if self._is_ranged else map(self._fetch, runs)
+        by_index = {item.number: item for run in fetched for item in run}
+        return [by_index[index] for index in items]
 
     @functools.cached_property
     def fingerprint(self) -> str | None:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt
 
-from dalidet.errors import InputError, explain
+from dalidet.errors import InputError, check_version, validating
 
 STATE_VERSION = 1
 
@@ -33,12 +33,10 @@ def state_of(position: Position, rank: int, order: Mapping[str, Any]) -> dict[st
 
 def position_in(state: Mapping[str, Any], rank: int, order: Mapping[str, Any]) -> Position:
     """Raises `InputError` unless the state is of a loader with the same `order`."""
-    try:
-        if isinstance(state, Mapping) and isinstance(version := state.get("version"), int) and version > STATE_VERSION:
-            raise InputError(f"the loader's state has the newer format {version}; upgrade dalidet")
+    if isinstance(state, Mapping):
+        check_version("the loader's state", state.get("version"), STATE_VERSION)
+    with validating("this is not what a loader's state_dict returns"):
         saved = _State.model_validate(state)
-    except ValidationError as error:
-        raise InputError(f"this is not what a loader's state_dict returns: {explain(error)}") from None
     for name, value in order.items():
         if saved.order.get(name) != value:
             raise InputError(

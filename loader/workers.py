@@ -13,15 +13,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import TypeVar
 
 import numpy as np
 
+from dalidet.interfaces import Returned
 from dalidet.loader.admission import Admission, Row
 from dalidet.loader.order import Step
 
 Pending = Callable[[], list[Row]]  # waits for a step's rows
-Returned = TypeVar("Returned")
 
 _admission: Admission  # in a worker process
 

@@ -5,12 +5,12 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
 
 from dalidet.boxes import BoxFormat
 from dalidet.builds.card import Device, EngineName, OnnxSettings, Precision, Resize
 from dalidet.builds.sample_settings import SampleSettings
-from dalidet.errors import InputError, explain
+from dalidet.errors import InputError, validating
 from dalidet.plugins import module_names
 
 SideLength = Annotated[int, Field(ge=32, le=8192)]
@@ -45,10 +45,8 @@ class Recipe(BaseModel):
     sample: SampleSettings | None = None
 
     def __init__(self, **options: Any) -> None:
-        try:
+        with validating("recipe"):
             super().__init__(**options)
-        except ValidationError as error:
-            raise InputError(f"recipe: {explain(error)}") from None
 
     @classmethod
     def from_toml(cls, path: str | Path, **overrides: Any) -> Self:

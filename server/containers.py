@@ -2,7 +2,7 @@
 
 import codecs
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,7 @@ def serve_in_container(
         container = _create(
             stack.enter_context(contextlib.closing(_engine())), options, [] if image else images_for(repository)
         )
-        stack.callback(_remove, container)
+        stack.callback(_unless_gone, container.remove, force=True, v=True)  # with its unnamed volumes
         try:
             container.start()
             log = Log(_lines(container.logs(stream=True, follow=True)), ready_line(triton_flags), on_log)
@@ -61,7 +61,7 @@ def serve_in_container(
             )
             raise ServerError(_NO_GPU if lacks_gpu else f"{container.attrs['Config']['Image']}: {cause}") from None
         container.reload()
-        stack.callback(_stop, container)
+        stack.callback(_unless_gone, container.stop, timeout=int(STOP_TIMEOUT_S))
         yield Server(**urls_of(host, ports), pid=container.attrs["State"]["Pid"], wait=lambda: _wait(container))
 
 
@@ -141,11 +141,6 @@ def _wait(container: Any) -> int:
     return int(container.wait()["StatusCode"])
 
 
-def _stop(container: Any) -> None:
+def _unless_gone(action: Callable[..., object], **options: Any) -> None:
     with contextlib.suppress(docker.errors.NotFound):
-        container.stop(timeout=int(STOP_TIMEOUT_S))
-
-
-def _remove(container: Any) -> None:
-    with contextlib.suppress(docker.errors.NotFound):
-        container.remove(force=True, v=True)  # with its unnamed volumes
+        action(**options)

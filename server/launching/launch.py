@@ -189,22 +189,19 @@ def _check_dali(configs: list[ModelConfig]) -> None:
 
 
 def check_ports(flags: Sequence[str]) -> None:
-    options, listeners = _parse(flags), []
-    try:
+    options = _parse(flags)
+    with contextlib.ExitStack() as listeners:
         for service in DEFAULT_PORTS:
             if getattr(options, f"allow_{service}"):
                 continue  # switched off or shared on purpose: Triton is the judge
             host, port = getattr(options, f"{service}_address"), getattr(options, f"{service}_port")
             try:
-                listeners.append(listen(host.strip("[]"), port))
+                listeners.enter_context(listen(host.strip("[]"), port))
             except (OSError, OverflowError) as error:
                 cause = str(error).partition(" (while")[0].rpartition("] ")[2].lower()
                 raise ServerError(
                     f"cannot listen on {host} port {port} ({cause}); choose another with --{service}-port"
                 ) from None
-    finally:
-        for listener in listeners:
-            listener.close()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,8 @@
 """Errors that a user can act on. Anything else is a bug and keeps its traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from pydantic import ValidationError
 
 # In a server's message, by which the client knows the fault.
@@ -29,6 +32,15 @@ def check_version(what: object, version: object, newest: int) -> None:
     """Raises `InputError` if `what` is stored in a format that a later dalidet wrote."""
     if isinstance(version, int) and version > newest:
         raise InputError(f"{what} has the newer format {version}; upgrade dalidet")
+
+
+@contextmanager
+def validating(fault: str) -> Iterator[None]:
+    """Turns what pydantic finds in the block into an `InputError` that begins with `fault`."""
+    try:
+        yield
+    except ValidationError as error:
+        raise InputError(f"{fault}: {explain(error)}") from None
 
 
 def explain(error: ValidationError) -> str:

@@ -1,10 +1,11 @@
-"""Two small interfaces that every package uses."""
+"""Small interfaces and types that every package uses."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from types import TracebackType
-from typing import Self
+from typing import Self, TypeVar
 
+Returned = TypeVar("Returned")  # by a function that is passed in
 Progress = Callable[[int, int], object]  # called with the work done and the total
 
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import socket
 from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib.metadata import distributions
 from typing import NamedTuple
 
@@ -81,8 +82,5 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def free_ports(host: str, count: int) -> list[int]:
-    sockets = [listen(host, 0) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in sockets]
-    for listener in sockets:
-        listener.close()
-    return ports
+    with ExitStack() as listeners:  # all are open at once, so that the ports differ
+        return [listeners.enter_context(listen(host, 0)).getsockname()[1] for _ in range(count)]

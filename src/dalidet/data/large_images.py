@@ -3,11 +3,10 @@
 import os
 import threading
 from collections.abc import Callable
-from typing import TypeVar
 
 from PIL import Image
 
-Returned = TypeVar("Returned")
+from dalidet.interfaces import Returned
 
 _lifting = threading.Lock()
 if os.name == "posix":  # a child would otherwise keep the lock and the lifted limit for good

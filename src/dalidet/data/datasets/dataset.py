@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -57,6 +58,27 @@ class Dataset:
     remarks: list[str] = field(default_factory=list)  # which split or file was read, and which not
     doubts: list[str] = field(default_factory=list)  # what was packed, but may not be what its owner meant
 
+    def name_classes(self, numbers: dict[str, int]) -> None:
+        self.categories = {number: name for name, number in numbers.items()}
+
+    def add(
+        self,
+        place: Path | str,
+        image_id: int | str,
+        boxes: list[Box],
+        where: object = "",
+        size_hw: Sequence[str | float | None] = (None, None),
+        **facts: Any,
+    ) -> None:
+        """Adds a `Picture`, unless `place` is the reason why it has no file, or its declared size is no numbers."""
+        if isinstance(place, str):
+            self.leave_out(NO_PICTURE, f"{where}: {place}" if where else place, images=1, boxes=len(boxes))
+            return
+        with self.leaving_out(ODD_LABELS, where, images=1, boxes=len(boxes)):
+            height, width = (int(float(side or 0)) for side in size_hw)
+            declared_hw = (height, width) if height and width else None
+            self.pictures.append(Picture(place, image_id, boxes, declared_hw, **facts))
+
     def leave_out(self, reason: str, detail: str, *, images: int = 0, boxes: int = 0) -> None:
         self.omissions.append(Omission(reason, detail, images, boxes))
 
@@ -104,10 +126,6 @@ def rotated(box: Corners, degrees: float, pivot: complex | None = None) -> Corne
 def numbered(names: Iterable[str]) -> dict[str, int]:
     """For formats that give classes no numbers: from 0, in the order of their names."""
     return {name: number for number, name in enumerate(sorted(set(names)))}
-
-
-def names_of(numbers: dict[str, int]) -> Names:
-    return {number: name for name, number in numbers.items()}
 
 
 def image_ids(names: Sequence[str]) -> list[int]:

@@ -4,12 +4,11 @@ import itertools
 import json
 import logging
 import re
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from dalidet.admit.images import admit_image, opened, orientation_of
 from dalidet.admit.labels import encode_npy
@@ -25,7 +24,7 @@ from dalidet.data.large_images import at_any_size
 from dalidet.data.shards.keys import extension, is_image
 from dalidet.data.shards.sample import SHARD_VERSION
 from dalidet.data.shards.shard import Members, write_shard
-from dalidet.errors import InputError, explain
+from dalidet.errors import InputError, validating
 from dalidet.interfaces import Progress
 
 log = logging.getLogger(__name__)
@@ -65,10 +64,8 @@ def pack_with_account(
 ) -> Account:
     if shard_size < 1:
         raise InputError(f"a shard holds at least 1 sample, not {shard_size}")
-    try:
+    with validating("--box-format"):
         stated = TypeAdapter[BoxFormat](BoxFormat).validate_python(box_format) if box_format else None
-    except ValidationError as error:
-        raise InputError(f"--box-format: {explain(error)}") from None
     asked = PackSource(Path(source), Path(images) if images else None, split, stated)
     dataset = read_dataset(asked)
     _check_units(asked, dataset)
@@ -195,4 +192,4 @@ def _orientation(data: bytes) -> int:
 
 
 def _has_repeats(picture: Picture) -> bool:
-    return max(Counter((box.xyxy, box.category_id) for box in picture.boxes).values(), default=0) > 1
+    return len({(box.xyxy, box.category_id) for box in picture.boxes}) < len(picture.boxes)

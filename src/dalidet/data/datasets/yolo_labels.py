@@ -7,17 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dalidet.data.datasets.dataset import (
-    NO_PICTURE,
-    ODD_LABELS,
-    REPEATED,
-    Box,
-    Dataset,
-    Picture,
-    corners,
-    enclosing,
-    image_ids,
-)
+from dalidet.data.datasets.dataset import NO_PICTURE, ODD_LABELS, REPEATED, Box, Dataset, corners, enclosing, image_ids
 from dalidet.data.datasets.finder import Finder, as_path, files_under, images_under
 from dalidet.errors import InputError
 from dalidet.files import read_text
@@ -63,7 +53,7 @@ class Labelled:
                 if len({read_text(file) for file in files}) > 1:
                     raise ValueError(f"{files[1]} gives other labels for {image}")
                 boxes = self._boxes(files[0], long_rows) if files else []
-                dataset.pictures.append(Picture(image, number, boxes, normalised=True))
+                dataset.add(image, number, boxes, normalised=True)
         if len(long_rows) >= _TELLING_ROWS and len(set(map(len, long_rows))) == 1 and all(map(_in_box, long_rows)):
             raise InputError(f"{images[0].parent}: {_KEYPOINTS}")
         self._account_for_the_rest()

@@ -11,9 +11,9 @@ from dalidet.data.remote.object_stores import CONNECTIONS, SCHEMES, ObjectStore,
 from dalidet.data.remote.retries import with_retries
 from dalidet.data.stamp import DataChanged
 from dalidet.errors import InputError
+from dalidet.interfaces import Returned
 
 Task = TypeVar("Task")
-Returned = TypeVar("Returned")
 
 
 class NoSuchObject(InputError):

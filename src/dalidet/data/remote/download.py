@@ -6,16 +6,15 @@ import shutil
 import tempfile
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator
-from typing import IO, TypeVar
+from collections.abc import Callable
+from typing import IO
 
 from dalidet.data.remote.retries import PASSING_STATUSES, with_retries
 from dalidet.data.store import shown
 from dalidet.errors import InputError
+from dalidet.interfaces import Returned
 
 _TIMEOUT_S = 60
-
-Returned = TypeVar("Returned")
 
 
 def download(url: str) -> IO[bytes]:
@@ -49,10 +48,17 @@ def _get(url: str, take: Callable[[http.client.HTTPResponse], Returned]) -> Retu
         with urllib.request.urlopen(url, timeout=_TIMEOUT_S) as response:
             return take(response)
 
-    with _faults_named(shown(url)):
+    name = shown(url)
+    try:
         if "@" in url.split("/")[2]:  # urllib would look the password up as part of the host's name
             raise http.client.InvalidURL
-        return with_retries(attempt, _may_pass, shown(url))
+        return with_retries(attempt, _may_pass, name)
+    except http.client.IncompleteRead as error:
+        raise InputError(f"{name} is cut short or damaged: {error}") from None
+    except (http.client.InvalidURL, ValueError):
+        raise InputError(f"{name} is not a valid URL; percent-encode it, and use no user:password@") from None
+    except (OSError, http.client.HTTPException) as error:
+        raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _whole(response: http.client.HTTPResponse) -> IO[bytes]:
@@ -73,15 +79,3 @@ def _may_pass(error: Exception) -> bool:
         return error.code in PASSING_STATUSES
     cause = error.reason if isinstance(error, urllib.error.URLError) else error
     return isinstance(cause, ConnectionError | TimeoutError | http.client.IncompleteRead)
-
-
-@contextlib.contextmanager
-def _faults_named(name: str) -> Iterator[None]:
-    try:
-        yield
-    except http.client.IncompleteRead as error:
-        raise InputError(f"{name} is cut short or damaged: {error}") from None
-    except (http.client.InvalidURL, ValueError):
-        raise InputError(f"{name} is not a valid URL; percent-encode it, and use no user:password@") from None
-    except (OSError, http.client.HTTPException) as error:
-        raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None

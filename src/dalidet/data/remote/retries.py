@@ -3,15 +3,14 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import TypeVar
+
+from dalidet.interfaces import Returned
 
 log = logging.getLogger(__name__)
 
 PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 
 _DELAYS_S = (0.25, 1, 2, 4, 8, 15, 30)
-
-Returned = TypeVar("Returned")
 
 
 def with_retries(attempt: Callable[[], Returned], may_pass: Callable[[Exception], bool], name: str) -> Returned:

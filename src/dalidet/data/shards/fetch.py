@@ -4,7 +4,6 @@ import contextlib
 import io
 import lzma
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -34,26 +33,18 @@ def check_compression(shard: str) -> None:
             is_plain_tar(shard)
 
 
-def open_plain_tar(shard: str) -> PlainTar:
-    """A shard that is compressed or on a web server is first copied to a temporary file that has no name."""
-    if is_in_bucket(shard):
-        return open_stored_tar(StoredObject.at(shard))
-    with _faults_named(shard):
-        return _decompressed(download(shard) if is_url(shard) else Path(shard).open("rb"), shard)
+def open_plain_tar(shard: str, stored: StoredObject | None = None) -> PlainTar:
+    """A shard that is compressed or on a web server is first copied to a temporary file that has no name.
 
-
-def open_stored_tar(stored: StoredObject) -> PlainTar:
-    tar = RemoteTar(stored)
-    if not opener_for(tar.ranges.read(START_BYTES, 0), stored.url):
-        return tar
-    with _faults_named(stored.url):
-        return _decompressed(io.BufferedReader(RangedFile(stored)), stored.url)
-
-
-@contextlib.contextmanager
-def _faults_named(shard: str) -> Iterator[None]:
+    `stored` is the version to read of a shard in a bucket; by default its current one.
+    """
     try:
-        yield
+        if not is_in_bucket(shard):
+            return _decompressed(download(shard) if is_url(shard) else Path(shard).open("rb"), shard)
+        tar = RemoteTar(stored or StoredObject.at(shard))
+        if not opener_for(tar.ranges.read(START_BYTES, 0), shard):
+            return tar
+        return _decompressed(io.BufferedReader(RangedFile(tar.stored)), shard)
     except (EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{shown(shard)} is cut short or damaged: {error}") from None
     except OSError as error:

@@ -21,7 +21,7 @@ from dalidet.data.shards.keys import SampleEntry, extension, group, is_image
 from dalidet.data.shards.label_survey import SURVEYED, has_plain_rows, survey
 from dalidet.data.shards.objects import Convention, is_box_name
 from dalidet.data.shards.sample import MAX_JSON_BYTES, SHARD_VERSION, Sample
-from dalidet.data.shards.tar import Member, list_members
+from dalidet.data.shards.tar import BLOCK, Member, list_members
 from dalidet.data.stamp import Stamp, read_unchanged
 from dalidet.data.store import shown
 from dalidet.errors import InputError
@@ -218,26 +218,17 @@ def write_shard(path: Path, categories: Names, samples: Iterable[tuple[str, Memb
 
     Keys must be short, and free of dots and spaces. The same samples always give the same bytes.
     """
+    lines = []
     with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
         _add(tar, HEADER_NAME, json.dumps({"version": SHARD_VERSION, "categories": categories}).encode())
         for key, members in samples:
-            for suffix, data in members.items():
-                _add(tar, f"{key}.{suffix}", data)
-    path.with_suffix(".idx").write_text(_index_of(path), encoding="ascii")
+            added = {suffix: _add(tar, f"{key}.{suffix}", data) for suffix, data in members.items()}
+            lines.append(" ".join(f"{suffix} {one.offset} {one.size} {one.name}" for suffix, one in added.items()))
+    path.with_suffix(".idx").write_text("\n".join([f"v1.2 {len(lines)}", *lines, ""]), encoding="ascii")
 
 
-def _index_of(path: Path) -> str:
-    """What the `.idx` of this packed shard holds."""
-    with path.open("rb") as file:
-        _, *members = list_members(file.fileno(), str(path))
-    lines = [
-        " ".join(f"{one.name.partition('.')[2]} {one.offset} {one.size} {one.name}" for one in sample) + "\n"
-        for _, sample in itertools.groupby(members, lambda member: member.name.partition(".")[0])
-    ]
-    return f"v1.2 {len(lines)}\n{''.join(lines)}"
-
-
-def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
-    info = tarfile.TarInfo(name)
+def _add(tar: tarfile.TarFile, name: str, data: bytes) -> Member:
+    info, offset = tarfile.TarInfo(name), tar.offset + BLOCK  # a USTAR header is one block
     info.size = len(data)
     tar.addfile(info, io.BytesIO(data))
+    return Member(name, offset, len(data))

@@ -14,7 +14,7 @@ import xxhash
 
 from dalidet.data.remote.bucket import StoredObject, is_in_bucket, side_by_side
 from dalidet.data.remote.tar import RemoteTar
-from dalidet.data.shards.fetch import check_compression, open_plain_tar, open_stored_tar
+from dalidet.data.shards.fetch import check_compression, open_plain_tar
 from dalidet.data.shards.shard import Shard
 from dalidet.data.stamp import DataChanged, Stamp
 from dalidet.data.store import Shards, find_shards, is_url, shown
@@ -58,7 +58,7 @@ class ShardSet(Resource):
                 return Shard(location, _duplicate(copy))
             self._check_file(location)
             stored = self._objects.get(location)  # whose every read checks its version
-            shard = Shard(location, file := open_stored_tar(stored) if stored else open_plain_tar(location))
+            shard = Shard(location, file := open_plain_tar(location, stored))
             try:
                 self._check_file(location)
                 if self._keep_copies and not isinstance(file, RemoteTar) and file.name != location:

@@ -3,24 +3,13 @@
 from collections import Counter
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, FiniteFloat, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat
 
 from dalidet.boxes import BoxFormat, layout_of
-from dalidet.data.datasets.dataset import (
-    MODEL_LABELLED,
-    NO_PICTURE,
-    ODD_BOX,
-    ODD_LABELS,
-    Box,
-    Dataset,
-    Picture,
-    corners,
-    enclosing,
-    rotated,
-)
+from dalidet.data.datasets.dataset import MODEL_LABELLED, ODD_BOX, ODD_LABELS, Box, Dataset, corners, enclosing, rotated
 from dalidet.data.datasets.formats import Format
 from dalidet.data.datasets.source import PackSource
-from dalidet.errors import InputError, explain
+from dalidet.errors import InputError, validating
 
 
 class _Image(BaseModel):
@@ -63,10 +52,8 @@ class _CocoFile(BaseModel):
 
 def read_coco(source: PackSource) -> Dataset:
     path, box_format = source.path, source.box_format or "xywh"
-    try:
+    with validating(f"{path} is not a COCO annotation file"):
         file = _CocoFile.model_validate(source.document)
-    except ValidationError as error:
-        raise InputError(f"{path} is not a COCO annotation file: {explain(error)}") from None
     dataset = Dataset({category.id: category.name for category in file.categories})
     if twice := [one.id for one in file.categories if dataset.categories[one.id] != one.name]:
         raise InputError(f"{path}: the category id {twice[0]} is used more than once")
@@ -83,12 +70,9 @@ def read_coco(source: PackSource) -> Dataset:
     usual = ["", f"images/{path.stem.partition('_')[2] or subset}", f"images/{subset}", "images", subset, "data"]
     found = source.finder(usual).find(name for _, name in images)
     for image, name in sorted(images, key=lambda pair: (isinstance(pair[0].id, str), pair[0].id)):
-        own = boxes[_key(image.id)]
-        if isinstance(place := found[name], str):
-            dataset.leave_out(NO_PICTURE, place, images=1, boxes=len(own))
-            continue
-        size = (round(image.height), round(image.width)) if image.height and image.width else None
-        dataset.pictures.append(Picture(place, image.id, own, size, layout_of(box_format)[1], _federated(image)))
+        size = round(image.height or 0), round(image.width or 0)
+        own, normalised = boxes[_key(image.id)], layout_of(box_format)[1]
+        dataset.add(found[name], image.id, own, size_hw=size, normalised=normalised, federated=_federated(image))
     return dataset
 
 

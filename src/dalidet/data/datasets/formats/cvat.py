@@ -4,20 +4,7 @@ import math
 import re
 from xml.etree.ElementTree import Element
 
-from dalidet.data.datasets.dataset import (
-    NO_PICTURE,
-    ODD_BOX,
-    ODD_LABELS,
-    Box,
-    Corners,
-    Dataset,
-    Picture,
-    corners,
-    enclosing,
-    image_ids,
-    names_of,
-    rotated,
-)
+from dalidet.data.datasets.dataset import ODD_BOX, Box, Corners, Dataset, corners, enclosing, image_ids, rotated
 from dalidet.data.datasets.formats import Format
 from dalidet.data.datasets.source import PackSource, read_xml
 from dalidet.data.datasets.splits import choose_split
@@ -32,7 +19,7 @@ def read_cvat(source: PackSource) -> Dataset:
     listed = [(name.text or "").strip() for name in root.iterfind("meta//labels/label/name")]
     used = sorted({shape.get("label", "") for image in images for shape in image if shape.tag != "tag"})
     numbers = {name: number for number, name in enumerate(dict.fromkeys(filter(None, listed + used)))}
-    dataset.categories = names_of(numbers)
+    dataset.name_classes(numbers)
     subsets = list(dict.fromkeys(image.get("subset") or "default" for image in images))
     if subsets in ([], [subset := "default"]) and source.split != subset:
         source.check_is_one_split()
@@ -48,12 +35,7 @@ def read_cvat(source: PackSource) -> Dataset:
                 if not shape.get("label"):
                     raise ValueError(f"a <{shape.tag}> has no label")
                 boxes.append(Box(_box(shape), numbers[shape.attrib["label"]]))
-        if isinstance(place := found[name], str):
-            dataset.leave_out(NO_PICTURE, place, images=1, boxes=len(boxes))
-            continue
-        with dataset.leaving_out(ODD_LABELS, where, images=1, boxes=len(boxes)):
-            height, width = (int(float(image.get(side) or 0)) for side in ("height", "width"))
-            dataset.pictures.append(Picture(place, number, boxes, (height, width) if height and width else None))
+        dataset.add(found[name], number, boxes, where, (image.get("height"), image.get("width")))
     return dataset
 
 

@@ -6,22 +6,12 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from dalidet.data.datasets.dataset import (
-    NO_PICTURE,
-    ODD_BOX,
-    Box,
-    Dataset,
-    Picture,
-    corners,
-    image_ids,
-    names_of,
-    numbered,
-)
+from dalidet.data.datasets.dataset import ODD_BOX, Box, Dataset, corners, image_ids, numbered
 from dalidet.data.datasets.finder import as_path
 from dalidet.data.datasets.formats import Format
 from dalidet.data.datasets.source import PackSource, read_json
 from dalidet.data.datasets.splits import choose_split, kind_of, sibling_splits
-from dalidet.errors import InputError, explain
+from dalidet.errors import InputError, validating
 
 RawDetections = list[dict[str, Any]] | None  # None for a sample that has no such field
 
@@ -48,14 +38,12 @@ class _Detection(BaseModel):
 
 def read_fiftyone(source: PackSource) -> Dataset:
     dataset, is_whole = Dataset(), "samples" in source.document
-    try:
+    with validating(f"{source.path} is not an export of FiftyOne's detections"):
         file = _of_samples(source, dataset.remarks) if is_whole else _Labels.model_validate(source.document)
-    except ValidationError as error:
-        raise InputError(f"{source.path} is not an export of FiftyOne's detections: {explain(error)}") from None
     if not is_whole:
         source.check_is_one_split()
     numbers = {name: number for number, name in enumerate(file.classes or [])} or numbered(_names(source.path, file))
-    dataset.categories = names_of(numbers)
+    dataset.name_classes(numbers)
     names = {key: key if is_whole else f"{key}.*" for key in file.labels}
     found = source.finder(["", "data"] if is_whole else ["data"]).find(names.values(), any_extension=not is_whole)
     ids = image_ids([as_path(name).stem for name in names.values()])
@@ -68,10 +56,7 @@ def read_fiftyone(source: PackSource) -> Dataset:
                 if (category := numbers.get(str(one.label), one.label)) not in dataset.categories:
                     raise ValueError(f"the label {one.label} is not among the classes")
                 boxes.append(Box(corners(one.bounding_box, "xywh"), int(category), bool(one.iscrowd)))
-        if isinstance(place := found[names[key]], str):
-            dataset.leave_out(NO_PICTURE, place, images=1, boxes=len(boxes))
-        else:
-            dataset.pictures.append(Picture(place, number, boxes, normalised=True))
+        dataset.add(found[names[key]], number, boxes, normalised=True)
     if unset := [key for key, detections in file.labels.items() if detections is None]:
         dataset.doubts.append(f"samples without labels have no objects: {len(unset)}, as {unset[0]}")
     return dataset

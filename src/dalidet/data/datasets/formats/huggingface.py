@@ -14,18 +14,7 @@ from pydantic import BaseModel
 
 from dalidet.boxes import BoxFormat, layout_of
 from dalidet.data.classes import Names
-from dalidet.data.datasets.dataset import (
-    NO_PICTURE,
-    ODD_BOX,
-    ODD_LABELS,
-    Box,
-    Dataset,
-    Picture,
-    corners,
-    image_ids,
-    names_of,
-    numbered,
-)
+from dalidet.data.datasets.dataset import ODD_BOX, ODD_LABELS, Box, Dataset, corners, image_ids, numbered
 from dalidet.data.datasets.formats import Format
 from dalidet.data.datasets.parquet import ParquetRows
 from dalidet.data.datasets.source import PackSource
@@ -70,12 +59,10 @@ def read_hugging_face(source: PackSource) -> Dataset:
                 with dataset.leaving_out(ODD_BOX, where, boxes=1):
                     boxes.append(_box(_Object.model_validate(entry), box_format, numbers, dataset.categories))
             place = found[row["file_name"]] if _is_apart(row) else Path(row.get("file_name") or str(number))
-            if isinstance(place, str) or not (embedded or _is_apart(row)):
-                cause = place if isinstance(place, str) else "it has neither an image nor a file_name"
-                dataset.leave_out(NO_PICTURE, f"{where}: {cause}", images=1, boxes=len(boxes))
-                continue
-            size = (int(row["height"]), int(row["width"])) if _has_size(row) else None
-            dataset.pictures.append(Picture(place, number, boxes, size, layout_of(box_format)[1], embedded=embedded))
+            if not (embedded or _is_apart(row)):
+                place = "it has neither an image nor a file_name"
+            size = (row["height"], row["width"]) if _has_size(row) else (None, None)
+            dataset.add(place, number, boxes, where, size, normalised=layout_of(box_format)[1], embedded=embedded)
     return dataset
 
 
@@ -162,7 +149,7 @@ def _class_names(file: Path, rows: list[TableRow], others: list[Path], doubts: l
         with suppress(ValueError):
             values |= {one["category"] for one in _objects(row) if isinstance(one["category"], int | str)}
     if any(isinstance(value, str) for value in values):
-        return names_of(numbered(map(str, values)))
+        return dict(enumerate(numbered(map(str, values))))
     doubts.append("the classes have numbers but no names; name them with the --classes of replay and verify")
     return {int(value): f"class {value}" for value in sorted(values) if 0 <= int(value) <= 2**24}
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, FiniteFloat, ValidationError
+from pydantic import BaseModel, FiniteFloat
 
 from dalidet.data.datasets.dataset import (
     NO_LABELS,
@@ -15,11 +15,9 @@ from dalidet.data.datasets.dataset import (
     Box,
     Corners,
     Dataset,
-    Picture,
     corners,
     enclosing,
     image_ids,
-    names_of,
     numbered,
     rotated,
 )
@@ -27,7 +25,7 @@ from dalidet.data.datasets.finder import as_path
 from dalidet.data.datasets.formats import Format
 from dalidet.data.datasets.source import PackSource
 from dalidet.data.shards.keys import is_image
-from dalidet.errors import InputError, explain
+from dalidet.errors import validating
 
 Region = dict[str, Any]
 
@@ -62,13 +60,11 @@ class _Shape(BaseModel):
 
 def read_label_studio(source: PackSource) -> Dataset:
     """Predictions are not labels, and are not read."""
-    try:
+    with validating(f"{source.path} is not an export of Label Studio"):
         tasks = _tasks(source.document)
-    except ValidationError as error:
-        raise InputError(f"{source.path} is not an export of Label Studio: {explain(error)}") from None
     every = [region for task in tasks for one in task.annotations for region in _regions(one)]
     numbers = numbered(name for region in every for name in _labels(region))
-    dataset, names = Dataset(names_of(numbers)), [_pictures_of(task) for task in tasks]
+    dataset, names = Dataset(dict(enumerate(numbers))), [_pictures_of(task) for task in tasks]
     found = _files(source, [name for some in names for name in some])
     for task, some, number in zip(tasks, names, image_ids([str(task.id) for task in tasks]), strict=True):
         where, done = f"{source.path}, task {task.id}", [one for one in task.annotations if not one.was_cancelled]
@@ -83,12 +79,13 @@ def read_label_studio(source: PackSource) -> Dataset:
         elif isinstance(place := found[some[0]], str):
             dataset.leave_out(NO_PICTURE, f"{where}: {place}", images=1, boxes=len(regions))
         else:
-            dataset.pictures.append(Picture(place, number, boxes := [], normalised=True))
+            boxes = []
             for region in regions:
                 with dataset.leaving_out(ODD_BOX, where, boxes=1):
                     if len(labels := _labels(region)) != 1:
                         raise ValueError(f"a region has {len(labels)} labels")
                     boxes.append(Box(_box(_Shape.model_validate(region)), numbers[labels[0]]))
+            dataset.add(place, number, boxes, normalised=True)
     return dataset
 
 

@@ -8,15 +8,12 @@ from xml.etree.ElementTree import Element
 
 from dalidet.data.datasets.dataset import (
     NO_LABELS,
-    NO_PICTURE,
     ODD_BOX,
     ODD_LABELS,
     Box,
     Dataset,
-    Picture,
     corners,
     image_ids,
-    names_of,
     numbered,
     rotated,
 )
@@ -40,7 +37,7 @@ def read_voc(source: PackSource) -> Dataset:
     home = folder.absolute().parent if is_apart else folder
     files = {_stem(file.relative_to(folder)): file for file in _xml_files(folder)}
     numbers = numbered(_class_names(home, folder, list(files.values())))
-    dataset.categories = names_of(numbers)
+    dataset.name_classes(numbers)
     stems, is_whole = _chosen(source, home, folder, files, dataset.remarks)
     roots = {}
     for stem in stems:
@@ -59,12 +56,7 @@ def read_voc(source: PackSource) -> Dataset:
         for item in root.findall("object"):
             with dataset.leaving_out(ODD_BOX, where, boxes=1):
                 boxes.append(_box(item, numbers))
-        if isinstance(place := found[stem], str):
-            dataset.leave_out(NO_PICTURE, f"{where}: {place}", images=1, boxes=len(boxes))
-            continue
-        with dataset.leaving_out(ODD_LABELS, where, images=1, boxes=len(boxes)):
-            height, width = (int(float(_text(root, f"size/{side}") or 0)) for side in ("height", "width"))
-            dataset.pictures.append(Picture(place, number, boxes, (height, width) if height and width else None))
+        dataset.add(found[stem], number, boxes, where, (_text(root, "size/height"), _text(root, "size/width")))
     for file in finder.unclaimed() if is_whole and dataset.pictures else ():
         dataset.leave_out(NO_LABELS, f"{file} has no XML file", images=1)
     return dataset

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from dalidet.data.classes import Names, read_numbering
 from dalidet.data.datasets.dataset import Dataset
@@ -11,7 +11,7 @@ from dalidet.data.datasets.formats import Format
 from dalidet.data.datasets.source import PackSource, read_json
 from dalidet.data.datasets.splits import choose_split, in_split, kind_of
 from dalidet.data.datasets.yolo_labels import Labelled
-from dalidet.errors import InputError, explain
+from dalidet.errors import InputError, validating
 
 _LISTS = ("classes.txt", "*.names", "_darknet.labels", "labels/classes.txt", "images/classes.txt")
 
@@ -50,10 +50,8 @@ def _is_list(file: Path) -> bool:
 def _class_names(folder: Path, given: Path) -> Names:
     """Label Studio's notes.json has the numbers, which may have gaps that its classes.txt does not show."""
     if (notes := folder / "notes.json").is_file():
-        try:
+        with validating(f"{notes} is not Label Studio's list of classes"):
             return {one.id: one.name for one in _Notes.model_validate(read_json(notes)).categories}
-        except ValidationError as error:
-            raise InputError(f"{notes} is not Label Studio's list of classes: {explain(error)}") from None
     lists = [given] if given.is_file() else _class_lists(folder)
     if not lists:
         raise InputError(f"{folder} has YOLO labels but no class names; pack its data.yaml, or add a classes.txt")
