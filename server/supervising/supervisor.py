@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import os
 import signal
 import socket
 import threading
@@ -149,7 +150,7 @@ class Supervisor:
                 return f"tritonserver died (status or signal {abs(status)})" if status and is_serving() else None
             if is_serving() and (fault := triton.log.fault or watchdog.look() or next(iter(probed), None)):
                 return fault
-        triton.send(signal.SIGTERM)
+        os.kill(triton.pid, signal.SIGTERM)
         deadline = time.monotonic() + STOP_TIMEOUT_S
         while triton.exit_status() is None and time.monotonic() < deadline and not self._hurrying.wait(0.02):
             pass

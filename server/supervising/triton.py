@@ -48,9 +48,6 @@ class Triton:
         ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return ended and (ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status)
 
-    def send(self, number: signal.Signals) -> None:
-        os.kill(self.pid, number)
-
     def kill(self) -> None:
         """Also frees the shared memory that a killed server leaves."""
         os.killpg(self.pid, signal.SIGKILL)

@@ -1,5 +1,6 @@
 """Looks at a running Triton's processes for one that is dead or stuck. Triton's own health routes notice neither."""
 
+import glob
 import itertools
 import os
 import time
@@ -84,10 +85,7 @@ def _process(folder: Path) -> _Process:
 
 
 def _threads(pid: int) -> list[Path]:
-    try:
-        return list(Path(f"/proc/{pid}/task").iterdir())
-    except OSError:
-        return []
+    return [Path(thread) for thread in glob.glob(f"/proc/{pid}/task/*")]  # noqa: PTH207 - pathlib's raises if it ends
 
 
 def _children(pid: int) -> list[int]:

@@ -156,9 +156,10 @@ def _members(picture: Picture, dataset: Dataset, oddities: dict[str, list[Path]]
         orientation = at_any_size(lambda: _orientation(data)) if is_sideways else 1
         with dataset.leaving_out(ODD_LABELS, picture.path, **lost):
             boxes = upright_boxes(picture, size_hw, orientation)
+            distinct = {(box.xyxy, box.category_id) for box in picture.boxes}
             signs = {
                 "whose boxes were turned with their EXIF orientation": orientation >= 5,
-                "with a box twice, which counts twice as in their format": _has_repeats(picture),
+                "with a box twice, which counts twice as in their format": len(distinct) < len(boxes),
                 "with a box far past their edge": (np.abs(boxes / (size_hw[::-1] * 2) - 0.5) > 0.5 + _FAR).any(),
             }
             for what in filter(signs.get, signs):
@@ -189,7 +190,3 @@ def _read(picture: Picture) -> bytes:
 def _orientation(data: bytes) -> int:
     with opened(data, _MAX_PIXELS) as image:
         return orientation_of(image)
-
-
-def _has_repeats(picture: Picture) -> bool:
-    return len({(box.xyxy, box.category_id) for box in picture.boxes}) < len(picture.boxes)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, NamedTuple, Self, TypeVar
 
 from braceexpand import UnbalancedBracesError, braceexpand
@@ -48,11 +49,9 @@ class StoredObject(NamedTuple):
 
     def check(self) -> None:
         """Raises `DataChanged` as `read` does."""
-        try:
+        with suppress(NoSuchObject):
             if self.at(self.url) == self:
                 return
-        except NoSuchObject:
-            pass
         raise DataChanged.at(self.url)
 
 

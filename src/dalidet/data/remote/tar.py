@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from dalidet.data.remote.bucket import StoredObject
 from dalidet.data.remote.ranges import MAX_WINDOW_BYTES, Ranges
-from dalidet.data.shards.tar import BLOCK, Member, first_member, list_members_of, padded
+from dalidet.data.shards.tar import BLOCK, Member, first_member, list_members, padded
 from dalidet.errors import DalidetError, InputError
 
 _MAX_INDEX_BYTES = 64 << 20
@@ -29,7 +29,7 @@ class RemoteTar:
         if first and first.name == packed_mark and (members := self._from_index(first)):
             self._is_indexed = True
             return members
-        return list_members_of(self.ranges.read, self.stored.size, self.stored.url)
+        return list_members(self.ranges.read, self.stored.size, self.stored.url)
 
     def fork(self) -> "RemoteTar":
         """Another reader, whose ranges are its own and go when it does."""

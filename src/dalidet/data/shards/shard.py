@@ -6,6 +6,7 @@ import functools
 import io
 import itertools
 import json
+import os
 import re
 import shutil
 import tarfile
@@ -59,7 +60,11 @@ class Shard(Resource):
         self._tar = opened if isinstance(opened, RemoteTar) else _TarFile(opened, self.name)
         self._convention: Convention | None = None
         try:
-            members = self._list_members()
+            if isinstance(opened, RemoteTar):
+                members = opened.list_members(HEADER_NAME)
+            else:
+                read = functools.partial(os.pread, opened.fileno())
+                members = list_members(read, os.fstat(opened.fileno()).st_size, self.name)
             self.categories = self._read_categories(members)
             self._entries = group(members)
             if self._keeps_boxes_in_json(members):
@@ -140,11 +145,6 @@ class Shard(Resource):
                 shutil.copyfileobj(self._opened, file)
             self._tar.stamp = Stamp.of(path)
         self._opened.close()
-
-    def _list_members(self) -> list[Member]:
-        if isinstance(self._opened, RemoteTar):
-            return self._opened.list_members(HEADER_NAME)
-        return list_members(self._opened.fileno(), self.name)
 
     def _sample(self, position: int, tar: RemoteTar | _TarFile) -> Sample:
         key, members, repeated = self._entries[position]

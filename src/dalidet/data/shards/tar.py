@@ -5,8 +5,6 @@ detect its objects.
 """
 
 import contextlib
-import functools
-import os
 import posixpath
 import re
 import zlib
@@ -35,10 +33,6 @@ class _JoinedTars(Exception):
     """Another tar follows the end of this one."""
 
 
-def list_members(descriptor: int, shard: str) -> list[Member]:
-    return list_members_of(functools.partial(os.pread, descriptor), os.fstat(descriptor).st_size, shard)
-
-
 def first_member(read: Read, offset: int) -> Member | None:
     """The entry whose header lies at `offset`, if one does."""
     with contextlib.suppress(EOFError, ValueError, StopIteration):
@@ -50,7 +44,7 @@ def padded(size: int) -> int:
     return -(-size // BLOCK) * BLOCK
 
 
-def list_members_of(read: Read, tar_bytes: int, shard: str) -> list[Member]:
+def list_members(read: Read, tar_bytes: int, shard: str) -> list[Member]:
     members: list[Member] = []
     links = []
     try:
