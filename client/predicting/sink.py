@@ -38,7 +38,7 @@ class Lines:
         self.staging = outputs.staging
         self._outputs, self._plan, self._folders = outputs, plan, folders
         self._may_advise = not plan.tile
-        self._written_rows = dict.fromkeys(_STREAMS, 0)
+        self._written = dict.fromkeys(_STREAMS, (0, 0))  # the journal's last row in each, and the byte where it ends
         self._check_streams()
         outputs.check([SUMMARY, *folders])
         self._is_in_place = not _holds_results(outputs.folder)
@@ -63,7 +63,7 @@ class Lines:
             is_kept = resumes and self._is_in_place and name == PREDICTIONS and self._is_beginning(self._stream(name))
             if not is_kept:
                 self._stream(name).write_bytes(b"")
-            self._append(name, present_bytes=self._stream(name).stat().st_size)
+            self._append(name)
         self.journal.on_save = lambda: list(map(self._append, _STREAMS))
         return resumes
 
@@ -92,9 +92,8 @@ class Lines:
 
     def _line_of(self, record: Record) -> dict[str, Any]:
         if record.error:
-            return {name: record.notes[name] for name in ("source", "frame", "time_s")} | {
-                "error": record.error.message
-            }
+            where = {name: record.notes[name] for name in ("source", "frame", "time_s")}
+            return where | {"error": record.error.message}
         return {**record.notes, "detections": record.detections.above(self._plan.thresholds).to_dicts()}
 
     def _advise(self, record: Record) -> None:
@@ -110,14 +109,16 @@ class Lines:
     def _stream(self, name: str) -> Path:
         return (self._outputs.folder if self._is_in_place else self.staging) / name
 
-    def _append(self, name: str, present_bytes: int = 0) -> None:
-        """Writes the lines that the journal has gained, less the first bytes if the file has them already."""
+    def _append(self, name: str) -> None:
+        """Writes the lines that the journal has gained, less what an interrupted call or run has written of them."""
+        last_row, end = self._written[name]
         with self._stream(name).open("ab") as stream:
-            for row, text in self.journal.notes_after(self._written_rows[name], failed=name == FAILURES):
+            present = stream.tell()
+            for row, text in self.journal.notes_after(last_row, failed=name == FAILURES):
                 line = f"{text}\n".encode()
-                stream.write(line[present_bytes:])
-                present_bytes = max(0, present_bytes - len(line))
-                self._written_rows[name] = row
+                stream.write(line[max(0, present - end) :])
+                last_row, end = row, end + len(line)
+        self._written[name] = last_row, end
 
     def _check_streams(self) -> None:
         self._outputs.refuse([path for path in self._outputs.unproven(_STREAMS) if not self._is_beginning(path)])

@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import io
 import itertools
 import json
 import os
@@ -184,6 +185,25 @@ def test_an_interrupted_run_resumes_even_from_half_a_line(server, mixed, whole, 
     again(on_progress=lambda done, _: counts.append(done))
     assert (places(tmp_path), counts) == (places(whole), list(range(count + 1, 16)))
     assert (tmp_path / "predictions.jsonl").read_bytes().startswith(begun)
+
+
+def test_an_interrupt_just_after_a_line_is_written_does_not_repeat_it(server, mixed, whole, tmp_path, monkeypatch):
+    class Interrupted(io.FileIO):
+        def write(self, line):
+            super().write(line)
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+
+    def opened(path, mode="r", *rest, plain=Path.open, **more):
+        return Interrupted(path, mode) if mode == "ab" else plain(path, mode, *rest, **more)
+
+    monkeypatch.setattr(Path, "open", opened)
+    monkeypatch.setattr("dalidet.client.runs.journal._SAVE_INTERVAL_S", 0)
+    with pytest.raises(KeyboardInterrupt):
+        predict(mixed, tmp_path, url=server.grpc_url)
+    assert places(tmp_path) == places(whole)[:1]
+    predict(mixed, tmp_path, url=server.grpc_url)
+    assert places(tmp_path) == places(whole)
 
 
 @pytest.mark.slow
