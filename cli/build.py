@@ -7,8 +7,7 @@ from typing import Annotated
 from typer import Context, Option
 
 from dalidet.cli import options
-from dalidet.cli.console import out as stdout
-from dalidet.cli.console import printable
+from dalidet.cli.console import print_lines
 
 
 def build(
@@ -40,7 +39,6 @@ def build(
     ] = False,
 ) -> None:
     """Write a Triton model repository for a detector."""
-
     from dalidet.pipelines import Recipe, repository
     from dalidet.pipelines.ensembles.rollout import live_recipe
 
@@ -51,16 +49,14 @@ def build(
     card = repository.build(settings, out.resolve(), new_version=new_version)
     canvas_hw = card.preprocessing.canvas_hw
     size = f"{card.preprocessing.resize} {canvas_hw[0]}x{canvas_hw[1]}" if canvas_hw else "the checkpoint's own sizes"
-    stdout.print(printable(f"Built {card.model} for {card.device.upper()}: {card.engine}, {card.precision}, {size}."))
-    where = f"--model-repository {shlex.quote(str(out))}"
+    print_lines(f"Built {card.model} for {card.device.upper()}: {card.engine}, {card.precision}, {size}.")
+    version, where = card.model_version, f"--model-repository {shlex.quote(str(out))}"
     if new_version:
         named = f" --name {settings.name}" if settings.name else ""
-        stdout.print(
-            f"It is version {card.model_version}, not yet live; once it has loaded, try it with --name {card.name}."
-        )
-        stdout.print(f"Switch to it with: dalidet rollout {card.model_version} {where}{named} --url HOST:PORT")
+        print_lines(f"It is version {version}, not yet live; once it has loaded, try it with --name {card.name}.")
+        print_lines(f"Switch to it with: dalidet rollout {version} {where}{named} --url HOST:PORT")
     else:
-        stdout.print(f"Serve it with: dalidet serve {where}")
+        print_lines(f"Serve it with: dalidet serve {where}")
 
 
 def serialize(model_repository: Annotated[Path, Option(metavar="DIR")] = Path("model_repository")) -> None:
@@ -68,5 +64,5 @@ def serialize(model_repository: Annotated[Path, Option(metavar="DIR")] = Path("m
     from dalidet.pipelines.repository import serialize_again
 
     for card in serialize_again(model_repository):
-        stdout.print(printable(f"Serialized {card.model} with DALI {card.libraries['dali']}."))
-    stdout.print("Another DALI may give other pixels; dalidet verify shows whether it does.")
+        print_lines(f"Serialized {card.model} with DALI {card.libraries['dali']}.")
+    print_lines("Another DALI may give other pixels; dalidet verify shows whether it does.")

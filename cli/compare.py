@@ -7,8 +7,7 @@ from pydantic import TypeAdapter
 from typer import Argument, Exit, Option
 
 from dalidet.cli import options
-from dalidet.cli.console import out as stdout
-from dalidet.cli.console import print_table, printable
+from dalidet.cli.console import print_lines, print_table
 from dalidet.client.comparison import procedure
 from dalidet.client.comparison.result import Result
 from dalidet.client.comparison.wording import TABLE_HEADERS, headline, sentences, table_rows
@@ -41,8 +40,6 @@ def compare(
     )
     result = TypeAdapter(Result).validate_python(document)
     print_table(TABLE_HEADERS, table_rows(result))
-    stdout.print()
-    for line in (headline(result), *sentences(result), f"The report is {out / 'report.html'}"):
-        stdout.print(printable(line))
+    print_lines("", headline(result), *sentences(result), f"The report is {out / 'report.html'}")
     if not result.passed:
         raise Exit(1)

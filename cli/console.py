@@ -25,6 +25,10 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found.group())[1:-1], text)
 
 
+def print_lines(*lines: str) -> None:
+    out.print(printable("\n".join(lines)))
+
+
 def print_error(message: object) -> None:
     err.print(printable(f"error: {message}"))
 

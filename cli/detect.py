@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,9 +13,9 @@ from dalidet.builds.card import Card
 from dalidet.cli import options
 from dalidet.cli.console import err, out, print_error, print_table, printable
 from dalidet.client import Detections, Detector
-from dalidet.client.report.drawing import draw as draw_boxes
-from dalidet.client.report.pictures import publishing_pictures, save_picture
-from dalidet.client.rpc.connection import DEFAULT_URL, Connection
+from dalidet.client.report.drawing import save_drawn
+from dalidet.client.report.pictures import publishing_pictures
+from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S
 from dalidet.client.tiles import advice_to_tile
 from dalidet.data.picture_size import upright_size
@@ -40,11 +40,9 @@ def detect(
     """Detect objects in image files."""
     for image in images:
         _check(image)
-    with closing(Connection(url, name, access)) as connection:
-        card = connection.card()
-    least = thresholds_for(card, min_score, thresholds)
     results: list[dict[str, Any]] = []
     with Detector(url, name=name, timeout_s=timeout, access=access) as detector, ExitStack() as stack:
+        least = thresholds_for(detector.card, min_score, thresholds)
         pictures = stack.enter_context(publishing_pictures(images, draw)) if draw else []
         for index, (image, answer) in enumerate(zip(images, detector.detect_many(images, tile=tile), strict=True)):
             if not isinstance(answer, Detections):
@@ -53,7 +51,7 @@ def detect(
                 continue
             found = answer.above(least)
             results.append({"image": str(image), "detections": found.to_dicts()})
-            if draw and (problem := _save_drawn(image, found, pictures[index])):
+            if draw and (problem := _try_to_draw(image, found, pictures[index])):
                 print_error(f"{image}: {problem}")
                 results[-1]["error"] = problem
     if as_json:
@@ -61,7 +59,7 @@ def detect(
     else:
         _print(results, least)
     answered = [image for image, result in zip(images, results, strict=True) if "detections" in result]
-    if not tile and (advice := _advice(answered, card)):
+    if not tile and (advice := _advice(answered, detector.card)):
         err.print(printable(advice))
     if any("error" in result for result in results):
         raise Exit(1)
@@ -84,10 +82,10 @@ def _advice(images: list[Path], card: Card) -> str | None:
     return None
 
 
-def _save_drawn(image: Path, found: Detections, path: Path) -> str | None:
+def _try_to_draw(image: Path, found: Detections, path: Path) -> str | None:
     """Returns why it could not, since one picture must not cost the detections of all."""
     try:
-        save_picture(draw_boxes(image.read_bytes(), found), path)
+        save_drawn(image.read_bytes(), found, path)
     except (OSError, ValueError, SyntaxError) as error:
         return f"cannot draw it as {path.name}: {getattr(error, 'strerror', None) or error}"
     return None

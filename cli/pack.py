@@ -6,8 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from dalidet.cli import options
-from dalidet.cli.console import out as stdout
-from dalidet.cli.console import print_table, printable, progress_bar
+from dalidet.cli.console import print_lines, print_table, progress_bar
 from dalidet.data.datasets.pack import pack_with_account
 
 
@@ -27,5 +26,5 @@ def pack(
         account = pack_with_account(source, out, images, split, box_format, shard_size, show)
     print_table(["", "Images", "Boxes"], ([*map(str, row)] for row in account.rows()))
     shards = f"{len(account.shards)} shard{'s' if len(account.shards) > 1 else ''}"
-    stdout.print(printable(f"Packed {account.images} images into {shards} in {out}"))
+    print_lines(f"Packed {account.images} images into {shards} in {out}")
     raise Exit(int(account.lost_anything))

@@ -11,8 +11,7 @@ from typer import Argument, Exit, Option
 
 from dalidet import client
 from dalidet.cli import options
-from dalidet.cli.console import out as stdout
-from dalidet.cli.console import print_failures, printable, progress_bar
+from dalidet.cli.console import print_failures, print_lines, progress_bar
 from dalidet.client.predicting.sink import DRAWN, FAILURES, LABELS, PREDICTIONS
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
@@ -73,7 +72,7 @@ def _conclude(summary: dict[str, Any], out: Path) -> None:
         lines.append(f"The boxes are drawn in {out / DRAWN}")
     if summary["labels"]:
         lines.append(f"The model-labelled data set is in {out / LABELS}")
-    stdout.print(printable("\n".join(lines)))
+    print_lines(*lines)
     with (out / FAILURES).open(encoding="utf-8") as listed:
         print_failures((_worded(json.loads(line)) for line in listed), failed, out / FAILURES)
     if failed:

@@ -8,8 +8,7 @@ from typer import Argument, Exit, Option
 
 from dalidet import client
 from dalidet.cli import options
-from dalidet.cli.console import out as stdout
-from dalidet.cli.console import print_failures, print_table, printable, progress_bar
+from dalidet.cli.console import print_failures, print_lines, print_table, progress_bar
 from dalidet.client.metrics.operating import Operating
 from dalidet.client.metrics.summary import Failure, Metrics
 from dalidet.client.report.wording import gate_lines, percent, points, threshold_lines
@@ -77,18 +76,17 @@ def _conclude(document: dict[str, Any], out: Path) -> None:
     if metrics.thresholds:
         _print_thresholds(metrics.thresholds, out)
     if conditions.steps:
-        stdout.print()
+        print_lines()
         rows = [
             (step.name, f"{step.queue_ms:.1f}", f"{step.compute_ms:.1f}", f"{step.mean_batch_size:.1f}")
             for step in conditions.steps
         ]
         print_table(("step", "queue ms", "compute ms", "mean batch"), rows)
-    stdout.print()
+    print_lines()
     if speed.answered:
         latency = ", ".join(f"{name} {value:.1f} ms" for name, value in vars(speed.latency_ms).items())
-        stdout.print(f"{speed.images_per_s:.1f} images/s with {conditions.concurrency} in flight; {latency}")
-    for line in (*gate_lines(metrics), f"Results are in {out}; open {out / 'report.html'}"):
-        stdout.print(printable(line))
+        print_lines(f"{speed.images_per_s:.1f} images/s with {conditions.concurrency} in flight; {latency}")
+    print_lines(*gate_lines(metrics), f"Results are in {out}; open {out / 'report.html'}")
     with (out / "failures.jsonl").open(encoding="utf-8") as lines:
         print_failures((Failure(**json.loads(line)) for line in lines), metrics.failed, out / "failures.jsonl")
     if not metrics.passed:
@@ -101,11 +99,9 @@ def _print_thresholds(thresholds: Operating, out: Path) -> None:
         for one in thresholds.curve
         if one.min_score in _THRESHOLDS_SHOWN
     ]
-    stdout.print()
+    print_lines()
     print_table(("threshold", "precision", "recall", "F1", "false boxes an image"), rows, text_columns=0)
-    stdout.print("", *threshold_lines(thresholds), sep="\n")
+    print_lines("", *threshold_lines(thresholds))
     if shipped := thresholds.shipped:
         shares = f"precision {percent(shipped.precision)} and recall {percent(shipped.recall)}"
-        stdout.print(
-            printable(f"{out / THRESHOLDS_NAME} has thresholds by class, for {thresholds.goal}; they give {shares}")
-        )
+        print_lines(f"{out / THRESHOLDS_NAME} has thresholds by class, for {thresholds.goal}; they give {shares}")

@@ -6,8 +6,7 @@ from typer import Argument, Exit, Option
 
 from dalidet import client
 from dalidet.cli import options
-from dalidet.cli.console import out as stdout
-from dalidet.cli.console import print_failures, printable, progress_bar
+from dalidet.cli.console import print_failures, print_lines, progress_bar
 from dalidet.client.metrics.verdicts.verdict import Verdict
 from dalidet.client.report.wording import verdict_lines
 from dalidet.client.rpc.connection import DEFAULT_URL
@@ -41,9 +40,8 @@ def verify(
     with progress_bar("Verifying") as show:
         document = client.verify(**arguments, on_progress=show)
     verdict = Verdict.from_json(document)
-    stdout.print(verdict.outcome.upper() + (f" at {verdict.stage}" if verdict.stage else ""))
-    for line in (*verdict_lines(verdict), f"The report is {out / 'report.html'}"):
-        stdout.print(printable(line))
+    print_lines(verdict.outcome.upper() + (f" at {verdict.stage}" if verdict.stage else ""))
+    print_lines(*verdict_lines(verdict), f"The report is {out / 'report.html'}")
     print_failures(verdict.failures, verdict.failed, out / "verify.json")
     if not verdict.passed:
         raise Exit(1)

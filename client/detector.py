@@ -27,6 +27,7 @@ from dalidet.interfaces import Resource
 
 File = bytes | str | Path
 DetectionsOrError = Detections | DalidetError
+_Numbered = tuple[int, Inputs | InputError]
 
 NO_SAMPLE_ENSEMBLE = "the server has no sample ensemble; build it from a recipe with a [sample] table"
 _TILED_AT_ONCE = 2  # pictures: one is decoded while the tiles of the other keep the server busy
@@ -51,8 +52,8 @@ class Detector(Resource):
     ) -> None:
         self._connection = Connection(url, name, access)
         try:
-            self._card = self._connection.card()
-            concurrency = default_concurrency(self._card, self._connection.gpu_count(self._card))
+            self.card = self._connection.card()
+            concurrency = default_concurrency(self.card, self._connection.gpu_count(self.card))
             self._pace = Pace(concurrency, timeout_s, patience_s=timeout_s)
         except DalidetError:
             self.close()
@@ -64,7 +65,7 @@ class Detector(Resource):
     @property
     def class_names(self) -> dict[int, str]:
         """The name of each class id, in the version of the model that answered last."""
-        return dict(self._card.class_names)
+        return dict(self.card.class_names)
 
     def detect(self, image: File | ArrayOrImage, *, tile: bool = False) -> Detections:
         """Every detection, best first; `Detections.above` applies a threshold.
@@ -79,8 +80,7 @@ class Detector(Resource):
         work = ((index, self._read(IMAGE=image)) for index, image in enumerate(images))
         early: dict[int, DetectionsOrError] = {}
         due = 0
-        for outcome in self._sender("detect", tile).run(work):
-            self._follow(outcome.model_version)
+        for outcome in self._outcomes("detect", work, tile):
             early[outcome.tag] = outcome.error or self._detections(outcome.outputs)
             while due in early:
                 yield early.pop(due)
@@ -88,11 +88,12 @@ class Detector(Resource):
 
     def evaluate(self, image: File | ArrayOrImage, labels: File) -> Evaluation:
         """The detections, and the `.npy` labels as the server decoded them, in the same frame."""
-        return Evaluation.from_outputs(self._call("evaluate", IMAGE=image, LABELS=labels), self._card.class_names)
+        outputs = self._send("evaluate", self._read(IMAGE=image, LABELS=labels))
+        return Evaluation.from_outputs(outputs, self.card.class_names)
 
     def preprocess(self, image: File | ArrayOrImage, labels: File) -> Arrays:
         """The outputs of the `preprocess` ensemble by name, without the batch axis."""
-        return self._call("preprocess", IMAGE=image, LABELS=labels)
+        return self._send("preprocess", self._read(IMAGE=image, LABELS=labels))
 
     def sample(self, members: Mapping[str, File], *, seed: int = 0) -> Arrays:
         """The outputs of the `sample` ensemble for a sample's members, named as in a shard: `RGB.webp`, `label.npy`."""
@@ -100,39 +101,31 @@ class Detector(Resource):
         if isinstance(files, InputError):
             raise files
         sample = Sample("", files, lambda name, _: files[name])
-        return self._send("sample", sample_inputs(sample, self._card, seed))
+        return self._send("sample", sample_inputs(sample, self.card, seed))
 
     def _detections(self, outputs: Arrays) -> Detections:
-        return Detections.from_outputs(outputs, self._card.class_names)
-
-    def _call(self, role: str, **files: File | ArrayOrImage) -> Arrays:
-        return self._send(role, self._read(**files))
+        return Detections.from_outputs(outputs, self.card.class_names)
 
     def _send(self, role: str, inputs: Inputs | InputError, *, tile: bool = False) -> Arrays:
-        outcome = self._outcome(role, inputs, tile)
+        [outcome] = self._outcomes(role, [(0, inputs)], tile)
         if outcome.error:
             raise outcome.error
         return outcome.outputs
 
-    def _outcome(
-        self, role: str, inputs: Inputs | InputError, tile: bool, cancel: threading.Event | None = None
-    ) -> Outcome[None]:
-        [outcome] = self._sender(role, tile, cancel).run([(None, inputs)])
-        self._follow(outcome.model_version)
-        return outcome
-
-    def _sender(self, role: str, tile: bool, cancel: threading.Event | None = None) -> Dispatcher | Tiler:
-        follow = partial(setattr, self, "_card")
-        dispatcher = Dispatcher([self._connection], self._card, role, self._pace, follow=follow, cancel=cancel)
-        return Tiler(dispatcher, self._card) if tile else dispatcher
-
-    def _follow(self, version: str) -> None:
-        if version and version != str(self._card.model_version):
-            self._card = self._connection.card()
+    def _outcomes(
+        self, role: str, work: Iterable[_Numbered], tile: bool, cancel: threading.Event | None = None
+    ) -> Iterator[Outcome[int]]:
+        """In order of completion. The card follows the version that answers."""
+        follow = partial(setattr, self, "card")
+        dispatcher = Dispatcher([self._connection], self.card, role, self._pace, follow=follow, cancel=cancel)
+        for outcome in (Tiler(dispatcher, self.card) if tile else dispatcher).run(work):
+            if outcome.model_version and outcome.model_version != str(self.card.model_version):
+                self.card = self._connection.card()
+            yield outcome
 
     def _read(self, /, **files: File | ArrayOrImage) -> dict[str, bytes] | InputError:
         try:
-            return {name: _bytes_of(name, file, self._card.limits.max_file_bytes) for name, file in files.items()}
+            return {name: _bytes_of(name, file, self.card.limits.max_file_bytes) for name, file in files.items()}
         except InputError as error:
             return error
         except OSError as error:
@@ -238,7 +231,7 @@ class AsyncDetector:
         detector, cancel = await self._connected(), threading.Event()
 
         def send() -> DetectionsOrError:
-            outcome = detector._outcome("detect", inputs() if callable(inputs) else inputs, tile, cancel)
+            [outcome] = detector._outcomes("detect", [(0, inputs() if callable(inputs) else inputs)], tile, cancel)
             return outcome.error or detector._detections(outcome.outputs)
 
         async with self._tiling if tile else nullcontext():

@@ -9,17 +9,14 @@ from typing import Any, cast
 from dalidet.admit import Refusal
 from dalidet.client.predicting.items import Item
 from dalidet.client.predicting.pieces import PieceSender
-from dalidet.client.report.drawing import draw
+from dalidet.client.report.drawing import save_drawn
 from dalidet.client.rpc.dispatcher import Dispatcher, Outcome, Pace
 from dalidet.client.runs.plan import Plan, Sender
 from dalidet.client.runs.records import Error, Fault, Job, Record
-from dalidet.data.large_images import at_any_size
 from dalidet.data.picture_size import upright_size
 from dalidet.detections import Detections
 from dalidet.errors import InputError, ServerError
 from dalidet.thresholds import Thresholds
-
-_DRAWING_QUALITY = 92
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +72,6 @@ class PredictionPlan(Plan):
         """Of a still. It is made here, where the image is at hand and several processes share the work."""
         if not self.draws or job.item.frame is not None:
             return None
-        picture, file = at_any_size(lambda: draw(job.files["IMAGE"], found.above(self.thresholds))), io.BytesIO()
-        picture.save(file, "JPEG", quality=_DRAWING_QUALITY)
+        file = io.BytesIO()
+        save_drawn(job.files["IMAGE"], found.above(self.thresholds), file)
         return f"{job.item.stem}.boxes.jpg", file.getvalue()

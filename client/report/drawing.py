@@ -1,12 +1,22 @@
 """Draws detections on their photo."""
 
 import colorsys
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dalidet.admit.images import read_rgb
+from dalidet.data.large_images import at_any_size
 from dalidet.detections import Detections
+
+_QUALITY = 92
+
+
+def save_drawn(image_file: bytes, detections: Detections, target: Path | IO[bytes]) -> None:
+    picture = at_any_size(lambda: draw(image_file, detections))
+    picture.save(target, "JPEG", quality=_QUALITY)  # Pillow removes a file that it cannot finish
 
 
 def draw(image_file: bytes, detections: Detections) -> Image.Image:

@@ -6,12 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from PIL import Image
-
 from dalidet.files import scratch_beside, sole_writer
 from dalidet.outputs import Outputs
 
-_QUALITY = 92
 _MAX_NAME_BYTES = 255
 _WAIT_S = 600  # a turn is the time to check or move one command's pictures
 
@@ -29,10 +26,6 @@ def publishing_pictures(images: Sequence[Path], folder: Path) -> Iterator[list[P
         yield [scratch / name for name in names]
         with _turn_in(folder):
             outputs.publish(scratch, [name for name in names if (scratch / name).exists()])
-
-
-def save_picture(picture: Image.Image, path: Path) -> None:
-    picture.save(path, "JPEG", quality=_QUALITY)  # Pillow removes a file that it cannot finish
 
 
 def _turn_in(folder: Path) -> AbstractContextManager[None]:

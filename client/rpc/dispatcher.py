@@ -41,6 +41,7 @@ _HELD_BY_AN_ENGINE = 8  # batches: two for each of its workers
 _PROBE_INTERVAL_S = 0.25
 # No server starts this fast. After a longer silence it may be another, so it is asked for its build first.
 _SAME_SERVER_S = 0.5
+_OTHER_MODEL = "came back with another model"
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,6 @@ class _Server:
     down_since: float | None = None
     next_probe: float = 0.0
     cause: str = ""  # why it is down; empty while it has not been asked yet
-    has_other_model: bool = False
     was_silent: bool = False  # which is why it is being asked
 
 
@@ -298,7 +298,7 @@ class Dispatcher:
             if server.was_silent:
                 self._mark_lost(server, cause)
             server.down_since = server.down_since if server.cause else time.monotonic()
-            server.cause, server.has_other_model = cause, False
+            server.cause = cause
             return
         card = card_in(call.result().config)
         is_rollout = server.was_silent and card.model_version != self._card.model_version  # which each answer shows
@@ -308,11 +308,11 @@ class Dispatcher:
         if is_rollout or card.fingerprint() == self._card.fingerprint():
             if server.cause:
                 log.info("%s is back", server.connection.url)
-            server.down_since, server.cause, server.has_other_model, server.was_silent = None, "", False, False
+            server.down_since, server.cause, server.was_silent = None, "", False
             server.connection.heard_at = ended
-        elif not server.has_other_model:
-            server.cause, server.has_other_model, server.was_silent = "came back with another model", True, False
-            if all(one.has_other_model for one in self._servers):
+        elif server.cause != _OTHER_MODEL:
+            server.cause, server.was_silent = _OTHER_MODEL, False
+            if all(one.cause == _OTHER_MODEL for one in self._servers):
                 raise ServerError(f"{server.connection.url} {server.cause}")
             log.warning("%s %s, and gets no work", server.connection.url, server.cause)
 

@@ -72,7 +72,7 @@ def test_a_picture_that_cannot_be_saved_costs_no_detections(server, tmp_path, mo
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(detect, "save_picture", full_disk)
+    monkeypatch.setattr(detect, "save_drawn", full_disk)
     (tmp_path / "a.jpg").write_bytes(jpeg())
     done = dalidet(
         "detect", tmp_path / "a.jpg", "--url", server.grpc_url, "--json", "--min-score", 0, "--draw", tmp_path

@@ -20,7 +20,7 @@ from tests.support.samples import UNDECODABLE, boxes, encode, jpeg, npy, picture
 @pytest.fixture(scope="module")
 def card(detector):
     """Its canvas is 128 x 128."""
-    return detector._card
+    return detector.card
 
 
 class RectangleFinder:
@@ -125,7 +125,7 @@ def test_the_server_is_asked_for_upright_tiles_and_the_whole_pictures_targets(de
     exif, image, labels = Image.Exif(), picture(128, 224), npy(boxes(3, 128, 224))
     exif[274] = 6
     file = encode(image.transpose(Image.Transpose.ROTATE_90), exif=exif)
-    [outcome] = detector._sender("evaluate", tile=True).run([(0, {"IMAGE": file, "LABELS": labels})])
+    [outcome] = detector._outcomes("evaluate", [(0, {"IMAGE": file, "LABELS": labels})], tile=True)
     windows = [(0, 0, 224, 128), (0, 0, 128, 128), (96, 0, 224, 128)]
     whole, *tiles = (View(window, detector.detect(encode(image.crop(window)))) for window in windows)
     answer, expected = Evaluation.from_outputs(outcome.outputs, {}), join(whole, tiles)
