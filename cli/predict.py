@@ -44,7 +44,7 @@ def predict(
     access: options.Access | None = None,
 ) -> None:
     """Detect objects in images, folders, shards and videos; write a line for each image or frame."""
-    arguments = locals() | {"url": url or DEFAULT_URL}
+    arguments: dict[str, Any] = locals() | {"url": url or DEFAULT_URL}
     with progress_bar("Predicting") as show, _stoppable() if any(map(is_live, sources)) else nullcontext():
         summary = client.predict(**arguments, on_progress=show)
     _conclude(summary, out)

@@ -49,7 +49,7 @@ def replay(
     access: options.Access | None = None,
 ) -> None:
     """Send shards through the server; report accuracy and speed from the same requests."""
-    arguments = locals() | {"url": url or DEFAULT_URL}
+    arguments: dict[str, Any] = locals() | {"url": url or DEFAULT_URL}
     with progress_bar("Replaying") as show:
         metrics = client.replay(**arguments, on_progress=show)
     _conclude(metrics, out)

@@ -29,7 +29,7 @@ class Overloaded(Unavailable):
 class Upstream:
     """For one event loop. The server need not be up yet."""
 
-    def __init__(self, url: str, name: str, access: Access, timeout_s: float) -> None:
+    def __init__(self, url: str, name: str, access: Access | None, timeout_s: float) -> None:
         self._connection, self._pace = Connection(url, name, access), Pace(1, timeout_s, patience_s=0)
         self._asking: asyncio.Task[tuple[Card, str]] | None = None
         self._asked_at = -math.inf

@@ -4,12 +4,14 @@ import math
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 from dalidet.client.rpc.connection import Connection
 from dalidet.client.rpc.dispatcher import Dispatcher
 from dalidet.client.runs.plan import NumberedJob, Plan, Source, Ticket
 from dalidet.client.runs.records import Delivery, Job, Turn
 
+Placed = TypeVar("Placed", Ticket, Job)
 Deliveries = Generator[Delivery, None, None]
 
 _DOWNLOADS = 16  # at a time, in each process
@@ -24,7 +26,7 @@ def send_source(
     yield from in_order(send(plan, jobs, connections, absent, singly=source.is_live))
 
 
-def numbered(work: Iterable[Ticket]) -> Iterator[tuple[Turn, Ticket]]:
+def numbered(work: Iterable[Placed]) -> Iterator[tuple[Turn, Placed]]:
     file = None
     for number, one in enumerate(work):
         yield Turn(number, begins_file=one.place[0] != file), one
