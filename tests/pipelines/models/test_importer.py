@@ -172,3 +172,40 @@ def test_a_model_that_overflows_fp16_runs_in_fp32(planned, tmp_path, caplog):
     assert (card.engine, card.precision, "runs in fp32" in caplog.text) == ("compiled", "fp32", True)
     with pytest.raises(InputError, match="in fp16, PyTorch gives only"):
         planned(path, engine="compiled", precision="fp16")
+
+
+class Faint(Grid):
+    """Like a fine-tuned model on a photo without its objects: nothing scores even 0.001."""
+
+    def __init__(self, change):
+        super().__init__("raw")
+        self.change = change
+
+    def forward(self, images):
+        rows = super().forward(images)
+        logits = self.change(self.cells(images - 0.4)[:, 5:])
+        return torch.cat([rows[:, :4], (logits.tanh() - 9).sigmoid().flatten(2)], 1)
+
+
+def test_a_wrong_resize_shows_where_nothing_scores(planned, tmp_path, monkeypatch, caplog):
+    model = Faint(lambda logits: functional.interpolate(functional.avg_pool2d(logits, 2), scale_factor=2))
+    path = save_onnx(tmp_path / "a.onnx", "raw", model=model)
+    card = planned(path)
+    assert (card.engine, card.precision) == ("compiled", "fp16")
+    wrong = operators.Operator(
+        lambda call, features: functional.interpolate(features, call.result[2:], mode="bilinear"),
+        ignores=("coordinate_transformation_mode", "nearest_mode"),
+    )
+    monkeypatch.setitem(operators.OPERATORS, "Resize", wrong)
+    assert planned(path).engine == "onnx"
+    assert "in fp32, PyTorch's candidates differ from ONNX Runtime's" in caplog.text
+
+
+def test_a_loss_in_fp16_shows_where_nothing_scores(planned, tmp_path, caplog):
+    """Near 3,000, fp16 holds only every second whole number."""
+    up, down = nn.Conv2d(5, 5, 1), nn.Conv2d(5, 5, 1)
+    for layer, bias in ((up, 3000), (down, -3000)):
+        layer.weight.data, layer.bias.data = torch.eye(5)[..., None, None], torch.full((5,), float(bias))
+    card = planned(save_onnx(tmp_path / "a.onnx", "raw", model=Faint(nn.Sequential(up, nn.ReLU(), down))))
+    assert (card.engine, card.precision) == ("compiled", "fp32")
+    assert "in fp16, PyTorch's candidates differ from ONNX Runtime's" in caplog.text

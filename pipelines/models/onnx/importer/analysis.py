@@ -23,7 +23,8 @@ class Node:
     operator: str
     inputs: list[str]  # an empty name is an input that is left out
     outputs: list[str]
-    attributes: dict[str, Any]
+    attributes: dict[str, Any]  # as the file gives them
+    defaults: dict[str, Any]  # of the operator's attributes, where ONNX has one
 
 
 @dataclass(frozen=True)
@@ -41,21 +42,31 @@ class Graph:
 def analyse(model: onnx.ModelProto, pixels: NDArray[Any], known_operators: Mapping[str, object]) -> Graph:
     """`model` has one input, which takes `pixels`. If those are a batch of several, the graph is cut down to one."""
     source, outputs = model.graph.input[0].name, [tensor.name for tensor in model.graph.output]
-    live, nodes = {source}, []
+    live, nodes, opset = {source}, [], opset_of(model)
     for node in needed_nodes(model.graph):
         has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)  # it may read any tensor
         if has_subgraph or (node.op_type not in ("Shape", "Size") and live.intersection(node.input)):
             live.update(filter(None, node.output))
             name = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
-            attributes = {one.name: onnx.helper.get_attribute_value(one) for one in node.attribute}
-            nodes.append(Node(name, list(node.input), list(node.output), attributes))
+            attributes = {one.name: _value_of(one) for one in node.attribute}
+            nodes.append(Node(name, list(node.input), list(node.output), attributes, _defaults_of(name, opset)))
     if unknown := sorted({node.operator for node in nodes} - set(known_operators)):
         raise NoProgram(f"it uses {', '.join(unknown)}, which the compiled engine lacks")
     if not live.issuperset(outputs):
         raise NoProgram("its boxes, scores or classes do not depend on the image")
     read = {name for node in nodes for name in node.inputs if name} - live
     shapes, constants = _measure(model, pixels, sorted(live), read)
-    return _for_one_image(Graph(source, outputs, nodes, shapes, constants, opset_of(model)), len(pixels))
+    return _for_one_image(Graph(source, outputs, nodes, shapes, constants, opset), len(pixels))
+
+
+def _value_of(attribute: onnx.AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _defaults_of(operator: str, opset: int) -> dict[str, Any]:
+    attributes = onnx.defs.get_schema(operator, opset).attributes if onnx.defs.has(operator, opset) else {}
+    return {name: _value_of(one.default_value) for name, one in attributes.items() if one.default_value.type}
 
 
 def _measure(

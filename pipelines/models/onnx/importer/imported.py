@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from dalidet.builds.card import Precision
+from dalidet.pipelines.models import NoProgram
 from dalidet.pipelines.models.onnx.importer.analysis import Graph, Node
-from dalidet.pipelines.models.onnx.importer.operators import ON_FEATURE_MAPS, OPERATORS, Call, Operator
+from dalidet.pipelines.models.onnx.importer.call import Call
+from dalidet.pipelines.models.onnx.importer.operators import ON_FEATURE_MAPS, OPERATORS, Operator
 
 _BOX_WIDTH = 4
 
@@ -41,7 +43,7 @@ class Imported(nn.Module):
         values = {graph.input: pixels}
         for index, (node, dtype) in enumerate(zip(graph.nodes, self._types, strict=True)):
             results = self._run(node, values, dtype, images)
-            for name, result in zip(node.outputs, [results] if isinstance(results, Tensor) else results, strict=False):
+            for name, result in zip(node.outputs, results, strict=False):
                 first, *rest = graph.shapes[name] or (1,)
                 merged = (images * first, *rest)
                 values[name] = result if result.shape[1:] == merged[1:] and result.ndim > 1 else result.reshape(merged)
@@ -50,9 +52,7 @@ class Imported(nn.Module):
                     values.pop(name, None)
         return [values[name] for name in graph.outputs]
 
-    def _run(
-        self, node: Node, values: dict[str, Tensor], dtype: torch.dtype | None, images: int
-    ) -> Tensor | Sequence[Tensor]:
+    def _run(self, node: Node, values: dict[str, Tensor], dtype: torch.dtype | None, images: int) -> Sequence[Tensor]:
         operator, call = OPERATORS[node.operator], Call(node, self._graph)
         names = [name for name in node.inputs[: operator.tensors] if name]
         merged = node.operator in ON_FEATURE_MAPS or _is_rowwise(operator, call, names)
@@ -65,7 +65,12 @@ class Imported(nn.Module):
                 ones = [1] * (rank - len(call.shape(index))) if operator.broadcasts else []
                 tensor = tensor.reshape(images if live else 1, *ones, *call.shape(index))
             tensors.append(tensor)
-        return operator.run(call, *tensors)
+        given = operator.run(call, *tensors)
+        call.refuse_unread(operator.ignores)
+        results = [given] if isinstance(given, Tensor) else given
+        if any(name in (*self._last_reader, *self._graph.outputs) for name in node.outputs[len(results) :] if name):
+            raise NoProgram(f"it uses a further output of {node.operator}, which the compiled engine lacks")
+        return results
 
 
 def _is_rowwise(operator: Operator, call: Call, names: list[str]) -> bool:

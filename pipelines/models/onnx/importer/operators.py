@@ -2,13 +2,14 @@
 
 Each function gets tensors with one extra leading axis, for the images, and so counts its axes from the end. One that
 is `rowwise` leaves ONNX's first axis alone, and usually gets the images merged into that axis instead.
+
+A node is refused if it sets an attribute that its function does not read, unless the operator `ignores` that one.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import onnx
 import torch
@@ -16,45 +17,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from dalidet.pipelines.models import NoProgram
-from dalidet.pipelines.models.onnx.importer.analysis import Dims, Graph, Node
-
-
-@dataclass(frozen=True)
-class Call:
-    """One node's attributes, constant operands and shapes."""
-
-    node: Node
-    graph: Graph
-
-    def get(self, name: str, default: Any = None) -> Any:
-        value = self.node.attributes.get(name, default)
-        return value.decode() if isinstance(value, bytes) else value
-
-    def require(self, name: str, *allowed: Any) -> None:
-        """The first of the `allowed` values is the attribute's default."""
-        if (value := self.get(name, allowed[0])) not in allowed:
-            raise NoProgram(f"it uses {self.node.operator} with {name} {value}, which the compiled engine lacks")
-
-    def operand(self, index: int, attribute: str = "", default: Any = None) -> Any:
-        """An input that must be constant, as plain numbers. Older opsets have it as an attribute."""
-        name = self.node.inputs[index] if index < len(self.node.inputs) else ""
-        if name and name not in self.graph.constants:
-            raise NoProgram(f"the shape or options of a {self.node.operator} depend on the image")
-        return self.graph.constants[name].tolist() if name else self.get(attribute, default)
-
-    def shape(self, index: int = 0) -> Dims:
-        name = self.node.inputs[index]
-        return self.graph.shapes[name] if name in self.graph.shapes else self.graph.constants[name].shape
-
-    @property
-    def result(self) -> Dims:
-        return self.graph.shapes[self.node.outputs[0]]
-
-    def from_end(self, axis: int) -> int:
-        return axis if axis < 0 else axis - len(self.shape())
-
-    def axis(self, default: int) -> int:
-        return self.from_end(self.get("axis", default))
+from dalidet.pipelines.models.onnx.importer.call import Call
+from dalidet.pipelines.models.onnx.importer.resize import resize
 
 
 @dataclass(frozen=True)
@@ -65,6 +29,7 @@ class Operator:
     broadcasts: bool = False  # its tensors are aligned at their last axis
     moves: bool = False  # does no arithmetic, so its type need not be raised
     weighted: bool = False  # a convolution or a matrix product
+    ignores: tuple[str, ...] = ()  # attributes that change no value, or only the result's shape, which is known
 
 
 def _elementwise(function: Callable[..., Tensor]) -> Operator:
@@ -78,6 +43,8 @@ def _divide(left: Tensor, right: Tensor) -> Tensor:
 def _cast(call: Call, values: Tensor) -> Tensor:
     """The engine chooses between the floating types itself."""
     kind = onnx.helper.tensor_dtype_to_np_dtype(call.get("to")).name
+    if not hasattr(torch, kind) or kind.startswith(("float4", "float8", "bfloat")):
+        raise call.refusal("to")
     if "float" in kind:
         return values if values.is_floating_point() else values.float()
     return values.to(getattr(torch, kind))
@@ -90,29 +57,36 @@ def _clip(call: Call, values: Tensor) -> Tensor:
     return values if low is None and high is None else values.clamp(low, high)
 
 
+def _pads_unevenly(call: Call) -> bool:
+    pads = call.get("pads", [0] * 4)
+    return bool(pads[: len(pads) // 2] != pads[len(pads) // 2 :])
+
+
 def _padding(call: Call, features: Tensor, fill: float) -> tuple[Tensor, list[int]]:
     """PyTorch pads both sides alike, so other padding is added first."""
     call.require("auto_pad", "NOTSET", "VALID")
     if len(call.shape()) != 4:
         raise NoProgram(f"it has a {call.node.operator} that is not two-dimensional")
     top, left, bottom, right = call.get("pads", [0] * 4)
-    if (top, left) == (bottom, right):
+    if not _pads_unevenly(call):
         return features, [top, left]
     return functional.pad(features, (left, right, top, bottom), value=fill), [0, 0]
 
 
 def _conv(call: Call, features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     features, padding = _padding(call, features, 0.0)
-    if weight.shape[0] == 1 and weight.shape[2:] == (1, 1) and call.result[2:] == call.shape()[2:]:
+    strides, dilations = call.get("strides", [1, 1]), call.get("dilations", [1, 1])
+    if weight.shape[0] == 1 and weight.shape[2:] == (1, 1) and strides == [1, 1] and padding == [0, 0]:
         total = (features * weight).sum(1, keepdim=True)  # YOLO's mean of a distribution, which then fuses
         return total if bias is None else total + bias
-    strides, dilations = call.get("strides", [1, 1]), call.get("dilations", [1, 1])
-    return functional.conv2d(features, weight, bias, strides, padding, dilations, call.get("group", 1))
+    return functional.conv2d(features, weight, bias, strides, padding, dilations, call.get("group"))
 
 
 def _conv_transpose(call: Call, features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if _pads_unevenly(call):
+        raise call.refusal("pads")
     features, padding = _padding(call, features, 0.0)
-    options = (call.get("strides", [1, 1]), padding, call.get("output_padding", [0, 0]), call.get("group", 1))
+    options = (call.get("strides", [1, 1]), padding, call.get("output_padding", [0, 0]), call.get("group"))
     return functional.conv_transpose2d(features, weight, bias, *options, call.get("dilations", [1, 1]))
 
 
@@ -123,31 +97,21 @@ def _max_pool(call: Call, features: Tensor) -> Tensor:
 
 
 def _average_pool(call: Call, features: Tensor) -> Tensor:
+    call.require("dilations", [1] * len(call.get("kernel_shape")))
+    if _pads_unevenly(call) and not call.get("count_include_pad"):
+        raise call.refusal("pads", "count_include_pad")
     features, padding = _padding(call, features, 0.0)
     window = (call.get("kernel_shape"), call.get("strides", [1, 1]), padding)
     return functional.avg_pool2d(features, *window, bool(call.get("ceil_mode")), bool(call.get("count_include_pad")))
 
 
 def _batch_norm(call: Call, features: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-    return functional.batch_norm(features, mean, variance, scale, bias, eps=call.get("epsilon", 1e-5))
-
-
-def _resize(call: Call, features: Tensor) -> Tensor:
-    call.require("mode", "nearest", "linear")
-    call.require("antialias", 0)
-    if len(call.result) != 4 or call.result[:2] != call.shape()[:2]:
-        raise NoProgram("it has a Resize of more than height and width")
-    if call.get("mode") == "linear":
-        call.require("coordinate_transformation_mode", "half_pixel", "pytorch_half_pixel", "align_corners")
-        corners = call.get("coordinate_transformation_mode") == "align_corners"
-        return functional.interpolate(features, call.result[2:], mode="bilinear", align_corners=corners)
-    mode = "nearest" if call.get("coordinate_transformation_mode") == "asymmetric" else "nearest-exact"
-    return functional.interpolate(features, call.result[2:], mode=mode)
+    return functional.batch_norm(features, mean, variance, scale, bias, eps=call.get("epsilon"))
 
 
 def _grid_sample(call: Call, features: Tensor, grid: Tensor) -> Tensor:
-    mode = call.get("mode", "bilinear")
-    options = ({"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode), call.get("padding_mode", "zeros"))
+    mode = call.get("mode")
+    options = ({"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode), call.get("padding_mode"))
     return functional.grid_sample(features, grid, *options, align_corners=bool(call.get("align_corners")))
 
 
@@ -176,7 +140,7 @@ def _slice(call: Call, values: Tensor) -> Tensor:
 
 
 def _split(call: Call, values: Tensor) -> Sequence[Tensor]:
-    axis = call.axis(0)
+    axis = call.axis
     return values.split([call.graph.shapes[name][axis] for name in call.node.outputs], axis)  # type: ignore[no-untyped-call,no-any-return]
 
 
@@ -187,7 +151,7 @@ def _with_images(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _gather(call: Call, values: Tensor, indices: Tensor) -> Tensor:
-    axis = call.axis(0)
+    axis = call.axis
     if call.node.inputs[1] in call.graph.constants and not call.shape(1):
         return values.select(axis, call.operand(1))
     values, indices = _with_images([values, indices])
@@ -199,32 +163,39 @@ def _gather(call: Call, values: Tensor, indices: Tensor) -> Tensor:
 
 def _gather_elements(call: Call, values: Tensor, indices: Tensor) -> Tensor:
     values, indices = _with_images([values, indices])
-    return values.gather(call.axis(0), indices.long().remainder(values.shape[call.axis(0)]))
+    return values.gather(call.axis, indices.long().remainder(values.shape[call.axis]))
 
 
 def _reduction(function: Callable[..., Tensor]) -> Operator:
     def run(call: Call, values: Tensor) -> Tensor:
-        call.require("noop_with_empty_axes", 0)
         axes = call.operand(1, "axes") or range(len(call.shape()))
         return function(values, [call.from_end(axis) for axis in axes], keepdim=True)
 
-    return Operator(run)
+    return Operator(run, ignores=("keepdims",))
 
 
 def _softmax(call: Call, values: Tensor) -> Tensor:
     if call.graph.opset >= 13:
-        return values.softmax(call.axis(-1))
-    return values.flatten(call.axis(1)).softmax(-1)
+        return values.softmax(call.axis)
+    return values.flatten(call.axis).softmax(-1)
+
+
+def _arg_max(call: Call, values: Tensor) -> Tensor:
+    if call.get("select_last_index"):
+        return call.shape()[call.axis] - 1 - values.flip(call.axis).argmax(call.axis)
+    return values.argmax(call.axis)
 
 
 def _top_k(call: Call, values: Tensor) -> Sequence[Tensor]:
-    return values.topk(call.result[call.axis(-1)], call.axis(-1), largest=bool(call.get("largest", 1)))
+    """Of equal values ONNX takes the earlier, which PyTorch's own `topk` does not."""
+    ranked = values.sort(dim=call.axis, descending=bool(call.get("largest")), stable=True)
+    return [one.narrow(call.axis, 0, call.result[call.axis]) for one in ranked]
 
 
 def _layer_norm(call: Call, values: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
-    shape = call.shape()[call.axis(-1) :]
+    shape = call.shape()[call.axis :]
     bias = None if bias is None else bias.reshape(shape)
-    return functional.layer_norm(values, shape, scale.reshape(shape), bias, call.get("epsilon", 1e-5))
+    return functional.layer_norm(values, shape, scale.reshape(shape), bias, call.get("epsilon"))
 
 
 def _matmul(call: Call, left: Tensor, right: Tensor) -> Tensor:
@@ -237,8 +208,6 @@ def _matmul(call: Call, left: Tensor, right: Tensor) -> Tensor:
 
 
 def _gemm(call: Call, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    call.require("alpha", 1.0)
-    call.require("beta", 1.0)
     left = left.mT if call.get("transA") else left
     if call.node.inputs[1] in call.graph.constants and bias is not None and len(call.shape(2)) == 1:
         weight = right.reshape(call.shape(1))
@@ -279,13 +248,13 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 
 # These take ONNX's first axis as a batch, so they always get the images merged into it, and their weights as they are.
 ON_FEATURE_MAPS = {
-    "Conv": Operator(_conv, None, weighted=True),
-    "ConvTranspose": Operator(_conv_transpose, None, weighted=True),
+    "Conv": Operator(_conv, None, weighted=True, ignores=("kernel_shape",)),
+    "ConvTranspose": Operator(_conv_transpose, None, weighted=True, ignores=("kernel_shape",)),
     "MaxPool": Operator(_max_pool, moves=True),
     "AveragePool": Operator(_average_pool),
-    "GlobalAveragePool": Operator(lambda _, features: features.mean((2, 3), keepdim=True)),
-    "BatchNormalization": Operator(_batch_norm, None),
-    "Resize": Operator(_resize),
+    "GlobalAveragePool": Operator(lambda _, features: features.mean([*range(2, features.ndim)], keepdim=True)),
+    "BatchNormalization": Operator(_batch_norm, None, ignores=("momentum",)),
+    "Resize": Operator(resize, ignores=("cubic_coeff_a", "extrapolation_value", "nearest_mode")),
     "GridSample": Operator(_grid_sample, None),
 }
 
@@ -293,16 +262,17 @@ OPERATORS = {
     **ON_FEATURE_MAPS,
     **{name: _elementwise(function) for name, function in _FUNCTIONS.items()},
     **dict.fromkeys(
-        ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"), Operator(_reshape, rowwise=True, moves=True)
+        ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"),
+        Operator(_reshape, rowwise=True, moves=True, ignores=("allowzero", "axes", "axis")),
     ),
     "Mod": Operator(lambda call, a, b: a.fmod(b) if call.get("fmod") else a.remainder(b), None, True, broadcasts=True),
-    "Cast": Operator(_cast, rowwise=True, moves=True),
+    "Cast": Operator(_cast, rowwise=True, moves=True, ignores=("saturate",)),
     "Clip": Operator(_clip, rowwise=True),
-    "Gelu": Operator(lambda call, x: functional.gelu(x, approximate=call.get("approximate", "none")), rowwise=True),
-    "LeakyRelu": Operator(lambda call, x: functional.leaky_relu(x, call.get("alpha", 0.01)), rowwise=True),
-    "HardSigmoid": Operator(lambda call, x: (x * call.get("alpha", 0.2) + call.get("beta", 0.5)).clamp(0, 1), 1, True),
-    "Concat": Operator(lambda call, *terms: torch.cat(_with_images(terms), call.axis(0)), None, True, moves=True),
-    "Split": Operator(_split, rowwise=True, moves=True),
+    "Gelu": Operator(lambda call, x: functional.gelu(x, approximate=call.get("approximate")), rowwise=True),
+    "LeakyRelu": Operator(lambda call, x: functional.leaky_relu(x, call.get("alpha")), rowwise=True),
+    "HardSigmoid": Operator(lambda call, x: (x * call.get("alpha") + call.get("beta")).clamp(0, 1), 1, True),
+    "Concat": Operator(lambda call, *terms: torch.cat(_with_images(terms), call.axis), None, True, moves=True),
+    "Split": Operator(_split, rowwise=True, moves=True, ignores=("num_outputs", "split")),
     "Slice": Operator(_slice, rowwise=True, moves=True),
     "Pad": Operator(_pad, rowwise=True, moves=True),
     "Transpose": Operator(_transpose, moves=True),
@@ -310,8 +280,8 @@ OPERATORS = {
     "Tile": Operator(lambda call, x: x.repeat(1, *call.operand(1)), moves=True),
     "Gather": Operator(_gather, 2, moves=True),
     "GatherElements": Operator(_gather_elements, 2, moves=True),
-    "ArgMax": Operator(lambda call, x: x.argmax(call.axis(0))),
-    "TopK": Operator(_top_k),
+    "ArgMax": Operator(_arg_max, ignores=("keepdims",)),
+    "TopK": Operator(_top_k, ignores=("sorted",)),
     "ReduceMax": _reduction(torch.amax),
     "ReduceMin": _reduction(torch.amin),
     "ReduceMean": _reduction(torch.mean),

@@ -1,0 +1,142 @@
+"""Each imported operator either is refused by name or gives the right values."""
+
+import importlib
+import itertools
+import pkgutil
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import helper, numpy_helper
+
+from dalidet.pipelines.models import NoProgram
+from dalidet.pipelines.models.onnx.importer.analysis import analyse
+from dalidet.pipelines.models.onnx.importer.imported import Imported
+from dalidet.pipelines.models.onnx.importer.operators import OPERATORS
+from dalidet.pipelines.models.onnx.session import open_session, opset_of
+
+FEATURES = np.random.default_rng(0).integers(-4, 5, (1, 2, 7, 10)).astype(np.float32)  # with ties
+
+
+def model_of(node, inputs, opset):
+    """The node's first input is the one image of a batch, and its others are constants."""
+    names = [name for name in node.input if name]
+    constants = [numpy_helper.from_array(value, name) for name, value in zip(names[1:], inputs[1:], strict=True)]
+    constants.append(numpy_helper.from_array(np.array([0]), "first"))
+    unpack = helper.make_node("Squeeze", ["image"], names[:1], axes=[0])
+    if opset >= 13:
+        unpack = helper.make_node("Squeeze", ["image", "first"], names[:1])
+    image = helper.make_tensor_value_info("image", helper.np_dtype_to_tensor_dtype(inputs[0].dtype), None)
+    outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+    graph = helper.make_graph([unpack, node], "one", [image], outputs, constants)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+
+
+def assert_imported(model, first, expected, case):
+    """For both images of a batch. Raises `NoProgram` if the import is refused."""
+    found = Imported(analyse(model, first[None], OPERATORS), "fp32")(torch.from_numpy(np.stack([first] * 2)))
+    for values, wanted in zip(found, expected, strict=True):
+        for image in values.numpy().reshape(2, *wanted.shape):
+            np.testing.assert_allclose(image.astype(float), wanted.astype(float), rtol=2e-3, atol=1e-5, err_msg=case)
+
+
+def refusal(operator, *constants, **attributes):
+    """Why the node is refused; None if it gives what ONNX Runtime gives."""
+    names = ["" if value is None else f"constant{index}" for index, value in enumerate(constants)]
+    node = helper.make_node(operator, ["x", *names], ["y"], **attributes)
+    model = model_of(node, [FEATURES, *(value for value in constants if value is not None)], 19)
+    expected = open_session(model).run(None, {"image": FEATURES[None]})
+    try:
+        assert_imported(model, FEATURES, expected, f"{constants} {attributes}")
+    except NoProgram as cause:
+        return str(cause)
+    return None
+
+
+def runs_in_onnx_runtime(model, first):
+    try:
+        open_session(model, optimise=False).run(None, {"image": first[None]})
+    except Exception:  # its errors share no base class
+        return False
+    return True
+
+
+def standard_cases():
+    """Only the modules of our operators are imported: `collect_testcases` takes a minute over all of them."""
+    from onnx.backend.test.case import node
+
+    wanted = {name.lower() for name in OPERATORS} | {"batchnorm", "greaterequal", "lessequal"}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # their overflows are on purpose
+        for module in pkgutil.iter_modules(node.__path__):
+            if module.name.replace("_", "") in wanted:
+                importlib.import_module(f"{node.__name__}.{module.name}")
+    return node._NodeTestCases
+
+
+@pytest.mark.slow
+def test_the_standards_own_cases():
+    """A file that ONNX Runtime cannot run never reaches the importer."""
+    right, wrong = [], []
+    for case in standard_cases():
+        [node, *others], [(inputs, outputs), *_] = case.model.graph.node, case.data_sets
+        if others or node.op_type not in OPERATORS or opset_of(case.model) < 11:
+            continue
+        if not all(isinstance(one, np.ndarray | np.generic) and one.dtype != object for one in (*inputs, *outputs)):
+            continue  # sequences, optionals, text, and types that NumPy lacks
+        inputs = [np.asarray(one) for one in inputs]
+        model = model_of(node, inputs, min(opset_of(case.model), 25))
+        if not runs_in_onnx_runtime(model, inputs[0]):
+            continue
+        try:
+            assert_imported(model, inputs[0], [np.asarray(one) for one in outputs], case.name)
+            right.append(node.op_type)
+        except (NoProgram, RuntimeError, IndexError):  # the build takes each for a refusal
+            continue
+        except AssertionError:
+            wrong.append(case.name)
+    assert wrong == []
+    assert set(right) == set(OPERATORS)
+    assert len(right) > 400
+
+
+@pytest.mark.parametrize("coordinates", ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"])
+def test_a_resize_is_right_or_refused(coordinates):
+    modes = [{"nearest_mode": one} for one in ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")]
+    by_scales = [(None, np.float32([1, 1, *scales])) for scales in ((2, 2), (3, 0.5), (1.5, 1.25), (0.6, 0.75))]
+    by_sizes = [(None, None, np.array([1, 2, *size])) for size in ((14, 20), (9, 13), (1, 4))]
+    causes = [
+        refusal("Resize", *operands, coordinate_transformation_mode=coordinates, **mode)
+        for operands, mode in itertools.product(by_scales + by_sizes, [*modes, {"mode": "linear"}])
+    ]
+    assert None in causes
+    assert all(f"Resize with coordinate_transformation_mode {coordinates}" in cause for cause in causes if cause)
+
+
+@pytest.mark.parametrize("operator", ["AveragePool", "MaxPool"])
+def test_a_pool_is_right_or_refused(operator):
+    paddings, counts = ([0] * 4, [1] * 4, [0, 0, 1, 1]), (0, 1) if operator == "AveragePool" else (None,)
+    for pads, dilation, ceil_mode, count in itertools.product(paddings, (1, 2), (0, 1), counts):
+        window = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": pads, "dilations": [dilation] * 2}
+        cause = refusal(operator, **window, ceil_mode=ceil_mode, count_include_pad=count)
+        if operator == "AveragePool" and dilation == 2:
+            assert "with dilations [2, 2]" in cause
+        elif count == 0 and pads == paddings[2]:
+            assert "count_include_pad 0" in cause
+        else:
+            assert cause is None
+
+
+@pytest.mark.parametrize("last", [0, 1])
+def test_arg_max_breaks_ties_as_it_is_told(last):
+    assert refusal("ArgMax", axis=3, select_last_index=last) is None
+
+
+def test_an_attribute_that_is_not_read_is_refused_unless_it_has_its_default():
+    scales = np.float32([1, 1, 2, 2])
+    assert refusal("Resize", None, scales, mode="linear", antialias=0) is None
+    assert "Resize with antialias 1" in refusal("Resize", None, scales, mode="linear", antialias=1)
+    weight = np.ones((2, 1, 3, 3), np.float32)
+    assert "with output_shape [14, 20]" in refusal("ConvTranspose", weight, strides=[2, 2], output_shape=[14, 20])
