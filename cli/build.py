@@ -31,6 +31,9 @@ def build(
     precision: Annotated[str | None, Option(metavar="fp32|fp16", help="Default: fp16 on GPU, else fp32.")] = None,
     engine: Annotated[str | None, Option(metavar="NAME", help="onnx, compiled or tensorrt.")] = None,
     max_batch_size: Annotated[int | None, Option(metavar="N", help="Images in one batch.")] = None,
+    max_detections: Annotated[
+        int | None, Option(metavar="N", help="Detections for one image. Default: the model's own limit.")
+    ] = None,
     max_boxes: Annotated[int | None, Option(metavar="N", help="Labels for one image (default 300).")] = None,
     max_pixels: Annotated[int | None, Option(metavar="N", help="Pixels in one image (default 2^28).")] = None,
     max_file_bytes: Annotated[int | None, Option(metavar="N", help="Bytes in one file (default 2^27).")] = None,

@@ -1,6 +1,7 @@
 """`dalidet detect`."""
 
 import json
+import logging
 import shlex
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from dalidet.builds.card import Card
 from dalidet.cli import options
 from dalidet.cli.console import err, out, print_error, print_table, printable
 from dalidet.client import Detections, Detector
+from dalidet.client.full_answers import advice_when_full
 from dalidet.client.report.drawing import save_drawn
 from dalidet.client.report.pictures import publishing_pictures
 from dalidet.client.rpc.connection import DEFAULT_URL
@@ -22,6 +24,8 @@ from dalidet.data.picture_size import upright_size
 from dalidet.data.video import is_video
 from dalidet.errors import InputError
 from dalidet.thresholds import Thresholds, thresholds_for
+
+log = logging.getLogger(__name__)
 
 
 @options.with_access
@@ -41,6 +45,7 @@ def detect(
     for image in images:
         _check(image)
     results: list[dict[str, Any]] = []
+    has_warned = False
     with Detector(url, name=name, timeout_s=timeout, access=access) as detector, ExitStack() as stack:
         least = thresholds_for(detector.card, min_score, thresholds)
         pictures = stack.enter_context(publishing_pictures(images, draw)) if draw else []
@@ -49,6 +54,10 @@ def detect(
                 print_error(f"{image}: {answer}")
                 results.append({"image": str(image), "error": str(answer)})
                 continue
+            warning = None if has_warned else advice_when_full(answer, detector.card, least)
+            if warning:
+                has_warned = True
+                log.warning("%s: %s", image, warning)
             found = answer.above(least)
             results.append({"image": str(image), "detections": found.to_dicts()})
             if draw and (problem := _try_to_draw(image, found, pictures[index])):

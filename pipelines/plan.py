@@ -9,12 +9,12 @@ from dalidet.builds.card import Card, Device, Limits, Precision, Scheduling
 from dalidet.builds.engines import ENGINES, Engine
 from dalidet.errors import InputError
 from dalidet.pipelines.models import ModelSource, NoProgram
-from dalidet.pipelines.recipe import Recipe
+from dalidet.pipelines.recipe import MOST_DETECTIONS, Recipe
 
 log = logging.getLogger(__name__)
 
 _CPU_BATCH_SIZE = 4
-_VAL_DETECTIONS = 300
+_FEWEST_DETECTIONS = 100  # by default, so that the tensors of small models share one shape
 _GPU_BYTES_PER_PIXEL = {"fp16": 220, "fp32": 440}  # of the canvas, for each image of a batch: DETR's, the largest
 _STRIDE = 32  # of the coarsest feature map
 _SHORT_SIDES = (9 / 16, 2 / 3, 3 / 4)  # of video, of a camera's photo and of a phone's
@@ -28,7 +28,8 @@ def plan(recipe: Recipe, source: ModelSource) -> Card:
         raise InputError("fp16 needs a GPU build; a CPU build runs in fp32")
     engine, precision = _engine_and_precision(recipe, device, source)
     pixel_type = (source.own_precision or precision) if device == "gpu" else "fp32"
-    has_limit = "max_detections" in recipe.model_fields_set or not (source.onnx and source.onnx.val)
+    max_detections = recipe.max_detections or min(max(source.max_detections, _FEWEST_DETECTIONS), MOST_DETECTIONS)
+    keeps_all = max_detections >= source.max_detections and not source.finds_more
     return Card(
         name=recipe.name,
         model=source.name,
@@ -40,7 +41,8 @@ def plan(recipe: Recipe, source: ModelSource) -> Card:
         shapes_hw=_shapes(source) if ENGINES[engine].runs_program else (),
         preprocessing=source.preprocessing,
         label_format=recipe.label_format,
-        max_detections=recipe.max_detections if has_limit else _VAL_DETECTIONS,
+        max_detections=max_detections,
+        own_max_detections=None if keeps_all else source.max_detections,
         limits=Limits(max_file_bytes=recipe.max_file_bytes, max_pixels=recipe.max_pixels, max_boxes=recipe.max_boxes),
         scheduling=_scheduling(recipe, device, ENGINES[engine], precision, source),
         class_names=source.class_names,

@@ -13,6 +13,7 @@ from dalidet.builds.sample_settings import SampleSettings
 from dalidet.errors import InputError, validating
 from dalidet.plugins import module_names
 
+MOST_DETECTIONS = 3000
 SideLength = Annotated[int, Field(ge=32, le=8192)]
 
 
@@ -34,7 +35,7 @@ class Recipe(BaseModel):
     resize: Resize | None = None
     canvas: tuple[SideLength, SideLength] | None = None  # height, width
     label_format: BoxFormat = "xyxy"
-    max_detections: Annotated[int, Field(ge=1, le=3000)] = 100
+    max_detections: Annotated[int, Field(ge=1, le=MOST_DETECTIONS)] | None = None
     max_boxes: Annotated[int, Field(ge=1, le=100_000)] = 300
     max_file_bytes: Annotated[int, Field(ge=1, le=2**30)] = 2**27
     max_pixels: PositiveInt = 2**28  # a 200-megapixel phone photo fits

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dalidet.builds.card import Card
+from dalidet.client.full_answers import is_cut_off
 from dalidet.client.metrics.operating import MIN_OBJECTS, Operating
 from dalidet.client.metrics.scoring import Accuracy, FullAccuracy, Scores, class_blind_ap50, most_of_one_class
 from dalidet.client.metrics.tables import Tables
 from dalidet.client.runs.finished import Naming
 from dalidet.client.runs.records import Record
+from dalidet.thresholds import CONFIDENT, Thresholds
 
-_VISIBLE = 5e-5  # of AP, which is shown in hundredths of a point
+_NOTABLE = 0.005  # of AP: half a point
 _ADVICE = {
     "model": "if the labels are numbered differently, name their numbering with --classes",
     "shards": "classes are matched by name, so compare the data's names with the model's",
@@ -78,7 +81,7 @@ def limit_warnings(tables: Tables, usual: Accuracy, full: FullAccuracy | None, m
     if beyond := int((counts > max_detections).sum()):
         warnings.append(
             f"the build gives at most {max_detections} detections an image, and {beyond} of the images hold more "
-            f"objects, up to {counts.max()}, so the rest count as missed; raise max_detections in the recipe"
+            f"objects, up to {counts.max()}, so the rest count as missed; build with a higher --max-detections"
         )
     if tables.federation:
         crowded, cap = counts.max(), f"LVIS's AP scores only the best {tables.limit} detections of an image"
@@ -87,12 +90,29 @@ def limit_warnings(tables: Tables, usual: Accuracy, full: FullAccuracy | None, m
         cap = f"COCO's AP scores only the best {tables.limit} detections of a class in an image"
     if crowded > tables.limit:
         cap += f", and one has {crowded} such objects"
-    if full and full.ap is not None and usual.ap is not None and abs(full.ap - usual.ap) >= _VISIBLE:
+    if full and full.ap is not None and usual.ap is not None and abs(full.ap - usual.ap) >= _NOTABLE:
         figures = f"AP is {100 * usual.ap:.2f}, and {100 * full.ap:.2f} at the build's max_detections"
         warnings.append(f"{cap}: {figures} of {max_detections}")
     elif crowded > tables.limit:
         warnings.append(f"{cap}, so no model can reach 100")
     return warnings
+
+
+def full_warnings(records: Sequence[Record], card: Card, min_score: float) -> list[str]:
+    """Below the model's own limit, any full answer can cost AP. At it, only one whose last box would be shown."""
+    limit, own = card.max_detections, card.own_max_detections
+    if own is None:
+        return []
+    min_score = min(min_score, CONFIDENT)
+    least = Thresholds(0.0 if limit < own else min_score)
+    full = sum(is_cut_off(record.detections, card, least) for record in records)
+    if not full:
+        return []
+    answers = f"{full} of the {len(records)} answers are full, with the build's {limit} detections"
+    if limit < own:
+        return [f"{answers}, where the model itself keeps {own}; that can cost AP, so build without --max-detections"]
+    missing = f"the last still scores {min_score:.2g} or more, so objects may be missing"
+    return [f"{answers}, and {missing}; build with a higher --max-detections"]
 
 
 def target_warnings(thresholds: Operating) -> list[str]:

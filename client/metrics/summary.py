@@ -129,6 +129,7 @@ def summarise(run: Run, gates: Gates | None = None, goal: Goal | None = None) ->
         *caveats.twin_warnings(tables),
         *caveats.repeat_warnings(tables, scored),
         *caveats.limit_warnings(tables, scores.accuracy, full, most),
+        *caveats.full_warnings(run.records, run.card, working_threshold(thresholds)),
         *(caveats.target_warnings(thresholds) if thresholds else []),
         *id_warnings,
         *changed,

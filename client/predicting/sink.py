@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from dalidet.client.full_answers import advice_when_full
 from dalidet.client.predicting.plan import PredictionPlan
 from dalidet.client.runs.journal import RESTART_ADVICE, Identity, Journal
 from dalidet.client.runs.records import Delivery, Record
@@ -38,6 +39,7 @@ class Lines:
         self.staging = outputs.staging
         self._outputs, self._plan, self._folders = outputs, plan, folders
         self._may_advise = not plan.tile
+        self._has_warned = False
         self._written = dict.fromkeys(_STREAMS, (0, 0))  # the journal's last row in each, and the byte where it ends
         self._check_streams()
         outputs.check([SUMMARY, *folders])
@@ -80,6 +82,8 @@ class Lines:
             (self.staging / DRAWN / name).write_bytes(jpeg)
         if self._may_advise and not record.error:
             self._advise(record)
+        if not self._has_warned and not record.error:
+            self._warn_if_full(record)
         line = Record(record.place, record.key, record.checksum, self._line_of(record), error=record.error)
         self.journal.take(delivery._replace(record=line))
 
@@ -101,6 +105,12 @@ class Lines:
         if advice:
             self._may_advise = False
             log.info("%s: %s", record.key, advice)
+
+    def _warn_if_full(self, record: Record) -> None:
+        advice = advice_when_full(record.detections, self._plan.card, self._plan.thresholds)
+        if advice:
+            self._has_warned = True
+            log.warning("%s: %s", record.key, advice)
 
     def _publish(self, summary: Mapping[str, Any], others: Sequence[str]) -> None:
         (self.staging / SUMMARY).write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")

@@ -26,6 +26,8 @@ class ModelSource(ABC):
     weights_sha256: str
     class_names: dict[int, str]
     preprocessing: Preprocessing  # with the recipe's choices made
+    max_detections: int  # that its own library keeps of an image
+    finds_more: bool  # whether a higher limit would give more
     libraries: tuple[str, ...]  # whose versions the export depends on
     definition: str = ""  # whatever else it depends on, such as a config file
     onnx: OnnxSettings | None = None

@@ -20,6 +20,10 @@ def answer(server, model="detect"):
     return plain_call(server, model, IMAGE=IMAGE)["SCORES"]
 
 
+def is_same(scores, expected):
+    return scores.shape == expected.shape and np.allclose(scores, expected, atol=1e-4)
+
+
 def test_forward_and_back_during_a_replay(recipe, tmp_path):
     repository = build_repository(recipe, tmp_path / "repository")
     # Other weights, another canvas and another normalisation: any mixture would give a third answer, or fail.
@@ -71,9 +75,8 @@ def test_forward_and_back_during_a_replay(recipe, tmp_path):
         caller.result()
         results = replayer.result()
 
-    versions = [
-        1 if np.allclose(one, old, atol=1e-4) else 2 if np.allclose(one, new, atol=1e-4) else 0 for one in answers
-    ]
+    versions = [1 if is_same(one, old) else 2 if is_same(one, new) else 0 for one in answers]
+    assert (old.shape, new.shape) == ((1, 100), (1, 300))  # which needed no --force
     assert [version for index, version in enumerate(versions) if not index or version != versions[index - 1]] == [
         1,
         2,

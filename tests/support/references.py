@@ -60,7 +60,7 @@ def library_detections(folder, size_hw, frame_hw=None, **inputs):
     with torch.no_grad():
         outputs = model(**{name: torch.as_tensor(np.array(value))[None] for name, value in inputs.items()})
     [found] = processor.post_process_object_detection(outputs, threshold=0, target_sizes=[frame_hw or size_hw])
-    order = found["scores"].argsort(descending=True)[:100]
+    order = found["scores"].argsort(descending=True)
     boxes = found["boxes"][order].numpy().clip(0, size_hw[::-1] * 2)
     return boxes, found["scores"][order].numpy(), found["labels"][order].numpy()
 
@@ -77,7 +77,7 @@ def assert_same_detections(found, expected, *, pixels=0.05, score=1e-3):
         & (np.abs(scores[:, None] - found.scores) <= score)
         & (classes[:, None] == found.class_ids)
     )
-    may_be_cut_off = (scores <= scores[-1:] + score) & (len(scores) == 100)
+    may_be_cut_off = (scores <= scores[-1:] + score) & (len(scores) in (100, 300))
     assert (twins.any(axis=1) | may_be_cut_off).all()
 
 

@@ -31,13 +31,14 @@ def open_reference(card: Card, chosen: str | Path | None) -> Reference:
             raise InputError(f"{path.name} needs the ultralytics package; install it, or name an ONNX --reference")
         from dalidet.client.verification.references.predictor import UltralyticsReference
 
-        return UltralyticsReference.of_checkpoint(path, recipe.canvas or card.preprocessing.canvas_hw, recipe.onnx)
+        canvas_hw = recipe.canvas or card.preprocessing.canvas_hw
+        return UltralyticsReference.of_checkpoint(path, canvas_hw, recipe.onnx, card.max_detections)
     from dalidet.client.verification.references.exported import OnnxReference
     from dalidet.pipelines.models.onnx.file import open_onnx
 
     file = open_onnx(path, recipe)
     if from_file or not file.outputs.metadata.by_ultralytics:
-        return OnnxReference(path, file, trust_recipe=from_file)
+        return OnnxReference(path, file, trust_recipe=from_file, max_detections=card.max_detections)
     if recipe.onnx and file.outputs.metadata.head:  # read as the file declares, whatever the build was told
         settings = recipe.onnx.model_copy(update={"head": None, "box_format": None})
         with suppress(InputError):
@@ -46,7 +47,7 @@ def open_reference(card: Card, chosen: str | Path | None) -> Reference:
         from dalidet.client.verification.references.predictor import UltralyticsReference
 
         try:
-            return UltralyticsReference.of_export(path, file)
+            return UltralyticsReference.of_export(path, file, card.max_detections)
         except InputError as error:
             log.warning("%s; ONNX Runtime runs it instead", error)
-    return OnnxReference(path, file, trust_recipe=False)
+    return OnnxReference(path, file, trust_recipe=False, max_detections=card.max_detections)

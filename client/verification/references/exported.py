@@ -19,17 +19,18 @@ from dalidet.pipelines.models.onnx.file import OnnxFile
 
 Array = NDArray[Any]
 
-_MAX_KEPT = 300  # by NMS, as in Ultralytics
 _LETTERBOX = {"resize": "letterbox", "centred": True, "pad_level": 114, "antialias": False}
 _ULTRALYTICS = {"yolo": _LETTERBOX, "yolo_end_to_end": _LETTERBOX, "rt_detr": {"resize": "stretch", "antialias": False}}
 
 
 class OnnxReference(Reference):
     """An ONNX file has no preprocessing of its own. An Ultralytics export gets that of Ultralytics, unless
-    `trust_recipe`; any other file gets what its recipe says.
+    `trust_recipe`; any other file gets what its recipe says. NMS keeps the model's own number of detections, or the
+    build's `max_detections` if that is more.
     """
 
-    def __init__(self, path: Path, file: OnnxFile, *, trust_recipe: bool) -> None:
+    def __init__(self, path: Path, file: OnnxFile, *, trust_recipe: bool, max_detections: int = 0) -> None:
+        self._limit = max(file.max_detections, max_detections)
         self._file, self._settings, self.class_names = file, file.preprocessing, file.outputs.class_names
         own_names = file.outputs.metadata.literal("names")
         usual = _ULTRALYTICS.get(file.settings.head or "") if own_names and not trust_recipe else None
@@ -77,7 +78,7 @@ class OnnxReference(Reference):
         order = np.argsort(-scores, kind="stable")
         order = order[scores[order] > (file.settings.min_score if file.head.needs_nms else 0)]
         if file.head.needs_nms:
-            order = _suppress(boxes, classes, order, file.settings.iou)
+            order = _suppress(boxes, classes, order, file.settings.iou, self._limit)
         found = Detections(framed.to_original(boxes), scores, classes.astype(np.int32), self.class_names)
         return clipped(found[order], framed.original_hw)
 
@@ -94,9 +95,9 @@ def _two_taps(pixels: Array, size: int) -> Array:
     return np.asarray(pixels[below] * (1 - share) + pixels[np.minimum(below + 1, len(pixels) - 1)] * share)
 
 
-def _suppress(boxes: Array, classes: Array, order: Array, iou: float) -> Array:
+def _suppress(boxes: Array, classes: Array, order: Array, iou: float, limit: int) -> Array:
     kept: list[int] = []
-    while len(order) and len(kept) < _MAX_KEPT:
+    while len(order) and len(kept) < limit:
         best, order = order[0], order[1:]
         kept.append(best)
         order = order[(classes[order] != classes[best]) | (box_iou(boxes[[best]], boxes[order])[0] <= iou)]

@@ -17,7 +17,7 @@ from dalidet.detections import Detections
 from dalidet.errors import InputError
 from dalidet.hub import hash_files
 from dalidet.machine import core_count
-from dalidet.pipelines.models.onnx.file import OnnxFile
+from dalidet.pipelines.models.onnx.file import USUAL_DETECTIONS, OnnxFile
 from dalidet.ultralytics_package import OFFLINE
 
 
@@ -27,6 +27,8 @@ class _Prepared(Framed):
 
 
 class UltralyticsReference(Reference):
+    """It keeps the model's own number of detections, or the build's `max_detections` if that is more."""
+
     def __init__(
         self, path: Path, sha256: str, settings: OnnxSettings, *, kind: str, batch: int = 1, **options: Any
     ) -> None:
@@ -60,18 +62,22 @@ class UltralyticsReference(Reference):
         )
 
     @classmethod
-    def of_checkpoint(cls, path: Path, canvas_hw: tuple[int, int] | None, settings: OnnxSettings | None) -> Self:
+    def of_checkpoint(
+        cls, path: Path, canvas_hw: tuple[int, int] | None, settings: OnnxSettings | None, max_detections: int = 0
+    ) -> Self:
         if not path.is_file():  # Ultralytics would look for one of that name elsewhere
             raise InputError(f"there is no file {path}")
         size = {"imgsz": list(canvas_hw)} if canvas_hw else {}
-        return cls(path, hash_files([path]), settings or OnnxSettings(), kind="YOLO", batch=1, **size)
+        limit = max(USUAL_DETECTIONS, max_detections)
+        return cls(path, hash_files([path]), settings or OnnxSettings(), kind="YOLO", batch=1, max_det=limit, **size)
 
     @classmethod
-    def of_export(cls, path: Path, file: OnnxFile) -> Self:
+    def of_export(cls, path: Path, file: OnnxFile, max_detections: int = 0) -> Self:
         is_rt_detr = file.settings.head == "rt_detr"
         if is_rt_detr and "head" not in file.outputs.metadata.entries:
             raise InputError(f"{path} is an older export of RT-DETR, which newer versions of Ultralytics misread")
-        options = {"imgsz": list(file.outputs.canvas_hw), "device": "cpu"}
+        limit = max(file.max_detections, max_detections)
+        options = {"imgsz": list(file.outputs.canvas_hw), "device": "cpu", "max_det": limit}
         kind = "RTDETR" if is_rt_detr else "YOLO"
         return cls(path, file.sha256, file.settings, kind=kind, batch=file.fixed_batch or 1, **options)
 

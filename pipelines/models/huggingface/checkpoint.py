@@ -63,6 +63,8 @@ def open_checkpoint(recipe: Recipe) -> Checkpoint:
         name=source,
         weights_sha256=hash_weights(folder),
         class_names=names,
+        max_detections=family.top_k or _queries(config),
+        finds_more=family.top_k is not None,
         preprocessing=_preprocessing(recipe, own, family),
         libraries=("onnx", "torch", "transformers"),
         definition=(folder / "config.json").read_bytes().hex(),
@@ -84,6 +86,10 @@ def _preprocessing(recipe: Recipe, own: Preprocessing, family: Family) -> Prepro
     canvas_hw = recipe.canvas or own.canvas_hw or own.fit_hw or _canvas_for_edges(own)
     resize = recipe.resize or (own.resize if own.canvas_hw else "letterbox")
     return own.model_copy(update={"resize": resize, "canvas_hw": canvas_hw, "edges": None, "fit_hw": None})
+
+
+def _queries(config: Any) -> int:
+    return int(config.num_detection_tokens if config.model_type == "yolos" else config.num_queries)
 
 
 def _check_windows(canvas_hw: tuple[int, int] | None, step: int, model_type: str) -> None:

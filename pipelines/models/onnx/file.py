@@ -20,6 +20,7 @@ from dalidet.pipelines.models.onnx.versions import check_opset, settle_ir_versio
 from dalidet.pipelines.recipe import Recipe
 
 _PIXEL_TYPES = (np.float32, np.float16, np.uint8)
+USUAL_DETECTIONS = 300  # Ultralytics' `max_det`
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,13 @@ class OnnxFile:
     def settings(self) -> OnnxSettings:
         """The recipe's, with the head and its tensors settled."""
         return self.outputs.settings
+
+    @property
+    def max_detections(self) -> int:
+        """The model's own limit: all of its rows if it chooses its boxes itself, and otherwise the usual one."""
+        if self.head.needs_nms:
+            return USUAL_DETECTIONS
+        return max(self.probe.rows, USUAL_DETECTIONS) if self.head.rows_may_vary else self.probe.rows
 
     @property
     def misreading(self) -> str | None:

@@ -25,6 +25,11 @@ class Probe:
     def is_finite(self) -> bool:
         return all(np.isfinite(rows).all() for found in self._alone for rows in found[:3])
 
+    @property
+    def rows(self) -> int:
+        """The most candidates that a photo has."""
+        return max(len(found.scores) for found in self._alone)
+
     def misreading(self) -> str | None:
         """Why the outputs cannot mean what the head and the box format take them to mean."""
         boxes, scores, classes = (np.concatenate([found[field] for found in self._alone]) for field in range(3))

@@ -30,7 +30,7 @@ class OnnxSource(ModelSource):
     file: OnnxFile
 
     def check_program(self, precision: Precision) -> None:
-        self._import.check(precision)
+        self._import.check.require_agreement(precision)
 
     def onnx_batch_size(self, usual: int, wanted: int | None) -> int:
         file = self.file
@@ -89,6 +89,8 @@ def source_of(file: OnnxFile, recipe: Recipe, path: Path) -> OnnxSource:
         name=str(path),
         weights_sha256=file.sha256,
         class_names=file.outputs.class_names,
+        max_detections=file.max_detections,
+        finds_more=file.head.needs_nms or file.head.rows_may_vary,
         preprocessing=file.preprocessing,
         libraries=("onnx",),
         onnx=file.settings,

@@ -136,6 +136,7 @@ class Card(Facts):
     pixel_precision: Precision | None = None  # the type of PIXELS, where it is not `precision`
     shapes_hw: tuple[tuple[int, int], ...] = ()  # the crops of the canvas that the network runs on, smallest first
     columns: tuple[Column, ...] = ()
+    own_max_detections: int | None = None  # the model's own limit; None where the build keeps all that it can find
     model_version: int = 1  # of the build, in a rollout
     version_of: str | None = None  # the name of the build that this one is a version of
     recipe: dict[str, Any] = {}  # as the user gave it
@@ -181,10 +182,9 @@ class Card(Facts):
 
         Journals and model repositories store it, so for a given card it must never change.
         """
-        facts = self.model_dump_json(
-            exclude={"version", "name", "model", "scheduling", "model_version", "version_of", "recipe", "libraries"},
-            exclude_defaults=True,
-        )
+        names = {"version", "name", "model", "model_version", "version_of"}
+        notes = {"recipe", "libraries", "own_max_detections"}
+        facts = self.model_dump_json(exclude={*names, *notes, "scheduling"}, exclude_defaults=True)
         return hashlib.sha256(facts.encode()).hexdigest()
 
 

@@ -73,7 +73,7 @@ def test_a_later_family_matches_its_library(kind, tmp_path):
             expected = references.library_detections(folder, size_hw, pixel_values=served.pixels, pixel_mask=mask)
             found = detector.detect(png(*size_hw))
             references.assert_same_detections(found, expected, pixels=0.5, score=2e-3)
-            np.testing.assert_allclose(reference.detect(served).scores[:100], found.scores, atol=2e-3)
+            np.testing.assert_allclose(reference.detect(served).scores, found.scores, atol=2e-3)
 
             mirrored = served.pixels[..., ::-1]
             other = references.library_detections(folder, size_hw, pixel_values=mirrored, pixel_mask=mask)

@@ -87,7 +87,7 @@ def test_rt_detr_gives_ultralytics_own_boxes(unlabelled, tmp_path):
         with Detector(server.grpc_url, name="plain") as detector:
             for photo, size in zip(PHOTOS, [(480, 160), (160, 480)], strict=True):  # every third pixel, unrounded
                 image = Image.open(photo).resize(size)
-                own = tuple(rows[:100] for rows in predicted(ultralytics.RTDETR(path), image, imgsz=160, conf=0))
+                own = predicted(ultralytics.RTDETR(path), image, imgsz=160, conf=0)
                 references.assert_same_detections(detector.detect(encode(image)), own)
         done, verdict = run_verify(unlabelled, server, "forced", tmp_path / "out", "--limit", 3)
     assert (done.status, verdict["stage"]) == (1, "resize")

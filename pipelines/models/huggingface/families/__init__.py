@@ -16,6 +16,7 @@ TopQueries = tuple[Tensor, Tensor, Tensor]  # scores (best first), classes and q
 class Family:
     model_types: tuple[str, ...]
     choose: Callable[[Tensor, int], TopQueries]  # from (B, queries, classes) logits, at most so many detections
+    top_k: int | None = None  # the detections that its processor keeps; None for as many as it has queries
     masked: bool = False  # takes a padding mask, and then measures boxes against the image and not the canvas
     size_multiple: int = 1  # its processor rounds sizes down to this
     window_step: Callable[[Any], int] | None = None  # from its config: what must divide the sides of its one canvas

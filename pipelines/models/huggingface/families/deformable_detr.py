@@ -32,6 +32,7 @@ def _cell_centres(sizes_hw: list[tuple[int, int]], valid_ratios: Tensor, device:
 FAMILY = Family(
     model_types=("deformable_detr",),
     choose=best_pairs_by_sigmoid,
+    top_k=100,
     masked=True,
     fp32_heads=("query_position_embeddings", "reference_points", "bbox_embed", "class_embed"),
     adapt=_adapt,

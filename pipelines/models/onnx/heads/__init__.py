@@ -82,6 +82,7 @@ class Head:
     columns: Callable[[Writer, Readout, Mapping[str, Value]], dict[str, Value]] = listed_columns
     box_format: BoxFormat | None = None  # None where it is the file's own choice; corners are then assumed
     needs_nms: bool = False
+    rows_may_vary: bool = False  # with the image, so that no run shows how many there can be
     settle: Callable[[Readout], Mapping[str, object]] = lambda outputs: {"output": outputs.main}  # settings it chooses
     recognises: Callable[[Readout], bool] = lambda _: False  # by the values, where several heads fit
     doubt: Callable[[Readout], str | None] = lambda _: None  # why outputs that fit are not its own

@@ -51,4 +51,11 @@ def _compute(outputs: Readout, arrays: Mapping[str, Array]) -> Candidates[Array]
     return Candidates(boxes, scores, classes)
 
 
-HEAD = Head(takes=lambda _: "three outputs", fits=_fits, write=_write, compute=_compute, settle=lambda _: {})
+HEAD = Head(
+    takes=lambda _: "three outputs",
+    fits=_fits,
+    write=_write,
+    compute=_compute,
+    rows_may_vary=True,
+    settle=lambda _: {},
+)
