@@ -82,12 +82,15 @@ def test_the_standards_own_cases():
     right, wrong = [], []
     for case in standard_cases():
         [node, *others], [(inputs, outputs), *_] = case.model.graph.node, case.data_sets
-        if others or node.op_type not in OPERATORS or opset_of(case.model) < 11:
+        if others or node.op_type not in OPERATORS:
             continue
         if not all(isinstance(one, np.ndarray | np.generic) and one.dtype != object for one in (*inputs, *outputs)):
             continue  # sequences, optionals, text, and types that NumPy lacks
         inputs = [np.asarray(one) for one in inputs]
-        model = model_of(node, inputs, min(opset_of(case.model), 25))
+        model = model_of(node, inputs, min(max(opset_of(case.model), 11), 25))
+        if node.op_type == "LayerNormalization":  # every case also asks for its statistics, which are refused
+            del model.graph.output[1:]
+            outputs = outputs[:1]
         if not runs_in_onnx_runtime(model, inputs[0]):
             continue
         try:
@@ -98,7 +101,7 @@ def test_the_standards_own_cases():
         except AssertionError:
             wrong.append(case.name)
     assert wrong == []
-    assert set(right) == set(OPERATORS)
+    assert sorted(set(OPERATORS) - set(right)) == []
     assert len(right) > 400
 
 
