@@ -63,6 +63,12 @@ def runs_in_onnx_runtime(model, first):
     return True
 
 
+def as_array(value):
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.ndarray | np.generic) else None
+
+
 def standard_cases():
     """Only the modules of our operators are imported: `collect_testcases` takes a minute over all of them."""
     from onnx.backend.test.case import node
@@ -84,9 +90,9 @@ def test_the_standards_own_cases():
         [node, *others], [(inputs, outputs), *_] = case.model.graph.node, case.data_sets
         if others or node.op_type not in OPERATORS:
             continue
-        if not all(isinstance(one, np.ndarray | np.generic) and one.dtype != object for one in (*inputs, *outputs)):
+        inputs, outputs = list(map(as_array, inputs)), list(map(as_array, outputs))
+        if any(one is None or one.dtype.kind not in "biuf" for one in (*inputs, *outputs)):
             continue  # sequences, optionals, text, and types that NumPy lacks
-        inputs = [np.asarray(one) for one in inputs]
         model = model_of(node, inputs, min(max(opset_of(case.model), 11), 25))
         if node.op_type == "LayerNormalization":  # every case also asks for its statistics, which are refused
             del model.graph.output[1:]
@@ -94,7 +100,7 @@ def test_the_standards_own_cases():
         if not runs_in_onnx_runtime(model, inputs[0]):
             continue
         try:
-            assert_imported(model, inputs[0], [np.asarray(one) for one in outputs], case.name)
+            assert_imported(model, inputs[0], outputs, case.name)
             right.append(node.op_type)
         except (NoProgram, RuntimeError, IndexError):  # the build takes each for a refusal
             continue

@@ -110,6 +110,8 @@ def _batch_norm(call: Call, features: Tensor, scale: Tensor, bias: Tensor, mean:
 
 
 def _grid_sample(call: Call, features: Tensor, grid: Tensor) -> Tensor:
+    if call.node.inputs[1] in call.graph.constants:
+        features, grid = _with_images([features, grid])
     mode = call.get("mode")
     options = ({"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode), call.get("padding_mode"))
     return functional.grid_sample(features, grid, *options, align_corners=bool(call.get("align_corners")))
