@@ -119,13 +119,15 @@ def target_warnings(thresholds: Operating) -> list[str]:
     goal = thresholds.goal
     if goal.share is None:
         return []
-    if not thresholds.overall.target:
+    overall = thresholds.overall
+    if not overall.target:
         return [f"no threshold reaches {goal}, so no thresholds.json is written"]
-    short = [one.name for one in thresholds.per_class if one.objects >= MIN_OBJECTS and not one.target]
-    warnings = [f"no threshold reaches {goal} in {len(short)} of the classes ({listed(short)})"] if short else []
-    if (reached := getattr(thresholds.shipped, goal.measure)) < goal.share:
-        warnings.append(
-            f"with each class at its threshold in thresholds.json, {goal.measure} is only {reached:.1%}; "
-            f"--min-score {thresholds.overall.target.min_score:g} for all of them reaches the target"
-        )
-    return warnings
+    if not overall.safe:
+        return [
+            f"with only {overall.objects:,} labelled objects, no threshold can guarantee {goal}, so no "
+            "thresholds.json is written; label more, or lower the target"
+        ]
+    unsure = [one.name for one in thresholds.per_class if one.objects >= MIN_OBJECTS and not one.is_safe(goal)]
+    if not unsure:
+        return []
+    return [f"thresholds.json guarantees {goal} overall, but not in {len(unsure)} of the classes ({listed(unsure)})"]

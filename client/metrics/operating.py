@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
 from dalidet.client.metrics.mistakes import BoxKind, ErrorAnalysis
 from dalidet.client.metrics.tables import Integers, Tables, rows_by_value
-from dalidet.client.metrics.verdicts.judgement import share_interval
+from dalidet.client.metrics.verdicts.judgement import Z_95, share_interval
 from dalidet.errors import InputError
 
 MIN_OBJECTS = 30  # a threshold that is fitted to fewer follows their luck
@@ -37,6 +38,10 @@ class Goal:
     @property
     def measure(self) -> str:
         return "recall" if self.precision is None else "precision"
+
+    def safer(self, one: float, other: float) -> float:
+        """Of two thresholds, the one that favours the goal's measure."""
+        return min(one, other) if self.precision is None else max(one, other)
 
     def __str__(self) -> str:
         return "best F1" if self.share is None else f"{self.measure} {self.share:g}"
@@ -70,10 +75,11 @@ class ThresholdChoice:
     objects: int
     best_f1: Point | None
     target: Point | None  # reaches the goal on these samples, and costs the other measure least
-    safe: Point | None  # the same, with the whole of its interval
+    safe: Point | None  # the same, with the whole of its interval; those of the classes hold together
 
     def for_goal(self, goal: Goal) -> Point | None:
-        return self.best_f1 if goal.share is None else self.target
+        """The one to ship. `target` is not, since it misses on other images half of the time."""
+        return self.best_f1 if goal.share is None else self.safe
 
 
 @dataclass(frozen=True)
@@ -81,6 +87,12 @@ class ClassChoice(ThresholdChoice):
     id: int
     name: str
     shipped: float | None  # its threshold in the file
+
+    def is_safe(self, goal: Goal) -> bool:
+        """Whether the file's threshold is its safe one, or a safer one."""
+        if not self.safe or self.shipped is None:
+            return False
+        return goal.safer(self.shipped, self.safe.min_score) == self.shipped
 
 
 @dataclass(frozen=True)
@@ -95,7 +107,8 @@ class Operating:
 def choose_thresholds(tables: Tables, analysis: ErrorAnalysis, goal: Goal) -> Operating:
     """A class with enough objects gets a threshold of its own. The others share one that is chosen on them together.
 
-    A class without objects is left at the overall threshold.
+    A class without objects is left at the overall threshold. Together they must guarantee a target as well: if they do
+    not, none is laxer than the overall threshold and, failing that too, that one serves every class.
     """
     counted, labelled = np.flatnonzero(analysis.kinds >= BoxKind.RIGHT), np.flatnonzero(tables.objects)
     detections = rows_by_value(tables.found.categories, counted)
@@ -109,24 +122,33 @@ def choose_thresholds(tables: Tables, analysis: ErrorAnalysis, goal: Goal) -> Op
     overall = every.choice(goal)
     curve = [Level(**vars(every.rates(every.above(at))), min_score=at) for at in _CURVE.tolist()]
     del every
-    choices = {number: ranking_of([number]).choice(goal) for number in labels}
-    shipped: dict[int, float] = {}
-    if default := overall.for_goal(goal):
-        points = {number: one.for_goal(goal) for number, one in choices.items() if one.objects >= MIN_OBJECTS}
-        shipped = {number: point.min_score for number, point in points.items() if point}
-        rest = [number for number in labels if number not in shipped]
-        pooled = ranking_of(rest).choice(goal) if shipped else overall
-        shared = (pooled.for_goal(goal) if pooled.objects >= MIN_OBJECTS else None) or default
-        shipped |= dict.fromkeys(rest, shared.min_score)
-    per_class = [
-        ClassChoice(**vars(choice), id=number, name=tables.categories[number], shipped=shipped.get(number))
-        for number, choice in choices.items()
-    ]
+    among = 1 + sum(len(rows) >= MIN_OBJECTS for rows in labels.values())  # thresholds that may be written
+    choices = {number: ranking_of([number]).choice(goal, among) for number in labels}
+
+    def result(shipped: dict[int, float], rates: Rates | None) -> Operating:
+        per_class = [
+            ClassChoice(**vars(choice), id=number, name=tables.categories[number], shipped=shipped.get(number))
+            for number, choice in choices.items()
+        ]
+        return Operating(goal, overall, rates, curve, per_class)
+
+    default = overall.for_goal(goal)
     if not default:
-        return Operating(goal, overall, None, curve, per_class)
-    kept = [rows[tables.found.scores[rows] >= shipped.get(one, default.min_score)] for one, rows in detections.items()]
-    whole = _Ranking(tables, analysis, labelled, np.concatenate(kept))
-    return Operating(goal, overall, whole.rates(whole.above(0)), curve, per_class)
+        return result({}, None)
+    points = {number: one.for_goal(goal) for number, one in choices.items() if one.objects >= MIN_OBJECTS}
+    own = {number: point.min_score for number, point in points.items() if point}
+    rest = [number for number in labels if number not in own]
+    pooled = ranking_of(rest).choice(goal, among) if own else overall
+    shared = (pooled.for_goal(goal) if pooled.objects >= MIN_OBJECTS else None) or default
+    by_class = own | dict.fromkeys(rest, shared.min_score)
+    safer = {number: goal.safer(least, default.min_score) for number, least in by_class.items()}
+    scores = tables.found.scores
+    for shipped in (by_class, safer, dict.fromkeys(labels, default.min_score)):
+        kept = [rows[scores[rows] >= shipped.get(number, default.min_score)] for number, rows in detections.items()]
+        whole = _Ranking(tables, analysis, labelled, np.concatenate(kept))
+        if goal.share is None or whole.guarantees(goal, whole.above(0)):
+            break
+    return result(shipped, whole.rates(whole.above(0)))
 
 
 class _Ranking:
@@ -146,7 +168,15 @@ class _Ranking:
         precision, false = right / count if count else None, (count - right) / self._tables.images
         return Rates(precision, right / objects, 2 * right / (count + objects), false)
 
-    def choice(self, goal: Goal) -> ThresholdChoice:
+    def guarantees(self, goal: Goal, count: int, among: int = 1) -> bool:
+        """Whether all of the interval reaches the goal, as one of `among` intervals that hold together at 95%."""
+        widening = (NormalDist().inv_cdf(1 - 0.025 / among) / Z_95) ** 2  # Wilson's z widens as fewer boxes would
+        likeness = self._likeness(count)[goal.precision is None] * widening
+        total = len(self._labels) if goal.precision is None else count
+        low, _ = share_interval(self._right_at.searchsorted(count) / likeness, total / likeness)
+        return bool(low >= goal.share)
+
+    def choice(self, goal: Goal, among: int = 1) -> ThresholdChoice:
         objects = len(self._labels)
         if not len(self._right_at):
             return ThresholdChoice(objects, None, None, None)
@@ -162,14 +192,14 @@ class _Ranking:
             return ThresholdChoice(objects, best, None, None)
         likeness = self._likeness(enough[pick])[not of_precision]
         likely = counts[share_interval(right / likeness, totals / likeness)[0] >= goal.share]
-        return ThresholdChoice(objects, best, self._point(enough[pick]), self._safe(likely, goal))
+        return ThresholdChoice(objects, best, self._point(enough[pick]), self._safe(likely, goal, among))
 
-    def _safe(self, counts: Integers, goal: Goal) -> Point | None:
+    def _safe(self, counts: Integers, goal: Goal, among: int) -> Point | None:
         """The first of these to clear the goal with its own interval, looking ever further from the target."""
         steps = np.unique(np.geomspace(1, len(counts), 40).round().astype(int)) - 1 if len(counts) else counts
-        for point in map(self._point, (counts[::-1] if goal.precision else counts)[steps]):
-            if (point.precision_interval if goal.precision else point.recall_interval)[0] >= (goal.share or 0):
-                return point
+        for count in (counts[::-1] if goal.precision else counts)[steps]:
+            if self.guarantees(goal, count, among):
+                return self._point(count)
         return None
 
     def _point(self, count: int) -> Point:

@@ -17,6 +17,7 @@ from dalidet.client.metrics.operating import Goal, choose_thresholds
 from dalidet.client.metrics.summary import summarise
 from dalidet.client.metrics.tables import tabulate
 from dalidet.client.runs.records import Record
+from tests.support.programs.safe_thresholds import simulate
 from tests.support.samples import jpeg
 from tests.support.servers import dalidet
 from tests.support.simulated import detected, run_of, scenes, write_replay
@@ -88,14 +89,30 @@ def test_every_threshold_is_the_one_that_trying_all_of_them_finds(folder, judged
     file = json.loads((tmp_path / "thresholds.json").read_text())
     by_class = [file["classes"].get(name, file["min_score"]) for name in NAMES.values()]
     assert rates(judged, by_class) == figures(chosen["shipped"])
-    assert file["min_score"] == chosen["overall"]["target" if goal else "best_f1"]["min_score"]
+    assert file["min_score"] == chosen["overall"]["safe" if goal else "best_f1"]["min_score"]
     few = {by_class[one["id"]] for one in chosen["per_class"] if one["objects"] < 30}
-    assert (len(few), len(set(by_class)) > 3) == (1, True)
+    assert len(few) == 1
+    points = {one["id"]: one["safe" if goal else "best_f1"] for one in chosen["per_class"] if one["objects"] >= 30}
+    own = {number: point["min_score"] for number, point in points.items() if point}
+    assert {number: by_class[number] for number in own} == own != {}
     for name, share in goal.items():
         measure = name.removeprefix("target_")
         assert chosen["shipped"][measure] >= share
         assert chosen["overall"]["target"][f"{measure}_interval"][0] < share
         assert chosen["overall"]["safe"][f"{measure}_interval"][0] >= share
+
+
+def test_a_class_is_held_stricter_where_its_own_safe_threshold_would_make_the_whole_miss():
+    kinds = [(0, 0.9, True, 200), (0, 0.5, False, 40), (0, 0.45, True, 20), (1, 0.95, True, 5), (1, 0.95, False, 40)]
+    records = []
+    for number, score, is_right, images in kinds:
+        box = np.float32([[0, 0, 10, 10, number]])
+        found = Detections(box[:, :4], np.float32([score]), np.int32([number]))
+        records += [Record((0, 0), "", 0, {}, box if is_right else box[:0], found)] * images
+    tables = tabulate(records, NAMES, None)
+    chosen = choose_thresholds(tables, analyse_errors(tables), Goal(precision=0.75))
+    assert chosen.per_class[0].safe.min_score < 0.5 < chosen.per_class[0].shipped  # with it, 225 of 305 are right
+    assert chosen.shipped.precision == 205 / 245
 
 
 def test_an_interval_is_wilsons_for_lone_objects_and_wider_for_those_that_fare_alike():
@@ -112,20 +129,12 @@ def test_an_interval_is_wilsons_for_lone_objects_and_wider_for_those_that_fare_a
 
 
 @pytest.mark.slow
-def test_the_safe_threshold_holds_on_other_images():
-    def chosen(records, goal):
-        tables = tabulate(records, NAMES, None)
-        return tables, (analysis := analyse_errors(tables)), choose_thresholds(tables, analysis, goal).overall
-
-    tables, analysis, _ = chosen(simulated(1, 2000), Goal())
-    held = []
-    for seed in range(2, 42):
-        overall = chosen(simulated(seed, 80), Goal(precision=0.75))[2]
-        kept = [tables.found.scores >= one.min_score for one in (overall.target, overall.safe) if one]
-        held.append([analysis.right[one].sum() >= 3 * analysis.false[one].sum() for one in kept])
-    assert np.mean([one[0] for one in held]) < 0.8  # the target alone is a toss-up
-    assert np.mean(safe := [one[1] for one in held if len(one) == 2]) >= 0.95
-    assert len(safe) > 20
+@pytest.mark.parametrize("goal", [Goal(precision=0.75), Goal(recall=0.5)], ids=str)
+def test_the_written_thresholds_hold_on_other_images(goal):
+    written, missed, missed_in_a_class, target_missed = simulate(goal, 120, trials=100)
+    assert target_missed > 0.2  # the target alone is a toss-up
+    assert max(missed, missed_in_a_class) <= 0.05
+    assert written > 0.5
 
 
 def test_confusions_and_kinds_of_mistake_are_hotcocos(folder):
@@ -184,6 +193,10 @@ def test_a_target_out_of_reach_is_said_and_leaves_no_file(folder, tmp_path):
     assert (tmp_path / "thresholds.json").exists()
     done = dalidet("merge", folder, "--out", tmp_path, "--target-recall", 1)
     assert (done.status, "no threshold reaches recall 1" in done.err) == (0, True)
+    assert not (tmp_path / "thresholds.json").exists()
+    overall = merge([folder], tmp_path, target_precision=0.99)["thresholds"]["overall"]
+    done = dalidet("merge", folder, "--out", tmp_path, "--target-precision", 0.99)
+    assert (overall["target"]["precision"], "no threshold can guarantee precision 0.99" in done.err) == (1, True)
     assert not (tmp_path / "thresholds.json").exists()
     for flags, cause in [
         (["--target-recall", 90], "90% is 0.9"),
