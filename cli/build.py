@@ -7,7 +7,8 @@ from typing import Annotated
 from typer import Context, Option
 
 from dalidet.cli import options
-from dalidet.cli.console import print_lines
+from dalidet.cli.console import print_lines, progress_log
+from dalidet.thresholds import ThresholdsFile
 
 
 def build(
@@ -37,6 +38,7 @@ def build(
     max_boxes: Annotated[int | None, Option(metavar="N", help="Labels for one image (default 300).")] = None,
     max_pixels: Annotated[int | None, Option(metavar="N", help="Pixels in one image (default 2^28).")] = None,
     max_file_bytes: Annotated[int | None, Option(metavar="N", help="Bytes in one file (default 2^27).")] = None,
+    thresholds: options.StoredThresholds = None,
     new_version: Annotated[
         bool, Option("--new-version", help="Add the build beside the live one, for dalidet rollout.")
     ] = False,
@@ -49,14 +51,16 @@ def build(
     if new_version and not recipe:
         chosen = live_recipe(out.resolve(), name or "") | chosen
     settings = Recipe.from_toml(recipe, **chosen) if recipe else Recipe(**chosen)
-    card = repository.build(settings, out.resolve(), new_version=new_version)
+    file = ThresholdsFile.read(thresholds) if thresholds else None
+    with progress_log("Building"):
+        card = repository.build(settings, out.resolve(), new_version=new_version, thresholds=file)
     canvas_hw = card.preprocessing.canvas_hw
     size = f"{card.preprocessing.resize} {canvas_hw[0]}x{canvas_hw[1]}" if canvas_hw else "the checkpoint's own sizes"
     print_lines(f"Built {card.model} for {card.device.upper()}: {card.engine}, {card.precision}, {size}.")
     version, where = card.model_version, f"--model-repository {shlex.quote(str(out))}"
     if new_version:
         named = f" --name {settings.name}" if settings.name else ""
-        print_lines(f"It is version {version}, not yet live; once it has loaded, try it with --name {card.name}.")
+        print_lines(f"It is version {version}, not yet live; try it with --name {card.name}.")
         print_lines(f"Switch to it with: dalidet rollout {version} {where}{named} --url HOST:PORT")
     else:
         print_lines(f"Serve it with: dalidet serve {where}")

@@ -1,19 +1,36 @@
 """`dalidet compare`."""
 
+import itertools
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import TypeAdapter
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
+from typer.core import TyperCommand
 
 from dalidet.cli import options
-from dalidet.cli.console import print_lines, print_table
+from dalidet.cli.console import print_lines, print_table, progress_log
 from dalidet.client.comparison import procedure
 from dalidet.client.comparison.result import Result
 from dalidet.client.comparison.wording import TABLE_HEADERS, headline, sentences, table_rows
 
 
+class CompareCommand(TyperCommand):
+    """A command line that cannot be parsed leaves no earlier verdict in `--out` either."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words = [word for one in args for word in (one.split("=", 1) if one.startswith("--out=") else [one])]
+        try:
+            return super().parse_args(ctx, args)
+        except Exception:
+            folders = [value for flag, value in itertools.pairwise(words) if flag == "--out"]
+            if folders and "--help" not in words:
+                procedure.discard_results(Path(folders[-1]))
+            raise
+
+
 def compare(
+    context: Context,
     base: Annotated[Path, Argument(metavar="BASE", help="The --out folder of a replay, a merge or a prediction.")],
     new: Annotated[Path, Argument(metavar="NEW", help="The same, of the new model on the same data.")],
     out: options.Out,
@@ -21,25 +38,35 @@ def compare(
         float | None,
         Option(
             metavar="AP",
-            help=f"Exit 1 on a confirmed loss beyond this. Default: {procedure.DEFAULT_MAX_DROP}, which is 1 point.",
+            help=f"The loss that is allowed. Default: {procedure.DEFAULT_MAX_DROP}, which is 1 point.",
         ),
     ] = None,
     gated: Annotated[
         list[str] | None,
-        Option("--class", metavar="NAME", help="Hold this class to --max-drop too; repeat it for several."),
+        Option("--class", metavar="NAME", help="A class whose loss must be ruled out too; repeat it for several."),
     ] = None,
-    strict: options.Strict = False,
+    strict: options.Strict = True,
     classes: options.Classes = None,
     shards: Annotated[
         list[str] | None, Option("--shards", metavar="SHARDS", help="Where the shards are now, for the pictures.")
     ] = None,
 ) -> None:
     """Say whether a new model is better than the base, from two runs on the same data."""
-    document = procedure.compare(
-        base, new, out, max_drop=max_drop, gated=gated or (), strict=strict, classes=classes, shards=shards or ()
-    )
+    source = context.get_parameter_source("strict")
+    needs_verdict = strict and source is not None and source.name == "COMMANDLINE"
+    with progress_log("Comparing"):
+        document = procedure.compare(
+            base,
+            new,
+            out,
+            max_drop=max_drop,
+            gated=gated or (),
+            strict=needs_verdict,
+            classes=classes,
+            shards=shards or (),
+        )
     result = TypeAdapter(Result).validate_python(document)
     print_table(TABLE_HEADERS, table_rows(result))
     print_lines("", headline(result), *sentences(result), f"The report is {out / 'report.html'}")
-    if not result.passed:
+    if result.outcome == "failed" or (strict and result.outcome == "not settled"):
         raise Exit(1)

@@ -3,6 +3,8 @@
 import itertools
 import logging
 import re
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +17,7 @@ from rich.table import Table
 from dalidet.client.metrics.summary import Failure
 
 _FAILURES_SHOWN = 5
+_FIRST_LINE_S, _LONGEST_PAUSE_S = 10.0, 60.0  # of progress in a log
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
@@ -51,10 +54,39 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_c
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal, and otherwise lines for a log."""
+    if not err.is_terminal:
+        with progress_log(label) as show:
+            yield show
+        return
     columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bar:
+    with Progress(*columns, console=err, transient=True) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total or None)  # 0 means unknown
+
+
+@contextmanager
+def progress_log(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Prints ever rarer lines for as long as the block runs, also while nothing is counted."""
+    began, ended, count = time.monotonic(), threading.Event(), ""
+
+    def show(done: int, total: int) -> None:
+        nonlocal count
+        count = f"{done:,} of {total:,}, " if total else f"{done:,}, "
+
+    def print_lines() -> None:
+        pause_s = _FIRST_LINE_S
+        while not ended.wait(pause_s):
+            err.print(f"{label}: {count}{time.monotonic() - began:.0f} s so far")
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    printer = threading.Thread(target=print_lines, daemon=True)
+    printer.start()
+    try:
+        yield show
+    finally:
+        ended.set()
+        printer.join()
 
 
 class _Handler(logging.Handler):

@@ -54,6 +54,8 @@ def detect(
                 print_error(f"{image}: {answer}")
                 results.append({"image": str(image), "error": str(answer)})
                 continue
+            if min_score is None and thresholds is None:
+                least = detector.thresholds  # which a rollout may have changed
             warning = None if has_warned else advice_when_full(answer, detector.card, least)
             if warning:
                 has_warned = True

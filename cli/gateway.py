@@ -11,7 +11,7 @@ from dalidet.cli.console import out
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.errors import InputError
 from dalidet.files import read_text
-from dalidet.thresholds import CONFIDENT, ThresholdsFile
+from dalidet.thresholds import ThresholdsFile
 
 
 @options.with_access
@@ -35,7 +35,7 @@ def gateway(
     token = read_text(token_file).strip() if token_file else None
     if token is not None and not (token.isascii() and len(token.split()) == 1):
         raise InputError(f"{token_file} must hold one token: ASCII, without spaces")
-    chosen = ThresholdsFile.read(thresholds) if thresholds else ThresholdsFile(min_score=CONFIDENT)
+    chosen = ThresholdsFile.read(thresholds) if thresholds else None
     upstream = Upstream(url, name, access, timeout)
     app, host = make_app(upstream, token, max_bytes, chosen), host.strip("[]")
     try:

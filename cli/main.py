@@ -33,7 +33,7 @@ app.command()(pack.pack)
 app.command()(replay.replay)
 app.command()(replay.merge)
 app.command()(verify.verify)
-app.command()(compare.compare)
+app.command(cls=compare.CompareCommand)(compare.compare)
 app.command()(rollout.rollout)
 app.command()(build.serialize)
 

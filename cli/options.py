@@ -44,12 +44,16 @@ TargetPrecision = Annotated[
 ]
 TargetRecall = Annotated[float | None, Option(metavar="SHARE", help="Choose them for this recall.")]
 MinScore = Annotated[
-    float | None, Option(min=0, max=1, metavar="S", help=f"Leave out lower scores. Default: {CONFIDENT}.")
+    float | None,
+    Option(min=0, max=1, metavar="S", help=f"Leave out lower scores. Default: the model's thresholds, or {CONFIDENT}."),
 ]
 ThresholdsPath = Annotated[
     Path | None, Option(metavar="FILE", help="A threshold for each class: replay's thresholds.json.")
 ]
-Strict = Annotated[bool, Option("--strict", help="Exit 1 also if the verdict is not settled.")]
+StoredThresholds = Annotated[
+    Path | None, Option(metavar="FILE", help="Store replay's thresholds.json with the model, as its clients' default.")
+]
+Strict = Annotated[bool, Option("--strict/--no-strict", help="With --no-strict, a verdict of not settled exits 0.")]
 
 
 def with_access(command: Callable[..., None]) -> Callable[..., None]:

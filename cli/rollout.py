@@ -1,5 +1,6 @@
 """`dalidet rollout`."""
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,9 @@ from dalidet.cli.console import out, print_table
 from dalidet.client.rpc.fleet import check_reachable, wait_for_version
 from dalidet.errors import InputError
 from dalidet.pipelines.ensembles import rollout as versions
+from dalidet.thresholds import CONFIDENT, ThresholdsFile
+
+log = logging.getLogger(__name__)
 
 
 @options.with_access
@@ -21,6 +25,7 @@ def rollout(
     url: Annotated[
         list[str] | None, Option(metavar="HOST:PORT", help="Switch only once this server has loaded the version.")
     ] = None,
+    thresholds: options.StoredThresholds = None,
     remove: Annotated[bool, Option("--remove", help="Delete VERSION, which frees its memory on the server.")] = False,
     force: Annotated[bool, Option("--force", help="Switch although callers must send other inputs.")] = False,
     timeout: Annotated[float, Option(min=0, metavar="SECONDS", help="How long to wait for the servers.")] = 300.0,
@@ -28,6 +33,8 @@ def rollout(
 ) -> None:
     """Choose the version that is served, forwards or back."""
     repository = model_repository.resolve()
+    if thresholds and (remove or version is None):
+        raise InputError("--thresholds needs the number of a version, and does not go with --remove")
     if version is None:
         if remove:
             raise InputError("--remove needs the number of a version")
@@ -35,19 +42,29 @@ def rollout(
         versions.remove_version(repository, name, version)
     else:
         card = versions.find_version(repository, name, version)
+        file = ThresholdsFile.read(thresholds) if thresholds else None
+        stored = file.stored_in(card) if file else card
+        if cards_in(repository)[name].thresholds and not stored.thresholds:
+            log.warning("version %d has no thresholds, so clients go back to %g; see --thresholds", version, CONFIDENT)
         if not force:
             versions.check_same_interface(repository, name, card)
         if url:
             check_reachable(url, name, access)
             wait_for_version(url, card.name, card, access, timeout)
-        versions.roll_out(repository, name, version, card)
+        versions.roll_out(repository, name, version, card, file)
         if url:
-            wait_for_version(url, name, card, access, timeout)
+            wait_for_version(url, name, stored, access, timeout)
         else:
             out.print("No server was asked; with --url the switch waits until the version has loaded.")
     known, live = versions.versions_of(repository, name), cards_in(repository)[name].model_version
     rows = [
-        (f"{number} live" if number == live else str(number), card.name or "-", card.model, card.weights_sha256[:12])
+        (
+            f"{number} live" if number == live else str(number),
+            card.name or "-",
+            card.model,
+            card.weights_sha256[:12],
+            "stored" if card.thresholds else "-",
+        )
         for number, card in known.items()
     ]
-    print_table(("version", "--name", "model", "weights"), rows, text_columns=4)
+    print_table(("version", "--name", "model", "weights", "thresholds"), rows, text_columns=5)

@@ -24,6 +24,7 @@ from dalidet.data.shards.sample import Sample
 from dalidet.detections import Arrays, Detections, Evaluation
 from dalidet.errors import DalidetError, InputError
 from dalidet.interfaces import Resource
+from dalidet.thresholds import Thresholds, thresholds_for
 
 File = bytes | str | Path
 DetectionsOrError = Detections | DalidetError
@@ -66,6 +67,11 @@ class Detector(Resource):
     def class_names(self) -> dict[int, str]:
         """The name of each class id, in the version of the model that answered last."""
         return dict(self.card.class_names)
+
+    @property
+    def thresholds(self) -> Thresholds:
+        """For `Detections.above`: those stored with the version that answered last, or else 0.5 for every class."""
+        return thresholds_for(self.card)
 
     def detect(self, image: File | ArrayOrImage, *, tile: bool = False) -> Detections:
         """Every detection, best first; `Detections.above` applies a threshold.

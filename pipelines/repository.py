@@ -1,5 +1,6 @@
 """Builds a model repository, and puts it in place in one step."""
 
+import logging
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,9 @@ from dalidet.errors import InputError
 from dalidet.files import folder_lock, scratch_beside, swap_in
 from dalidet.pipelines.ensembles import ownership, rollout
 from dalidet.pipelines.recipe import Recipe
+from dalidet.thresholds import ThresholdsFile
+
+log = logging.getLogger(__name__)
 
 
 def build_repository(recipe: Recipe, out: str | Path, *, new_version: bool = False) -> Path:
@@ -27,7 +31,7 @@ def build_repository(recipe: Recipe, out: str | Path, *, new_version: bool = Fal
     return out
 
 
-def build(recipe: Recipe, out: Path, *, new_version: bool) -> Card:
+def build(recipe: Recipe, out: Path, *, new_version: bool, thresholds: ThresholdsFile | None = None) -> Card:
     """Returns the card as it was installed."""
     from dalidet.pipelines.engines import export_detector
     from dalidet.pipelines.ensembles.layout import models_of
@@ -41,6 +45,8 @@ def build(recipe: Recipe, out: Path, *, new_version: bool) -> Card:
             pass  # so that a refusal comes before the export
     source = open_source(recipe)
     card = plan(recipe, source)
+    if thresholds:
+        card = thresholds.stored_in(card)
     if out.exists() and not new_version:
         with ownership.changing(out):
             _check_way_is_clear(out, [model.config.name for model in models_of(card).values()], card.name)
@@ -87,6 +93,9 @@ def install(card: Card, weights: Path, out: Path, *, new_version: bool = False, 
             if out.exists():
                 _check_way_is_clear(out, [model.name for model in new.iterdir()], card.name)
                 _carry_over(out, new, replaced=replaced)
+                earlier = cards_in(out).get(card.name)
+                if earlier and earlier.thresholds and not card.thresholds:
+                    log.warning("the earlier build's thresholds go with it; store this one's with --thresholds")
             swap_in(new, out)
     return card
 

@@ -9,13 +9,9 @@ from PIL import Image
 
 from dalidet.cli.main import app
 from tests.support.samples import jpeg, png
-from tests.support.servers import ROOT, dalidet, started
+from tests.support.servers import ROOT, blocks, dalidet, started
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
 def run_examples(page, url=""):

@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 
+from dalidet.client.comparison.equality import have_equal_answers
 from dalidet.client.comparison.pictures import sample_pictures
 from dalidet.client.comparison.result import ClassChange, Contender, Result
 from dalidet.client.comparison.sides import Side, in_one_numbering, in_one_order
@@ -74,7 +75,6 @@ def compare_replays(
     *,
     max_drop: float,
     gated: Sequence[str],
-    strict: bool,
     numbering: Names | None,
     shards: list[str] | None,
 ) -> tuple[Result, dict[str, Gallery]]:
@@ -84,7 +84,8 @@ def compare_replays(
         raise InputError(
             "the labels hold no objects, so there is no AP to compare; compare two runs of predict instead"
         )
-    changes = measure_changes(*tables, max_drop, _categories_called(gated, tables[0]))
+    equal_answers = have_equal_answers(*tables, max(side.run.card.max_detections for side in (base, new)))
+    changes = measure_changes(*tables, max_drop, _categories_called(gated, tables[0]), equal_answers=equal_answers)
     before, after = _Analysed.of(base, tables[0]), _Analysed.of(new, tables[1])
     lost, gained = before.finds & ~after.finds, after.finds & ~before.finds
     counts = [Counter(tables[0].truth.categories[one].tolist()) for one in (lost, gained)]
@@ -92,14 +93,7 @@ def compare_replays(
         ClassChange(**vars(one), id=number, lost=counts[0][number], gained=counts[1][number])
         for number, one in changes.by_class.items()
     ]
-    by_class.sort(
-        key=lambda one: (
-            one.outcome != "failed",
-            one.confirmed != "loss",
-            one.outcome is None,
-            one.difference * one.objects,
-        )
-    )
+    by_class.sort(key=lambda one: (one.outcome != "failed", one.outcome is None, one.difference * one.objects))
     gates = [changes.overall, *(one for one in by_class if one.outcome)]
     failures, doubts = (
         [reason_for(one, max_drop, one is gates[0]) for one in gates if one.outcome == outcome]
@@ -107,10 +101,9 @@ def compare_replays(
     )
     if unfair := base.failed_keys ^ new.failed_keys:
         doubts.append(f"{len(unfair)} samples failed in only one of the replays, where their objects count as missed")
-    at_fault = [one.id for one in by_class if one.outcome == "failed" or one.confirmed == "loss"]
+    at_fault = [one.id for one in by_class if one.outcome == "failed"]
     galleries, unpictured = _galleries(before, after, lost, gained, at_fault, shards)
     result = Result(
-        passed=not failures and not (strict and doubts),
         outcome="failed" if failures else "not settled" if doubts else "passed",
         reasons=failures or doubts,
         warnings=_warnings(before, after, unpictured),
@@ -118,6 +111,8 @@ def compare_replays(
         base=before.contender(),
         new=after.contender(),
         max_drop=max_drop,
+        equal_answers=equal_answers,
+        model_labelled=base.metrics.model_labelled or new.metrics.model_labelled,
         overall=changes.overall,
         by_size=changes.by_size,
         by_class=by_class,

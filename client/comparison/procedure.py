@@ -16,7 +16,7 @@ from dalidet.client.runs.journal import JOURNAL_NAME, unfinished_journal
 from dalidet.data.classes import read_numbering
 from dalidet.data.store import Shards, find_shards
 from dalidet.errors import InputError
-from dalidet.outputs import claim
+from dalidet.outputs import Outputs, claim
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +38,11 @@ def compare(
 ) -> dict[str, Any]:
     """Writes `compare.json`, `report.html` and `summary.md` to `out`, and returns what `compare.json` holds.
 
-    The options are those of `dalidet compare`; `gated` lists the names given with `--class`.
+    The options are those of `dalidet compare`; `gated` lists the names given with `--class`. Only the outcome
+    `passed` makes `passed` true. Two predictions have neither; `strict` demands a verdict, and so refuses them.
     """
     base, new, out = Path(base), Path(new), Path(out)
+    discard_results(out)
     gated = [gated] if isinstance(gated, str) else gated
     if max_drop is not None and not 0 <= max_drop < 1:
         raise InputError(
@@ -57,7 +59,6 @@ def compare(
         )
     numbering, moved = read_numbering(classes) if classes else None, find_shards(shards) if shards else None
     with claim(out, "compare", _RESULTS) as results:
-        results.remove(_RESULTS)  # so that a refusal leaves no earlier verdict behind
         if kinds[0] == "prediction":
             result, galleries = compare_predictions(Output.load(base), Output.load(new))
         else:
@@ -67,7 +68,6 @@ def compare(
                 Side.load(new),
                 max_drop=allowed,
                 gated=gated,
-                strict=strict,
                 numbering=numbering,
                 shards=moved,
             )
@@ -81,6 +81,13 @@ def compare(
     for warning in result.warnings:
         log.warning("%s", warning)
     return result.as_json()
+
+
+def discard_results(out: Path) -> None:
+    """Removes an earlier comparison, so that one which cannot run leaves no verdict behind. The user's files stay."""
+    if Outputs(out, "compare").receipt.exists():
+        with claim(out, "compare") as results:
+            results.remove([name for name in _RESULTS if not results.unproven([name])])
 
 
 def _kind_of(folder: Path) -> str:

@@ -10,7 +10,7 @@ from dalidet.client.metrics.summary import Latency
 from dalidet.client.metrics.verdicts.change import Change
 from dalidet.client.metrics.verdicts.judgement import Decision
 
-COMPARISON_VERSION = 1
+COMPARISON_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -54,15 +54,16 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Result:
-    passed: bool  # whether the exit status is 0
-    outcome: Decision
-    reasons: list[str]  # for any outcome but "passed"
+    outcome: Decision | None  # two predictions have none
+    reasons: list[str]  # for an outcome other than "passed"
     warnings: list[str]
     samples: int
     base: Contender
     new: Contender
     # Of two replays:
     max_drop: float | None = None
+    equal_answers: bool = False
+    model_labelled: bool = False
     overall: Change | None = None
     by_size: list[Change] = field(default_factory=list)
     by_class: list[ClassChange] = field(default_factory=list)
@@ -70,6 +71,10 @@ class Result:
     agreement: Agreement | None = None
     agreement_by_class: list[Agreement] = field(default_factory=list)
     client: str = __version__
+
+    @property
+    def passed(self) -> bool | None:
+        return self.outcome == "passed" if self.outcome else None
 
     def as_json(self) -> dict[str, Any]:
         headline = {name: getattr(self.overall, name, None) for name in ("ap_base", "ap_new", "difference", "interval")}

@@ -24,7 +24,6 @@ from dalidet.detections import Detections
 from dalidet.errors import InputError, check_version
 
 _FRAMES_OF_A_SCENE = 50  # of which one is shown
-_NO_LABELS = "without labels, agreement cannot say which model is better; compare two replays for that"
 
 
 @dataclass(frozen=True)
@@ -79,11 +78,17 @@ def compare_predictions(base: Output, new: Output) -> tuple[Result, dict[str, Ga
     items, same_as = _shared_items(base, new), category_by_class(new.card.class_names, base.card.class_names)
     called = {new.card.class_names[number]: base.card.class_names[twin] for number, twin in same_as.items()}
     numbers: dict[str, int] = {}  # of every class that either detects, by the base's name for it if it has one
+    unchecked: set[ItemName] = set()
 
     def pairing_of(item: ItemName) -> Pairing:
         lines = base.line(item), new.line(item)
         if len(sizes := dict.fromkeys(f"{line['width']} x {line['height']}" for line in lines)) > 1:
             raise _different(base, new, f"{_shown(item)} has {' and '.join(sizes)} pixels")
+        checksums = {line.get("checksum") for line in lines}
+        if None in checksums:
+            unchecked.add(item)
+        elif len(checksums) > 1:
+            raise _different(base, new, f"{_shown(item)} has one name and two contents")
         answers = []
         for title, line, synonyms in zip(("Base", "New"), lines, ({}, called), strict=True):
             names = [synonyms.get(one["class_name"], one["class_name"]) for one in line["detections"]]
@@ -118,10 +123,9 @@ def compare_predictions(base: Output, new: Output) -> tuple[Result, dict[str, Ga
     rows = {numbers[one.name]: row for row, one in enumerate(by_class)}
     cases = Cases(cases.overall, {rows[number]: some for number, some in cases.by_class.items()})
     result = Result(
-        passed=True,
-        outcome="not settled",
-        reasons=[_NO_LABELS],
-        warnings=_warnings(base, new, sum(picture is None for picture in shown.values())),
+        outcome=None,
+        reasons=[],
+        warnings=_warnings(base, new, len(unchecked), sum(picture is None for picture in shown.values())),
         samples=len(items),
         base=base.contender(),
         new=new.contender(),
@@ -153,12 +157,14 @@ def _one_of_each_scene(items: list[ItemName], weights: Any) -> Any:
     return np.array(sorted(chosen.values()), np.int64)
 
 
-def _warnings(base: Output, new: Output, unpictured: int) -> list[str]:
+def _warnings(base: Output, new: Output, unchecked: int, unpictured: int) -> list[str]:
     warnings = [
         f"{one.summary['failed']} items failed in {one.folder}, and are left out" for one in (base, new) if one.failed
     ]
     if any(base.summary.get(name) != new.summary.get(name) for name in ("min_score", "min_score_by_class")):
         warnings.append("the two were predicted with different thresholds, which lowers their agreement")
+    if unchecked:
+        warnings.append(f"{unchecked} items lack a checksum, so only their names and sizes are known to be the same")
     if unpictured:
         warnings.append(
             f"{unpictured} pictures are missing from the report; run compare in the folder where predict ran"

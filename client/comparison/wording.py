@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dalidet.client.comparison.result import Result
 from dalidet.client.metrics.verdicts.change import MIN_IMAGES_OF_A_SUBSET, Change
 from dalidet.client.metrics.verdicts.judgement import MIN_IMAGES
-from dalidet.client.report.wording import percent, points, signed, span
+from dalidet.client.report.wording import model_labelled_lines, percent, points, signed, span
 
 TABLE_HEADERS = ("", "base", "new", "change", "95% interval")
 
 _NAMED = 5  # classes in a sentence
+_NO_LABELS = "Without labels, agreement cannot say which model is better; compare two replays for that"
 
 
 def reason_for(gate: Change, max_drop: float, is_overall: bool) -> str:
@@ -32,7 +33,9 @@ def headline(result: Result) -> str:
         if agreement.share is None:
             return "Neither model detects anything"
         return f"The two models agree on {percent(agreement.share)} of their detections"
-    assert result.overall
+    assert result.overall and result.outcome
+    if result.passed and result.equal_answers:
+        return "Passed: the two models give the same answers"
     if result.outcome == "failed" and result.overall.outcome != "failed":
         return (
             f"Failed: the new model is worse in {_listed([one for one in result.by_class if one.outcome == 'failed'])}"
@@ -46,20 +49,21 @@ def sentences(result: Result) -> list[str]:
     lines = [reason[0].upper() + reason[1:] for reason in result.reasons]
     if one := result.agreement:
         apart = f"{one.only_base:,} only in the base, {one.only_new:,} only in the new"
-        return [f"{result.samples:,} items: {one.shared:,} detections in both, {apart}", *lines]
-    if result.outcome == "passed":
+        return [f"{result.samples:,} items: {one.shared:,} detections in both, {apart}", _NO_LABELS]
+    if result.passed and result.equal_answers:
+        lines.append(f"Their detections differ by no more than rounding on these {result.samples:,} samples")
+    elif result.passed:
         gated = [one for one in result.by_class if one.outcome]
         where = f"overall or in {_listed(gated)}" if gated else "overall"
         lines.append(f"These samples rule out a loss of more than {points(result.max_drop)} {where}")
-    if losses := [one for one in result.by_class if one.confirmed == "loss" and not one.outcome]:
-        lines.append(f"Confirmed loss in {_listed(losses)}; name a class with --class to fail on it")
     alone = [one for one in result.by_class if one.interval and one.interval[1] < -(result.max_drop or 0)]
     if unsure := [one for one in alone if not one.confirmed and not one.outcome]:
         lines.append(f"Possible loss in {_listed(unsure)}; among {len(result.by_class):,} classes it may be chance")
     if gains := [one for one in reversed(result.by_class) if one.confirmed == "gain"]:
         lines.append(f"Confirmed gain in {_listed(gains)}")
     lost, gained = sum(one.lost for one in result.by_class), sum(one.gained for one in result.by_class)
-    return [*lines, f"{result.samples:,} samples; the new model lost {lost:,} objects and gained {gained:,}"]
+    lines.append(f"{result.samples:,} samples; the new model lost {lost:,} objects and gained {gained:,}")
+    return lines + model_labelled_lines(result.model_labelled)
 
 
 def table_rows(result: Result) -> list[tuple[str, ...]]:
@@ -75,11 +79,8 @@ def table_rows(result: Result) -> list[tuple[str, ...]]:
         "p50 ms": (result.base.latency_ms.p50, result.new.latency_ms.p50),
         "p99 ms": (result.base.latency_ms.p99, result.new.latency_ms.p99),
     }
-    return rows + [
-        (name, f"{base:.1f}", f"{new:.1f}", f"{new / base - 1:+.0%}", "")
-        for name, (base, new) in speeds.items()
-        if base and new
-    ]
+    # One run of each cannot tell a change of speed from the machine's noise, so none is stated.
+    return rows + [(name, f"{base:.1f}", f"{new:.1f}", "", "") for name, (base, new) in speeds.items() if base and new]
 
 
 def markdown(result: Result) -> str:

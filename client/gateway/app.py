@@ -23,7 +23,7 @@ from dalidet.client.gateway.upstream import Unavailable, Upstream
 from dalidet.data.picture_size import plain_jpeg_size, upright_size
 from dalidet.detections import Detections
 from dalidet.errors import DalidetError, InputError
-from dalidet.thresholds import CONFIDENT, Thresholds, ThresholdsFile, classes_called
+from dalidet.thresholds import CONFIDENT, Thresholds, ThresholdsFile, classes_called, thresholds_for
 
 _BEARER = HTTPBearer(auto_error=False)
 _BINARY = {"type": "string", "format": "binary"}
@@ -35,7 +35,10 @@ _BODY = {
 
 class Filter(BaseModel, extra="forbid"):
     min_score: float | None = Field(
-        None, ge=0, le=1, description=f"Leave out lower scores. Default: {CONFIDENT}, or the gateway's --thresholds."
+        None,
+        ge=0,
+        le=1,
+        description=f"Leave out lower scores. Default: the gateway's or the model's thresholds, or {CONFIDENT}.",
     )
     classes: list[str] = Field([], alias="class", description="Keep only these, by name or id. It may be repeated.")
 
@@ -59,13 +62,15 @@ class Problem(BaseModel):
     error: str
 
 
-def make_app(upstream: Upstream, token: str | None, max_bytes: int | None, chosen: ThresholdsFile) -> FastAPI:
+def make_app(upstream: Upstream, token: str | None, max_bytes: int | None, chosen: ThresholdsFile | None) -> FastAPI:
     meters, uploads = Meters(), Uploads()
     by_model: dict[tuple[str, int], Thresholds] = {}
     app = FastAPI(title="dalidet", version=__version__, redoc_url=None)
 
     def thresholds_of(card: Card) -> Thresholds:
         """The server's model may change, and thresholds that do not fit it are no fault of the caller."""
+        if chosen is None:
+            return thresholds_for(card)
         if (model := (card.weights_sha256, hash(tuple(card.class_names.items())))) not in by_model:
             try:
                 by_model[model] = chosen.for_model(card)

@@ -74,6 +74,7 @@ class Metrics:
     build: Card
     client: str = __version__
     rules: Rules = "coco"
+    model_labelled: bool = False  # some of the labels, or all
     at_max_detections: FullAccuracy | None = None  # where the build gives more than 100
     thresholds: Operating | None = None  # these two where the labels hold objects
     mistakes: Mistakes | None = None
@@ -149,6 +150,7 @@ def summarise(run: Run, gates: Gates | None = None, goal: Goal | None = None) ->
         data=Data(list(run.shards), hashlib.sha256(identities.encode()).hexdigest()),
         build=run.card,
         rules=tables.rules,
+        model_labelled=any(record.notes.get("model_labelled") for record in scored),
         at_max_detections=full,
         thresholds=thresholds,
         mistakes=explain(tables, analysis, working_threshold(thresholds), scored) if thresholds else None,

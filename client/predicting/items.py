@@ -6,10 +6,12 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+import xxhash
+
 from dalidet.client.frames import as_file
 from dalidet.client.predicting.catalogue import Entry, Kind
 from dalidet.client.runs.records import Place
-from dalidet.data.remote.files import read_file
+from dalidet.data.remote.files import read_file, read_start
 from dalidet.data.shards.keys import extension, is_image
 from dalidet.data.shards.shard_set import ShardSet
 from dalidet.data.store import is_url
@@ -18,6 +20,8 @@ from dalidet.data.video.pieces import Piece, Wanted
 from dalidet.errors import InputError
 
 WHOLE_FILE = -1  # the position of a failure that is no one item's
+
+_VIDEO_START_BYTES = 4 << 20  # from which its checksum is made, so that no video is read twice
 
 Video = Callable[[str, int, int], Iterable[Frame | Piece]]  # takes what `frames` takes
 
@@ -34,6 +38,7 @@ class Item(NamedTuple):
     time_s: float | None = None
     is_remote: bool = False
     in_piece: tuple[Piece, Wanted] | None = None  # of a frame that is not read, since the server decodes it
+    video_checksum: str | None = None
 
     @property
     def place(self) -> Place:
@@ -47,7 +52,7 @@ def items_of(entry: Entry, *, every: int = 1, portable: bool = False, video: Vid
     """
     try:
         if entry.kind == Kind.VIDEO:
-            yield from frame_items(entry, video(entry.location, every, entry.start))
+            yield from _video_items(entry, video(entry.location, every, entry.start))
         elif entry.kind == Kind.SHARD:
             yield from (item for item in _shard_items(entry, portable) if item.position >= entry.start)
         elif not entry.start:
@@ -74,6 +79,20 @@ def frame_items(entry: Entry, video: Iterable[Frame | Piece]) -> Iterator[Item]:
 
 def broken(entry: Entry, error: Exception) -> Item:
     return Item(entry, WHOLE_FILE, entry.name, entry.stem, functools.partial(_refuse, str(error)))
+
+
+def _video_items(entry: Entry, video: Iterable[Frame | Piece]) -> Iterator[Item]:
+    checksum = None
+    for item in frame_items(entry, video):
+        checksum = checksum or xxhash.xxh3_64_hexdigest(_start_of_video(entry.location))
+        yield item._replace(video_checksum=checksum)
+
+
+def _start_of_video(location: str) -> bytes:
+    if is_url(location):
+        return read_start(location, _VIDEO_START_BYTES)
+    with open(location, "rb") as file:  # noqa: PTH123
+        return file.read(_VIDEO_START_BYTES)
 
 
 def _shard_items(entry: Entry, portable: bool) -> Iterator[Item]:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+import xxhash
+
 from dalidet.admit import Refusal
 from dalidet.client.predicting.items import Item
 from dalidet.client.predicting.pieces import PieceSender
@@ -43,7 +45,8 @@ class PredictionPlan(Plan):
             else:
                 files["IMAGE"] = ticket.read(self.card.limits.max_file_bytes)
                 height, width = upright_size(files["IMAGE"])  # which the server does not tell
-            notes |= {"width": width, "height": height}
+            checksum = xxhash.xxh3_64_hexdigest(files["IMAGE"]) if ticket.frame is None else ticket.video_checksum
+            notes |= {"width": width, "height": height, "checksum": checksum}
         except (InputError, Refusal) as error:
             problem = InputError(str(error))
         return ItemJob(ticket.place, ticket.entry.name, ticket.entry.stamp, notes, files, problem, item=ticket)

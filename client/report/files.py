@@ -35,7 +35,10 @@ def write_results(run: Run, summary: Summary, out: Outputs) -> None:
     tables, ids = summary.tables, summary.image_ids
     with out.publishing(RESULTS) as scratch:
         _write_detections(scratch / "detections.json", tables.found, ids)
-        write_json(scratch / "ground_truth.json", _ground_truth(tables, ids, run.records), indent=None)
+        ground_truth = _ground_truth(tables, ids, run.records)
+        if summary.metrics.model_labelled:
+            ground_truth["info"]["model_labelled"] = True
+        write_json(scratch / "ground_truth.json", ground_truth, indent=None)
         lines = (json.dumps(vars(failure), ensure_ascii=False) + "\n" for failure in summary.failures)
         (scratch / "failures.jsonl").write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
         if thresholds := _thresholds_in(summary):
@@ -76,7 +79,7 @@ def _write_detections(path: Path, found: Found, ids: Sequence[int | str]) -> Non
         file.write("]\n")
 
 
-def _ground_truth(tables: Tables, ids: Sequence[int | str], records: Sequence[Record]) -> dict[str, object]:
+def _ground_truth(tables: Tables, ids: Sequence[int | str], records: Sequence[Record]) -> dict[str, Any]:
     """In COCO's format, with LVIS's additions for federated labels."""
     truth = tables.truth
     columns = (one.tolist() for one in (truth.images, truth.categories, truth.boxes_xywh, truth.areas, truth.crowd))

@@ -7,6 +7,7 @@ from dalidet.client.metrics.summary import Metrics
 from dalidet.client.metrics.tables import LVIS_DETECTIONS
 from dalidet.client.metrics.verdicts.gates import AgreementGate, ApGate
 from dalidet.client.metrics.verdicts.verdict import Batching, Origin, StageFault, Verdict
+from dalidet.data.datasets.dataset import MODEL_LABELLED
 from dalidet.thresholds import CONFIDENT
 
 _BY_LVIS = (
@@ -41,15 +42,19 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 
 
+def model_labelled_lines(model_labelled: bool) -> list[str]:
+    return [MODEL_LABELLED[0].upper() + MODEL_LABELLED[1:]] if model_labelled else []
+
+
 def threshold_lines(thresholds: Operating) -> list[str]:
     overall, goal = thresholds.overall, thresholds.goal
     if not overall.best_f1:
         return ["No detection is right at any threshold"]
     lines = [f"Best F1 {percent(overall.best_f1.f1)} {_at(overall.best_f1)}"]
-    if overall.target:
-        lines.append(f"Target {goal} is reached {_at(overall.target)}")
-        doubt = f"{overall.objects:,} objects cannot make sure of it at any threshold"
-        lines.append(f"With 95% confidence it holds {_at(overall.safe)}" if overall.safe else doubt)
+    if overall.safe:
+        lines.append(f"Target {goal} holds with 95% confidence {_at(overall.safe)}")
+    elif goal.share is not None:
+        lines.append(f"No threshold can guarantee {goal}")
     return lines
 
 
@@ -62,7 +67,7 @@ def _at(point: Point) -> str:
 
 
 def gate_lines(metrics: Metrics) -> list[str]:
-    lines = [f"{metrics.samples} samples, {metrics.failed} failed"]
+    lines = [f"{metrics.samples} samples, {metrics.failed} failed", *model_labelled_lines(metrics.model_labelled)]
     if metrics.rules == "lvis":
         lines.append(_BY_LVIS)
     if full := metrics.at_max_detections:
@@ -89,6 +94,7 @@ def verdict_lines(verdict: Verdict) -> list[str]:
         *(doubt[0].upper() + doubt[1:] for doubt in verdict.unsettled),
         f"{verdict.samples} samples, {verdict.failed} failed{unlabelled}",
         _ap_line(verdict.ap),
+        *model_labelled_lines(verdict.model_labelled),
         _agreement_line(verdict.agreement),
     ]
     if verdict.rules == "lvis":

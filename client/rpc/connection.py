@@ -16,7 +16,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import triton_to_np_dtype
 
 from dalidet.admit import BUILD_PARAMETER
-from dalidet.builds.card import CARD_PARAMETER, Card, prefixed
+from dalidet.builds.card import CARD_PARAMETER, TRIAL_NOTICE, Card, prefixed
 from dalidet.client.rpc.failures import FailureKind, classify
 from dalidet.errors import InputError, ServerError
 
@@ -129,6 +129,11 @@ class Connection:
     def version(self) -> str:
         return str(self._ask(self._stub.ServerMetadata, service_pb2.ServerMetadataRequest()).version)
 
+    def is_loading(self) -> bool:
+        """Whether the server is loading any model, or trying out a version."""
+        models = self._ask(self._stub.RepositoryIndex, service_pb2.RepositoryIndexRequest()).models
+        return any(one.state == "LOADING" or (one.name, one.state) == (TRIAL_NOTICE, "READY") for one in models)
+
     def statistics(self) -> list[Any]:
         return list(self._ask(self._stub.ModelStatistics, service_pb2.ModelStatisticsRequest()).model_stats)
 
@@ -137,7 +142,7 @@ class Connection:
         if kind is FailureKind.CREDENTIALS:
             return f"{self.url} refused the credentials: {details}"
         if kind is FailureKind.UNKNOWN_MODEL:
-            advice = "check --name or, if it is a new version, let the server finish loading it"
+            advice = "check --name or, if it is a new version, that the server watches its repository and has loaded it"
             return f"{self.url} serves no model called {prefixed(self.name, role)}; {advice}"
         if re.search("handshake|ssl|tls", details, re.IGNORECASE):
             return f"TLS with {self.url} failed ({details}); check --ca-file, the host's name and that it speaks TLS"

@@ -1,6 +1,7 @@
 """Several servers, which must all serve the same model."""
 
 import logging
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -12,6 +13,11 @@ from dalidet.client.rpc.dispatcher import default_concurrency
 from dalidet.errors import InputError, ServerError
 
 log = logging.getLogger(__name__)
+
+_VERSION_NAME = re.compile(r"(.+_)?v\d+")
+_NOTICING_S = 10.0  # in which a watching server begins on a version that has just been built
+_LOADING_S = 1800.0  # a GPU may compile it first
+_ASKING_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -43,12 +49,17 @@ def open_connections(urls: Sequence[str], name: str, access: Access | None) -> I
 
 @contextmanager
 def open_fleet(urls: Sequence[str], name: str, access: Access | None) -> Iterator[Fleet]:
-    """Raises `ServerError` only if no server answers; the others are listed as absent."""
+    """Raises `ServerError` only if no server answers; the others are listed as absent.
+
+    If `name` is that of a version, it waits for a server that is still loading it.
+    """
     with open_connections(urls, name, access) as connections:
         cards: dict[Connection, Card] = {}
         errors: dict[Connection, ServerError] = {}
         for connection in connections:
             try:
+                if _VERSION_NAME.fullmatch(name):
+                    _wait_while_loading(connection)
                 cards[connection] = connection.card()
             except ServerError as error:
                 errors[connection] = error
@@ -80,12 +91,34 @@ def wait_for_version(urls: Sequence[str], name: str, card: Card, access: Access 
                         f"{connection.url} has not taken up version {card.model_version} after {timeout_s:g} s; "
                         "it must watch this repository (dalidet serve --watch); its log tells of a failed load"
                     )
-                time.sleep(0.2)
+                time.sleep(_ASKING_S)
+
+
+def _wait_while_loading(connection: Connection) -> None:
+    """Returns once the server has the version, or shows no sign of work: the name may be mistyped."""
+    began = busy_at = time.monotonic()
+    has_told = False
+    with suppress(ServerError):  # the caller's next question meets the same fault, unless only this one is barred
+        while not _has_version(connection) and time.monotonic() < min(busy_at + _NOTICING_S, began + _LOADING_S):
+            if connection.is_loading():
+                busy_at = time.monotonic()
+                if not has_told:
+                    log.info("Waiting for %s to load %s", connection.url, connection.name)
+                has_told = True
+            time.sleep(_ASKING_S)
+
+
+def _has_version(connection: Connection) -> bool:
+    with suppress(ServerError):
+        return _serves(connection, connection.card())
+    return False
 
 
 def _serves(connection: Connection, card: Card) -> bool:
+    def identity(one: Card) -> object:
+        return one.model_version, one.fingerprint(), one.thresholds
+
     roles = [role for role in ENSEMBLES if role != "sample" or card.sample]
     with suppress(ServerError):
-        found = [card_in(connection.config(role)) for role in roles]
-        return all((one.model_version, one.fingerprint()) == (card.model_version, card.fingerprint()) for one in found)
+        return all(identity(card_in(connection.config(role))) == identity(card) for role in roles)
     return False

@@ -76,6 +76,7 @@ def conclude(
         build=run.card,
         client=metrics.client,
         rules=metrics.rules,
+        model_labelled=metrics.model_labelled,
     )
 
 

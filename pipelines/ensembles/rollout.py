@@ -19,6 +19,7 @@ from dalidet.errors import InputError
 from dalidet.files import scratch_beside, swap_in
 from dalidet.pipelines.ensembles import ownership
 from dalidet.pipelines.ensembles.configs import ensemble
+from dalidet.thresholds import ThresholdsFile
 
 
 def _cards(repository: Path, name: str) -> dict[str, Card]:
@@ -85,13 +86,21 @@ def add_version(repository: Path, name: str, new: Path) -> None:
         raise
 
 
-def roll_out(repository: Path, name: str, number: int, checked: Card | None = None) -> None:
-    """`checked` is the card that the caller found under this number, which a later build may have taken."""
+def roll_out(
+    repository: Path, name: str, number: int, checked: Card | None = None, thresholds: ThresholdsFile | None = None
+) -> None:
+    """Makes a version live, after storing `thresholds` with it if they are given.
+
+    `checked` is the card that the caller found under this number, which a later build may have taken.
+    """
     with ownership.changing(repository), scratch_beside(repository) as new:
         chosen = find_version(repository, name, number)
         if checked and checked.fingerprint() != chosen.fingerprint():
             raise InputError(f"version {number} has been removed and built again meanwhile; roll it out again")
-        if chosen.name == name:
+        if thresholds:
+            chosen = thresholds.stored_in(chosen)
+            _write_ensembles(repository, chosen, chosen, new)
+        elif chosen.name == name:
             return
         before = [config.name for config in _ensembles(repository, name)]
         _write_ensembles(repository, chosen, chosen.model_copy(update={"name": name, "version_of": None}), new)

@@ -5,12 +5,14 @@ A model that fails its warm-up crashes the Triton that loads it, and every other
 
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from dalidet.builds.card import Card
+from dalidet.builds.card import TRIAL_NOTICE, Card
 from dalidet.builds.inventory import cards_of, models_among, read_configs
 from dalidet.errors import InputError
 from dalidet.files import scratch_beside, swap_in
@@ -80,7 +82,7 @@ class Stage:
         if attempt in self._failed or not models <= set(self._seen):
             return False
         log.info("Trying %s in a server of its own", title)
-        with scratch_beside(self.folder) as trial:
+        with self._notice(), scratch_beside(self.folder) as trial:
             for name in models:
                 (trial / name).symlink_to(self._repository / name)
             cause = self._try_out(trial)
@@ -88,6 +90,23 @@ class Stage:
             self._failed.add(attempt)
             log.error("%s is not taken up, and what is live stays so: %s", title, cause)
         return not cause
+
+    @contextmanager
+    def _notice(self) -> Iterator[None]:
+        """Tells clients that a version is on its way. All that Triton shows them is models, so it is an ensemble."""
+        configs = read_configs(self.folder)
+        with scratch_beside(self.folder) as aside:
+            for name in sorted(_ensembles(configs))[:1]:
+                configs[name].name = TRIAL_NOTICE
+                configs[name].ClearField("parameters")
+                (aside / TRIAL_NOTICE / "1").mkdir(parents=True)
+                (aside / TRIAL_NOTICE / "config.pbtxt").write_text(text_format.MessageToString(configs[name]), "utf-8")
+                (aside / TRIAL_NOTICE).rename(self.folder / TRIAL_NOTICE)
+            try:
+                yield
+            finally:
+                if (self.folder / TRIAL_NOTICE).exists():
+                    (self.folder / TRIAL_NOTICE).rename(aside / TRIAL_NOTICE)
 
     def _show(self, models: set[str], configs: dict[str, ModelConfig]) -> None:
         ensembles = _ensembles(configs)

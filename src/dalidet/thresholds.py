@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 
-from dalidet.builds.card import Card
+from dalidet.builds.card import Card, StoredThresholds
 from dalidet.errors import InputError, check_version
 from dalidet.files import read_text
 
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 THRESHOLDS_NAME, THRESHOLDS_VERSION = "thresholds.json", 1
 CONFIDENT = 0.5  # the score from which a detection is shown
+_OTHER_WEIGHTS = "the thresholds were chosen for other weights (%s); replay this model for its own"
 
 ByClass = Mapping[Any, float]  # by a class's name or id
 Score = Annotated[float, Field(ge=0, le=1, strict=True)]
@@ -96,12 +97,21 @@ class ThresholdsFile(BaseModel, extra="forbid", frozen=True):
         """Raises `InputError` for a class that the model lacks."""
         by_class = _by_class_id(self.classes, card.class_names)
         if self.weights_sha256 not in (None, card.weights_sha256):
-            log.warning("the thresholds were chosen for other weights (%s); replay this model for its own", self.model)
+            log.warning(_OTHER_WEIGHTS, self.model)
         return Thresholds(self.min_score, by_class)
 
+    def stored_in(self, card: Card) -> Card:
+        """The card with these thresholds. Raises `InputError` unless they are its model's."""
+        if self.weights_sha256 not in (None, card.weights_sha256):
+            raise InputError(_OTHER_WEIGHTS % self.model)
+        stored = StoredThresholds(min_score=self.min_score, by_class=_by_class_id(self.classes, card.class_names))
+        return card.model_copy(update={"thresholds": stored})
 
-def thresholds_for(card: Card, min_score: float | None, file: str | Path | None) -> Thresholds:
-    """From the two options."""
+
+def thresholds_for(card: Card, min_score: float | None = None, file: str | Path | None = None) -> Thresholds:
+    """From the two options or, without either, those that are stored with the model."""
+    if min_score is None and file is None and card.thresholds:
+        return Thresholds(card.thresholds.min_score, card.thresholds.by_class)
     if min_score is not None and not 0 <= min_score <= 1:
         raise InputError(f"--min-score is from 0 to 1, not {min_score}")
     if file is None:

@@ -6,7 +6,7 @@ import pytest
 
 from dalidet.client import Detections, Detector, merge, predict, replay
 from dalidet.client.runs.finished import Run
-from tests.client.test_gateway import call, gateway_for
+from tests.support.gateways import call, gateway_for
 from tests.support.models.columns import COLUMNS, assert_columns_follow, build_with_columns
 from tests.support.samples import jpeg, npy, write_tar
 from tests.support.servers import dalidet, started

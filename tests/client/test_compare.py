@@ -42,13 +42,14 @@ def compared(base, new, out, *flags):
     done = dalidet("compare", base, new, "--out", out, *flags)
     assert done.status < 2, done.err
     result = json.loads((out / "compare.json").read_text())
-    assert result["passed"] == (done.status == 0)
+    assert result["passed"] is {"passed": True, "not settled": False, "failed": False, None: None}[result["outcome"]]
+    assert done.status == (result["passed"] is False) or "--no-strict" in flags
     return done, result
 
 
 def refusal(base, new, out, *flags):
     done = dalidet("compare", base, new, "--out", out, *flags)
-    assert (done.status, (out / "compare.json").exists()) == (2, False)
+    assert (done.status, list(out.glob("[!.]*"))) == (2, [])
     return done.err
 
 
@@ -60,8 +61,8 @@ def test_the_aps_are_pycocotools_and_a_merged_folder_gives_the_same(records, bas
         assert [result[side], *(one[side] for one in result["by_size"])] == pytest.approx([expected[0], *expected[3:6]])
     low, high = result["interval"]
     assert low < 0 < high
-    assert (done.status, result["outcome"], "do not rule out a loss" in done.out) == (0, "not settled", True)
-    assert compared(base, new, tmp_path / "out", "--strict")[0].status == 1
+    assert (done.status, result["outcome"], "do not rule out a loss" in done.out) == (1, "not settled", True)
+    assert compared(base, new, tmp_path / "out", "--no-strict")[0].status == 0
     assert compared(base, new, tmp_path / "out", "--max-drop", 0.1)[1]["outcome"] == "passed"
     assert "so no loss could be beyond" in compared(base, new, tmp_path / "out", "--max-drop", 0.5)[0].out
 
@@ -91,7 +92,7 @@ def test_a_planted_loss_in_one_class_is_caught_and_named(records, base, tmp_path
     spoilt = only(records, lambda found: (found.class_ids != 2) | (found.scores < 0.3))
     new = write_replay(tmp_path / "new", run_of(spoilt, NAMES))
     done, result = compared(base, new, tmp_path / "out", "--max-drop", 0.03)
-    assert (done.status, f"loss in {HOSTILE} (-" in done.out) == (0, True)
+    assert (result["outcome"] != "failed", f"Possible loss in {HOSTILE} (-" in done.out) == (True, True)
     assert [one["name"] for one in result["by_class"] if one["difference"] or one["lost"] > 15] == [HOSTILE]
 
     done, result = compared(
@@ -122,6 +123,58 @@ def test_the_loss_of_a_frequent_class_is_confirmed_unasked_and_shows_overall(rec
     assert [(one["name"], one["confirmed"]) for one in result["by_class"] if one["confirmed"]] == [("person", "loss")]
     done, result = compared(new, base, tmp_path / "out")
     assert (result["outcome"], "Confirmed gain in person (+" in done.out) == ("passed", True)
+
+
+def test_a_confirmed_loss_in_a_class_that_was_not_named_fails(records, base, tmp_path):
+    new = write_replay(tmp_path / "new", run_of(only(records, lambda found: found.class_ids != 0), NAMES))
+    done, result = compared(base, new, tmp_path / "out", "--max-drop", 0.1, "--no-strict")
+    assert (done.status, result["outcome"], result["overall"]["outcome"]) == (1, "failed", "passed")
+    assert "Failed: the new model is worse in person (-" in done.out
+
+
+@pytest.mark.parametrize(
+    ("images", "change", "equal"),
+    [
+        (3, lambda found: found, True),
+        (23, lambda found: dataclasses.replace(found, boxes_xyxy=found.boxes_xyxy + np.float32(0.01)), True),
+        (3, lambda found: dataclasses.replace(found, boxes_xyxy=found.boxes_xyxy + np.float32(3)), False),
+        (3, lambda found: found[1:], False),
+        (3, lambda found: found[:0], False),
+    ],
+)
+def test_equal_answers_pass_on_few_images_and_no_others_do(records, tmp_path, images, change, equal):
+    base = write_replay(tmp_path / "base", run_of(records[:images], NAMES))
+    changed = [dataclasses.replace(one, detections=change(one.detections)) for one in records[:images]]
+    new = write_replay(tmp_path / "new", run_of(changed, NAMES))
+    done, result = compared(base, new, tmp_path / "out", "--class", "thing 0")
+    assert (result["passed"], result["equal_answers"], "the same answers" in done.out) == (equal,) * 3
+
+
+def test_a_compare_that_cannot_run_leaves_no_earlier_verdict(records, tmp_path):
+    base, new = (write_replay(tmp_path / name, run_of(records[:3], NAMES)) for name in ("base", "new"))
+    out = tmp_path / "out"
+    for other, *flags in [
+        (tmp_path / "missing",),
+        (base,),
+        (new, "--max-drop", 2),
+        (new, "--max-drop", "much"),
+        (new, "--max-dorp", 0.1),
+        (new, "--classes", tmp_path / "missing.txt"),
+    ]:
+        assert compared(base, new, out)[1]["passed"]
+        refusal(base, other, out, *flags)
+    compared(base, new, out)
+    assert (dalidet("compare", "--out", out, "--help").status, (out / "summary.md").exists()) == (0, True)
+    (out / "report.html").write_text("mine")
+    assert dalidet("compare", base, f"--out={out}").status == 2
+    assert [path.read_text() for path in out.glob("[!.]*")] == ["mine"]
+
+
+def test_speeds_are_shown_but_no_change_of_them(records, tmp_path):
+    run = run_of(records[:3], NAMES)
+    slower = dataclasses.replace(run, traffic=dataclasses.replace(run.traffic, seconds=1.25 * run.traffic.seconds))
+    compared(write_replay(tmp_path / "base", run), write_replay(tmp_path / "new", slower), tmp_path / "out")
+    assert "| images/s | 50.0 | 40.0 |  |  |" in (tmp_path / "out/summary.md").read_text()
 
 
 @pytest.mark.slow
@@ -229,6 +282,8 @@ def test_two_predictions_agree_as_far_as_their_boxes_do(server, shards, tmp_path
     expected = {"shared": counts[1], "only_base": counts[0] - counts[1], "only_new": 0}
     assert result["agreement"] == {"name": "all", "share": 2 * counts[1] / (counts[0] + counts[1])} | expected
     assert (done.status, result["ap_base"], "different thresholds" in done.err) == (0, None, True)
+    assert (result["passed"], result["outcome"]) == (None, None)
+    assert not any("settled" in text for text in (done.out, (tmp_path / "out/summary.md").read_text()))
     figures = packed(tmp_path / "out/report.html")["figures"]
     assert sorted(figure["name"].split("#")[0].split(",")[0] for figure in figures) == [
         "a.jpg",
@@ -238,3 +293,35 @@ def test_two_predictions_agree_as_far_as_their_boxes_do(server, shards, tmp_path
     assert all(panel["picture"] is not None for figure in figures for panel in figure["panels"])
     assert "are not in the other, first " in refusal("base", "other", tmp_path / "refused")
     assert "need replays" in refusal("base", "new", tmp_path / "refused", "--max-drop", 0.01)
+    assert "need replays" in refusal("base", "new", tmp_path / "refused", "--strict")
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.mp4"])
+def test_predictions_of_other_pictures_with_equal_names_are_refused(server, tmp_path, name):
+    for seed, folder in enumerate((tmp_path / "monday", tmp_path / "tuesday")):
+        folder.mkdir()
+        if name == "a.jpg":
+            (folder / name).write_bytes(jpeg(seed=seed))
+        else:
+            write_video(folder / name, encoding={"crf": str(20 + seed)})
+        dalidet("predict", folder / name, "--url", server.grpc_url, "--out", folder / "found", "--every", 10)
+    assert "has one name and two contents" in refusal(tmp_path / "monday/found", folder / "found", tmp_path / "out")
+
+
+@pytest.mark.parametrize("label_format", ["coco", "yolo"])
+def test_every_score_from_model_labelled_shards_says_so(server, baseline, tmp_path, monkeypatch, label_format):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.jpg").write_bytes(jpeg())
+    url = ["--url", server.grpc_url]
+    dalidet("predict", "a.jpg", *url, "--out", "found", "--labels", label_format, "--min-score", 0)
+    dalidet("pack", "found/labels", "--out", "shards")
+    for file, *command in [
+        ("metrics.json", "replay", "shards", *url),
+        ("metrics.json", "merge", "replay"),
+        ("verify.json", "verify", "shards", *url),
+        ("compare.json", "compare", "replay", "merge"),
+    ]:
+        done, out = dalidet(*command, "--out", command[0]), tmp_path / command[0]
+        assert json.loads((out / file).read_text())["model_labelled"] is True
+        assert all("labels are model-labelled" in text for text in (done.out, (out / "report.html").read_text()))
+    assert baseline["model_labelled"] is False

@@ -1,11 +1,8 @@
 """`dalidet gateway` as a process, called with curl and plain HTTP."""
 
-import http.client
 import json
 import re
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
@@ -14,32 +11,16 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dalidet.machine import free_ports
 from dalidet.pipelines import Recipe, build_repository
+from tests.support.gateways import call, gateway_for
 from tests.support.models.onnx_models import save_onnx
 from tests.support.samples import UNDECODABLE, encode, jpeg, picture, png
-from tests.support.servers import DALIDET, ROOT, plain_call, run, started, wait_for
-
-
-@contextmanager
-def gateway_for(url, *flags):
-    command = [DALIDET, "gateway", "--url", url, "--port", "0", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield re.search(r"http://(127.0.0.1:\d+)/", process.stdout.readline())[1]
-        finally:
-            process.terminate()
+from tests.support.servers import ROOT, plain_call, run, started, wait_for
 
 
 @pytest.fixture(scope="module")
 def gateway(server):
     with gateway_for(server.grpc_url, "--max-bytes", "100000") as address:
         yield address
-
-
-def call(address, route, body=None, **headers):
-    with closing(http.client.HTTPConnection(address, timeout=30)) as connection:
-        connection.request("GET" if body is None else "POST", route, body, headers)
-        answer = connection.getresponse()
-        return answer.status, (bytes.decode if route == "/metrics" else json.loads)(answer.read())
 
 
 def meters(address):

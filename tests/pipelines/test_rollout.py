@@ -1,17 +1,26 @@
 """Versions of a build, rolled forward and back under traffic."""
 
+import json
+import shlex
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
 
 from dalidet.builds.inventory import cards_in
+from dalidet.cli.console import progress_bar
 from dalidet.client import Detector, replay
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.server import serve
+from dalidet.thresholds import Thresholds, thresholds_for
+from tests.support.gateways import call, gateway_for
 from tests.support.models.onnx_models import save_onnx
 from tests.support.samples import jpeg, members_of, write_tar
-from tests.support.servers import copy_of, dalidet, plain_call, wait_for
+from tests.support.servers import blocks, copy_of, dalidet, plain_call, wait_for
 
 IMAGE = jpeg()
 
@@ -106,3 +115,86 @@ def test_a_version_that_the_server_has_not_loaded_does_not_go_live(repository, s
         "evaluate",
         "preprocess",
     }
+
+
+def test_deploy_mds_lines_run_as_a_script_and_thresholds_switch_with_the_version(
+    checkpoint, repository, shards, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(repository, "model_repository")
+    Path("shards").symlink_to(shards)
+    Path("a.jpg").write_bytes(IMAGE)
+    weights = load_file(shutil.copytree(checkpoint, Path("retrained")) / "model.safetensors")
+    weights["class_labels_classifier.bias"][0] += 1e-6  # other weights, with the same answers
+    save_file(weights, "retrained/model.safetensors", {"format": "pt"})
+    [script] = [block for block in blocks("deploy.md", "sh") if "--new-version" in block]
+
+    with (
+        serve("model_repository", grpc_port=0, http_port=0, metrics_port=0, watch=True) as server,
+        gateway_for(server.grpc_url) as gateway,
+    ):
+        url, scores = ["--url", server.grpc_url], answer(server)[0]
+
+        def kept(*flags, query=""):
+            """How many detections `detect`, `predict` and the gateway give, which must be as many."""
+            [detected] = json.loads(dalidet("detect", "a.jpg", *url, "--json", *flags).out)
+            dalidet("predict", "a.jpg", *url, "--out", "found", *flags)
+            predicted = json.loads(Path("found/predictions.jsonl").read_text())
+            assert len(detected["detections"]) == len(predicted["detections"])
+            wait_for(
+                lambda: len(call(gateway, f"/detect{query}", IMAGE)[1]["detections"]) == len(predicted["detections"]),
+                10,
+            )
+            return len(predicted["detections"])
+
+        fingerprint, unfiltered = cards_in(repository)[""].fingerprint(), kept("--min-score", 0, query="?min_score=0")
+        assert kept() == (scores >= 0.5).sum() != 1
+        Path("first.json").write_text(json.dumps({"min_score": float(scores[:2].mean())}))
+        assert dalidet("rollout", 1, "--thresholds", "first.json", *url).status == 0
+        assert (kept(), kept("--min-score", 0, query="?min_score=0")) == (1, unfiltered)
+        np.testing.assert_allclose(answer(server)[0], scores, atol=1e-4)
+
+        for line in script.replace("127.0.0.1:8001", server.grpc_url).splitlines():
+            _, command, *arguments = shlex.split(line, comments=True)
+            done = dalidet(command, *arguments, *(url if command in ("verify", "replay") else []))
+            assert done.status == 0, line + done.out + done.err
+            assert ("Waiting for" in done.err) == (command == "verify")
+            if "--thresholds" in arguments:
+                assert kept() == kept_by_file(server, "trial/thresholds.json") != 1
+                refused = dalidet("rollout", 2, "--thresholds", "live/thresholds.json")
+                assert (refused.status, "chosen for other weights" in refused.err) == (2, True)
+        assert kept() == 1
+        assert json.loads(Path("live/metrics.json").read_text())["build"]["thresholds"]
+        assert cards_in(Path("model_repository"))[""].fingerprint() == fingerprint
+
+
+def kept_by_file(server, path):
+    with Detector(server.grpc_url) as detector:
+        return len(detector.detect(IMAGE).above(path))
+
+
+def test_a_build_stores_thresholds_of_its_own_weights_only(tmp_path):
+    build = ["build", "--model", save_onnx(tmp_path / "yolo.onnx", "raw"), "--out", tmp_path / "out"]
+    file = tmp_path / "thresholds.json"
+    file.write_text(json.dumps({"min_score": 0.3, "weights_sha256": "0"}))
+    assert "chosen for other weights" in dalidet(*build, "--thresholds", file).err
+    file.write_text(json.dumps({"min_score": 0.3, "classes": {"1": 0.7}}))
+    assert dalidet(*build, "--thresholds", file).status == dalidet(*build, "--new-version").status == 0
+    cards = cards_in(tmp_path / "out")
+    assert [thresholds_for(cards[name]) for name in ("v1", "v2")] == [Thresholds(0.3, {1: 0.7}), Thresholds(0.5)]
+    assert "version 2 has no thresholds" in dalidet("rollout", 2, "--model-repository", tmp_path / "out").err
+
+
+@pytest.mark.parametrize("name", ["v2", "vv2"])
+def test_a_name_that_is_not_loading_fails(server, shards, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("dalidet.client.rpc.fleet._NOTICING_S", 0.3)
+    done = dalidet("replay", shards, "--url", server.grpc_url, "--name", name, "--out", tmp_path)
+    assert (done.status, f"serves no model called {name}_detect" in done.err) == (2, True)
+    assert "Waiting for" not in done.err
+
+
+def test_a_log_shows_progress(monkeypatch, capsys):
+    monkeypatch.setattr("dalidet.cli.console._FIRST_LINE_S", 0.01)
+    with progress_bar("Replaying") as show:
+        show(1200, 5000)
+        wait_for(lambda: "Replaying: 1,200 of 5,000, " in capsys.readouterr().err, 20)

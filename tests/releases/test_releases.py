@@ -247,7 +247,8 @@ def test_a_predict_keeps_a_result_that_was_edited(workplace, url, out, edited):
 
 @since_release_2
 def test_replays_compare_as_they_did(stored, workplace):
-    succeed("compare", "replay", "replay-v2", "--out", "compared-replays", "--max-drop", 0.99, "--shards", "shards")
+    flags = ["--max-drop", 0.99, "--shards", "shards", "--no-strict"]
+    succeed("compare", "replay", "replay-v2", "--out", "compared-replays", *flags)
     found, expected = (read(folder / "compared-replays/compare.json") for folder in (workplace, stored))
     assert missing(keys_of(expected), keys_of(found)) == []
     for key in ("outcome", "ap_base", "ap_new", "difference", "interval"):

@@ -54,6 +54,10 @@ def run(*command, timeout=300, **options):
     return Finished(done.returncode, done.stdout, done.stderr)
 
 
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
 def plain_inputs(module=triton, **inputs):
     """Inputs for `tritonclient` itself: a file's bytes, or an array with its batch axis."""
     tensors = []

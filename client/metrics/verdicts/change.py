@@ -19,7 +19,7 @@ MIN_IMAGES_OF_A_SUBSET = 5  # that hold a class or a size, for it to have an int
 
 @dataclass(frozen=True)
 class Change:
-    """Of AP, from 0 to 1. Only a gate has an `outcome`."""
+    """Of AP, from 0 to 1. Only a gate has an `outcome`, and a class whose loss is confirmed."""
 
     name: str
     objects: int
@@ -27,7 +27,7 @@ class Change:
     ap_base: float
     ap_new: float
     difference: float  # new less base
-    interval: list[float] | None = None  # 95%; those of the classes that are gates hold together
+    interval: list[float] | None = None  # 95%; those of the classes that have an outcome hold together
     outcome: Decision | None = None
     samples_to_settle: int | None = None
     # By an interval that holds for all the classes together. A loss must be beyond the allowed one.
@@ -41,8 +41,13 @@ class Changes:
     by_class: dict[int, Change]
 
 
-def measure_changes(base: Tables, new: Tables, max_drop: float, gated: Collection[int] = ()) -> Changes:
-    """Both have the same labels, and are scored on the same resamples, so that the luck of the images cancels."""
+def measure_changes(
+    base: Tables, new: Tables, max_drop: float, gated: Collection[int] = (), *, equal_answers: bool = False
+) -> Changes:
+    """Both have the same labels, and are scored on the same resamples, so that the luck of the images cancels.
+
+    With `equal_answers`, a gate needs no interval to pass: the loss that was measured must be an allowed one.
+    """
     scores, weights, truth = (score(base), score(new)), draw_weights(base.images), base.truth
 
     def resample(size: str) -> dict[int, Floats]:
@@ -64,14 +69,22 @@ def measure_changes(base: Tables, new: Tables, max_drop: float, gated: Collectio
         for one, other in zip(scores[0].per_class, scores[1].per_class, strict=True)
     }
     among = sum(one.has_interval for one in classes.values())
-    by_class = {
-        number: dataclasses.replace(
-            one.judged(max_drop, base.images, among=len(gated)) if number in gated else one.measured(),
-            confirmed=one.confirmed(max_drop, among),
-        )
-        for number, one in classes.items()
-    }
-    return Changes(overall.judged(max_drop, base.images), [one.measured() for one in sizes], by_class)
+
+    def as_gate(estimate: _Estimate, gates: int) -> Change:
+        change = estimate.judged(max_drop, base.images, among=gates)
+        if equal_answers and change.difference >= -max_drop:
+            return dataclasses.replace(change, outcome="passed", samples_to_settle=None)
+        return change
+
+    def of_class(number: int, estimate: _Estimate) -> Change:
+        confirmed = estimate.confirmed(max_drop, among)
+        if confirmed == "loss":
+            return dataclasses.replace(estimate.measured(among), outcome="failed", confirmed=confirmed)
+        change = as_gate(estimate, len(gated)) if number in gated else estimate.measured()
+        return dataclasses.replace(change, confirmed=confirmed)
+
+    by_class = {number: of_class(number, one) for number, one in classes.items()}
+    return Changes(as_gate(overall, 1), [one.measured() for one in sizes], by_class)
 
 
 def _change(name: str, objects_in: Integers, ap_base: float, ap_new: float) -> Change:

@@ -83,6 +83,7 @@ class Verdict:
     batching: Batching
     pixels: PixelDifference | None
     rules: Rules
+    model_labelled: bool = False
 
     def as_json(self) -> dict[str, Any]:
         return {"version": VERDICT_VERSION} | dataclasses.asdict(self) | {"build": self.build.model_dump(mode="json")}

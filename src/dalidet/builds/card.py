@@ -26,6 +26,7 @@ from dalidet.errors import InputError, explain
 
 CARD_VERSION = 2
 CARD_PARAMETER = "dalidet"
+TRIAL_NOTICE = "dalidet_trying_a_version"  # a model that a watching server has while it tries one out
 
 _QUICK_JPEG = {"gpu": 2**25, "cpu": 2**24}  # pixels; a larger JPEG takes the slow lane
 
@@ -117,6 +118,13 @@ class Scheduling(Facts):
     max_queue_size: int
 
 
+class StoredThresholds(Facts):
+    """What clients apply unless they are told otherwise. The server's answers do not depend on it."""
+
+    min_score: float
+    by_class: dict[int, float]
+
+
 class Card(Facts):
     version: int = CARD_VERSION
     name: str
@@ -139,6 +147,7 @@ class Card(Facts):
     own_max_detections: int | None = None  # the model's own limit; None where the build keeps all that it can find
     model_version: int = 1  # of the build, in a rollout
     version_of: str | None = None  # the name of the build that this one is a version of
+    thresholds: StoredThresholds | None = Field(default=None, exclude_if=lambda thresholds: thresholds is None)
     recipe: dict[str, Any] = {}  # as the user gave it
     libraries: dict[str, str] = {}  # the versions that made the build
 
@@ -183,7 +192,7 @@ class Card(Facts):
         Journals and model repositories store it, so for a given card it must never change.
         """
         names = {"version", "name", "model", "model_version", "version_of"}
-        notes = {"recipe", "libraries", "own_max_detections"}
+        notes = {"recipe", "libraries", "own_max_detections", "thresholds"}
         facts = self.model_dump_json(exclude={*names, *notes, "scheduling"}, exclude_defaults=True)
         return hashlib.sha256(facts.encode()).hexdigest()
 

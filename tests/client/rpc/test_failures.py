@@ -14,7 +14,7 @@ from dalidet.admit import OTHER_BUILD
 from dalidet.client import Detector
 from dalidet.client.rpc.failures import FailureKind, classify
 from dalidet.errors import ENGINE_GONE, NOT_FINITE
-from tests.client.test_gateway import call, gateway_for
+from tests.support.gateways import call, gateway_for
 from tests.support.samples import jpeg
 from tests.support.servers import started
 

@@ -21,6 +21,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+import xxhash
 from PIL import Image
 from pycocotools.coco import COCO
 
@@ -122,7 +123,8 @@ def test_stills_shards_and_frames_get_the_servers_answers(server, mixed, whole):
     stills |= {"b.tar#cam.1.jpg": jpeg(seed=4), "b.tar#cam.2.jpg": jpeg(seed=5)}
     sizes = [(120, 90), (120, 90), (120, 90), (50, 70), (60, 100)]
     found, frames = lines(whole), decoded(mixed / "clip.mkv")
-    assert list(found[0]) == ["source", "frame", "time_s", "width", "height", "detections"]
+    assert list(found[0]) == ["source", "frame", "time_s", "width", "height", "checksum", "detections"]
+    assert found[0]["checksum"] == xxhash.xxh3_64_hexdigest(Path(found[0]["source"]).read_bytes())
     expected = [(f"{mixed}/{name}", None, None, *size) for name, size in zip(sorted(stills), sizes, strict=True)]
     expected += [(f"{mixed}/clip.mkv", number, ms / 1000, 96, 64) for number, ms in enumerate(TIMES_MS)]
     assert [tuple(line.values())[:5] for line in found] == expected

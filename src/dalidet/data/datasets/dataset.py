@@ -57,6 +57,7 @@ class Dataset:
     omissions: list[Omission] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # which split or file was read, and which not
     doubts: list[str] = field(default_factory=list)  # what was packed, but may not be what its owner meant
+    model_labelled: bool = False
 
     def name_classes(self, numbers: dict[str, int]) -> None:
         self.categories = {number: name for name, number in numbers.items()}

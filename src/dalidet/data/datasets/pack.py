@@ -15,7 +15,7 @@ from dalidet.admit.labels import encode_npy
 from dalidet.boxes import BoxFormat
 from dalidet.data.classes import folded
 from dalidet.data.datasets.account import Account
-from dalidet.data.datasets.dataset import NO_PICTURE, ODD_LABELS, Dataset, Picture
+from dalidet.data.datasets.dataset import MODEL_LABELLED, NO_PICTURE, ODD_LABELS, Dataset, Picture
 from dalidet.data.datasets.formats import read_dataset
 from dalidet.data.datasets.frames import upright_boxes
 from dalidet.data.datasets.pack_folder import replacing_pack
@@ -70,6 +70,8 @@ def pack_with_account(
     dataset = read_dataset(asked)
     _check_units(asked, dataset)
     _doubt_class_names(dataset)
+    if dataset.model_labelled:
+        dataset.doubts.append(MODEL_LABELLED)
     account = Account(dataset.omissions)
     samples = _samples(dataset, account, on_progress or (lambda *_: None))
     most = [Path(out, f"shard-{index:06d}.tar") for index in range(-(-len(dataset.pictures) // shard_size))]
@@ -174,6 +176,8 @@ def _members(picture: Picture, dataset: Dataset, oddities: dict[str, list[Path]]
                 "iscrowd": [int(box.ignored) for box in picture.boxes],
                 "area": [own if box.area is None else box.area for box, own in zip(picture.boxes, areas, strict=True)],
             }
+            if dataset.model_labelled:
+                notes["model_labelled"] = True
             rows = np.column_stack([boxes, [box.category_id for box in picture.boxes]]).astype(np.float32)
             suffix = extension(picture.path.name) if is_image(picture.path.name) else "jpg"
             return {suffix: data, "label.npy": encode_npy(rows), "json": json.dumps(notes | picture.federated).encode()}

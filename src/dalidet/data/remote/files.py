@@ -29,6 +29,14 @@ def read_file(url: str, max_bytes: int) -> bytes:
     return data
 
 
+def read_start(url: str, size: int) -> bytes:
+    """The first `size` bytes, or all that there are."""
+    if is_in_bucket(url):
+        stored = StoredObject.at(url)
+        return stored.read(0, min(size, stored.size))
+    return download_start(url, size)
+
+
 def open_file(url: str) -> IO[bytes]:
     """Seekable. An object is read in ranges, and raises `DataChanged` if it is replaced; a web file is copied first."""
     return io.BufferedReader(RangedFile(StoredObject.at(url))) if is_in_bucket(url) else download(url)

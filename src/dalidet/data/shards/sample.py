@@ -33,6 +33,7 @@ class Notes(TypedDict, total=False):
     width: int
     iscrowd: list[int]  # one for each box
     area: list[float]
+    model_labelled: bool  # only where it is true
     # LVIS's federated labels, as category ids. An image has both lists or neither.
     neg_category_ids: list[int]  # known to be absent
     not_exhaustive_category_ids: list[int]  # present, but not every one has a box

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, FiniteFloat
 
 from dalidet.boxes import BoxFormat, layout_of
-from dalidet.data.datasets.dataset import MODEL_LABELLED, ODD_BOX, ODD_LABELS, Box, Dataset, corners, enclosing, rotated
+from dalidet.data.datasets.dataset import ODD_BOX, ODD_LABELS, Box, Dataset, corners, enclosing, rotated
 from dalidet.data.datasets.formats import Format
 from dalidet.data.datasets.source import PackSource
 from dalidet.errors import InputError, validating
@@ -58,7 +58,7 @@ def read_coco(source: PackSource) -> Dataset:
     if twice := [one.id for one in file.categories if dataset.categories[one.id] != one.name]:
         raise InputError(f"{path}: the category id {twice[0]} is used more than once")
     if isinstance(info := source.document.get("info"), dict) and info.get("model_labelled"):
-        dataset.doubts.append(MODEL_LABELLED)
+        dataset.model_labelled = True
     boxes: dict[str, list[Box]] = {_key(image.get("id")): [] for image in file.images}
     for index, entry in enumerate(file.annotations):
         with dataset.leaving_out(ODD_BOX, f"{path}, annotation {entry.get('id', index)}", boxes=1):

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from dalidet.data.classes import Names
-from dalidet.data.datasets.dataset import MODEL_LABELLED, Dataset
+from dalidet.data.datasets.dataset import Dataset
 from dalidet.data.datasets.finder import Finder, as_path, images_under, tails
 from dalidet.data.datasets.formats import Format
 from dalidet.data.datasets.source import PackSource, read_json
@@ -25,7 +25,7 @@ def read_yolo(source: PackSource) -> Dataset:
     path, settings = source.path, _settings(source.path)
     dataset = Dataset(_class_names(path, settings))
     if isinstance(info := settings.get("info"), dict) and info.get("model_labelled") == "true":
-        dataset.doubts.append(MODEL_LABELLED)
+        dataset.model_labelled = True
     labelled = Labelled(dataset, _keypoint_values(path, settings))
     splits = [key for key, value in settings.items() if _is_split(key, value) or key == source.split]
     if source.images and not splits:
