@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from dalidet.admit.lane import QUICK_PIXELS
 from dalidet.client.metrics.verdicts.verdict import PixelDifference
 from dalidet.client.verification.references.reference import Framed, Pixels, Reference
 from dalidet.detections import Arrays
@@ -28,9 +29,13 @@ def framed_by_server(outputs: Arrays) -> Framed:
 
 
 def probe_image(canvas_hw: tuple[int, int]) -> Image.Image:
-    """Large, colourful, finely detailed and of another shape than the canvas: it shows what a data set may hide."""
+    """Large, colourful, finely detailed and of another shape than the canvas: it shows what a data set may hide.
+
+    For a large canvas it is a strip, since a picture of more pixels would be resized by the slow lane, not by DALI.
+    """
     random = np.random.default_rng(0)
-    height, width = round(canvas_hw[0] * 2.1), round(canvas_hw[1] * 3.3)
+    width = round(canvas_hw[1] * 3.3)
+    height = min(round(canvas_hw[0] * 2.1), QUICK_PIXELS // width)
     colours = Image.fromarray(random.integers(50, 206, (4, 6, 3), np.uint8)).resize((width, height))
     detail = random.integers(-40, 41, (height, width, 1), np.int16)
     return Image.fromarray((np.asarray(colours) + detail).clip(0, 255).astype(np.uint8))

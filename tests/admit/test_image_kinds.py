@@ -53,7 +53,7 @@ def turned_heic(orientation, **options):
 @pytest.fixture
 def lane(monkeypatch):
     """One to which every picture here is large, and which keeps its size."""
-    monkeypatch.setattr("dalidet.admit.lane._QUICK_PIXELS", 100)
+    monkeypatch.setattr("dalidet.admit.lane.QUICK_PIXELS", 100)
     resizing = {"edges": None, "resize": "stretch", "canvas_hw": GRAY.shape, "antialias": False}
     lane = SlowLane({"max_file_bytes": 2**27, "max_pixels": 2**28, "quick_jpeg_pixels": 100, "preprocessing": resizing})
     yield lane
@@ -199,7 +199,7 @@ def test_a_sound_file_is_refused_by_its_name(name):
 
 
 def test_a_file_that_is_parsed_in_python_takes_the_slow_lane(lane, monkeypatch):
-    monkeypatch.setattr("dalidet.admit.lane._QUICK_PIXELS", 2**22)
+    monkeypatch.setattr("dalidet.admit.lane.QUICK_PIXELS", 2**22)
     files = [opencvs(".pgm", np.zeros((300, 300), np.uint8), cv2.IMWRITE_PXM_BINARY, binary) for binary in (0, 1)]
     assert [lane.takes(file) for file in files] == [True, False]
 

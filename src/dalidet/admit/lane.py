@@ -17,7 +17,7 @@ from .jpeg import admit_plain_jpeg, is_quick_jpeg
 from .samples import image_under
 from .shrink import shrunk
 
-_QUICK_PIXELS = 2**22  # of a PNG, a progressive JPEG and any other kind that is decoded at about 50 megapixels a second
+QUICK_PIXELS = 2**22  # of a PNG, a progressive JPEG and any other kind that is decoded at about 50 megapixels a second
 _QUICK_BYTES = 2**25
 _QUICK_PIXELS_IN_PYTHON = 2**16  # of the kinds that Pillow decodes in Python, such as ASCII PPM
 
@@ -39,7 +39,7 @@ class SlowLane:
         rules = self._rules
         if len(file) > min(_QUICK_BYTES, rules["max_file_bytes"]):
             return None
-        return admit_plain_jpeg(file, min(rules["max_pixels"], rules["quick_jpeg_pixels"]), _QUICK_PIXELS)
+        return admit_plain_jpeg(file, min(rules["max_pixels"], rules["quick_jpeg_pixels"]), QUICK_PIXELS)
 
     def takes(self, file: bytes) -> bool:
         """Judged by the header. A file that will be refused is not slow."""
@@ -77,7 +77,7 @@ class SlowLane:
         self._thread.shutdown()
 
     def _is_large(self, image: Image.Image) -> bool:
-        limit: int = self._rules["quick_jpeg_pixels"] if is_quick_jpeg(image) else _QUICK_PIXELS
+        limit: int = self._rules["quick_jpeg_pixels"] if is_quick_jpeg(image) else QUICK_PIXELS
         return image.width * image.height > limit
 
     def _leave(self, length: int) -> None:
