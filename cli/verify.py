@@ -29,7 +29,7 @@ def verify(
     ap_floor: Annotated[
         float, Option(min=0, max=1, metavar="SHARE", help="The share of the reference's AP to keep.")
     ] = 0.99,
-    strict: options.Strict = False,
+    strict: options.Strict = True,
     classes: options.Classes = None,
     member: options.MemberOption = None,
     timeout_s: options.Timeout = DEFAULT_TIMEOUT_S,
@@ -43,5 +43,4 @@ def verify(
     print_lines(verdict.outcome.upper() + (f" at {verdict.stage}" if verdict.stage else ""))
     print_lines(*verdict_lines(verdict), f"The report is {out / 'report.html'}")
     print_failures(verdict.failures, verdict.failed, out / "verify.json")
-    if not verdict.passed:
-        raise Exit(1)
+    raise Exit(verdict.exit_status)

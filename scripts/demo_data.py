@@ -14,6 +14,7 @@ from transformers.utils import logging
 from dalidet.pipelines import Recipe
 
 PHOTOS = ("astronaut.png", "camera.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "motorcycle_right.png")
+PHOTOS += ("clock_motion.png", "coins.png", "horse.png", "rocket.jpg")  # verify passes nothing on fewer than 10
 MIN_SCORE = 0.9
 
 

@@ -3,14 +3,19 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from dalidet.boxes import Boxes, box_iou, match_boxes
+from dalidet.boxes import Boxes, BoxMatches, box_iou, match_boxes
 from dalidet.detections import Detections
 
 
 def partners_in(other: Detections, one: Detections) -> NDArray[np.int64]:
     """For each of `one`, best first, the detection of `other` with its class and an IoU of 0.5, or -1."""
+    return matches_in(other, one).partners()
+
+
+def matches_in(other: Detections, one: Detections) -> BoxMatches:
+    """Every pair that `partners_in` chooses from."""
     same_class = one.class_ids[:, None] == other.class_ids
-    return match_boxes(one.boxes_xyxy, other.boxes_xyxy, allowed=same_class, measure=_iou_or_identity).partners()
+    return match_boxes(one.boxes_xyxy, other.boxes_xyxy, allowed=same_class, measure=_iou_or_identity)
 
 
 def _iou_or_identity(first: Boxes, second: Boxes) -> Boxes:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dalidet.client.metrics.operating import Operating, Point
 from dalidet.client.metrics.summary import Metrics
 from dalidet.client.metrics.tables import LVIS_DETECTIONS
-from dalidet.client.metrics.verdicts.gates import AgreementGate, ApGate
+from dalidet.client.metrics.verdicts.equality import AgreementGate
+from dalidet.client.metrics.verdicts.gates import ApGate
 from dalidet.client.metrics.verdicts.verdict import Batching, Origin, StageFault, Verdict
 from dalidet.data.datasets.dataset import MODEL_LABELLED
 from dalidet.thresholds import CONFIDENT
@@ -92,8 +93,9 @@ def verdict_lines(verdict: Verdict) -> list[str]:
     lines = [
         *(f"{one.stage}: {one.message} (on {_where(one)})" for one in verdict.findings),
         *(doubt[0].upper() + doubt[1:] for doubt in verdict.unsettled),
+        *([_passing_line(verdict.agreement)] if verdict.passed else []),
         f"{verdict.samples} samples, {verdict.failed} failed{unlabelled}",
-        _ap_line(verdict.ap),
+        _ap_line(verdict.ap, decides=bool(verdict.agreement.differences)),
         *model_labelled_lines(verdict.model_labelled),
         _agreement_line(verdict.agreement),
     ]
@@ -108,11 +110,21 @@ def verdict_lines(verdict: Verdict) -> list[str]:
     return [*lines, *_reference_lines(verdict.reference)]
 
 
-def _ap_line(ap: ApGate | None) -> str:
+def _passing_line(agreement: AgreementGate) -> str:
+    if agreement.differences:
+        return "The answers differ from the reference's by more than rounding, but the AP stays within its floor"
+    return (
+        f"The answers on {agreement.images} images are the reference's, within rounding. With 95% confidence, that "
+        f"rules out a fault that spoils more than {agreement.spoiled_at_most:.1%} of such images, but not a rarer one"
+    )
+
+
+def _ap_line(ap: ApGate | None, *, decides: bool) -> str:
     if ap is None:
-        return "There are no labelled objects, so agreement is judged in place of AP"
+        return "There are no labelled objects, so there is no AP"
     line = f"AP {points(ap.served)} served, {points(ap.reference)} for the reference"
-    if not (interval := ap.difference_interval):
+    interval = ap.difference_interval
+    if not (interval and decides):
         return line
     low, high = (points(round(end, 4) + 0.0) for end in interval)  # adding 0 turns -0.00 into 0.00
     floor = f"the floor allows a loss of {points(ap.allowed_loss)}"

@@ -10,11 +10,12 @@ from PIL import Image
 
 from dalidet.builds.card import Card, shape_for
 from dalidet.client.detector import Detector
+from dalidet.client.metrics.verdicts.twins import Pair
 from dalidet.client.metrics.verdicts.verdict import PixelDifference, StageFault
 from dalidet.client.replaying.plan import NO_LABELS
 from dalidet.client.report.pairs import ShownAnswer
-from dalidet.client.runs.records import Fault, Job, Record
-from dalidet.client.verification.detection_stages import Pair, agreement, check_detections, clipped
+from dalidet.client.runs.records import Fault, Job, Place, Record
+from dalidet.client.verification.detection_stages import check_detections, clipped
 from dalidet.client.verification.differences import Differences
 from dalidet.client.verification.pixel_stages import Finding, PixelCheck, framed_by_server, probe_image
 from dalidet.client.verification.references.reference import Framed, Reference, decode
@@ -32,7 +33,7 @@ _TRACED = 8  # samples whose served pixels also go through the reference, which 
 class Comparison:
     def __init__(self, detector: Detector, card: Card, reference: Reference) -> None:
         self.reference_records: list[Record] = []
-        self.agreements: list[tuple[int, int]] = []
+        self.pairs: dict[Place, Pair] = {}  # of the samples that both sides answered
         self.other_sizes = False  # the recipe's canvas is not the reference's
         self.warnings: list[str] = []
         self.differences = Differences()
@@ -44,7 +45,7 @@ class Comparison:
         self._changing: StageFault | None = None
 
     def probe(self) -> None:
-        image, file = probe_image(self._card.preprocessing.canvas_hw or (500, 500)), io.BytesIO()
+        image, file = probe_image(self._card.preprocessing.largest_hw()), io.BytesIO()
         image.save(file, "BMP")
         try:
             self._compare_pixels(_PROBE, file.getvalue(), image, self._reference.prepare(image))
@@ -103,7 +104,7 @@ class Comparison:
         served = dataclasses.replace(record.detections, class_ids=classes.astype(np.int32))
         first = _answer("Served", clipped(served, own.original_hw), record.detections, self._card.class_names)
         second = _answer("Reference", clipped(expected, own.original_hw), expected, self._reference.class_names)
-        self.agreements.append(agreement(first.found, second.found))
+        self.pairs[record.place] = Pair(first.found, second.found, own.original_hw)
         self.differences.note_boxes(record, first, second)
         framed = self._compare_pixels(job.key, job.files["IMAGE"], image, own)
         if framed and len(self._traced) < _TRACED:

@@ -1,20 +1,22 @@
 """From what was measured to a verdict."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from dalidet.builds.card import Card
 from dalidet.client.metrics.summary import Summary
 from dalidet.client.metrics.tables import tabulate
-from dalidet.client.metrics.verdicts.gates import AgreementGate, ApGate, judge_agreement, judge_ap
+from dalidet.client.metrics.verdicts.equality import CLEAR, LIMITS, AgreementGate
+from dalidet.client.metrics.verdicts.gates import Answers, ApGate, judge_answers, judge_ap
 from dalidet.client.metrics.verdicts.judgement import MIN_IMAGES
 from dalidet.client.metrics.verdicts.liveness import FAINT, Liveness, best_score, judge_liveness
+from dalidet.client.metrics.verdicts.reading import Misreading, find_misreading
+from dalidet.client.metrics.verdicts.twins import Pair
 from dalidet.client.metrics.verdicts.verdict import Batching, StageFault, Verdict
 from dalidet.client.report.wording import points
 from dalidet.client.runs.finished import Run
 from dalidet.client.runs.records import Record
 from dalidet.client.verification.comparison import Comparison
 from dalidet.client.verification.references.reference import Reference
-from dalidet.thresholds import CONFIDENT
 
 _MODEL_CHECKS = "head, box_format, channels, mean and std, and resize"
 _NAME_CHECKS = {
@@ -34,35 +36,35 @@ def conclude(
     ap_floor: float,
     strict: bool,
 ) -> Verdict:
-    labelled, metrics = run.labelled(run.records), summary.metrics
-    categories = run.categories
-    if categories is None and original.class_names != run.card.class_names:
-        categories = run.card.class_names
-    expected = tabulate(run.labelled(comparison.reference_records), original.class_names, categories)
-    ap = judge_ap(summary.tables, expected, ap_floor) if labelled else None
-    liveness = judge_liveness(labelled, summary.tables, metrics.accuracy.ap50) if labelled else None
-    agreement = judge_agreement(comparison.agreements)
+    labelled, metrics, pairs = run.labelled(run.records), summary.metrics, comparison.pairs
+    answers = _weigh_answers(run, summary, comparison, original, ap_floor)
+    sizes_hw = [pairs[one.place].size_hw if one.place in pairs else None for one in labelled]
+    liveness = judge_liveness(labelled, summary.tables, sizes_hw, metrics.accuracy.ap50) if labelled else None
+    misreading = find_misreading(summary.tables, sizes_hw) if labelled else None
 
-    findings = comparison.findings() or _deadness(run, comparison.reference_records, liveness)
-    if not findings and ap and not ap.passed:
-        findings = [_cause_of_loss(comparison, run.card, "AP")]
-    if not findings and (not ap or run.unlabelled) and not agreement.passed:
-        findings = [_cause_of_loss(comparison, run.card, "agreement")]
+    findings = (
+        comparison.findings()
+        or _misread(misreading)
+        or _deadness(run, comparison.reference_records, liveness)
+        or _loss(answers, comparison, run.card)
+    )
     failed = bool(findings or summary.failures)
-    doubts = [] if failed else _doubts(run, ap, agreement, liveness, batching)
+    doubts = [] if failed else _doubts(run, answers, liveness, misreading, batching)
 
-    warnings = [*(metrics.warnings if ap else []), *comparison.warnings]
+    warnings = [*(metrics.warnings if answers.ap else []), *comparison.warnings]
     if original.origin.weights_sha256 != run.card.weights_sha256:
         warnings.append("the reference's weights are not the files that the server was built from")
     return Verdict(
-        passed=not failed and not (strict and doubts),
+        passed=not failed and not doubts,
+        exit_status=1 if failed or (strict and doubts) else 0,
         outcome="failed" if failed else "not settled" if doubts else "passed",
         stage=findings[0].stage if findings else None,
         findings=findings,
         unsettled=doubts,
-        ap=ap,
+        ap=answers.ap,
         liveness=liveness,
-        agreement=agreement,
+        misreading=misreading,
+        agreement=answers.agreement,
         batching=batching,
         pixels=comparison.pixel_difference(),
         samples=metrics.samples,
@@ -77,6 +79,33 @@ def conclude(
         client=metrics.client,
         rules=metrics.rules,
         model_labelled=metrics.model_labelled,
+    )
+
+
+def _weigh_answers(run: Run, summary: Summary, comparison: Comparison, original: Reference, ap_floor: float) -> Answers:
+    categories = run.categories
+    if categories is None and original.class_names != run.card.class_names:
+        categories = run.card.class_names
+    records = run.labelled(comparison.reference_records)
+    ap = judge_ap(summary.tables, tabulate(records, original.class_names, categories), ap_floor) if records else None
+    places = {record.place for record in records}
+    labelled = [pair for place, pair in comparison.pairs.items() if place in places]
+    unlabelled = [pair for place, pair in comparison.pairs.items() if place not in places]
+    return judge_answers(labelled, unlabelled, ap)
+
+
+def _misread(misreading: Misreading | None) -> list[StageFault]:
+    if misreading and misreading.outcome == "failed":
+        return [StageFault("box_mapping", _fits_better(misreading), f"the {misreading.shape} pictures", 1)]
+    return []
+
+
+def _fits_better(misreading: Misreading) -> str:
+    return (
+        f"in {misreading.improved} of {misreading.images} {misreading.shape} pictures, the boxes fit their labels "
+        f"better once they are rescaled along one axis (a mean IoU of {misreading.fit_if_rescaled:.2f}, against "
+        f"{misreading.fit:.2f}); check whether the model measures boxes against its padded canvas or against the "
+        "picture, and whether the recipe pads or stretches as training did"
     )
 
 
@@ -100,52 +129,72 @@ def _deadness(run: Run, expected: Sequence[Record], liveness: Liveness | None) -
 
 
 def _finds_only(liveness: Liveness) -> str:
-    return f"the served model finds {liveness.found} of {liveness.objects} labelled objects"
+    where = f" in the {liveness.shape} pictures" if liveness.shape else ""
+    return f"the served model finds {liveness.found} of {liveness.objects} labelled objects{where}"
 
 
-def _cause_of_loss(comparison: Comparison, card: Card, measure: str) -> StageFault:
-    """For a loss that no stage explains: the recipe's canvas where it is not the reference's, else its precision."""
+def _loss(answers: Answers, comparison: Comparison, card: Card) -> list[StageFault]:
+    """For answers that differ although every stage is clean."""
+    if answers.outcome == "passed" or not answers.agreement.differences:
+        return []
+    if cut := _cut_short(comparison.pairs.values(), card.max_detections):
+        message = (
+            f"the build keeps {card.max_detections} boxes an image, and the reference has more that score {CLEAR} or "
+            "more; build it with a higher --max-detections"
+        )
+        return [StageFault("detections", message, f"{cut} of {len(comparison.pairs)} samples", 1)]
+    if answers.outcome != "failed":
+        return []
+    loss = "AP is below its floor" if answers.ap and answers.ap.outcome == "failed" else _differ(answers.agreement)
     precision = "" if card.precision == "fp32" else "--precision fp32 or "
-    stage, cause = "network", f"the pixels are the reference's, so try {precision}a higher max_detections"
+    stage, cause = "network", f"the pixels are the reference's, so try {precision}a higher --max-detections"
     if comparison.other_sizes:
         stage = "resize"
         resize = "" if card.preprocessing.resize == "checkpoint" else ", or --resize checkpoint"
         cause = f"the canvas differs from the reference's sizes; try a larger one{resize}"
-    return StageFault(stage, f"{measure} is below its floor: {cause}", "all samples", 1)
+    return [StageFault(stage, f"{loss}: {cause}", "all samples", 1)]
+
+
+def _cut_short(pairs: Collection[Pair], max_detections: int) -> int:
+    """The full answers that leave out a clear detection of the reference's."""
+    return sum(len(pair.served) == max_detections < (pair.expected.scores >= CLEAR).sum() for pair in pairs)
+
+
+def _differ(agreement: AgreementGate) -> str:
+    ways = ", and ".join(LIMITS[name][1] for name in agreement.differences[:2])
+    return f"the answers differ from the reference's by more than rounding ({ways})"
 
 
 def _doubts(
-    run: Run, ap: ApGate | None, agreement: AgreementGate, liveness: Liveness | None, batching: Batching
+    run: Run, answers: Answers, liveness: Liveness | None, misreading: Misreading | None, batching: Batching
 ) -> list[str]:
     """Each question that these samples leave open, and what would settle it."""
     doubts = []
     if liveness and liveness.outcome == "not settled":
         few = "too few to tell a dead model from a weak one"
         doubts.append(f"{_finds_only(liveness)}, {few}; use more, and {_checks(run)}")
-    if (ap or agreement).outcome == "not settled":
-        doubts.append(_ap_doubt(ap) if ap else _agreement_doubt(agreement))
+    if misreading:
+        doubts.append(f"{_fits_better(misreading)}. More {misreading.shape} pictures would settle it")
+    if answers.outcome == "not settled":
+        doubts.append(_answers_doubt(answers.agreement, answers.ap))
     if run.card.scheduling.max_batch_size > 1 and not batching.formed:
         doubts.append("no batch could be formed, so answers in a batch were not compared with answers alone")
     return doubts
 
 
-def _ap_doubt(ap: ApGate) -> str:
+def _answers_doubt(agreement: AgreementGate, ap: ApGate | None) -> str:
+    if not agreement.differences:
+        few = f"{agreement.images} images, {agreement.images_with_detections} of them with detections, are too few"
+        return f"the answers are the reference's, but {few} to pass; use at least {agreement.samples_to_settle}"
+    if ap is None or ap.passed:
+        return f"{_differ(agreement)}; only labels for these images can show whether that costs accuracy"
     if not ap.difference_interval:
-        return f"fewer than {MIN_IMAGES} labelled samples can neither show a loss of AP nor rule one out; use more"
+        return f"{_differ(agreement)}, and fewer than {MIN_IMAGES} labelled samples cannot show what that costs"
     loss = f"these samples do not rule out a loss of {points(-ap.difference_interval[0])} points of AP"
-    return f"{loss}, which is beyond the floor; {_remedy(ap.samples_to_settle, 'labelled ')}"
+    return f"{_differ(agreement)}, and {loss}, which is beyond the floor; {_remedy(ap.samples_to_settle)}"
 
 
-def _agreement_doubt(agreement: AgreementGate) -> str:
-    if agreement.share is None:
-        return f"no detection scores {CONFIDENT} or more, so agreement cannot be judged; labels would settle it"
-    if not agreement.interval:
-        return f"fewer than {MIN_IMAGES} samples can neither show a loss nor rule one out; use more"
-    share = f"these samples allow an agreement as low as {agreement.interval[0]:.1%}"
-    return f"{share}, and its floor is {agreement.floor:.0%}; {_remedy(agreement.samples_to_settle)}"
-
-
-def _remedy(samples: int | None, kind: str = "") -> str:
+def _remedy(samples: int | None) -> str:
     if samples is None:
         return "the figure lies so near the floor that a hundred times the samples might not settle it"
-    return f"about {samples:,} {kind}samples would settle it"
+    return f"about {samples:,} labelled samples would settle it"

@@ -9,28 +9,19 @@ from numpy.typing import NDArray
 
 from dalidet.boxes import Boxes, match_boxes
 from dalidet.builds.card import Precision
-from dalidet.client.metrics.agreement import partners_in
 from dalidet.client.metrics.tables import Flags
+from dalidet.client.metrics.verdicts.twins import MIN_BEST, Pair, best_of
 from dalidet.client.verification.pixel_stages import Finding
 from dalidet.detections import Detections
 from dalidet.thresholds import CONFIDENT
 
-_MIN_COMPARED = 5  # an image's best detections, however low they score
 _MIN_SHARE = 0.8
 # Of a score, and of a box's edge as a share of the image's long side. fp16 needs the wider ones.
 SCORE_TOLERANCE = {"fp32": 0.01, "fp16": 0.08}
 BOX_TOLERANCE = {"fp32": 0.002, "fp16": 0.01}
 
 
-class Pair(NamedTuple):
-    """Two answers for one image, both in the reference's class ids."""
-
-    served: Detections
-    expected: Detections
-    size_hw: tuple[int, int]
-
-
-class _Twins(NamedTuple):
+class _Served(NamedTuple):
     """For each of the reference's best detections, whether one with its score was served."""
 
     whole: Flags  # with its box and its class
@@ -40,10 +31,10 @@ class _Twins(NamedTuple):
 
 
 def check_detections(pairs: Sequence[Pair], precision: Precision) -> Finding | None:
-    twins = [_twins(pair, precision) for pair in pairs]
-    if not any(one.whole.size for one in twins):
+    each = [_served(pair, precision) for pair in pairs]
+    if not any(one.whole.size for one in each):
         return None
-    whole, in_place, in_class, score_error = (np.concatenate(values).mean() for values in zip(*twins, strict=True))
+    whole, in_place, in_class, score_error = (np.concatenate(values).mean() for values in zip(*each, strict=True))
     if whole >= _MIN_SHARE:
         return None
     share = f"on the same pixels, only {whole:.0%} of the reference's best detections are served"
@@ -52,21 +43,6 @@ def check_detections(pairs: Sequence[Pair], precision: Precision) -> Finding | N
     if in_class >= _MIN_SHARE and score_error < SCORE_TOLERANCE[precision] / 4:
         return Finding("box_mapping", f"{share}: scores and classes agree, but the boxes lie elsewhere")
     return Finding("network", f"{share}, and their scores differ by {score_error:.3f} on average")
-
-
-def agreement(served: Detections, expected: Detections) -> tuple[int, int]:
-    """How many of either side's confident detections the other side has too, and how many there are."""
-    matched = total = 0
-    for one, other in ((served, expected), (expected, served)):
-        one, other = one.above(CONFIDENT), other.above(CONFIDENT / 2)  # a score near the line may fall on either side
-        matched += int((partners_in(other, one) >= 0).sum())
-        total += len(one)
-    return matched, total
-
-
-def best_of(found: Detections) -> Detections:
-    """Those of an image's detections that are compared."""
-    return found[: max(_MIN_COMPARED, len(found.above(CONFIDENT)))]
 
 
 def alike(one: Detections, other: Detections, score_tolerance: float, tolerance_px: float) -> tuple[Flags, Flags]:
@@ -81,13 +57,13 @@ def _nearness(first: Boxes, second: Boxes) -> Boxes:
     return np.asarray(-np.abs(first[:, None] - second).max(axis=2))
 
 
-def _twins(pair: Pair, precision: Precision) -> _Twins:
+def _served(pair: Pair, precision: Precision) -> _Served:
     served, best = pair.served, best_of(clipped(pair.expected, pair.size_hw))
     if served and len(served.above(CONFIDENT)) == len(served):
-        best = best[: max(len(served), _MIN_COMPARED)]  # max_detections may have cut the list
+        best = best[: max(len(served), MIN_BEST)]  # max_detections may have cut the list
     in_place, in_class = alike(best, served, SCORE_TOLERANCE[precision], BOX_TOLERANCE[precision] * max(pair.size_hw))
     by_rank = np.abs(best.scores - np.pad(served.scores, (0, len(best)))[: len(best)])
-    return _Twins((in_place & in_class).any(axis=1), in_place.any(axis=1), in_class.any(axis=1), by_rank)
+    return _Served((in_place & in_class).any(axis=1), in_place.any(axis=1), in_class.any(axis=1), by_rank)
 
 
 def clipped(found: Detections, size_hw: tuple[int, int]) -> Detections:

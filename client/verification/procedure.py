@@ -48,7 +48,7 @@ def verify(
     reference: str | Path | None = None,
     limit: int | None = None,
     ap_floor: float = 0.99,
-    strict: bool = False,
+    strict: bool = True,
     classes: str | Path | None = None,
     member: str | None = None,
     timeout_s: float = DEFAULT_TIMEOUT_S,
@@ -58,7 +58,8 @@ def verify(
     """Writes `verify.json` and `report.html` to `out`, and returns what `verify.json` holds.
 
     The options are those of `dalidet verify`. A failed gate does not raise: look at `outcome` and `stage`.
-    `passed` is false if the outcome is `failed` or, with `strict`, `not settled`.
+    `passed` is true only if that is the outcome. `exit_status` is the command's: 1 unless it passed or, without
+    `strict`, was not settled.
     """
     shard_set = ShardSet.of(shards, find_shards_or_images)
     locations = shard_set.locations

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from dalidet.boxes import match_boxes
 from dalidet.builds.card import Card
-from dalidet.client.verification.detection_stages import BOX_TOLERANCE, SCORE_TOLERANCE, alike, best_of
+from dalidet.client.metrics.verdicts.twins import best_of
+from dalidet.client.verification.detection_stages import BOX_TOLERANCE, SCORE_TOLERANCE, alike
 from dalidet.detections import Detections
 
 _EXACT_SCORE_TOLERANCE = 0.002

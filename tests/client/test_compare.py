@@ -96,7 +96,7 @@ def test_a_planted_loss_in_one_class_is_caught_and_named(records, base, tmp_path
     assert [one["name"] for one in result["by_class"] if one["difference"] or one["lost"] > 15] == [HOSTILE]
 
     done, result = compared(
-        base, new, tmp_path / "out", "--max-drop", 0.03, "--class", HOSTILE, "--class", "traffic_light"
+        base, new, tmp_path / "out", "--max-drop", 0.04, "--class", HOSTILE, "--class", "traffic_light"
     )
     assert (done.status, result["outcome"], f" in {HOSTILE} (95%" in result["reasons"][0]) == (1, "failed", True)
     assert [one["outcome"] for one in result["by_class"] if one["outcome"]] == ["failed", "passed"]

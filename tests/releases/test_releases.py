@@ -20,6 +20,11 @@ from tests.support.servers import ROOT, dalidet, started
 RELEASES = sorted((ROOT / "tests/releases").glob("*.json"), reverse=True)
 SCORES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "ar100", "samples", "failed")
 
+# What has changed on purpose: each promise, what took its place, and the words with which CHANGELOG.md says so.
+BREAKS = {
+    "dalidet.client.verify(strict by name = False)": ("dalidet.client.verify(strict by name = True)", "--no-strict"),
+}
+
 
 def release_name(path):
     return f"release {path.stem}"
@@ -118,8 +123,14 @@ def assert_same_lines(out, expected_out):
 
 
 def test_every_public_name_argument_and_flag_is_still_there(promised):
-    assert missing(promised["python"], surface.python_names()) == []
+    names = [BREAKS[name][0] if name in BREAKS else name for name in promised["python"]]
+    assert missing(names, surface.python_names()) == []
     assert missing(promised["flags"], surface.flags()) == []
+
+
+def test_every_break_is_in_the_changelog():
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    assert [name for name, (_, words) in BREAKS.items() if words not in changelog] == []
 
 
 def test_a_removed_name_is_noticed(promised, monkeypatch):
@@ -171,9 +182,9 @@ def test_an_old_part_merges_with_a_new_one(stored, url, tmp_path):
 
 def test_verify_gives_the_same_verdict_under_the_same_keys(stored, url, tmp_path):
     expected = read(stored / "verification/verify.json")
-    verdict = verify(stored / "shards", tmp_path, url=url, reference=stored / "detr")
+    verdict = verify(stored / "shards", tmp_path, url=url, reference=stored / "detr", strict=False)
     assert missing(keys_of(expected), keys_of(verdict)) == []
-    assert (verdict["passed"], verdict["stage"]) == (expected["passed"], expected["stage"])
+    assert (verdict["exit_status"] == 0, verdict["stage"]) == (expected["passed"], expected["stage"])
     for side in ("served", "reference"):
         assert verdict["ap"][side] == pytest.approx(expected["ap"][side], abs=1e-4)
 
@@ -251,8 +262,9 @@ def test_replays_compare_as_they_did(stored, workplace):
     succeed("compare", "replay", "replay-v2", "--out", "compared-replays", *flags)
     found, expected = (read(folder / "compared-replays/compare.json") for folder in (workplace, stored))
     assert missing(keys_of(expected), keys_of(found)) == []
-    for key in ("outcome", "ap_base", "ap_new", "difference", "interval"):
+    for key in ("outcome", "ap_base", "ap_new", "difference"):
         assert found[key] == pytest.approx(expected[key], abs=1e-4), key
+    assert found["interval"][1] == pytest.approx(expected["interval"][1], abs=1e-4)  # the lower end is in the changelog
 
 
 @since_release_2

@@ -15,6 +15,7 @@ Weights = NDArray[np.int32]  # (resamples, images): how often each image is draw
 
 _RESAMPLES = 1000
 _MANY_IMAGES, _RESAMPLES_OF_MANY = 5000, 200  # which leaves an interval's width uncertain by 5%
+_UNSEEN_IMAGES = 3.7  # a fault that would strike so many on average strikes none in 2.5% of draws
 _CELLS = 1 << 22  # of one working array
 _RECALL_LEVELS = np.linspace(0, 1, 101)
 
@@ -25,17 +26,23 @@ def draw_weights(images: int) -> Weights:
     return np.random.default_rng(0).multinomial(images, np.full(images, 1 / images), resamples).astype(np.int32)
 
 
-def interval_around(value: float, resampled: Floats, images: int, *, among: int = 1) -> Interval:
+def unseen_loss(ap: float, images: int) -> float:
+    """The AP that a fault could cost which ruins whole images, and happens to have spared all of these."""
+    return ap * min(1, _UNSEEN_IMAGES / images)
+
+
+def interval_around(value: float, resampled: Floats, images: int, *, among: int = 1, unseen: float = 0.0) -> Interval:
     """A 95% interval, or one of `among` intervals that hold together at 95%.
 
     Percentiles alone are too narrow on few images, as interval_coverage.py shows. So each side is the longer of
-    the percentile's and the standard error's, widened as Student's t widens it.
+    the percentile's and the standard error's, widened as Student's t widens it. Resampling cannot show what the
+    images do not hold, so the lower side takes `unseen` as a second, independent error.
     """
     low, high = np.nanpercentile(resampled, (2.5, 97.5))
     z = NormalDist().inv_cdf(0.975)
     errors = np.maximum([(value - low) / z, (high - value) / z], np.nanstd(resampled))
     below, above = errors * student_t(1 - 0.025 / among, images - 1) * math.sqrt(images / (images - 1))
-    return float(value - below), float(value + above)
+    return value - math.hypot(below, unseen), float(value + above)
 
 
 def student_t(share: float, freedom: int) -> float:

@@ -10,8 +10,13 @@ import numpy as np
 from dalidet.client.metrics.matching import SIZES, objects_of_size
 from dalidet.client.metrics.scoring import score
 from dalidet.client.metrics.tables import Floats, Integers, Tables, rows_by_value
-from dalidet.client.metrics.verdicts.bootstrap import draw_weights, interval_around, mean_of_classes, resampled_by_class
-from dalidet.client.metrics.verdicts.gates import unseen_loss
+from dalidet.client.metrics.verdicts.bootstrap import (
+    draw_weights,
+    interval_around,
+    mean_of_classes,
+    resampled_by_class,
+    unseen_loss,
+)
 from dalidet.client.metrics.verdicts.judgement import MIN_IMAGES, Decision, Interval, judge
 
 MIN_IMAGES_OF_A_SUBSET = 5  # that hold a class or a size, for it to have an interval
@@ -108,7 +113,7 @@ class _Estimate:
         change = self.measured(among)
         if not change.interval:
             return dataclasses.replace(change, outcome="not settled")
-        (low, high), unseen = change.interval, unseen_loss(change.ap_base, change.objects)
+        (low, high), unseen = change.interval, unseen_loss(change.ap_base, change.images)
         # A gate that allows the loss of all the AP could not fail, so it passes only what is no loss at all.
         if max_drop >= change.ap_base > 0 and low < 0:
             return dataclasses.replace(change, outcome="not settled")
@@ -124,6 +129,7 @@ class _Estimate:
     def _interval(self, among: int) -> Interval:
         """Resampling sees no doubt where a few objects all fare alike, so each end allows for some that do not."""
         change = self.change
-        low, high = interval_around(change.difference, self.resampled, change.images, among=among)
-        low, high = low - unseen_loss(change.ap_base, change.objects), high + change.ap_base / change.objects
+        unseen = unseen_loss(change.ap_base, change.images)
+        low, high = interval_around(change.difference, self.resampled, change.images, among=among, unseen=unseen)
+        high += change.ap_base / change.objects
         return max(low, -1.0), min(high, 1.0)

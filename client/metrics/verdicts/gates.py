@@ -10,14 +10,11 @@ import numpy as np
 
 from dalidet.client.metrics.scoring import score
 from dalidet.client.metrics.tables import Tables
-from dalidet.client.metrics.verdicts.bootstrap import draw_weights, interval_around, resampled_ap
-from dalidet.client.metrics.verdicts.judgement import MIN_IMAGES, Decision, judge, share_interval
+from dalidet.client.metrics.verdicts.bootstrap import draw_weights, interval_around, resampled_ap, unseen_loss
+from dalidet.client.metrics.verdicts.equality import AgreementGate, judge_agreement
+from dalidet.client.metrics.verdicts.judgement import MIN_IMAGES, Decision, judge
+from dalidet.client.metrics.verdicts.twins import Pair
 from dalidet.errors import InputError
-
-MIN_AGREEMENT = 0.8
-
-# The rule of three. Resampling cannot show a loss that happened to spare these objects, and one of 3 in n may have.
-_UNSEEN_OBJECTS = 3
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ class ApGate:
     served: float
     reference: float
     floor: float
-    passed: bool = True  # False only for a confirmed loss
+    passed: bool = False
     difference_interval: list[float] | None = None
     smallest_detectable_drop: float | None = None
     outcome: Decision = "not settled"
@@ -72,18 +69,26 @@ class ApGate:
 
 
 @dataclass(frozen=True)
-class AgreementGate:
-    share: float | None  # of either side's confident detections that the other has too
-    detections: int
-    floor: float
-    passed: bool = True  # False only for a confirmed loss
-    interval: list[float] | None = None
-    outcome: Decision = "not settled"
-    samples_to_settle: int | None = None
+class Answers:
+    """How the served answers stand against the reference's."""
+
+    outcome: Decision
+    agreement: AgreementGate
+    ap: ApGate | None
 
 
-def unseen_loss(ap: float, objects: int) -> float:
-    return ap * min(1, _UNSEEN_OBJECTS / objects)
+def judge_answers(labelled: Sequence[Pair], unlabelled: Sequence[Pair], ap: ApGate | None) -> Answers:
+    """Equal answers pass. Where they differ, the AP decides, but only for the samples that have labels."""
+    agreement = judge_agreement([*labelled, *unlabelled])
+    if ap is None:
+        return Answers(agreement.outcome, agreement, None)
+    if not agreement.differences:
+        ap = dataclasses.replace(ap, passed=agreement.passed, outcome=agreement.outcome, samples_to_settle=None)
+    elif unlabelled and ap.outcome != "failed":
+        rest = judge_agreement(unlabelled)
+        if rest.outcome == "failed" or (ap.passed and rest.differences):
+            return Answers(rest.outcome, rest, ap)
+    return Answers(ap.outcome, agreement, ap)
 
 
 def judge_ap(served: Tables, reference: Tables, floor: float) -> ApGate | None:
@@ -96,34 +101,14 @@ def judge_ap(served: Tables, reference: Tables, floor: float) -> ApGate | None:
         return gate
     weights, difference = draw_weights(served.images), served_ap - reference_ap
     resampled = resampled_ap(served, weights) - resampled_ap(reference, weights)
-    low, high = interval_around(difference, resampled, served.images)
-    unseen = unseen_loss(reference_ap, int(served.objects.sum()))
-    low -= unseen
+    unseen = unseen_loss(reference_ap, len(np.unique(served.truth.images[served.objects])))
+    low, high = interval_around(difference, resampled, served.images, unseen=unseen)
     judged = judge(difference, (low, high), at_least=-gate.allowed_loss, samples=served.images, unseen=unseen)
     return dataclasses.replace(
         gate,
-        passed=judged.outcome != "failed",
+        passed=judged.outcome == "passed",
         difference_interval=[low, high],
         smallest_detectable_drop=gate.allowed_loss + high - difference,
         outcome=judged.outcome,
         samples_to_settle=judged.samples_to_settle,
-    )
-
-
-def judge_agreement(counts: Sequence[tuple[int, int]]) -> AgreementGate:
-    """`counts` has each image's matched and confident detections."""
-    matched, total = np.reshape(counts, (-1, 2)).T
-    share, detections = float(matched.sum() / total.sum()) if total.any() else None, int(total.sum())
-    if share is None or len(total) < MIN_IMAGES:
-        return AgreementGate(share, detections, MIN_AGREEMENT)
-    weights = draw_weights(len(total))
-    drawn = weights @ total
-    by_images = interval_around(share, (weights @ matched)[drawn > 0] / drawn[drawn > 0], len(total))
-    # Resampling sees no doubt in a few detections that all match. Each is counted by both sides.
-    by_detections = share_interval(share * detections / 2, detections / 2)
-    low, high = np.clip([min(*by_images, *by_detections), max(*by_images, *by_detections)], 0, 1).tolist()
-    judged = judge(share, (low, high), at_least=MIN_AGREEMENT, samples=len(total))
-    passed = judged.outcome != "failed"
-    return AgreementGate(
-        share, detections, MIN_AGREEMENT, passed, [low, high], judged.outcome, judged.samples_to_settle
     )

@@ -25,7 +25,8 @@ def judge(value: float, interval: Interval, *, at_least: float, samples: int, un
     """Passed if the whole interval reaches `at_least`, failed if none of it does, and otherwise not settled.
 
     The samples that would settle it are those at which the interval would clear the limit if `value` stayed where it
-    is. It narrows with their square root, except for `unseen` of its lower side, which narrows with their number.
+    is. It narrows with their square root, except for the error `unseen` in its lower side, which narrows with their
+    number.
     """
     low, high = interval
     if low >= at_least:
@@ -33,10 +34,18 @@ def judge(value: float, interval: Interval, *, at_least: float, samples: int, un
     if high < at_least:
         return Judgement("failed")
     distance = abs(value - at_least)
-    spread, unseen = (value - low - unseen, unseen) if value >= at_least else (high - value, 0.0)
-    # Solves spread / sqrt(growth) + unseen / growth = distance.
-    growth = ((spread + math.sqrt(spread**2 + 4 * distance * unseen)) / (2 * distance)) ** 2 if distance else math.inf
+    if not distance:
+        return Judgement("not settled")
+    reach, unseen = (value - low, unseen) if value >= at_least else (high - value, 0.0)
+    variance = max(0.0, reach**2 - unseen**2)
+    # Solves variance / growth + (unseen / growth)² = distance².
+    growth = (variance + math.hypot(variance, 2 * distance * unseen)) / (2 * distance**2)
     return Judgement("not settled", _rounded_up(max(samples + 1, samples * growth)) if growth < _MAX_GROWTH else None)
+
+
+def unseen_share(images: int) -> float:
+    """The share of all images that a fault must strike for so many to escape it in only 5% of draws."""
+    return float(1 - 0.05 ** (1 / images))
 
 
 def share_interval(hits: Any, total: Any) -> tuple[Any, Any]:

@@ -9,9 +9,11 @@ from pydantic import TypeAdapter
 from dalidet.builds.card import Card
 from dalidet.client.metrics.summary import Data, Failure
 from dalidet.client.metrics.tables import Rules
-from dalidet.client.metrics.verdicts.gates import AgreementGate, ApGate
+from dalidet.client.metrics.verdicts.equality import AgreementGate
+from dalidet.client.metrics.verdicts.gates import ApGate
 from dalidet.client.metrics.verdicts.judgement import Decision
 from dalidet.client.metrics.verdicts.liveness import Liveness
+from dalidet.client.metrics.verdicts.reading import Misreading
 from dalidet.client.runs.finished import Servers
 
 VERDICT_VERSION = 1
@@ -62,7 +64,8 @@ class PixelDifference:
 
 @dataclass(frozen=True)
 class Verdict:
-    passed: bool  # whether the exit status is 0
+    passed: bool  # whether that is the outcome
+    exit_status: int
     outcome: Decision
     stage: str | None  # the first that differs
     findings: list[StageFault]
@@ -80,6 +83,7 @@ class Verdict:
     unsettled: list[str]  # why, if that is the outcome
     unlabelled: int  # samples
     liveness: Liveness | None
+    misreading: Misreading | None
     batching: Batching
     pixels: PixelDifference | None
     rules: Rules

@@ -1,5 +1,6 @@
 """The rules behind a verdict: three outcomes, an honest interval, dead against weak, and rounding against faults."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,12 +9,16 @@ import pytest
 from dalidet.client import Detections
 from dalidet.client.metrics.scoring import score
 from dalidet.client.metrics.tables import tabulate
-from dalidet.client.metrics.verdicts.gates import judge_agreement, judge_ap
+from dalidet.client.metrics.verdicts.equality import judge_agreement
+from dalidet.client.metrics.verdicts.gates import ApGate, judge_answers, judge_ap
 from dalidet.client.metrics.verdicts.judgement import Judgement, judge, share_interval
 from dalidet.client.metrics.verdicts.liveness import judge_liveness
+from dalidet.client.metrics.verdicts.reading import find_misreading
+from dalidet.client.metrics.verdicts.twins import Pair
 from dalidet.client.runs.records import Record
 from dalidet.client.verification.rounding import Rounding
-from tests.support.programs.interval_coverage import simulate
+from tests.support.programs.interval_coverage import CHANGES, simulate
+from tests.support.simulated import SIZE_HW, detected, scenes
 
 NAMES = {number: str(number) for number in range(80)}
 
@@ -36,10 +41,93 @@ def test_a_share_has_wilsons_interval():
     assert share_interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
 
 
-@pytest.mark.parametrize("change", ["rounding", "1 detection in 20 lost"])
-def test_the_interval_holds_the_truth_on_few_images(change):
-    _, [(held, _, _)] = simulate(change, [10], trials=40)
-    assert held >= 0.9  # plain percentiles hold it in about 70% of trials
+def test_the_interval_holds_the_truth_where_whole_images_are_lost():
+    _, [shares] = simulate("1 image in 20 lost", [30], trials=40)
+    assert shares.covered >= 0.95  # resampling alone holds it in two trials of three
+    assert shares.passed_if_struck == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", CHANGES)
+def test_rounding_passes_and_no_loss_that_the_images_hold_does(change):
+    loss, [shares] = simulate(change, [23], trials=40)
+    if change == "rounding":
+        assert min(shares.passed, shares.passed_unlabelled) >= 0.95
+    else:
+        assert loss < -0.01
+        assert shares.passed_if_struck <= 0.05
+
+
+def answers_for(images, scale=1.0):
+    """A hundred detections an image, most of them faint."""
+    random = np.random.default_rng(0)
+    records = detected(random, scenes(random, images, 8), 8, most=100)
+    return [replace(one.detections, scores=scale * one.detections.scores) for one in records]
+
+
+def moved(found, change):
+    return replace(found, boxes_xyxy=change(found.boxes_xyxy).astype(np.float32))
+
+
+def rounded(answers, spoil=lambda found, _: found):
+    random, pairs = np.random.default_rng(1), []
+    for image, found in enumerate(answers):
+        served = moved(found, lambda boxes: boxes + random.normal(0, 0.15, boxes.shape))
+        served = replace(served, scores=(found.scores * random.normal(1, 0.01, len(found))).astype(np.float32))
+        pairs.append(Pair(spoil(served[np.argsort(-served.scores)], image), found, SIZE_HW))
+    return pairs
+
+
+SPOILS = {
+    "spoiled_images": lambda found, image: found[:0] if image == 7 else found,
+    "class_imbalance": lambda found, _: found[found.class_ids != 7],
+    "lost": lambda found, _: found[:50],
+    "lost_small": lambda found, _: found[(found.boxes_xyxy[:, 2:] - found.boxes_xyxy[:, :2]).prod(axis=1) > 300],
+    "unmatched": lambda found, _: found[np.arange(len(found)).repeat(2)],
+    "box_shift": lambda found, _: moved(found, lambda boxes: boxes * 1.005),
+    "box_error": lambda found, image: moved(found, lambda boxes: boxes + (-1) ** image),
+    "box_error_p90": lambda found, image: moved(found, lambda boxes: boxes + 5 * (image % 4 == 0)),
+}
+
+
+@pytest.mark.parametrize("scale", [1, 0.3], ids=["confident", "never confident"])
+def test_rounding_passes_and_each_small_fault_is_named(scale):
+    answers = answers_for(23, scale)
+    sound = judge_agreement(rounded(answers))
+    assert (sound.outcome, sound.spoiled_at_most) == ("passed", pytest.approx(0.122, abs=1e-3))
+    for measure, spoil in SPOILS.items():
+        gate = judge_agreement(rounded(answers, spoil))
+        assert (gate.passed, measure in gate.differences) == (False, True), measure
+
+
+def test_equal_answers_need_ten_images_or_twenty_with_few_detections():
+    answers = answers_for(20)
+    assert [judge_agreement(rounded(answers[:count])).samples_to_settle for count in (9, 10)] == [10, None]
+    few = [found[:3] for found in answers]
+    assert [judge_agreement(rounded(few[:count])).passed for count in (19, 20)] == [False, True]
+    assert not judge_agreement(rounded([*answers[:4], *[Detections.empty()] * 30])).passed
+
+
+@pytest.mark.parametrize("by_ap", ["passed", "not settled", "failed"])
+def test_ap_decides_only_where_labelled_answers_differ(by_ap):
+    ap = ApGate(0.5, 0.5, 0.99, passed=by_ap == "passed", outcome=by_ap)
+    equal, other = rounded(answers_for(10)), rounded(answers_for(10), SPOILS["box_shift"])
+    assert judge_answers(equal, [], ap).outcome == "passed"
+    assert judge_answers(other, [], ap).outcome == by_ap
+    assert judge_answers([], other, None).outcome == "not settled"
+    assert judge_answers(equal, other * 2, ap).outcome != "passed"
+
+
+@pytest.mark.parametrize(("wide", "outcome"), [(0, None), (2, "not settled"), (6, "failed")])
+def test_labels_expose_boxes_that_are_squeezed_in_the_wide_pictures(wide, outcome):
+    random = np.random.default_rng(0)
+    records = [one for one in detected(random, scenes(random, 60, 8), 8) if len(one.targets) > 3]
+    sizes_hw = [SIZE_HW] * wide + [(640, 640)] * (len(records) - wide)
+    assert find_misreading(tabulate(records, NAMES, None), sizes_hw) is None
+    for record in records[:wide]:
+        record.detections.boxes_xyxy[:, 1::2] *= 480 / 640
+    misreading = find_misreading(tabulate(records, NAMES, None), sizes_hw)
+    assert (misreading and misreading.outcome) == outcome
 
 
 def scene(images, objects, found_every, *, classes=1):
@@ -63,14 +151,6 @@ def test_the_samples_that_are_said_to_settle_it_do():
     assert [gate(images).outcome for images in (20, needed - 10, needed)] == ["not settled", "not settled", "passed"]
 
 
-def test_a_few_matching_detections_do_not_settle_agreement():
-    assert [judge_agreement([(2, 2)] * hits + [(0, 0)] * 10).outcome for hits in (0, 2, 30)] == [
-        "not settled",
-        "not settled",
-        "passed",
-    ]
-
-
 @pytest.mark.parametrize(
     ("records", "model", "expected"),
     [
@@ -86,7 +166,13 @@ def test_a_few_matching_detections_do_not_settle_agreement():
 )
 def test_a_dead_model_is_told_from_a_weak_one(records, model, expected):
     tables = tabulate(records, model, NAMES)
-    assert judge_liveness(records, tables, score(tables).accuracy.ap50).outcome == expected
+    assert judge_liveness(records, tables, [SIZE_HW] * len(records), score(tables).accuracy.ap50).outcome == expected
+
+
+def test_a_model_that_is_dead_in_the_tall_pictures_alone_fails():
+    records, sizes_hw = scene(30, 3, 1) + scene(6, 3, 999), [SIZE_HW] * 30 + [SIZE_HW[::-1]] * 6
+    liveness = judge_liveness(records, tabulate(records, NAMES, NAMES), sizes_hw, 0.8)
+    assert (liveness.outcome, liveness.shape, liveness.found, liveness.objects) == ("failed", "tall", 0, 18)
 
 
 def answer(*rows):

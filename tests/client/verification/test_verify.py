@@ -16,7 +16,7 @@ from dalidet.builds.inventory import cards_in
 from dalidet.client import Detector, replay, verify
 from dalidet.client.metrics.tables import Found, Tables, Truth
 from dalidet.client.metrics.verdicts.bootstrap import draw_weights, resampled_ap
-from dalidet.client.metrics.verdicts.gates import judge_agreement, judge_ap
+from dalidet.client.metrics.verdicts.gates import judge_ap
 from dalidet.data.shards.shard import write_shard
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.pipelines.ensembles.layout import models_of
@@ -204,12 +204,12 @@ def test_a_yolo_in_batches_of_four(name, tmp_path):
     assert any("no batch could be formed" in doubt for doubt in verdict["unsettled"]) == (name == "refused")
 
 
-def test_few_samples_are_not_settled_which_fails_only_if_strict(server, shards, tmp_path):
-    for flags, status in (([], 0), (["--strict"], 1)):
+def test_few_samples_are_not_settled_which_exits_0_only_with_no_strict(server, shards, tmp_path):
+    for flags, status in (([], 1), (["--no-strict"], 0)):
         done = dalidet("verify", shards, "--url", server.grpc_url, "--limit", 3, "--out", tmp_path, *flags)
         verdict, page = json.loads((tmp_path / "verify.json").read_text()), (tmp_path / "report.html").read_text()
-        assert (done.status, verdict["passed"], verdict["outcome"]) == (status, status == 0, "not settled")
-        assert done.out.startswith("NOT SETTLED\nFewer than 10 labelled samples")
+        assert (done.status, verdict["passed"], verdict["outcome"]) == (status, False, "not settled")
+        assert done.out.startswith("NOT SETTLED\nThe answers")
         assert "<h1>Not settled" in page
         for text in (done.out, page):
             assert f"The reference is {verdict['reference']['model']}" in text
@@ -253,9 +253,10 @@ def test_unlabelled_samples_neither_hide_the_labelled_nor_count_against_them(ser
     assert "before any labelled sample" in verify([bare, packed], tmp_path, url=server.grpc_url, limit=1)["warnings"][0]
 
 
-def test_a_sound_build_passes_on_its_own_canvas_and_records_its_origin(server, shards, checkpoint, tmp_path):
+def test_another_canvas_is_not_settled_and_the_verdict_records_its_origin(server, shards, checkpoint, tmp_path):
     verdict = verify(shards, tmp_path, url=server.grpc_url, limit=20)
-    assert (verdict["passed"], verdict["stage"], verdict["findings"], verdict["warnings"]) == (True, None, [], [])
+    assert (verdict["outcome"], verdict["findings"], verdict["warnings"]) == ("not settled", [], [])
+    assert verdict["unsettled"][0].startswith("the answers differ from the reference's by more than rounding")
     assert verdict["build"]["weights_sha256"] == verdict["reference"]["weights_sha256"]
     assert verdict["build"]["recipe"]["model"] == str(checkpoint)
     assert (verdict["batching"]["samples"], verdict["batching"]["differing"]) == (12, 0)
@@ -278,11 +279,12 @@ def yolo(tmp_path_factory):
     builds = {
         "sound": {"model": save_onnx(folder / "sound.onnx", "raw")},
         "bgr": {"model": folder / "sound.onnx", "onnx": {"channels": "bgr"}},
+        "few": {"model": folder / "sound.onnx", "max_detections": 5},
         "nan": {"model": save_onnx(folder / "nan.onnx", "raw", model=broken)},
     }
     for name, options in builds.items():
         build_repository(Recipe(**options | {"name": name, "model": str(options["model"])}), folder / "repository")
-    wanted = [f"{name}_{role}" for name in ("sound", "bgr") for role in ("detect", "evaluate", "preprocess")]
+    wanted = [f"{name}_{role}" for name in ("sound", "bgr", "few") for role in ("detect", "evaluate", "preprocess")]
     with started(folder / "repository", only=[*wanted, "nan_detect"]) as server:
         yield server.grpc_url, folder
 
@@ -309,7 +311,9 @@ def test_a_folder_of_images_passes_and_shows_its_pixel_difference(yolo, tmp_path
         (tmp_path / "photos" / name).write_bytes(content)
     done = dalidet("verify", tmp_path / "photos", "--url", yolo[0], "--name", "sound", "--strict", "--out", tmp_path)
     verdict = json.loads((tmp_path / "verify.json").read_text())
-    assert (done.status, done.out.splitlines()[:2]) == (0, ["PASSED", "10 samples, 0 failed"])
+    outcome, reason, count = done.out.splitlines()[:3]
+    assert (done.status, outcome, count) == (0, "PASSED", "10 samples, 0 failed")
+    assert "rules out a fault that spoils more than 25.9% of such images" in reason
     assert "day 0/cam.0.JPG" in (tmp_path / "report.html").read_text()
     assert f"Pixels differ by {verdict['pixels']['mean']:.2f} levels of 255" in done.out
     assert 0 < verdict["pixels"]["mean"] < 1 <= 2 * verdict["pixels"]["largest"] < 20
@@ -322,7 +326,42 @@ def test_a_yolo_recipe_is_held_to_ultralytics_unless_it_is_the_reference(yolo, s
     url, folder = yolo
     assert verify(shards, tmp_path, url=url, name="bgr", limit=3)["stage"] == "normalisation"
     (folder / "meant.toml").write_text('model = "sound.onnx"\n[onnx]\nchannels = "bgr"')
-    assert verify(shards, tmp_path, url=url, name="bgr", limit=3, reference=folder / "meant.toml")["passed"]
+    assert verify(shards, tmp_path, url=url, name="bgr", limit=3, reference=folder / "meant.toml")["stage"] is None
+
+
+def test_too_low_a_limit_of_boxes_fails_on_crowded_pictures(yolo, tmp_path):
+    shard = write_tar(tmp_path / "a.tar", {f"{seed}.jpg": jpeg(seed=seed) for seed in range(4)})
+    verdict = verify(shard, tmp_path, url=yolo[0], name="few")
+    assert (verdict["outcome"], verdict["stage"]) == ("failed", "detections")
+    assert "keeps 5 boxes an image" in verdict["findings"][0]["message"]
+
+
+def test_labels_expose_a_padded_canvas_reading_that_the_reference_shares(yolo, tmp_path):
+    images = [jpeg(90 if seed % 3 == 0 else 160, 160, seed) for seed in range(12)]
+    with Detector(yolo[0], name="sound") as detector:
+        rows = [np.column_stack([one.boxes_xyxy, one.class_ids])[:3] for one in detector.detect_many(images)]
+    for wide in rows[::3]:  # the boxes were read against a frame of another height
+        wide[:, [1, 3]] *= 90 / 160
+    samples = {str(key): sample for key, sample in enumerate(zip(images, rows, strict=True))}
+    verdict = verify(write_tar(tmp_path / "a.tar", members_of(samples)), tmp_path, url=yolo[0], name="sound")
+    assert (verdict["outcome"], verdict["stage"], verdict["agreement"]["passed"]) == ("failed", "box_mapping", True)
+    assert "in 4 of 4 wide pictures" in verdict["findings"][0]["message"]
+
+
+@pytest.mark.no_gpu
+def test_the_generated_picture_tests_dalis_resize_on_a_large_canvas(tmp_path):
+    class Pooled(Grid):
+        def forward(self, images):
+            return super().forward(torch.nn.functional.avg_pool2d(images, (16, 12)))
+
+    path, metadata = tmp_path / "large.onnx", {"names": str(CLASS_NAMES), "imgsz": "[1024, 1152]"}
+    save_onnx(path, "raw", batch=1, model=Pooled("raw"), metadata=metadata, canvas_hw=(1024, 1152))
+    repository = build_repository(Recipe(model=str(path), onnx={"probe": False}), tmp_path / "repository")
+    pixels_made_with(antialias=True)(repository, cards_in(repository)[""])
+    shard = write_tar(tmp_path / "a.tar", {"small.jpg": jpeg()})  # which is enlarged, and so hides the fault
+    with started(repository, only=["evaluate", "preprocess"]) as server:
+        [finding] = verify(shard, tmp_path, url=server.grpc_url)["findings"]
+    assert (finding["stage"], finding["seen_on"], finding["count"]) == ("resize", "a generated test picture", 1)
 
 
 def test_nms_does_not_hide_nan(yolo):
@@ -367,10 +406,9 @@ def test_a_resample_scores_as_pycocotools_scores_the_repeated_images():
 def test_a_drop_fails_only_when_the_images_suffice_to_confirm_it():
     few, many = (judge_ap(random_tables(count, 0.14), random_tables(count, 0.1), 0.99) for count in (16, 600))
     assert few.served < 0.99 * few.reference
-    assert (few.passed, many.passed) == (True, False)
+    assert (few.outcome, many.outcome) == ("not settled", "failed")
     assert many.smallest_detectable_drop < many.reference - many.served
     assert few.smallest_detectable_drop > few.reference - few.served
-    assert [judge_agreement([(1, 2), (2, 2), (0, 1)] * count).passed for count in (2, 40)] == [True, False]
 
 
 def test_another_dali_is_refused_before_any_traffic(repository, tmp_path):

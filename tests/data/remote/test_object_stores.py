@@ -255,7 +255,8 @@ def test_replay_and_verify_through_a_restart(s3, upload, server, shards, baselin
     assert "trying again" in caplog.text
     assert (metrics["answered"], metrics["ap"]) == (40, pytest.approx(baseline["ap"], abs=1e-6))
     assert "data:image/jpeg" in (tmp_path / "replay/report.html").read_text()
-    assert verify(f"{bucket}/val-0*.tar", tmp_path / "verify", url=server.grpc_url, limit=12)["passed"]
+    verdict = verify(f"{bucket}/val-0*.tar", tmp_path / "verify", url=server.grpc_url, limit=12)
+    assert (verdict["samples"], verdict["failed"], verdict["findings"]) == (12, 0, [])
 
 
 @pytest.mark.slow

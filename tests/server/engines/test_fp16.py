@@ -211,4 +211,4 @@ def faults(stack, checkpoint, tmp_path_factory):
 def test_a_planted_fault_is_named(faults, name, tmp_path):
     shard = write_tar(tmp_path / "a.tar", {f"{seed}.jpg": jpeg(60 + 30 * seed, 170, seed) for seed in range(6)})
     verdict = verify(shard, tmp_path, url=faults.server_for(name).grpc_url, name=name)
-    assert (verdict["stage"], verdict["passed"]) == (FAULTS[name][1], name == "sound"), verdict["findings"]
+    assert (verdict["stage"], verdict["outcome"] == "failed") == (FAULTS[name][1], name != "sound"), verdict["findings"]

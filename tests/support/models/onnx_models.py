@@ -77,8 +77,8 @@ class Grid(nn.Module):
         return boxes * sizes.repeat(1, 2)[:, None], scores, classes
 
 
-def save_onnx(path, form, *, batch=None, opset=17, metadata=None, model=None):
-    pixels = torch.zeros(batch or 2, 3, *CANVAS_HW)
+def save_onnx(path, form, *, batch=None, opset=17, metadata=None, model=None, canvas_hw=CANVAS_HW):
+    pixels = torch.zeros(batch or 2, 3, *canvas_hw)
     inputs = {"images": pixels.permute(0, 2, 3, 1).byte() if form == "tensorflow" else pixels}
     if form == "sized":
         inputs["sizes"] = torch.ones(batch or 2, 2, dtype=torch.int64)
