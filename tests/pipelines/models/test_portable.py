@@ -19,7 +19,7 @@ from dalidet.pipelines.engines import export_detector
 from dalidet.pipelines.models import open_source
 from dalidet.pipelines.models.onnx.order import needed_nodes
 from dalidet.pipelines.models.onnx.rewrites.placement import keep_on_gpu
-from dalidet.pipelines.models.onnx.session import opset_of
+from dalidet.pipelines.models.onnx.session import open_session, opset_of
 from tests.support import references
 from tests.support.models.detectors import save_tiny
 from tests.support.models.onnx_models import CANVAS_HW, CASES, Grid, save_onnx
@@ -85,7 +85,10 @@ def test_an_fp16_export_with_its_casts_at_the_end_runs_in_branches(tmp_path):
     with pytest.raises(onnx.checker.ValidationError, match="topologically sorted"):
         onnx.checker.check_model(file)
     built, exported, card = built_and_exported(tmp_path, model=str(file), max_batch_size=2)
-    assert_same_answers(session_of(built), session_of(exported), feed(card, 2))
+    session_of(built).run(None, feed(card, 2))
+    # On a CPU, ONNX Runtime's optimiser rounds an fp16 graph differently inside a branch.
+    sessions = (open_session(onnx.load(path), optimise=False) for path in (built, exported))
+    assert_same_answers(*sessions, feed(card, 2))
 
 
 def test_a_node_that_only_a_subgraph_reads_is_kept_and_comes_first():
