@@ -55,7 +55,9 @@ def build(
     with progress_log("Building"):
         card = repository.build(settings, out.resolve(), new_version=new_version, thresholds=file)
     canvas_hw = card.preprocessing.canvas_hw
-    size = f"{card.preprocessing.resize} {canvas_hw[0]}x{canvas_hw[1]}" if canvas_hw else "the checkpoint's own sizes"
+    size = "the checkpoint's own sizes"
+    if canvas_hw and not card.preprocessing.hides_padding:
+        size = f"{card.preprocessing.resize} {canvas_hw[0]}x{canvas_hw[1]}"
     print_lines(f"Built {card.model} for {card.device.upper()}: {card.engine}, {card.precision}, {size}.")
     version, where = card.model_version, f"--model-repository {shlex.quote(str(out))}"
     if new_version:

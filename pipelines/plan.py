@@ -5,10 +5,11 @@ import math
 from importlib.metadata import version
 
 from dalidet import __version__, machine
-from dalidet.builds.card import Card, Device, Limits, Precision, Scheduling
+from dalidet.admit.shrink import resized_size
+from dalidet.builds.card import Card, Device, Limits, Precision, Preprocessing, Scheduling
 from dalidet.builds.engines import ENGINES, Engine
 from dalidet.errors import InputError
-from dalidet.pipelines.models import ModelSource, NoProgram
+from dalidet.pipelines.models import STRIDE, ModelSource, NoProgram, in_whole_cells
 from dalidet.pipelines.recipe import MOST_DETECTIONS, Recipe
 
 log = logging.getLogger(__name__)
@@ -16,8 +17,10 @@ log = logging.getLogger(__name__)
 _CPU_BATCH_SIZE = 4
 _FEWEST_DETECTIONS = 100  # by default, so that the tensors of small models share one shape
 _GPU_BYTES_PER_PIXEL = {"fp16": 220, "fp32": 440}  # of the canvas, for each image of a batch: DETR's, the largest
-_STRIDE = 32  # of the coarsest feature map
 _SHORT_SIDES = (9 / 16, 2 / 3, 3 / 4)  # of video, of a camera's photo and of a phone's
+_PHOTOS_HW = ((1200, 1200), (1200, 1600), (1200, 1800), (1600, 1200))
+
+_Shapes = tuple[tuple[int, int], ...]
 
 
 def plan(recipe: Recipe, source: ModelSource) -> Card:
@@ -30,6 +33,7 @@ def plan(recipe: Recipe, source: ModelSource) -> Card:
     pixel_type = (source.own_precision or precision) if device == "gpu" else "fp32"
     max_detections = recipe.max_detections or min(max(source.max_detections, _FEWEST_DETECTIONS), MOST_DETECTIONS)
     keeps_all = max_detections >= source.max_detections and not source.finds_more
+    shapes_hw = _shapes(source, engine, device)
     return Card(
         name=recipe.name,
         model=source.name,
@@ -38,13 +42,13 @@ def plan(recipe: Recipe, source: ModelSource) -> Card:
         engine=engine,
         precision=precision,
         pixel_precision=None if pixel_type == precision else pixel_type,
-        shapes_hw=_shapes(source) if ENGINES[engine].runs_program else (),
+        shapes_hw=shapes_hw,
         preprocessing=source.preprocessing,
         label_format=recipe.label_format,
         max_detections=max_detections,
         own_max_detections=None if keeps_all else source.max_detections,
         limits=Limits(max_file_bytes=recipe.max_file_bytes, max_pixels=recipe.max_pixels, max_boxes=recipe.max_boxes),
-        scheduling=_scheduling(recipe, device, ENGINES[engine], precision, source),
+        scheduling=_scheduling(recipe, device, ENGINES[engine], precision, source, shapes_hw),
         class_names=source.class_names,
         columns=source.columns,
         onnx=source.onnx,
@@ -108,26 +112,48 @@ def _checked_precision(source: ModelSource, precision: Precision, *, may_widen: 
     return precision
 
 
-def _shapes(source: ModelSource) -> tuple[tuple[int, int], ...]:
-    """For a model that masks: the canvas cut down to a few usual aspect ratios, and last the whole of it."""
-    settings = source.preprocessing
+def _shapes(source: ModelSource, engine: str, device: Device) -> _Shapes:
+    """For a model that masks: the parts of the canvas that the network runs on, smallest first."""
+    settings, shapes = source.preprocessing, set[tuple[int, int]]()
     if not (source.masks_padding and settings.resize == "letterbox" and settings.canvas_hw):
         return ()
-    height, width = settings.canvas_hw
-    if height % _STRIDE or width % _STRIDE:
-        return ()
+    if ENGINES[engine].runs_program:
+        shapes = _own_shapes(settings) if settings.hides_padding else _canvas_shapes(*settings.canvas_hw)
+    elif engine == "onnx" and device == "gpu" and settings.hides_padding:  # its batches mix wide and tall images
+        shapes = _covering_shapes(settings) | {settings.canvas_hw}
+    return tuple(sorted(shapes, key=lambda shape: (math.prod(shape), shape))) if len(shapes) > 1 else ()
+
+
+def _own_shapes(settings: Preprocessing) -> set[tuple[int, int]]:
+    """Those of usual photos at the checkpoint's own size, and those that hold any other image."""
+    photos = {in_whole_cells(resized_size(size_hw, settings.model_dump())) for size_hw in _PHOTOS_HW}
+    return photos | _covering_shapes(settings)
+
+
+def _covering_shapes(settings: Preprocessing) -> set[tuple[int, int]]:
+    """One that holds every wide image, and one that holds every tall one."""
+    canvas_hw = settings.largest_hw()
+    if not settings.edges:
+        return {canvas_hw}
+    wide_hw = in_whole_cells((min(settings.edges.shortest, canvas_hw[0]), canvas_hw[1]))
+    return {wide_hw, (wide_hw[1], wide_hw[0])}
+
+
+def _canvas_shapes(height: int, width: int) -> set[tuple[int, int]]:
+    """The canvas, and it cut down to a few usual aspect ratios."""
+    if height % STRIDE or width % STRIDE:
+        return set()
 
     def short_side(long_side: int, share: float) -> int:
-        return max(2, math.ceil(long_side * share / _STRIDE)) * _STRIDE
+        return max(2, math.ceil(long_side * share / STRIDE)) * STRIDE
 
     wide = {(min(height, short_side(width, share)), width) for share in _SHORT_SIDES}
     tall = {(height, min(width, short_side(height, share))) for share in _SHORT_SIDES[1:]}
-    shapes = sorted(wide | tall | {(height, width)}, key=lambda shape: (math.prod(shape), shape))
-    return tuple(shapes) if len(shapes) > 1 else ()
+    return wide | tall | {(height, width)}
 
 
 def _scheduling(
-    recipe: Recipe, device: Device, engine: Engine, precision: Precision, source: ModelSource
+    recipe: Recipe, device: Device, engine: Engine, precision: Precision, source: ModelSource, shapes_hw: _Shapes
 ) -> Scheduling:
     wanted, canvas_hw = recipe.max_batch_size, source.preprocessing.canvas_hw
     if canvas_hw is None:
@@ -135,7 +161,8 @@ def _scheduling(
             raise InputError("at the checkpoint's own sizes images differ in shape, so max_batch_size must be 1")
         usual = 1
     elif device == "gpu":
-        usual = _fitting_batch_size(engine.gpu_batch_size, math.prod(canvas_hw) * _GPU_BYTES_PER_PIXEL[precision])
+        largest_hw = shapes_hw[-1] if shapes_hw else canvas_hw
+        usual = _fitting_batch_size(engine.gpu_batch_size, math.prod(largest_hw) * _GPU_BYTES_PER_PIXEL[precision])
     else:
         usual = _CPU_BATCH_SIZE
     return Scheduling(

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
 
 from dalidet.boxes import BoxFormat
-from dalidet.builds.card import Device, EngineName, OnnxSettings, Precision, Resize
+from dalidet.builds.card import BoxFrame, Device, EngineName, OnnxSettings, Precision, Resize
 from dalidet.builds.sample_settings import SampleSettings
 from dalidet.errors import InputError, validating
 from dalidet.plugins import module_names
@@ -34,6 +34,7 @@ class Recipe(BaseModel):
     precision: Precision | None = None
     resize: Resize | None = None
     canvas: tuple[SideLength, SideLength] | None = None  # height, width
+    boxes_relative_to: BoxFrame | None = None
     label_format: BoxFormat = "xyxy"
     max_detections: Annotated[int, Field(ge=1, le=MOST_DETECTIONS)] | None = None
     max_boxes: Annotated[int, Field(ge=1, le=100_000)] = 300

@@ -58,7 +58,12 @@ def finish(
 
 def example_size(card: Card) -> tuple[int, int]:
     """Where height and width are free, they differ here, or the export would take them to be equal always."""
-    return card.shapes_hw[0] if card.shapes_hw else card.preprocessing.canvas_hw or _EXAMPLE_HW
+    oblong = [shape for shape in card.shapes_hw if shape[0] != shape[1]]
+    return _fixed_size(card) or (oblong[0] if oblong else _EXAMPLE_HW)
+
+
+def _fixed_size(card: Card) -> tuple[int, int] | None:
+    return None if card.shapes_hw or card.crops_padding else card.preprocessing.canvas_hw
 
 
 def export_program(detector: nn.Module, card: Card) -> torch.export.ExportedProgram:
@@ -68,6 +73,6 @@ def export_program(detector: nn.Module, card: Card) -> torch.export.ExportedProg
     # A batch of one would be taken for a fixed size.
     example = (torch.zeros(2, 3, height, width, dtype=dtype), torch.tensor([[height, width, 1.0, 1, 0, 0]] * 2))
     free = torch.export.Dim.DYNAMIC
-    pixel_axes = [0] if card.preprocessing.canvas_hw and not card.shapes_hw else [0, 2, 3]
+    pixel_axes = [0] if _fixed_size(card) else [0, 2, 3]
     with torch.no_grad():
         return torch.export.export(detector, example, dynamic_shapes=(dict.fromkeys(pixel_axes, free), {0: free}))

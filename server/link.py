@@ -26,6 +26,7 @@ class EngineTask:
     max_batch_size: int
     threads: int
     shapes_hw: list[list[int]]
+    preprocessing: dict[str, Any]
 
 
 class ProgressNote(NamedTuple):

@@ -62,7 +62,11 @@ def checkpoint(tmp_path_factory):
 def recipe(checkpoint):
     """A 128x128 letterbox, on the GPU where there is one. In fp32, so that one tolerance serves both."""
     return Recipe(
-        model=str(checkpoint), precision="fp32", max_batch_size=8, engine=os.environ.get("DALIDET_TEST_ENGINE")
+        model=str(checkpoint),
+        resize="letterbox",
+        precision="fp32",
+        max_batch_size=8,
+        engine=os.environ.get("DALIDET_TEST_ENGINE"),
     )
 
 

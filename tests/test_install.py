@@ -58,7 +58,7 @@ def test_build_serve_and_replay_once_installed(package, checkpoint, shards, base
     assert where.startswith(str(home))
 
     command = home / "bin/dalidet"
-    succeed(command, "build", "--model", checkpoint, cwd=tmp_path)
+    succeed(command, "build", "--model", checkpoint, "--resize", "letterbox", cwd=tmp_path)
     only = ["--", "--model-control-mode=explicit", "--load-model=detect", "--load-model=evaluate"]
     options = {"cwd": tmp_path, "env": clean_environment(), "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([command, "serve", *ANY_PORTS, *only], **options) as server:

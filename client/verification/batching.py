@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tritonclient.grpc import InferResult
 
-from dalidet.builds.card import Card, shape_for
+from dalidet.builds.card import Card
 from dalidet.client.metrics.verdicts.verdict import Batching, StageFault
 from dalidet.client.replaying.plan import NO_LABELS, ReplayPlan
 from dalidet.client.rpc.connection import Connection
@@ -119,7 +119,7 @@ def _send_in_batches(
 
 def _shape(sample: ResentSample, card: Card) -> tuple[int, ...]:
     """Only images of one shape run together."""
-    return shape_for(sample.size_hw, card.shapes_hw) if card.shapes_hw else ()
+    return card.shape_for(sample.size_hw) if card.shapes_hw else ()
 
 
 def _send_together(files: Sequence[bytes], connection: Connection, plan: ReplayPlan) -> list[FiniteAnswer]:

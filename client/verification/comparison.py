@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 from PIL import Image
 
-from dalidet.builds.card import Card, shape_for
+from dalidet.builds.card import Card
 from dalidet.client.detector import Detector
 from dalidet.client.metrics.verdicts.twins import Pair
 from dalidet.client.metrics.verdicts.verdict import PixelDifference, StageFault
@@ -108,20 +108,28 @@ class Comparison:
         self.differences.note_boxes(record, first, second)
         framed = self._compare_pixels(job.key, job.files["IMAGE"], image, own)
         if framed and len(self._traced) < _TRACED:
-            if self._card.shapes_hw:  # the rest of the padding, which the network did not see either
-                height, width = shape_for(framed.original_hw, self._card.shapes_hw)
-                framed = dataclasses.replace(framed, pixels=framed.pixels[:, :height, :width])
             self._traced.append(Pair(served, self._reference.detect(framed), own.original_hw))
 
     def _compare_pixels(self, key: str, file: bytes, image: Image.Image, own: Framed) -> Framed | None:
         """The server's input to its detector, if nothing is wrong with it."""
         framed = framed_by_server(self._detector.preprocess(file, NO_LABELS))
-        self.other_sizes |= (framed.content_hw, framed.pixels.shape) != (own.content_hw, own.pixels.shape)
+        seen = self._as_seen(framed)
+        self.other_sizes |= (seen.content_hw, seen.pixels.shape) != (own.content_hw, own.pixels.shape)
         if finding := self._check_pixels(image, framed, own):
             if all(name == _PROBE for name, earlier in self._findings if earlier.stage == finding.stage):
                 self.differences.note_pixels(finding.stage, key, *self._check_pixels.side_by_side(image, framed, own))
             self._findings.append((key, finding))
-        return None if finding else framed
+        return None if finding else seen
+
+    def _as_seen(self, framed: Framed) -> Framed:
+        """Without the padding that the network does not see."""
+        if self._card.preprocessing.hides_padding:
+            height, width = framed.content_hw
+        elif self._card.shapes_hw:
+            height, width = self._card.shape_for(framed.original_hw)
+        else:
+            return framed
+        return dataclasses.replace(framed, pixels=framed.pixels[:, :height, :width])
 
 
 def _answer(title: str, found: Detections, as_given: Detections, names: Names) -> ShownAnswer:

@@ -41,6 +41,8 @@ def place(size_hw: DataNode, settings: Preprocessing) -> Placement:
     offset_xy = constant([0, 0])
     if settings.edges:
         resized_hw = _by_edges(exact_hw, settings.edges)
+        if settings.canvas_hw:  # where rounding keeps the short side, the rule keeps the long one, however long
+            resized_hw = math.min(resized_hw, constant(settings.canvas_hw))
     elif settings.resize == "stretch":
         resized_hw = constant(settings.canvas_hw)
     else:

@@ -67,7 +67,8 @@ def _cache_key(source: ModelSource, card: Card, name: str) -> str:
     facts = [
         name,
         card.model_dump(include={"weights_sha256", "precision", "max_detections", "onnx", "libraries", "shapes_hw"}),
-        card.preprocessing.model_dump(include={"resize", "canvas_hw"}),
+        card.preprocessing.model_dump(include={"resize", "canvas_hw", "hides_padding", "boxes_relative_to"}),
+        card.crops_padding,
         version("torch") if ENGINES[card.engine].runs_program else None,
         source.definition,
         [path.read_bytes().hex() for path in code],

@@ -41,12 +41,15 @@ def _place(export: Path, card: Card, path: Path) -> None:
     import onnx
 
     from dalidet.pipelines.models.onnx.rewrites.branches import with_branches
+    from dalidet.pipelines.models.onnx.rewrites.cropping import one_by_one
     from dalidet.pipelines.models.onnx.rewrites.placement import keep_on_gpu
     from dalidet.pipelines.models.onnx.rewrites.softmax import spell_out_softmax
 
     model = onnx.load(export)
     if card.device == "cpu":
-        if spell_out_softmax(model):
+        if card.crops_padding:
+            onnx.save(one_by_one(model), path)
+        elif spell_out_softmax(model):
             onnx.save(model, path)
         else:
             shutil.copyfile(export, path)
@@ -57,8 +60,11 @@ def _place(export: Path, card: Card, path: Path) -> None:
             card.model,
             " and ".join(on_cpu),
         )
+    if card.shapes_hw:  # with the canvas declared, every shape within a branch is known at load
+        for axis, side in zip(model.graph.input[0].type.tensor_type.shape.dim[2:], card.shapes_hw[-1], strict=True):
+            axis.dim_value = side
     sizes = padded_batch_sizes(card.scheduling.max_batch_size)
-    onnx.save(with_branches(model, sizes) if len(sizes) > 1 else model, path)
+    onnx.save(with_branches(model, sizes, card.shapes_hw) if len(sizes) > 1 or card.shapes_hw else model, path)
 
 
 BUILDER = Builder(_save, _configure, _place)

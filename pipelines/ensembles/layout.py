@@ -86,7 +86,7 @@ def _add_warmup(card: Card, models: dict[str, Model]) -> None:
     if card.sample:
         inputs["prepare_sample"] = blank_sample(card) | {"SEED": np.zeros(1, np.int64)}
     if card.preprocessing.canvas_hw and not ENGINES[card.engine].decodes:
-        warm_with_zeros(models["detector"].config)
+        models["detector"].files.update(warm_with_zeros(models["detector"].config, card.shapes_hw))
     for role, sample in inputs.items():
         models[role].files.update(warm_with(models[role].config, sample))
 

@@ -5,7 +5,8 @@ after a small one, the rest of every larger batch goes to a slower decoder that 
 """
 
 import io
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,14 +59,21 @@ def warm_with(config: ModelConfig, inputs: Mapping[str, Array]) -> dict[str, byt
     return {f"warmup/{tensor.name}": inputs[tensor.name].tobytes() for tensor in given}
 
 
-def warm_with_zeros(config: ModelConfig) -> None:
-    """For a step that takes fixed shapes. Largest first, so that memory is taken once."""
-    for size in reversed(padded_batch_sizes(config.max_batch_size)):
-        sample = config.model_warmup.add(name=f"batch of {size}", batch_size=size)
+def warm_with_zeros(config: ModelConfig, shapes_hw: Sequence[tuple[int, int]]) -> dict[str, bytes]:
+    """Each branch of the ONNX engine. Largest first, so that memory is taken once. Returns the files that it names."""
+    files = {}
+    for size, shape_hw in itertools.product(padded_batch_sizes(config.max_batch_size)[::-1], shapes_hw[::-1] or [None]):
+        name = f"{shape_hw[0]}x{shape_hw[1]}" if shape_hw else "zeros"
+        sample = config.model_warmup.add(name=f"batch of {size}, {name}", batch_size=size)
         for tensor in config.input:
             entry = sample.inputs[tensor.name]
             entry.data_type, entry.zero_data = tensor.data_type, True
             entry.dims.extend(tensor.dims)
+        if shape_hw:
+            sample.inputs["GEOMETRY"].input_data_file = name
+            # A negative size and scale choose the branch, and the guard takes this for no image, as it does zeros.
+            files[f"warmup/{name}"] = np.array([-shape_hw[0], -shape_hw[1], -1, -1, 0, 0], np.float32).tobytes()
+    return files
 
 
 def _encoded(image: Image.Image, kind: str, **options: Any) -> bytes:

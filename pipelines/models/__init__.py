@@ -1,7 +1,8 @@
 """Where models come from. A module or package here that defines `OPENER` adds a source."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +13,14 @@ from dalidet.plugins import definitions
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+
+STRIDE = 32  # of the coarsest feature map
+
+
+def in_whole_cells(size_hw: Sequence[int]) -> tuple[int, int]:
+    """Each side rounded up to the stride, and to two cells at least, since an export takes a length of 1 for fixed."""
+    height, width = (max(2, math.ceil(side / STRIDE)) * STRIDE for side in size_hw)
+    return height, width
 
 
 class NoProgram(Exception):

@@ -75,7 +75,9 @@ class TritonPythonModel(BatchedModel):
         self._lane = SlowLane(self._rules)
         self._unadmitted = threading.Semaphore(self._batch_size)
         threads, shapes = int(self.parameter("num_threads", "1")), json.loads(self.parameter("shapes_hw", "[]"))
-        task = EngineTask(str(self.folder), self.device_id, self._batch_size, threads, shapes)
+        task = EngineTask(
+            str(self.folder), self.device_id, self._batch_size, threads, shapes, self._rules["preprocessing"]
+        )
         self._engine: EngineClient[_RequestImage] = EngineClient(
             self._engine_name(task), self.command, task, self._tell, self._on_answers
         )

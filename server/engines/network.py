@@ -32,8 +32,8 @@ class BatchLayout:
     def batch_sizes(self, shape_hw: ShapeHw) -> list[int]:
         """1, 2, 3, 4, 6, 8, 12 and so on, each with a CUDA graph that costs time at every start.
 
-        Where there are several shapes there are fewer sizes, and the whole canvas, which is rare and sets the
-        memory, gets smaller batches.
+        Where there are several shapes there are fewer sizes, and the last shape, which is rare and the
+        largest, gets smaller batches.
         """
         sizes, largest = {factor << power for factor in (1, 3) for power in range(9)}, self.max_batch_size
         if len(self.shapes_hw) > 1:

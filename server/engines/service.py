@@ -129,7 +129,9 @@ class Service:
             numbers, lengths, sizes_hw = message
             files = [data[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(lengths)])]
             images = list(map(_WaitingImage, files[::2], files[1::2], sizes_hw, itertools.repeat(link), numbers))
-            shapes = [shape_for(size_hw, self._engine.layout.shapes_hw) for size_hw in sizes_hw]
+            shapes = [
+                shape_for(size_hw, self._engine.layout.shapes_hw, self.task.preprocessing) for size_hw in sizes_hw
+            ]
             if len(images) == 1 and self._room.enter_if_idle():  # waking two threads would take as long as the network
                 self._finish(self._start(shapes[0], images))
             else:

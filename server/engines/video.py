@@ -28,13 +28,14 @@ class VideoDetector:
     ) -> None:
         self._serialized = Path(task.folder, "video.dali").read_bytes()
         self._device_id, self._engine, self._working = task.device_id, engine, working
+        self._preprocessing = task.preprocessing
         self._placer, self._turn = Placer(task), threading.Lock()
 
     def detect(self, piece: AdmittedPiece, file: NDArray[np.uint8]) -> NamedArrays:
         """The detector's outputs, with a row for each wanted frame."""
         with self._turn:
             geometry, resized_hw = self._placer.place([piece.size_hw])
-        shape_hw = shape_for(piece.size_hw, self._engine.layout.shapes_hw)
+        shape_hw = shape_for(piece.size_hw, self._engine.layout.shapes_hw, self._preprocessing)
         most = self._engine.batch_sizes[shape_hw][-1]
         self._engine.use_on_this_thread()
         results: list[NamedArrays] = []

@@ -35,6 +35,7 @@ ONE_BIT = raw_png(16384, 16384, 1, 0, zlib.compress(bytes(2049 * 16384), 1))
         Preprocessing(resize="stretch", canvas_hw=(64, 96)),
         Preprocessing(resize="checkpoint", fit_hw=(416, 640), rounding="down"),
         Preprocessing(resize="checkpoint", edges=EdgeRule(shortest=800, longest=1333)),
+        Preprocessing(resize="letterbox", canvas_hw=(1344, 1344), edges=EdgeRule(shortest=800, longest=1333)),
         Preprocessing(resize="checkpoint", edges=EdgeRule(shortest=512, longest=864, multiple=16)),
     ],
 )

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from dalidet import InputError
-from dalidet.builds.card import shape_for
 from dalidet.builds.inventory import cards_in
 from tests.support import references
 from tests.support.models.detectors import CLASS_NAMES
@@ -67,9 +66,8 @@ def test_detections_match_pytorch(detector, checkpoint, repository, size_hw):
     mask = np.zeros((128, 128), np.int64)
     mask[:height, :width] = 1
     pixels = detector.preprocess(image, NO_BOXES)["PIXELS"]
-    if shapes := cards_in(repository)[""].shapes_hw:  # the compiled engine leaves out most of the padding
-        rows, columns = shape_for(size_hw, shapes)
-        pixels, mask = pixels[:, :rows, :columns], mask[:rows, :columns]
+    rows, columns = cards_in(repository)[""].shape_for(size_hw)  # the compiled engine leaves out most of the padding
+    pixels, mask = pixels[:, :rows, :columns], mask[:rows, :columns]
     expected = references.library_detections(checkpoint, size_hw, pixel_values=pixels, pixel_mask=mask)
     references.assert_same_detections(detector.detect(image), expected, pixels=2e-3 * max(size_hw), score=5e-3)
 

@@ -142,10 +142,9 @@ def test_a_removed_name_is_noticed(promised, monkeypatch):
 
 def test_each_recipe_builds_the_same_models_and_tensors(promised, stored, tmp_path):
     for name, tensors in promised["tensors"].items():
-        recipe = Recipe.from_toml(stored / f"{name}.toml")
-        if recipe.model.endswith(".onnx"):  # the changelog's step for callers that rely on 100 rows
-            recipe = Recipe.from_toml(stored / f"{name}.toml", max_detections=100)
-        repository = build_repository(recipe, tmp_path / name)
+        # The changelog's steps for callers that rely on the shape of PIXELS, or on 100 rows.
+        upgrade = {"resize": "letterbox"} if name.startswith("detr") else {"max_detections": 100}
+        repository = build_repository(Recipe.from_toml(stored / f"{name}.toml", **upgrade), tmp_path / name)
         assert missing(tensors, surface.tensors(repository)) == [], name
 
 

@@ -10,6 +10,7 @@ from transformers import AutoImageProcessor, AutoModelForObjectDetection, RfDetr
 from transformers.image_utils import SizeDict
 from transformers.utils import logging
 
+from dalidet.builds.card import BoxFrame
 from dalidet.client.metrics.verdicts.verdict import Origin
 from dalidet.client.verification.references.reference import Framed, Pixels, Reference
 from dalidet.detections import Detections
@@ -19,7 +20,7 @@ from dalidet.machine import usable_gpus
 
 
 class PretrainedReference(Reference):
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, boxes_relative_to: BoxFrame | None = None) -> None:
         logging.set_verbosity_error()
         logging.disable_progress_bar()
         source, folder = locate(model)
@@ -41,6 +42,7 @@ class PretrainedReference(Reference):
         self.origin = Origin(source, hash_weights(folder), libraries)
         self.padding = np.zeros(3, np.float32)
         self._heeds_mask = self._try_mask()
+        self._boxes_relative_to = boxes_relative_to or self._box_frame()
 
     def prepare(self, image: Image.Image) -> Framed:
         content = self._process(image, do_pad=False)
@@ -51,7 +53,7 @@ class PretrainedReference(Reference):
         return self._process(image, size={"height": size_hw[0], "width": size_hw[1]}, do_pad=False)
 
     def detect(self, framed: Framed) -> Detections:
-        frame_hw = framed.content_hw if self._heeds_mask else framed.pixels.shape[1:]
+        frame_hw = framed.content_hw if self._boxes_relative_to == "image" else framed.pixels.shape[1:]
         [found] = self._reader.post_process_object_detection(
             self._run(framed, masked=self._heeds_mask), threshold=0.0, target_sizes=[frame_hw]
         )
@@ -69,6 +71,22 @@ class PretrainedReference(Reference):
             inputs["pixel_mask"][framed.region] = 1
         with torch.no_grad():
             return self._model(**{name: tensor[None].to(self._device) for name, tensor in inputs.items()})
+
+    def _box_frame(self) -> BoxFrame:
+        """What the model learned to measure boxes against, going by the labels that its processor makes."""
+        if not self._heeds_mask:
+            return "canvas"
+        for width, height in ((600, 200), (200, 600)):  # one of them has padding, if any image has
+            whole = {"bbox": [0, 0, width, height], "area": width * height, "category_id": 0}
+            labelled = self._processor(
+                images=Image.new("RGB", (width, height)),
+                annotations={"image_id": 0, "annotations": [whole]},
+                format="coco_detection",
+                return_tensors="pt",
+            )
+            if labelled["labels"][0]["boxes"][0, 2:].min() < 0.99:
+                return "canvas"
+        return "image"
 
     def _try_mask(self) -> bool:
         """Whether a padding mask changes the answer. Several models ignore it, and measure boxes against the canvas."""

@@ -13,7 +13,7 @@ from dalidet.builds.card import Card, EdgeRule, Preprocessing
 from dalidet.errors import InputError
 from dalidet.hub import hash_weights, locate
 from dalidet.pipelines.ensembles.tensors import DETECTOR_INPUTS, detector_outputs
-from dalidet.pipelines.models import ModelSource
+from dalidet.pipelines.models import ModelSource, in_whole_cells
 from dalidet.pipelines.models.huggingface.families import Family, family_of
 from dalidet.pipelines.models.huggingface.network import trace
 from dalidet.pipelines.recipe import Recipe
@@ -59,16 +59,17 @@ def open_checkpoint(recipe: Recipe) -> Checkpoint:
     own = Preprocessing(**_sizing(processor, family), **_normalisation(processor), antialias=_antialiases(processor))
     if family.window_step:
         _check_windows(recipe.canvas or own.canvas_hw, family.window_step(config), config.model_type)
+    preprocessing = _with_box_frame(_preprocessing(recipe, own, family), recipe, own, processor, family)
     return Checkpoint(
         name=source,
         weights_sha256=hash_weights(folder),
         class_names=names,
         max_detections=family.top_k or _queries(config),
         finds_more=family.top_k is not None,
-        preprocessing=_preprocessing(recipe, own, family),
+        preprocessing=preprocessing,
         libraries=("onnx", "torch", "transformers"),
         definition=(folder / "config.json").read_bytes().hex(),
-        masks_padding=family.masked and not own.canvas_hw and not family.window_step,
+        masks_padding=family.masked and not (own.canvas_hw or family.window_step or preprocessing.boxes_relative_to),
         folder=folder,
         family=family,
     )
@@ -80,12 +81,45 @@ def _preprocessing(recipe: Recipe, own: Preprocessing, family: Family) -> Prepro
         if recipe.canvas:
             raise InputError("resize = checkpoint takes its sizes from the checkpoint; leave out the canvas")
         return own
-    # Padding that a model has not seen in training, and cannot mask, would change its answers.
-    if not recipe.resize and not recipe.canvas and (own.canvas_hw or not family.masked):
+    if own.canvas_hw and recipe.canvas in (None, own.canvas_hw) and recipe.resize in (None, own.resize):
         return own
+    if not recipe.resize and not recipe.canvas:
+        if not family.masked:  # padding that it has not seen in training would change its answers
+            return own
+        canvas_hw = in_whole_cells(own.largest_hw())
+        return own.model_copy(update={"resize": "letterbox", "canvas_hw": canvas_hw, "hides_padding": True})
     canvas_hw = recipe.canvas or own.canvas_hw or own.fit_hw or _canvas_for_edges(own)
     resize = recipe.resize or (own.resize if own.canvas_hw else "letterbox")
     return own.model_copy(update={"resize": resize, "canvas_hw": canvas_hw, "edges": None, "fit_hw": None})
+
+
+def _with_box_frame(
+    settings: Preprocessing, recipe: Recipe, own: Preprocessing, processor: Any, family: Family
+) -> Preprocessing:
+    """A processor with a `pad_size` rescales the labels that it converts, so its model learns boxes on the canvas."""
+    pads_labels = own.resize == "letterbox" and processor.do_convert_annotations
+    frame = recipe.boxes_relative_to or ("canvas" if pads_labels else family.usual_box_frame)
+    if frame == family.usual_box_frame:
+        return settings
+    if frame == "canvas" and not (own.canvas_hw or recipe.canvas):
+        raise InputError("boxes_relative_to = canvas needs the canvas that the model was trained on; set the canvas")
+    # With its padding masked, the model cannot tell that the image takes up another share of the canvas.
+    if frame == "canvas" and own.resize == "letterbox" and not _is_to_scale(settings, own):
+        height, width = own.largest_hw()
+        raise InputError(
+            f"the model learned its boxes on images padded to {height}x{width}, and would misplace them on this "
+            "canvas; leave out canvas and resize, or set boxes_relative_to = image if it learned them on the image"
+        )
+    return settings.model_copy(update={"boxes_relative_to": frame})
+
+
+def _is_to_scale(settings: Preprocessing, own: Preprocessing) -> bool:
+    """Whether every image covers the same share of both canvases."""
+    if settings == own:
+        return True
+    (height, width), (own_height, own_width) = settings.largest_hw(), own.largest_hw()
+    fills_canvas = own.fit_hw == own.canvas_hw
+    return settings.resize == "letterbox" and fills_canvas and height * own_width == width * own_height
 
 
 def _queries(config: Any) -> int:

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Sized
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from dalidet.builds.card import Card
 from dalidet.errors import InputError
 from dalidet.pipelines.models.huggingface.families import Family
+from dalidet.pipelines.models.huggingface.padding import HiddenPadding, content_mask
 from dalidet.pipelines.tracing import example_size, export_program, finish, rows_at
 
 
@@ -26,17 +28,22 @@ class CheckpointDetector(nn.Module):
         self.network = network
         self.choose = family.choose
         self.max_detections = card.max_detections
-        self.padded = card.preprocessing.resize == "letterbox"
-        self.masked = family.masked and self.padded
+        settings = card.preprocessing
+        padded = settings.resize == "letterbox" and not card.crops_padding
+        self.masked = family.masked and padded
+        self.hides_padding = settings.hides_padding and padded
+        self.boxes_on_canvas = padded and (settings.boxes_relative_to or family.usual_box_frame) == "canvas"
 
     def forward(self, pixels: Tensor, geometry: Tensor) -> dict[str, Tensor]:
-        frame_wh = (geometry[:, :2].flip(1) * geometry[:, 2:4]).round()  # what the network measures boxes against
-        mask = {"pixel_mask": _content_mask(pixels, frame_wh)} if self.masked else {}
-        if self.padded and not self.masked:
-            ones = torch.ones_like(frame_wh[:, :1])
-            frame_wh = torch.cat([ones * pixels.shape[3], ones * pixels.shape[2]], 1)
-        with _Rewrites(masks_padding=self.masked):
+        content_wh = (geometry[:, :2].flip(1) * geometry[:, 2:4]).round()
+        mask = {"pixel_mask": content_mask(pixels.shape[2:], content_wh)} if self.masked else {}
+        hiding = HiddenPadding(pixels, content_wh) if self.hides_padding else nullcontext()
+        with _Rewrites(masks_padding=self.masked), hiding:
             outputs = self.network(pixel_values=pixels, **mask)
+        frame_wh = content_wh  # what the network measures boxes against
+        if self.boxes_on_canvas:
+            ones = torch.ones_like(content_wh[:, :1])
+            frame_wh = torch.cat([ones * pixels.shape[3], ones * pixels.shape[2]], 1)
         scores, classes, queries = self.choose(outputs.logits.float(), self.max_detections)
         total = outputs.logits.float().sum((1, 2)) + outputs.pred_boxes.float().sum((1, 2))
         scores = scores.where(total.abs()[:, None] < math.inf, math.nan)  # which a choice of the best would hide
@@ -126,13 +133,6 @@ def _load(folder: Path, family: Family, card: Card, size_hw: tuple[int, int]) ->
 def corners(boxes_cxcywh: Tensor) -> Tensor:
     centre, extent = boxes_cxcywh[..., :2], boxes_cxcywh[..., 2:]
     return torch.cat([centre - extent / 2, centre + extent / 2], -1)
-
-
-def _content_mask(pixels: Tensor, content_wh: Tensor) -> Tensor:
-    """(B, H, W): true on the image, false on the padding."""
-    rows = torch.arange(pixels.shape[2], device=pixels.device)[None, :, None] < content_wh[:, 1, None, None]
-    columns = torch.arange(pixels.shape[3], device=pixels.device)[None, None, :] < content_wh[:, 0, None, None]
-    return rows & columns
 
 
 def _fold_batch_norms(network: nn.Module, size_hw: tuple[int, int]) -> None:

@@ -38,7 +38,8 @@ def resized_size(size_hw: tuple[int, int], settings: Mapping[str, Any]) -> tuple
             rule["longest"] * short / long if long / short * rule["shortest"] > rule["longest"] else rule["shortest"]
         )
         sides = {long: long if round(exact) == short else math.floor(exact * long / short), short: round(exact)}
-        return tuple(max(1, sides[side] // rule["multiple"]) * rule["multiple"] for side in size_hw)
+        resized_hw = tuple(max(1, sides[side] // rule["multiple"]) * rule["multiple"] for side in size_hw)
+        return tuple(map(min, resized_hw, settings["canvas_hw"] or resized_hw))
     if settings["resize"] == "stretch":
         return tuple(settings["canvas_hw"])
     ratio = min(room / side for room, side in zip(settings["fit_hw"] or settings["canvas_hw"], size_hw, strict=True))

@@ -5,7 +5,7 @@ Pipelines and configs are generated from it, and it travels in each ensemble's c
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -19,8 +19,9 @@ from pydantic import (
     model_validator,
 )
 
+from dalidet.admit.shrink import resized_size
 from dalidet.boxes import BoxFormat
-from dalidet.builds.engines import known_engine
+from dalidet.builds.engines import ENGINES, known_engine
 from dalidet.builds.sample_settings import SampleSettings
 from dalidet.errors import InputError, explain
 
@@ -30,6 +31,7 @@ TRIAL_NOTICE = "dalidet_trying_a_version"  # a model that a watching server has 
 
 _QUICK_JPEG = {"gpu": 2**25, "cpu": 2**24}  # pixels; a larger JPEG takes the slow lane
 
+BoxFrame = Literal["image", "canvas"]
 ColumnName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
 Device = Literal["cpu", "gpu"]
 EngineName = Annotated[str, AfterValidator(known_engine)]
@@ -65,6 +67,8 @@ class Preprocessing(Facts):
     channels: Literal["rgb", "bgr"] = "rgb"
     mean: Triple = (0.0, 0.0, 0.0)  # of values from 0 to 1, in the order of `channels`
     std: Triple = (1.0, 1.0, 1.0)
+    hides_padding: bool = False  # the network answers as it would for the resized image alone
+    boxes_relative_to: BoxFrame | None = None  # None: the image if the network masks its padding, else the canvas
 
     def largest_hw(self) -> tuple[int, int]:
         """No input of the detector is higher or wider."""
@@ -180,6 +184,16 @@ class Card(Facts):
     def pixel_type(self) -> Precision:
         return self.pixel_precision or self.precision
 
+    @property
+    def crops_padding(self) -> bool:
+        """Whether the network gets each image alone and with no padding, which only ONNX Runtime on a CPU does well."""
+        return self.preprocessing.hides_padding and self.device == "cpu" and not ENGINES[self.engine].runs_program
+
+    def shape_for(self, size_hw: tuple[int, int]) -> tuple[int, int]:
+        """The height and width on which the network runs an image of this original size."""
+        shapes_hw = self.shapes_hw or [self.preprocessing.largest_hw()]
+        return shape_for(size_hw, shapes_hw, self.preprocessing.model_dump())
+
     def admission_rules(self, *, whole_sample: bool = False) -> dict[str, Any]:
         rules = self.limits.model_dump() | {"label_format": self.label_format, "dali": self.libraries["dali"]}
         rules |= {"version": self.model_version, "build": self.fingerprint()}
@@ -197,11 +211,11 @@ class Card(Facts):
         return hashlib.sha256(facts.encode()).hexdigest()
 
 
-def shape_for(size_hw: Sequence[int], shapes_hw: Sequence[tuple[int, int]]) -> tuple[int, int]:
-    """The first of a card's shapes that holds an image of this size once it is fitted into the last."""
-    (height, width), (canvas_height, canvas_width) = size_hw, shapes_hw[-1]
-    scale = min(canvas_height / max(1, height), canvas_width / max(1, width))
-    height, width = round(height * scale), round(width * scale)
+def shape_for(
+    size_hw: tuple[int, int], shapes_hw: Sequence[tuple[int, int]], preprocessing: Mapping[str, Any]
+) -> tuple[int, int]:
+    """The first of a card's shapes that holds an image of this size once it is resized."""
+    height, width = resized_size(size_hw, preprocessing)
     return next(shape for shape in shapes_hw if height <= shape[0] and width <= shape[1])
 
 

@@ -32,7 +32,9 @@ def current_config(config: dict[str, Any], folder: Path) -> dict[str, Any]:
         on_gpu.insert(0, {"name": "cuda", "parameters": {"use_tf32": "0"}})  # the config's own come later, and win
     if config["backend"] == "dalidet_compiled" and "rules" not in config["parameters"]:
         # It gets only files that the `admit` step has passed, and that step checks DALI's version too.
-        added = {"rules": {"dali": installed_dali()}, "shapes_hw": [_canvas_hw(folder / "model.pt2")]}
+        canvas_hw = _canvas_hw(folder / "model.pt2")
+        whole_canvas = {"resize": "stretch", "canvas_hw": canvas_hw, "edges": None}  # only the shape is read from this
+        added = {"rules": {"dali": installed_dali(), "preprocessing": whole_canvas}, "shapes_hw": [canvas_hw]}
         config["parameters"] |= {name: {"string_value": json.dumps(value)} for name, value in added.items()}
     return config
 

@@ -1,5 +1,6 @@
 """Each Hugging Face family through the live server, against the library's processor and post-processing."""
 
+import dataclasses
 import shutil
 
 import numpy as np
@@ -36,9 +37,7 @@ def test_a_family_matches_its_library(kind, tmp_path):
             level = 1 / 255 / (min(processor.image_std) if processor.do_normalize else 1)
             assert np.abs(pixels[:, :height, :width] - own).mean() < 0.5 * level
 
-            inputs, frame_hw = {"pixel_values": pixels}, None
-            if kind == "conditional_detr":
-                inputs["pixel_mask"] = np.pad(np.ones((height, width), int), [(0, 96 - height), (0, 128 - width)])
+            inputs, frame_hw = {"pixel_values": pixels[:, :height, :width]}, None
             if kind == "rt_detr_v2":  # trained with padding, it measures boxes against the padded image
                 frame_hw = (height / scale_xy[1], width / scale_xy[0])
             expected = references.library_detections(folder, size_hw, frame_hw, **inputs)
@@ -62,21 +61,26 @@ def test_a_later_family_matches_its_library(kind, tmp_path):
             image, (height, width) = picture(*size_hw), served.content_hw
             own = processor(images=image, return_tensors="np", do_pad=False, **sizing)["pixel_values"][0]
             assert reference.prepare(image).content_hw == own.shape[1:]
-            if kind.startswith(("deformable", "dab")):  # their edges become a canvas, on which the scale is another
-                assert max(height, width) == 128
-                own = reference.pixels_at(image, served.content_hw)
+            assert served.content_hw == own.shape[1:]
             level = 1 / 255 / (min(processor.image_std) if processor.do_normalize else 1)
             assert np.abs(served.pixels[:, :height, :width] - own).mean() < 0.5 * level
 
+            frame_hw = None
+            if kind == "lw_detr":  # trained with padding, it measures boxes against the padded image
+                frame_hw = tuple(np.divide(served.pixels.shape[1:], served.content_hw) * size_hw)
+            else:
+                served = dataclasses.replace(served, pixels=served.pixels[:, :height, :width])
             mask = np.zeros(served.pixels.shape[1:], int)
             mask[:height, :width] = 1
-            expected = references.library_detections(folder, size_hw, pixel_values=served.pixels, pixel_mask=mask)
+            expected = references.library_detections(
+                folder, size_hw, frame_hw, pixel_values=served.pixels, pixel_mask=mask
+            )
             found = detector.detect(png(*size_hw))
             references.assert_same_detections(found, expected, pixels=0.5, score=2e-3)
             np.testing.assert_allclose(reference.detect(served).scores, found.scores, atol=2e-3)
 
             mirrored = served.pixels[..., ::-1]
-            other = references.library_detections(folder, size_hw, pixel_values=mirrored, pixel_mask=mask)
+            other = references.library_detections(folder, size_hw, frame_hw, pixel_values=mirrored, pixel_mask=mask)
             with pytest.raises(AssertionError):
                 references.assert_same_detections(found, other, pixels=0.5, score=2e-3)
 

@@ -8,7 +8,7 @@ from torch import nn
 from torchvision.models.resnet import Bottleneck
 
 from dalidet.admit.pulse import Pulse
-from dalidet.builds.card import shape_for
+from dalidet.builds.card import Preprocessing, shape_for
 from dalidet.machine import gpu_count
 from dalidet.server.engines.cache import open_network
 from dalidet.server.engines.compiled import CompiledEngine
@@ -137,7 +137,9 @@ def test_without_a_compiler_it_runs_and_says_so(opened, monkeypatch):
     ],
 )
 def test_the_smallest_shape_that_holds_the_image(size_hw, shape_hw):
-    assert shape_for(size_hw, [(576, 1024), (704, 1024), (768, 1024), (1024, 768), (1024, 1024)]) == shape_hw
+    shapes_hw = [(576, 1024), (704, 1024), (768, 1024), (1024, 768), (1024, 1024)]
+    letterbox = Preprocessing(resize="letterbox", canvas_hw=(1024, 1024))
+    assert shape_for(size_hw, shapes_hw, letterbox.model_dump()) == shape_hw
 
 
 def test_the_oldest_shape_goes_first_and_a_busy_engine_pads_nothing():

@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 import torch
 
-from dalidet.builds.card import shape_for
 from dalidet.builds.inventory import cards_in
 from dalidet.client import verify
 from dalidet.machine import core_count, gpu_count
@@ -122,12 +121,13 @@ def test_a_family_matches_its_library(families, name):
     for size_hw in SIZES:
         pixels, geometry, found = pixels_and_answer(server, name, size_hw)
         inputs, frame_hw = {"pixel_values": pixels}, None
-        if card.shapes_hw or name == "lw_detr":
-            height, width = shape_for(size_hw, card.shapes_hw or [card.preprocessing.canvas_hw])
-            mask = np.zeros((height, width), int)
-            mask[: round(size_hw[0] * geometry[3]), : round(size_hw[1] * geometry[2])] = 1
-            inputs = {"pixel_values": pixels[:, :height, :width], "pixel_mask": mask}
-        if name == "rt_detr_v2":  # trained with padding, it measures boxes against the padded image
+        height, width = round(size_hw[0] * geometry[3]), round(size_hw[1] * geometry[2])
+        if card.preprocessing.hides_padding:
+            inputs = {"pixel_values": pixels[:, :height, :width]}
+        if name == "lw_detr":
+            inputs["pixel_mask"] = np.zeros(pixels.shape[1:], int)
+            inputs["pixel_mask"][:height, :width] = 1
+        if name in ("rt_detr_v2", "lw_detr"):  # trained with padding, they measure boxes against the padded image
             frame_hw = (pixels.shape[1] / geometry[3], pixels.shape[2] / geometry[2])
         assert_nearly_same(found, references.library_detections(folder / name, size_hw, frame_hw, **inputs), size_hw)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dalidet.builds.card import BoxFrame
 from dalidet.errors import InputError
 from dalidet.plugins import definitions
 
@@ -17,11 +18,16 @@ class Family:
     model_types: tuple[str, ...]
     choose: Callable[[Tensor, int], TopQueries]  # from (B, queries, classes) logits, at most so many detections
     top_k: int | None = None  # the detections that its processor keeps; None for as many as it has queries
-    masked: bool = False  # takes a padding mask, and then measures boxes against the image and not the canvas
+    masked: bool = False  # takes a padding mask
     size_multiple: int = 1  # its processor rounds sizes down to this
     window_step: Callable[[Any], int] | None = None  # from its config: what must divide the sides of its one canvas
     fp32_heads: tuple[str, ...] = ()  # fp16 can place a box edge only to half a pixel
     adapt: Callable[[Any, tuple[int, int]], None] | None = None  # readies the fp32 model for a trace at this size
+
+    @property
+    def usual_box_frame(self) -> BoxFrame:
+        """What it measures boxes against where its processor does not say: all that it sees."""
+        return "image" if self.masked else "canvas"
 
 
 def family_of(model_type: str) -> Family:

@@ -1,4 +1,4 @@
-"""Gives a detector's ONNX model one branch for each of a few batch sizes.
+"""Gives a detector's ONNX model one branch for each of a few batch sizes and shapes.
 
 On a GPU, ONNX Runtime plans a convolution again whenever its input's shape changes, which takes longer than the batch.
 A node in a branch only ever sees one shape. The branches share their weights and one pool of memory.
@@ -11,33 +11,61 @@ import numpy as np
 import onnx
 
 from dalidet.pipelines.models.onnx.order import needed_nodes
+from dalidet.pipelines.models.onnx.rewrites.cropping import content_sizes
 from dalidet.pipelines.models.onnx.session import opset_of
-from dalidet.pipelines.models.onnx.writer import Value, Writer
+from dalidet.pipelines.models.onnx.writer import FLOAT, INT64, Value, Writer
+
+_Shape = tuple[int, int]
 
 _INNER = "net/"
 _SHARED_FROM = 64  # values; shapes and scalars stay in each branch, where ONNX Runtime keeps them on the host
 
 
-def with_branches(model: onnx.ModelProto, sizes: Sequence[int]) -> onnx.ModelProto:
-    """A batch takes the branch of the first of `sizes` that holds it, and is filled up with copies of its images."""
+def with_branches(model: onnx.ModelProto, sizes: Sequence[int], shapes_hw: Sequence[_Shape] = ()) -> onnx.ModelProto:
+    """A batch takes the first of `sizes` that holds it, and is filled up with copies of its images.
+
+    It is cut down to the first of `shapes_hw`, if there are any, that holds all of them.
+    """
     inner = onnx.compose.add_prefix(model, _INNER, rename_nodes=False, rename_functions=False)
     weights = _take_weights(inner.graph)
     op = Writer(opset_of(model), "batch/")
     images = op.cut(op("Shape", model.graph.input[0].name), 0, 1, axis=0)
-    branch = _branch(inner, sizes[-1], images)
-    for size in reversed(sizes[:-1]):
-        choice = Writer(opset_of(model), f"batch/choice{size}/")
-        fits = choice("Less", images, [size + 1])
-        outputs = [_renamed(output, f"{fits}/{output.name}") for output in model.graph.output]
-        arms = {"then_branch": _branch(inner, size, images), "else_branch": branch}
-        node = onnx.helper.make_node("If", [fits], [output.name for output in outputs], **arms)
-        branch = onnx.helper.make_graph([*choice.nodes, node], f"from{size}", [], outputs)
+    needs = images
+    if shapes_hw:
+        largest_hw = op.reduced("ReduceMax", op("Cast", content_sizes(op, "GEOMETRY"), to=FLOAT), [0])
+        needs = op("Concat", images, op("Cast", op.pick(largest_hw, 0, axis=0), to=INT64), axis=0)
+    batches = [(size, *shape_hw) for size in sizes for shape_hw in shapes_hw or [()]]
+    branch = _first_that_fits(inner, batches, images, needs)
     op.nodes += branch.node
     for last, output in zip(branch.output, model.graph.output, strict=True):
         op("Identity", last.name, name=output.name)
     constants = [*weights, *branch.initializer]
     inner.graph.CopyFrom(onnx.helper.make_graph(op.nodes, "detector", model.graph.input, model.graph.output, constants))
     return inner
+
+
+def _first_that_fits(
+    inner: onnx.ModelProto, batches: Sequence[tuple[int, ...]], images: Value, needs: Value
+) -> onnx.GraphProto:
+    """Each of `batches`, like `needs`, is a size and perhaps a height and width. The last of each size fits any image."""
+    if len(batches) == 1:
+        return _branch(inner, batches[0], images)
+    first = [batch for batch in batches if batch[0] == batches[0][0]]
+    first = first if len(first) < len(batches) else first[:1]
+    op = Writer(opset_of(inner), f"batch/choice{_name(batches[0])}of{len(batches)}/")
+    excess = op("Cast", op("Greater", needs, first[-1]), to=FLOAT)
+    fits = op("Less", op.reduced("ReduceMax", excess, [0]), 1.0)
+    outputs = [_renamed(output, f"{fits}/{output.name}") for output in inner.graph.output]
+    arms = {
+        "then_branch": _first_that_fits(inner, first, images, needs),
+        "else_branch": _first_that_fits(inner, batches[len(first) :], images, needs),
+    }
+    node = onnx.helper.make_node("If", [fits], [output.name for output in outputs], **arms)
+    return onnx.helper.make_graph([*op.nodes, node], fits, [], outputs)
+
+
+def _name(batch: tuple[int, ...]) -> str:
+    return "x".join(map(str, batch))
 
 
 def _take_weights(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
@@ -51,14 +79,16 @@ def _take_weights(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
     return [graph.initializer.pop(index) for index in reversed(large)]
 
 
-def _branch(inner: onnx.ModelProto, size: int, images: Value) -> onnx.GraphProto:
-    op = Writer(opset_of(inner), f"batch/{size}/")
+def _branch(inner: onnx.ModelProto, batch: tuple[int, ...], images: Value) -> onnx.GraphProto:
+    size, *shape_hw = batch
+    op = Writer(opset_of(inner), f"batch/{_name(batch)}/")
     rows = op("Mod", np.arange(size), images)
-    for tensor in inner.graph.input:
-        op("Gather", tensor.name.removeprefix(_INNER), rows, name=tensor.name)
+    pixels = op("Slice", "PIXELS", [0, 0], shape_hw, [2, 3]) if shape_hw else "PIXELS"
+    op("Gather", pixels, rows, name=f"{_INNER}PIXELS")
+    op("Gather", "GEOMETRY", rows, name=f"{_INNER}GEOMETRY")
     op.nodes += needed_nodes(inner.graph)  # ONNX Runtime sorts only the outermost graph itself
     outputs = [_renamed(output, op("Slice", output.name, [0], images, [0])) for output in inner.graph.output]
-    return onnx.helper.make_graph(op.nodes, f"batch{size}", [], outputs, inner.graph.initializer)
+    return onnx.helper.make_graph(op.nodes, f"batch{_name(batch)}", [], outputs, inner.graph.initializer)
 
 
 def _renamed(tensor: onnx.ValueInfoProto, name: str) -> onnx.ValueInfoProto:
