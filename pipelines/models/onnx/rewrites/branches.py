@@ -47,7 +47,7 @@ def with_branches(model: onnx.ModelProto, sizes: Sequence[int], shapes_hw: Seque
 def _first_that_fits(
     inner: onnx.ModelProto, batches: Sequence[tuple[int, ...]], images: Value, needs: Value
 ) -> onnx.GraphProto:
-    """Each of `batches`, like `needs`, is a size and perhaps a height and width. The last of each size fits any image."""
+    """Each of `batches`, like `needs`, is a size and perhaps a height and width. Each size's last fits any image."""
     if len(batches) == 1:
         return _branch(inner, batches[0], images)
     first = [batch for batch in batches if batch[0] == batches[0][0]]
