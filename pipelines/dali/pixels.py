@@ -34,8 +34,9 @@ def onto_canvas(image: DataNode, placement: Placement, card: Card, layout: str =
         # On a CPU, DALI's filters take 5 ms even over an image that keeps its size. This gives the same pixels.
         change = fn.reductions.max(math.abs(image.shape(dtype=types.FLOAT)[:2] - placement.resized_hw))
         interpolation = fn.cast(select(change == 0, int(types.INTERP_NN), int(interpolation)), dtype=types.INTERP_TYPE)
+    resize = _resize_in_two_passes if settings.hides_padding and not placement.window_yx else _resize
     return fn.crop_mirror_normalize(
-        _resize(image, placement, interpolation, antialias=settings.antialias),
+        resize(image, placement, interpolation, antialias=settings.antialias),
         mean=[255 * value for value in settings.mean],
         std=[255 * value for value in settings.std],
         dtype=types.FLOAT16 if card.pixel_type == "fp16" else types.FLOAT,
@@ -63,6 +64,19 @@ def _resize(image: DataNode, placement: Placement, interpolation: int | DataNode
         start, end = (corner / placement.original_hw for corner in placement.window_yx)
         window = {"roi_start": start, "roi_end": end, "roi_relative": True}
     return fn.resize(image, size=placement.resized_hw, interp_type=interpolation, antialias=antialias, **window)
+
+
+def _resize_in_two_passes(
+    image: DataNode, placement: Placement, interpolation: int | DataNode, *, antialias: bool
+) -> DataNode:
+    """Rounds after the width and again after the height, as Pillow and torchvision do.
+
+    With one rounding, a seventh of the values are a level away from theirs, which is enough to move DETR's boxes.
+    """
+    options = {"mode": "stretch", "interp_type": interpolation, "antialias": antialias}  # the other side stays
+    return fn.resize(
+        fn.resize(image, resize_x=placement.resized_hw[1], **options), resize_y=placement.resized_hw[0], **options
+    )
 
 
 def _padding(placement: Placement, settings: Preprocessing) -> dict[str, object]:

@@ -66,7 +66,9 @@ def test_the_default_build_scores_as_the_checkpoint_does(data, replayed):
     metrics, detections = replayed
     assert (metrics["samples"], metrics["failed"]) == (16, 0)
     assert metrics["ap"] == pytest.approx(ap_of_first_16(data, detections), abs=5e-4)
-    assert metrics["ap"] == pytest.approx(ap_of_first_16(data), abs=0.03)  # as sound canvases differ on 16 images
+    assert metrics["ap"] == pytest.approx(
+        ap_of_first_16(data), abs=0.01
+    )  # as fp16 and the GPU's decoder differ on 16 images
 
 
 @pytest.mark.slow

@@ -48,6 +48,7 @@ def test_the_default_build_answers_as_the_library_does_with_no_padding(engine, c
             assert step["PIXELS"].shape == (1, 3, 160, 160)
             assert tuple((step["GEOMETRY"][0, 3:1:-1] * size_hw).round()) == own.shape[1:]
             content = step["PIXELS"][0, :, : own.shape[1], : own.shape[2]]
+            assert references.levels_apart(content, own).mean() < 0.05  # a resize in one pass gives 0.2
             expected = references.library_detections(checkpoint, size_hw, pixel_values=content)
             references.assert_same_detections(detector.detect(png(*size_hw)), expected, pixels=0.02, score=1e-4)
         for sliver_hw in [(3, 185), (185, 3), (1, 900)]:  # the rule would leave the first two longer than the canvas
