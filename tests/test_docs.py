@@ -50,7 +50,7 @@ def test_richer_samples(checkpoint, tmp_path, monkeypatch, capsys):
     assert dalidet("build", "--recipe", "cameras.toml", "--out", "cameras", "--model", checkpoint).status == 0
     with started(tmp_path / "cameras", only=["sample"]) as server:
         run_examples("samples.md", server.grpc_url)
-    assert "'PIXELS_LWIR': (3, 128, 128)" in capsys.readouterr().out
+    assert "'PIXELS_LWIR': (3, 160, 160)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torchvision.io import ImageReadMode, decode_jpeg
 
+from dalidet.admit.shrink import resized_size
 from dalidet.builds.card import Preprocessing
 from dalidet.server.engines import service
 from dalidet.server.engines.decoder import Decoder
@@ -48,7 +49,7 @@ class CpuDecoder(Decoder):
     def _decode_and_resize(self, file: Any) -> tuple[torch.Tensor, list[float]]:
         image = decode_jpeg(torch.from_numpy(file), ImageReadMode.RGB)
         size_hw = np.array(image.shape[1:])
-        new_hw = (size_hw * np.min(np.divide(self._settings.canvas_hw, size_hw))).round().astype(int)
+        new_hw = np.array(resized_size(image.shape[1:], self._settings.model_dump()))
         batch = image.permute(1, 2, 0)[None].permute(0, 3, 1, 2)  # strides that the AVX2 kernel recognises
         resized = torch.nn.functional.interpolate(
             batch, new_hw.tolist(), mode="bilinear", antialias=self._settings.antialias

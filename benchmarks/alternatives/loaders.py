@@ -12,6 +12,7 @@ import webdataset
 from nvidia.dali import Pipeline, fn, types
 from PIL import Image
 
+from dalidet.admit.shrink import resized_size
 from dalidet.builds.card import Card
 from dalidet.pipelines.dali import boxes, pixels
 from dalidet.pipelines.dali.geometry import place
@@ -35,12 +36,12 @@ def pillow_loader(shards: list[str], card: Card, batch_size: int, *, normalise_o
 def _with_pillow(sample: dict[str, bytes], card: Card, *, normalise: bool) -> tuple[torch.Tensor, ...]:
     height, width = card.preprocessing.canvas_hw
     image = Image.open(io.BytesIO(sample["jpg"])).convert("RGB")
-    scale = min(width / image.width, height / image.height)
-    size = round(image.width * scale), round(image.height * scale)
+    size = resized_size(image.size[::-1], card.preprocessing.model_dump())[::-1]
+    scale_xy = np.divide(size, image.size)
     canvas = np.zeros((height, width, 3), np.uint8)
     canvas[: size[1], : size[0]] = image.resize(size, Image.BILINEAR)
     rows, targets = np.load(io.BytesIO(sample["label.npy"])), np.full((card.limits.max_boxes, 5), -1, np.float32)
-    targets[: len(rows)] = rows * [scale, scale, scale, scale, 1]
+    targets[: len(rows)] = rows * [*scale_xy, *scale_xy, 1]
     canvas, size, targets = torch.from_numpy(canvas), torch.tensor(size), torch.from_numpy(targets)
     return _normalised(canvas[None], size[None], card)[0] if normalise else canvas, size, targets
 

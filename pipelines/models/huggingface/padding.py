@@ -63,6 +63,6 @@ def _reads_neighbours(function: Any, args: Any) -> bool:
     return function is functional.max_pool2d or (function is functional.conv2d and max(args[1].shape[2:]) > 1)
 
 
-def _traced(size: int | torch.SymInt) -> int:
+def _traced(size: Any) -> int:
     """A size in the example that is being traced. Unlike `int`, this leaves it free."""
-    return int(size.node.hint) if isinstance(size, torch.SymInt) else size
+    return int(size if isinstance(size, int) else size.node.hint)

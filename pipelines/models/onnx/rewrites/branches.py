@@ -31,10 +31,11 @@ def with_branches(model: onnx.ModelProto, sizes: Sequence[int], shapes_hw: Seque
     op = Writer(opset_of(model), "batch/")
     images = op.cut(op("Shape", model.graph.input[0].name), 0, 1, axis=0)
     needs = images
+    batches: list[tuple[int, ...]] = [(size,) for size in sizes]
     if shapes_hw:
+        batches = [(size, *shape_hw) for size in sizes for shape_hw in shapes_hw]
         largest_hw = op.reduced("ReduceMax", op("Cast", content_sizes(op, "GEOMETRY"), to=FLOAT), [0])
         needs = op("Concat", images, op("Cast", op.pick(largest_hw, 0, axis=0), to=INT64), axis=0)
-    batches = [(size, *shape_hw) for size in sizes for shape_hw in shapes_hw or [()]]
     branch = _first_that_fits(inner, batches, images, needs)
     op.nodes += branch.node
     for last, output in zip(branch.output, model.graph.output, strict=True):
