@@ -62,7 +62,7 @@ def warm_with(config: ModelConfig, inputs: Mapping[str, Array]) -> dict[str, byt
 def warm_with_zeros(config: ModelConfig, shapes_hw: Sequence[tuple[int, int]]) -> dict[str, bytes]:
     """Each branch of the ONNX engine. Largest first, so that memory is taken once. Returns the files that it names."""
     files = {}
-    shapes = [*reversed(shapes_hw)] or [None]
+    shapes: list[tuple[int, int] | None] = [*reversed(shapes_hw)] or [None]
     for size, shape_hw in itertools.product(padded_batch_sizes(config.max_batch_size)[::-1], shapes):
         name = f"{shape_hw[0]}x{shape_hw[1]}" if shape_hw else "zeros"
         sample = config.model_warmup.add(name=f"batch of {size}, {name}", batch_size=size)

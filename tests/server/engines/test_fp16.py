@@ -192,7 +192,7 @@ FAULTS = {
 
 @pytest.fixture(scope="module")
 def faults(stack, checkpoint, tmp_path_factory):
-    sound, weights = card_and_weights(model=str(checkpoint))
+    sound, weights = card_and_weights(model=str(checkpoint), resize="letterbox")
 
     def build(name, folder):
         fault, card, file = FAULTS[name][0], sound.model_copy(update={"name": name}), shutil.copy(weights, folder)
