@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from dalidet.builds.card import Card
+from dalidet.client.metrics.caveats import full_warnings
 from dalidet.client.metrics.summary import Summary
 from dalidet.client.metrics.tables import tabulate
 from dalidet.client.metrics.verdicts.equality import CLEAR, LIMITS, AgreementGate
@@ -17,6 +18,7 @@ from dalidet.client.runs.finished import Run
 from dalidet.client.runs.records import Record
 from dalidet.client.verification.comparison import Comparison
 from dalidet.client.verification.references.reference import Reference
+from dalidet.thresholds import CONFIDENT
 
 _MODEL_CHECKS = "head, box_format, channels, mean and std, and resize"
 _NAME_CHECKS = {
@@ -51,7 +53,8 @@ def conclude(
     failed = bool(findings or summary.failures)
     doubts = [] if failed else _doubts(run, answers, liveness, misreading, batching)
 
-    warnings = [*(metrics.warnings if answers.ap else []), *comparison.warnings]
+    caveats = metrics.warnings if answers.ap else full_warnings(run.records, run.card, CONFIDENT)
+    warnings = [*caveats, *comparison.warnings]
     if original.origin.weights_sha256 != run.card.weights_sha256:
         warnings.append("the reference's weights are not the files that the server was built from")
     return Verdict(

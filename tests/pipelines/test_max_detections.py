@@ -86,7 +86,8 @@ def test_replay_speaks_of_full_answers_only_where_they_matter(url, tmp_path):
 def test_the_reference_keeps_the_models_own_number(url, tmp_path):
     verdict = verify(shard_of(100, tmp_path), tmp_path / "out", url=url, name="low")
     assert (verdict["ap"]["served"], verdict["ap"]["reference"]) == pytest.approx((51 / 101, 1))
-    assert "answers are full" in " ".join(verdict["warnings"])
+    unlabelled = verify(write_tar(tmp_path / "b.tar", {"a.png": IMAGE}), tmp_path / "bare", url=url, name="low")
+    assert all("answers are full" in " ".join(one["warnings"]) for one in (verdict, unlabelled))
 
 
 @pytest.mark.parametrize(
