@@ -4,6 +4,7 @@ import collections
 import json
 import re
 import resource
+from pathlib import Path
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -163,7 +164,7 @@ def test_more_shards_than_open_files(repository, tmp_path):
             "w:gz" if index % 9 else "w",
         )
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (500, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(list(Path("/proc/self/fd").iterdir())) + 400, limits[1]))
     try:
         assert keys_of(Loader(tmp_path, repository, batch_size=100)) == list(map(str, range(600)))
     finally:

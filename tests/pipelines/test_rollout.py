@@ -118,9 +118,10 @@ def test_a_version_that_the_server_has_not_loaded_does_not_go_live(repository, s
 
 
 def test_deploy_mds_lines_run_as_a_script_and_thresholds_switch_with_the_version(
-    checkpoint, repository, shards, tmp_path, monkeypatch
+    checkpoint, recipe, shards, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
+    repository = build_repository(recipe.model_copy(update={"resize": None}), "default")  # which verify passes
     shutil.copytree(repository, "model_repository")
     Path("shards").symlink_to(shards)
     Path("a.jpg").write_bytes(IMAGE)

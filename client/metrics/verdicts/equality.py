@@ -34,7 +34,7 @@ LIMITS = {
 CLEAR = 0.25  # a score at which users commonly show a detection
 
 _LEAST_SCORE = 0.002  # twice the threshold at which AP is measured, so that no crossing of that one counts
-_SPOILED = 0.5  # of an image's best detections, by `_image_errors`
+_SPOILED = 0.35  # of an image's best detections, by `_image_errors`
 _MANY_SPOILED = 0.2  # of the images
 _FAR = 0.15  # of its size: a box whose edges are so far off on average is worth nothing
 _MIN_WITH_DETECTIONS = 5  # images

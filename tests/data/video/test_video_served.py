@@ -97,9 +97,9 @@ def test_a_plain_caller_sends_a_short_file(compiled, tmp_path):
     some = plain_call(compiled, "detect_video", VIDEO=file, FRAMES=np.int32([[0, 1, 5, 19]]))
     each = plain_call(compiled, "detect_video", VIDEO=file, FRAMES=np.int32([range(20)]))
     assert {name: one.shape for name, one in some.items()} == {
-        "FRAME_BOXES": (1, 4, 100, 4),
-        "FRAME_SCORES": (1, 4, 100),
-        "FRAME_CLASSES": (1, 4, 100),
+        "FRAME_BOXES": (1, 4, 300, 4),
+        "FRAME_SCORES": (1, 4, 300),
+        "FRAME_CLASSES": (1, 4, 300),
         "FRAME_COUNT": (1, 4, 1),
     }
     np.testing.assert_allclose(some["FRAME_SCORES"], each["FRAME_SCORES"][:, [0, 1, 5, 19]], atol=2e-3)

@@ -53,7 +53,7 @@ def test_outputs_that_make_no_sense_as_they_are_read_are_refused(tmp_path, form,
 def test_corners_are_not_taken_for_centres(tmp_path, monkeypatch):
     monkeypatch.setattr("tests.support.models.onnx_models.CANVAS_HW", (256, 256))
     corners = with_boxes(lambda b: torch.cat([b[..., :2] - b[..., 2:] / 2, b[..., :2] + b[..., 2:] / 2], 2))
-    recipe = {"model": saved(tmp_path, "objectness", corners)}
+    recipe = {"model": saved(tmp_path, "objectness", corners, canvas_hw=(256, 256))}
     with pytest.raises(InputError, match="box_format = 'cxcywh', its boxes look like corners"):
         open_source(Recipe(**recipe))
     assert open_source(Recipe(**recipe, onnx={"box_format": "xyxy"})).file.misreading is None
