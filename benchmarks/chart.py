@@ -15,6 +15,8 @@ def draw_chart(report: dict[str, Any], path: Path) -> None:
     bars = {"dalidet": (-0.2, "#2f6fde"), "its own library behind a server": (0.2, "#8b93a1")}
     for label, (shift, colour) in bars.items():
         rates = [_best(model["servers"], ours=label == "dalidet") for model in models.values()]
+        if not any(rates):
+            continue
         places = [place + shift for place in range(len(models))]
         axes.bar_label(axes.barh(places, rates, 0.38, color=colour, label=label), fmt="{:,.0f}", padding=3, fontsize=9)
     axes.set(xticks=[], yticks=range(len(models)), yticklabels=list(models), ylim=(len(models) - 0.5, -0.5))
