@@ -38,7 +38,7 @@ def build(
     max_boxes: Annotated[int | None, Option(metavar="N", help="Labels for one image (default 300).")] = None,
     max_pixels: Annotated[int | None, Option(metavar="N", help="Pixels in one image (default 2^28).")] = None,
     max_file_bytes: Annotated[int | None, Option(metavar="N", help="Bytes in one file (default 2^27).")] = None,
-    thresholds: options.StoredThresholds = None,
+    thresholds: options.ThresholdsToStore = None,
     new_version: Annotated[
         bool, Option("--new-version", help="Add the build beside the live one, for dalidet rollout.")
     ] = False,

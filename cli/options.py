@@ -50,7 +50,7 @@ MinScore = Annotated[
 ThresholdsPath = Annotated[
     Path | None, Option(metavar="FILE", help="A threshold for each class: replay's thresholds.json.")
 ]
-StoredThresholds = Annotated[
+ThresholdsToStore = Annotated[
     Path | None, Option(metavar="FILE", help="Store replay's thresholds.json with the model, as its clients' default.")
 ]
 Strict = Annotated[bool, Option("--strict/--no-strict", help="With --no-strict, a verdict of not settled exits 0.")]

@@ -25,7 +25,7 @@ def rollout(
     url: Annotated[
         list[str] | None, Option(metavar="HOST:PORT", help="Switch only once this server has loaded the version.")
     ] = None,
-    thresholds: options.StoredThresholds = None,
+    thresholds: options.ThresholdsToStore = None,
     remove: Annotated[bool, Option("--remove", help="Delete VERSION, which frees its memory on the server.")] = False,
     force: Annotated[bool, Option("--force", help="Switch although callers must send other inputs.")] = False,
     timeout: Annotated[float, Option(min=0, metavar="SECONDS", help="How long to wait for the servers.")] = 300.0,

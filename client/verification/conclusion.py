@@ -7,7 +7,7 @@ from dalidet.client.metrics.caveats import full_warnings
 from dalidet.client.metrics.summary import Summary
 from dalidet.client.metrics.tables import tabulate
 from dalidet.client.metrics.verdicts.equality import CLEAR, LIMITS, AgreementGate
-from dalidet.client.metrics.verdicts.gates import Answers, ApGate, judge_answers, judge_ap
+from dalidet.client.metrics.verdicts.gates import AnswersGate, ApGate, judge_answers, judge_ap
 from dalidet.client.metrics.verdicts.judgement import MIN_IMAGES
 from dalidet.client.metrics.verdicts.liveness import FAINT, Liveness, best_score, judge_liveness
 from dalidet.client.metrics.verdicts.reading import Misreading, find_misreading
@@ -85,7 +85,9 @@ def conclude(
     )
 
 
-def _weigh_answers(run: Run, summary: Summary, comparison: Comparison, original: Reference, ap_floor: float) -> Answers:
+def _weigh_answers(
+    run: Run, summary: Summary, comparison: Comparison, original: Reference, ap_floor: float
+) -> AnswersGate:
     categories = run.categories
     if categories is None and original.class_names != run.card.class_names:
         categories = run.card.class_names
@@ -136,7 +138,7 @@ def _finds_only(liveness: Liveness) -> str:
     return f"the served model finds {liveness.found} of {liveness.objects} labelled objects{where}"
 
 
-def _loss(answers: Answers, comparison: Comparison, card: Card) -> list[StageFault]:
+def _loss(answers: AnswersGate, comparison: Comparison, card: Card) -> list[StageFault]:
     """For answers that differ although every stage is clean."""
     if answers.outcome == "passed" or not answers.agreement.differences:
         return []
@@ -169,7 +171,7 @@ def _differ(agreement: AgreementGate) -> str:
 
 
 def _doubts(
-    run: Run, answers: Answers, liveness: Liveness | None, misreading: Misreading | None, batching: Batching
+    run: Run, answers: AnswersGate, liveness: Liveness | None, misreading: Misreading | None, batching: Batching
 ) -> list[str]:
     """Each question that these samples leave open, and what would settle it."""
     doubts = []

@@ -4,9 +4,9 @@ import collections
 import json
 import re
 import resource
-from pathlib import Path
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest

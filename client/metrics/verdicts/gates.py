@@ -69,7 +69,7 @@ class ApGate:
 
 
 @dataclass(frozen=True)
-class Answers:
+class AnswersGate:
     """How the served answers stand against the reference's."""
 
     outcome: Decision
@@ -77,18 +77,18 @@ class Answers:
     ap: ApGate | None
 
 
-def judge_answers(labelled: Sequence[Pair], unlabelled: Sequence[Pair], ap: ApGate | None) -> Answers:
+def judge_answers(labelled: Sequence[Pair], unlabelled: Sequence[Pair], ap: ApGate | None) -> AnswersGate:
     """Equal answers pass. Where they differ, the AP decides, but only for the samples that have labels."""
     agreement = judge_agreement([*labelled, *unlabelled])
     if ap is None:
-        return Answers(agreement.outcome, agreement, None)
+        return AnswersGate(agreement.outcome, agreement, None)
     if not agreement.differences:
         ap = dataclasses.replace(ap, passed=agreement.passed, outcome=agreement.outcome, samples_to_settle=None)
     elif unlabelled and ap.outcome != "failed":
         rest = judge_agreement(unlabelled)
         if rest.outcome == "failed" or (ap.passed and rest.differences):
-            return Answers(rest.outcome, rest, ap)
-    return Answers(ap.outcome, agreement, ap)
+            return AnswersGate(rest.outcome, rest, ap)
+    return AnswersGate(ap.outcome, agreement, ap)
 
 
 def judge_ap(served: Tables, reference: Tables, floor: float) -> ApGate | None:

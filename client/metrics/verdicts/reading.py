@@ -15,7 +15,7 @@ from dalidet.boxes import box_iou
 from dalidet.client.metrics.tables import Floats, Found, Tables, Truth
 from dalidet.client.metrics.verdicts.judgement import Decision
 
-Shape = Literal["wide", "tall", "square"]
+Orientation = Literal["wide", "tall", "square"]
 
 _CANVAS_ASPECTS = (1, 4 / 3, 3 / 4, 3 / 2, 2 / 3, 16 / 9, 9 / 16)
 _SQUARE = 1.1  # the long side over the short
@@ -39,7 +39,7 @@ _RESCALINGS = [_Rescaling(*one) for one in itertools.product(_CANVAS_ASPECTS, (1
 class Misreading:
     """Of the pictures of one shape. A fit is the mean IoU of the best detections with their labels."""
 
-    shape: Shape
+    shape: Orientation
     images: int
     improved: int
     fit: float
@@ -47,7 +47,7 @@ class Misreading:
     outcome: Decision
 
 
-def shape_of(size_hw: tuple[int, int]) -> Shape:
+def shape_of(size_hw: tuple[int, int]) -> Orientation:
     height, width = size_hw
     if width > _SQUARE * height:
         return "wide"
@@ -56,7 +56,7 @@ def shape_of(size_hw: tuple[int, int]) -> Shape:
 
 def find_misreading(tables: Tables, sizes_hw: Sequence[tuple[int, int] | None]) -> Misreading | None:
     """`sizes_hw` has each image's size, where it is known. Not settled if only one or two pictures show it."""
-    fits: dict[Shape, list[Floats]] = {"wide": [], "tall": [], "square": []}
+    fits: dict[Orientation, list[Floats]] = {"wide": [], "tall": [], "square": []}
     labels = tables.truth[tables.objects & np.isin(tables.truth.categories, list(tables.matched))]
     each = zip(labels.by_image(tables.images), tables.checked().by_image(tables.images), sizes_hw, strict=True)
     for truth, found, size_hw in each:
@@ -65,7 +65,7 @@ def find_misreading(tables: Tables, sizes_hw: Sequence[tuple[int, int] | None]) 
     return max(_misreadings(fits), key=lambda one: one.improved, default=None)
 
 
-def _misreadings(fits: dict[Shape, list[Floats]]) -> Iterator[Misreading]:
+def _misreadings(fits: dict[Orientation, list[Floats]]) -> Iterator[Misreading]:
     for shape, rows in fits.items():
         if not rows:
             continue

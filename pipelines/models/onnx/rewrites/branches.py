@@ -15,13 +15,15 @@ from dalidet.pipelines.models.onnx.rewrites.cropping import content_sizes
 from dalidet.pipelines.models.onnx.session import opset_of
 from dalidet.pipelines.models.onnx.writer import FLOAT, INT64, Value, Writer
 
-_Shape = tuple[int, int]
+_BranchShape = tuple[int, int]
 
 _INNER = "net/"
 _SHARED_FROM = 64  # values; shapes and scalars stay in each branch, where ONNX Runtime keeps them on the host
 
 
-def with_branches(model: onnx.ModelProto, sizes: Sequence[int], shapes_hw: Sequence[_Shape] = ()) -> onnx.ModelProto:
+def with_branches(
+    model: onnx.ModelProto, sizes: Sequence[int], shapes_hw: Sequence[_BranchShape] = ()
+) -> onnx.ModelProto:
     """A batch takes the first of `sizes` that holds it, and is filled up with copies of its images.
 
     It is cut down to the first of `shapes_hw`, if there are any, that holds all of them.
