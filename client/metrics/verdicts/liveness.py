@@ -8,7 +8,7 @@ import numpy as np
 from dalidet.boxes import match_boxes
 from dalidet.client.metrics.tables import Flags, Found, Tables, Truth
 from dalidet.client.metrics.verdicts.judgement import Decision, share_interval
-from dalidet.client.metrics.verdicts.reading import Shape, shape_of
+from dalidet.client.metrics.verdicts.reading import Orientation, shape_of
 from dalidet.client.runs.records import Record
 
 FAINT = 0.05  # a score below this is no detection
@@ -27,7 +27,7 @@ class Liveness:
     found: int
     objects: int
     outcome: Decision
-    shape: Shape | None = None  # of the pictures, if these figures are not those of all
+    shape: Orientation | None = None  # of the pictures, if these figures are not those of all
 
 
 def judge_liveness(
