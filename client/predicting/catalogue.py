@@ -12,10 +12,11 @@ from pathlib import Path
 import xxhash
 
 from dalidet.client.runs.records import Place
+from dalidet.data.addresses import shown
 from dalidet.data.remote.bucket import expand_braces
 from dalidet.data.remote.files import list_files
 from dalidet.data.shards.keys import is_image
-from dalidet.data.store import check_pack_finished, is_url, shown
+from dalidet.data.store import check_pack_finished, is_url
 from dalidet.data.video import is_live, is_video
 from dalidet.errors import InputError
 from dalidet.interfaces import Resource

@@ -22,10 +22,11 @@ from dalidet.client.runs.finished import Conditions, Run, Servers
 from dalidet.client.runs.journal import Identity, resumable_journal, unfinished_journal
 from dalidet.client.runs.parts import Part
 from dalidet.client.runs.runner import open_runner
+from dalidet.data.addresses import shown
 from dalidet.data.classes import read_numbering
 from dalidet.data.remote.bucket import side_by_side
 from dalidet.data.shards.shard_set import ShardSet
-from dalidet.data.store import Shards, shown
+from dalidet.data.store import Shards
 from dalidet.errors import InputError
 from dalidet.interfaces import Progress
 from dalidet.outputs import Outputs, claim

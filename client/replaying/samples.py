@@ -13,13 +13,14 @@ from dalidet.client.runs.parts import Part
 from dalidet.client.runs.plan import Source
 from dalidet.client.runs.records import Place
 from dalidet.client.runs.thumbnails import Thumbnail, make_thumbnail
+from dalidet.data.addresses import shown
 from dalidet.data.classes import Names
 from dalidet.data.image_folder import ImageFolder
 from dalidet.data.shards.fetch import is_plain_tar
 from dalidet.data.shards.objects import Convention
 from dalidet.data.shards.shard import Shard, SharedClasses
 from dalidet.data.shards.shard_set import ShardSet
-from dalidet.data.store import is_url, shown
+from dalidet.data.store import is_url
 from dalidet.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -25,11 +25,12 @@ from dalidet.client.verification.batching import ResentSample, check_batching, p
 from dalidet.client.verification.comparison import Comparison
 from dalidet.client.verification.conclusion import conclude
 from dalidet.client.verification.references.choice import open_reference
+from dalidet.data.addresses import shown
 from dalidet.data.classes import read_numbering
 from dalidet.data.image_folder import find_shards_or_images
 from dalidet.data.shards.shard_set import ShardSet
 from dalidet.data.stamp import DataChanged
-from dalidet.data.store import Shards, shown
+from dalidet.data.store import Shards
 from dalidet.errors import InputError
 from dalidet.interfaces import Progress
 from dalidet.outputs import claim

@@ -5,14 +5,13 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
+from dalidet.data.addresses import shown
 from dalidet.data.remote.bucket import expand_braces, is_glob, is_in_bucket, list_objects
 from dalidet.errors import InputError
 
 Shards = str | Path | Iterable[str | Path]
 
 UNFINISHED_PACK = ".dalidet-pack-unfinished"  # lies beside shards while `pack` replaces them
-
-STREAM_SCHEMES = ("rtsp://", "rtsps://", "rtmp://", "rtmps://", "rtp://", "srt://", "udp://", "tcp://")
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.lzma", ".tar.bz2", ".tbz2", ".tbz")
 _UNREAD_SUFFIXES = (".tar.zst", ".tar.zstd", ".tzst", ".tar.lz4", ".tar.lz", ".tar.lzo", ".tar.z", ".tar.sz", ".tar.br")
@@ -39,15 +38,6 @@ def is_url(shard: str) -> bool:
 
 def shards_in(folder: Path) -> list[str]:
     return _shards_among(set(map(str, folder.iterdir())))
-
-
-def shown(shard: str) -> str:
-    """The name for messages and results: a URL loses its password and its query, which may be a signature."""
-    if shard.lower().startswith(STREAM_SCHEMES):  # a camera's password may hold any character, or lie in the path
-        return re.sub(r"(?i)(pass(?:word|wd)?|pwd)=[^&]*", r"\1=...", re.sub(r"//.*@", "//", shard).partition("?")[0])
-    if is_in_bucket(shard):  # where a question mark is part of a key or a glob
-        return re.sub(r"^(\w+://)[^/]*[:@](.*@)?", r"\1", shard)
-    return re.sub(r"//[^/]*@", "//", shard).partition("?")[0] if is_url(shard) else shard
 
 
 def check_pack_finished(folder: Path) -> None:

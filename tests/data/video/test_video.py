@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from dalidet import InputError
-from dalidet.data.store import shown
+from dalidet.data.addresses import shown
 from dalidet.data.video import LiveFrames, VideoWriter, frames, is_live, is_video
 from tests.support.data.videos import TIMES_MS, camera, flat, number_in, numbered, write_video
 

@@ -9,8 +9,8 @@ import urllib.request
 from collections.abc import Callable
 from typing import IO
 
+from dalidet.data.addresses import shown
 from dalidet.data.remote.retries import PASSING_STATUSES, with_retries
-from dalidet.data.store import shown
 from dalidet.errors import InputError
 from dalidet.interfaces import Returned
 

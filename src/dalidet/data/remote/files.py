@@ -3,10 +3,10 @@
 import io
 from typing import IO
 
+from dalidet.data.addresses import shown
 from dalidet.data.remote.bucket import StoredObject, expand_braces, is_in_bucket, list_objects
 from dalidet.data.remote.download import download, download_start
 from dalidet.data.remote.ranges import RangedFile
-from dalidet.data.store import shown
 from dalidet.errors import InputError
 
 

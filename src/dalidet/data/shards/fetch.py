@@ -7,12 +7,13 @@ import zlib
 from pathlib import Path
 from typing import IO
 
+from dalidet.data.addresses import shown
 from dalidet.data.remote.bucket import StoredObject, is_in_bucket
 from dalidet.data.remote.download import download, spool
 from dalidet.data.remote.ranges import RangedFile
 from dalidet.data.remote.tar import RemoteTar
 from dalidet.data.shards.compression import START_BYTES, Decompressor, opener_for
-from dalidet.data.store import is_url, shown
+from dalidet.data.store import is_url
 from dalidet.errors import InputError
 
 PlainTar = IO[bytes] | RemoteTar

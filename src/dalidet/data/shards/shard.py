@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import IO
 
+from dalidet.data.addresses import shown
 from dalidet.data.classes import Names
 from dalidet.data.remote.tar import RemoteTar
 from dalidet.data.shards.fetch import PlainTar, open_plain_tar
@@ -24,7 +25,6 @@ from dalidet.data.shards.objects import Convention, is_box_name
 from dalidet.data.shards.sample import MAX_JSON_BYTES, SHARD_VERSION, Sample
 from dalidet.data.shards.tar import BLOCK, Member, list_members
 from dalidet.data.stamp import Stamp, read_unchanged
-from dalidet.data.store import shown
 from dalidet.errors import InputError
 from dalidet.interfaces import Resource
 

@@ -12,12 +12,13 @@ from typing import IO, Any, Self, cast
 
 import xxhash
 
+from dalidet.data.addresses import shown
 from dalidet.data.remote.bucket import StoredObject, is_in_bucket, side_by_side
 from dalidet.data.remote.tar import RemoteTar
 from dalidet.data.shards.fetch import check_compression, open_plain_tar
 from dalidet.data.shards.shard import Shard
 from dalidet.data.stamp import DataChanged, Stamp
-from dalidet.data.store import Shards, find_shards, is_url, shown
+from dalidet.data.store import Shards, find_shards, is_url
 from dalidet.interfaces import Resource
 
 MAX_OPEN_FILES = 256  # a process may often have only 1,024

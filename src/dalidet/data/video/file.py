@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, NamedTuple
 
+from dalidet.data.addresses import shown
 from dalidet.data.remote.files import open_file
-from dalidet.data.store import is_url, shown
+from dalidet.data.store import is_url
 from dalidet.data.video.frame import Converter, Frame, check_every, require_av
 from dalidet.data.video.structure import MatroskaWalk, is_cut
 from dalidet.data.video.units import Irregular

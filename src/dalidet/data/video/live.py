@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from dalidet.data.store import STREAM_SCHEMES, shown
+from dalidet.data.addresses import STREAM_SCHEMES, shown
 from dalidet.data.video.frame import Converter, Frame, check_every, require_av
 from dalidet.errors import InputError
 from dalidet.interfaces import Resource

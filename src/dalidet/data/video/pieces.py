@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from dalidet.data.store import shown
+from dalidet.data.addresses import shown
 from dalidet.data.video.file import Keyframe, demuxed, frames_in, opened, whole_packets
 from dalidet.data.video.frame import Converter, Frame, Orientation
 from dalidet.data.video.packets import MAX_FRAMES, as_mp4, check_codec, check_references, first_picture, places_of
