@@ -16,16 +16,17 @@ _HARMLESS = ("Exceeds maximum queue size", "Failed to decode", "Failed to parse"
 def probe(address: str, timeout_s: float = 60.0) -> str | None:
     """What is wrong with the server's `detect` ensembles, if anything is."""
 
-    def post(route: str, body: object) -> Any:
+    def ask(route: str, body: object = None) -> Any:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{address}/v2/{route}", json.dumps(body).encode(), timeout_s) as answer:
+        data = None if body is None else json.dumps(body).encode()
+        with direct.open(f"http://{address}/v2/{route}", data, timeout_s) as answer:
             return json.load(answer)
 
     try:
-        for model in post("repository/index", {"ready": True}):
+        for model in ask("models/stats")["model_stats"]:  # the ready ones; the repository's own list is closed
             if model["name"].rpartition("_")[2] == "detect":
                 for _ in range(_TURNS):
-                    post(f"models/{model['name']}/infer", _REQUEST)
+                    ask(f"models/{model['name']}/infer", _REQUEST)
     except urllib.error.HTTPError as error:
         cause = error.read().decode(errors="replace")
         return None if any(sign in cause for sign in _HARMLESS) else f"a test request failed: {cause[:400]}"

@@ -20,6 +20,7 @@ from dalidet.errors import InputError, ServerError
 from dalidet.files import cache_folder
 from dalidet.machine import listen
 from dalidet.server.launching.gpus import choose_gpus, showing_only
+from dalidet.server.launching.restrictions import closing_flags, restricted_by
 from dalidet.server.launching.runtime import Runtime, find_runtime
 from dalidet.server.launching.sizes import pool_bytes, request_bytes
 from dalidet.server.launching.workspace import is_plain, plain_copy, plain_link
@@ -56,7 +57,8 @@ class Launch:
 
     def trial_command(self, repository: Path, workspace: Path, http_port: int) -> TritonCommand:
         ports = ["--http-address=127.0.0.1", f"--http-port={http_port}", "--allow-grpc=0", "--allow-metrics=0"]
-        return self._command([f"--model-repository={repository}", *ports, *self.shared], workspace)
+        closing = closing_flags([], loads_on_request=False)
+        return self._command([f"--model-repository={repository}", *ports, *closing, *self.shared], workspace)
 
     def _command(self, flags: list[str], workspace: Path) -> TritonCommand:
         backends = f"--backend-directory={plain_copy(self.runtime.backends, workspace / 'backends')}"
@@ -91,8 +93,10 @@ def prepare(flags: Sequence[str], gpus: Sequence[int] | None = None) -> Launch:
     added += [f"--{service}-address={getattr(options, f'{service}_address')}" for service in DEFAULT_PORTS]
     if runtime.native and _HTTP_LIMIT not in given and _HTTP_LIMIT in runtime.help():
         added.append(f"{_HTTP_LIMIT}={max([64 << 20, *map(request_bytes, cards_of(configs))])}")
+    added += closing_flags(flags, loads_on_request=options.model_control_mode.lower() == "explicit")
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.http_address, options.http_address)
-    probes = runtime.native and on_gpu and not options.allow_http and "--http-restricted-api" not in given
+    bars_probes = options.allow_http or restricted_by(flags, "http") & {"inference", "statistics"}
+    probes = runtime.native and on_gpu and not bars_probes
     return Launch(
         replace(runtime, environment=runtime.environment | showing_only(chosen)),
         options.model_repository,

@@ -124,7 +124,8 @@ def workbench(repository, tmp_path_factory):
     import tritonclient.grpc as triton
 
     copy = copy_of(repository, tmp_path_factory.mktemp("faults"))
-    with started(copy, only=["detect", "evaluate", "preprocess"]) as server:
+    opened = ["--grpc-restricted-protocol=model-repository:admin=secret"]
+    with started(copy, only=["detect", "evaluate", "preprocess"], flags=opened) as server:
 
         def plant(fault):
             for step in ("decode_image/1/model.dali", "detector/1/model.onnx"):
@@ -133,7 +134,7 @@ def workbench(repository, tmp_path_factory):
             fault(copy, cards_in(copy)[""])
             with triton.InferenceServerClient(server.grpc_url) as client:
                 for step in ("decode_image", "detector"):
-                    client.load_model(step)
+                    client.load_model(step, headers={"triton-grpc-protocol-admin": "secret"})
             return server.grpc_url
 
         yield plant
