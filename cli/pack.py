@@ -17,7 +17,7 @@ def pack(
     split: Annotated[str | None, Option(metavar="NAME", help="By default the one for validation.")] = None,
     box_format: Annotated[
         str | None,
-        Option(metavar="FORMAT", help="Of a Hugging Face set: xyxy, xywh or cxcywh, and _normalised for fractions."),
+        Option(metavar="FORMAT", help="Where a set does not say: xyxy, xywh or cxcywh, and _normalised for fractions."),
     ] = None,
     shard_size: Annotated[int, Option(min=1, metavar="N", help="Samples in one shard.")] = 1000,
 ) -> None:

@@ -23,6 +23,5 @@ def test_a_tools_exports_give_back_its_boxes(tool, count, tmp_path):
     for export in exports:
         shards = pack(export, tmp_path / "out", box_format="xyxy" if tool == "datasets" else None)
         shown = samples[export.name == "label-studio-VOC" :]  # it writes no XML for an image without objects
-        # These tools cut VOC's corners to whole pixels and count them from 0. Its own kit, and dalidet, count from 1.
-        allowance = {"shift": [1, 1, 0, 0], "pixels": 1} if "voc" in export.name.lower() else {}
-        assert_packed_as(shards, shown, **allowance)
+        cuts_to_whole_pixels = export.name in ("fiftyone-VOCDetection", "label-studio-VOC")
+        assert_packed_as(shards, shown, pixels=1 if cuts_to_whole_pixels else 0.01)

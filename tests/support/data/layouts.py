@@ -31,13 +31,13 @@ def random_set(folder, seed, count=5):
     return samples
 
 
-def assert_packed_as(shards, samples, shift=0, pixels=0.01):
+def assert_packed_as(shards, samples, pixels=0.01):
     found = unpacked(shards)
     assert sorted(found) == sorted(map(named, samples))
     for sample in samples:
         boxes, classes, _ = found[named(sample)]
         assert classes == [NAMES[label] for *_, label in sample["boxes"]]
-        np.testing.assert_allclose(boxes + shift, np.reshape(sample["boxes"], (-1, 5))[:, :4], rtol=0, atol=pixels)
+        np.testing.assert_allclose(boxes, np.reshape(sample["boxes"], (-1, 5))[:, :4], rtol=0, atol=pixels)
 
 
 def write(path, content):

@@ -21,6 +21,7 @@ from dalidet.data.datasets.finder import Finder, as_path, files_under, images_un
 from dalidet.data.datasets.formats import Format
 from dalidet.data.datasets.source import PackSource, read_xml
 from dalidet.data.datasets.splits import choose_split, in_split, kind_of_path, sibling_splits
+from dalidet.data.datasets.voc_origins import FROM_ZERO, Origin, origins
 from dalidet.data.shards.keys import is_image
 from dalidet.errors import InputError
 from dalidet.files import read_text
@@ -51,15 +52,27 @@ def read_voc(source: PackSource) -> Dataset:
     images = source.images or next(filter(None, above), None)
     finder = Finder(images or folder, split=kind_of_path(source.path.absolute().parts[-2:]))
     found = _pictures(finder, {stem: roots.get(stem, Element("annotation")) for stem in stems})
+    counted = _counting(source, roots, dataset.remarks)
     for (stem, root), number in zip(roots.items(), image_ids([as_path(stem).name for stem in roots]), strict=True):
         boxes, where = [], files.get(stem, stem)
         for item in root.findall("object"):
             with dataset.leaving_out(ODD_BOX, where, boxes=1):
-                boxes.append(_box(item, numbers))
+                boxes.append(_box(item, numbers, counted[stem]))
         dataset.add(found[stem], number, boxes, where, (_text(root, "size/height"), _text(root, "size/width")))
     for file in finder.unclaimed() if is_whole and dataset.pictures else ():
         dataset.leave_out(NO_LABELS, f"{file} has no XML file", images=1)
     return dataset
+
+
+def _counting(source: PackSource, roots: dict[str, Element], remarks: list[str]) -> dict[str, Origin]:
+    if source.box_format == "xyxy":
+        return dict.fromkeys(roots, FROM_ZERO)
+    if source.box_format:
+        raise InputError(f"{source.path} is Pascal VOC, whose --box-format can only be xyxy, to count pixels from 0")
+    counted = origins(roots)
+    uses = Counter(counted[stem].name for stem, root in roots.items() if root.find("object") is not None)
+    remarks += [f"XML files that count pixels {name}: {count}" for name, count in uses.items()]
+    return counted
 
 
 def _subfolder(folder: Path, names: tuple[str, ...], holding: str = "") -> Path | None:
@@ -152,16 +165,14 @@ def _text(element: Element, path: str) -> str:
     return (element.findtext(path) or "").strip()
 
 
-def _box(item: Element, numbers: dict[str, int]) -> Box:
+def _box(item: Element, numbers: dict[str, int], origin: Origin) -> Box:
     name, difficult = _text(item, "name"), _text(item, "difficult").lower()
     texts = [_text(item, f"bndbox/{edge}") for edge in ("xmin", "ymin", "xmax", "ymax")]
     if not name or not all(texts):
         raise ValueError("an object lacks its <name>, or one of <xmin>, <ymin>, <xmax> and <ymax>")
     if difficult not in _FLAGS:
         raise ValueError(f"<difficult> of {name} must be 0 or 1, not {difficult}")
-    x1, y1, x2, y2 = corners([float(text) for text in texts])
-    # VOC counts pixels from 1, and a box includes its last one.
-    box = max(0, x1 - 1), max(0, y1 - 1), max(0, x2), max(0, y2)
+    box = origin.from_zero(corners([float(text) for text in texts]))
     degrees = float(_text(item, "attributes/attribute[name='rotation']/value") or 0)  # CVAT's
     return Box(rotated(box, degrees), numbers[name], _FLAGS[difficult])
 
@@ -183,4 +194,4 @@ def _lies_in_subfolders(source: PackSource) -> bool:
     return _are_voc(files) and not any(file.parent.name.lower() in _XML_FOLDERS for file in files)
 
 
-FORMAT = Format("Pascal VOC", read_voc, _is_voc, _lies_in_subfolders, has_splits=True)
+FORMAT = Format("Pascal VOC", read_voc, _is_voc, _lies_in_subfolders, has_splits=True, takes_box_format=True)
