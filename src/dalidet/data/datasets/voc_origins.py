@@ -30,7 +30,7 @@ def origins(files: Mapping[str, Element]) -> dict[str, Origin]:
     groups = defaultdict(list)
     for name, root in files.items():
         groups[_origin_of_tool(root)].append(name)
-    found = {}
+    found: dict[str, Origin] = {}
     for known, names in groups.items():
         found |= dict.fromkeys(names, _origin_in_numbers([files[name] for name in names], known))
     return found
