@@ -24,7 +24,8 @@ def open_reference(card: Card, chosen: str | Path | None) -> Reference:
     if not is_file(recipe.model):
         from dalidet.client.verification.references.pretrained import PretrainedReference
 
-        return PretrainedReference(recipe.model, recipe.boxes_relative_to or card.recipe.get("boxes_relative_to"))
+        frame = recipe.boxes_relative_to or card.recipe.get("boxes_relative_to")
+        return PretrainedReference(recipe.model, frame, card.max_detections)
     path = Path(recipe.model).expanduser()
     if path.suffix.lower() == ".pt":
         if not installed_version():

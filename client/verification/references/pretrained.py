@@ -1,5 +1,6 @@
 """The reference for a Hugging Face checkpoint: its own processor, model and post-processing, in fp32."""
 
+import inspect
 from importlib.metadata import version
 from typing import Any
 
@@ -20,7 +21,9 @@ from dalidet.machine import usable_gpus
 
 
 class PretrainedReference(Reference):
-    def __init__(self, model: str, boxes_relative_to: BoxFrame | None = None) -> None:
+    """A processor that takes a limit of detections keeps its own, or the build's `max_detections` if that is more."""
+
+    def __init__(self, model: str, boxes_relative_to: BoxFrame | None = None, max_detections: int = 0) -> None:
         logging.set_verbosity_error()
         logging.disable_progress_bar()
         source, folder = locate(model)
@@ -37,6 +40,8 @@ class PretrainedReference(Reference):
             self._processor.size = SizeDict(shortest_edge=longest, longest_edge=longest)
         # Early RF-DETR checkpoints name DETR's processor, whose softmax is not what they were trained with.
         self._reader = RfDetrImageProcessor() if self._model.config.model_type == "rf_detr" else self._processor
+        top_k = inspect.signature(self._reader.post_process_object_detection).parameters.get("top_k")
+        self._limit = {"top_k": max(top_k.default, max_detections)} if top_k and top_k.default else {}
         self.class_names = {int(index): name for index, name in self._model.config.id2label.items() if name != "N/A"}
         libraries = {name: version(name) for name in ("torch", "transformers")}
         self.origin = Origin(source, hash_weights(folder), libraries)
@@ -55,7 +60,7 @@ class PretrainedReference(Reference):
     def detect(self, framed: Framed) -> Detections:
         frame_hw = framed.content_hw if self._boxes_relative_to == "image" else framed.pixels.shape[1:]
         [found] = self._reader.post_process_object_detection(
-            self._run(framed, masked=self._heeds_mask), threshold=0.0, target_sizes=[frame_hw]
+            self._run(framed, masked=self._heeds_mask), threshold=0.0, target_sizes=[frame_hw], **self._limit
         )
         order = found["scores"].argsort(descending=True)
         boxes, scores, classes = (found[name][order].cpu().numpy() for name in ("boxes", "scores", "labels"))

@@ -94,6 +94,15 @@ def test_rf_detr_with_the_processor_of_detr_still_scores_by_sigmoid(tmp_path):
     np.testing.assert_allclose(PretrainedReference(str(folder)).detect(framed).scores, expected[1], atol=1e-5)
 
 
+def test_the_reference_keeps_as_many_detections_as_a_build_that_asks_for_more(tmp_path):
+    config = transformers.AutoConfig.from_pretrained(save_tiny("conditional_detr", tmp_path), num_queries=80)
+    transformers.AutoModelForObjectDetection.from_config(config).save_pretrained(tmp_path)
+    both = [PretrainedReference(str(tmp_path), max_detections=limit) for limit in (20, 150)]
+    own, more = (one.detect(one.prepare(picture(90, 120))) for one in both)
+    assert (len(own), len(more)) == (100, 150)
+    np.testing.assert_array_equal(own.scores, more.scores[:100])
+
+
 def test_a_canvas_that_windows_do_not_divide_is_refused(tmp_path):
     tiny_windowed("rf_detr")[0].save_pretrained(tmp_path)
     transformers.RfDetrImageProcessor().save_pretrained(tmp_path)
