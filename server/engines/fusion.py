@@ -36,7 +36,9 @@ def fuse(module: GraphModule) -> None:
             node.target = aten.reshape.default  # traced on contiguous tensors, run on channels-last ones
     graph.eliminate_dead_code()
     module.recompile()
-    module.to(memory_format=torch.channels_last)
+    for weight in (*module.parameters(), *module.buffers()):
+        if weight.ndim == 4:  # `Module.to` would also try those of rank 5, and fail
+            weight.data = weight.data.to(memory_format=torch.channels_last)
 
 
 def _arguments(node: Any) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from dalidet.pipelines.models.onnx.photos import photo_pixels
 from dalidet.pipelines.models.onnx.probes import Probe
 from dalidet.pipelines.models.onnx.reading import Reading, choose_reading
 from dalidet.pipelines.models.onnx.session import SessionRunner, dtype_of, inputs_of
-from dalidet.pipelines.models.onnx.versions import check_opset, settle_ir_version
+from dalidet.pipelines.models.onnx.versions import settle_ir_version, settle_opset
 from dalidet.pipelines.recipe import Recipe
 
 _PIXEL_TYPES = (np.float32, np.float16, np.uint8)
@@ -78,7 +78,7 @@ def _open(path: Path, recipe: Recipe) -> OnnxFile:
     settings = recipe.onnx or OnnxSettings()
     metadata = Metadata({entry.key: entry.value for entry in model.metadata_props})
     metadata.require_detector()
-    check_opset(model)
+    settle_opset(model)
     settle_ir_version(model)
     image = _image_input(model, settings)
     dims = [max(0, dim.dim_value) or None for dim in image.type.tensor_type.shape.dim]

@@ -28,9 +28,10 @@ class Network(nn.Module):
         block.conv3 = nn.Conv2d(4, 16, 1)
         self.convolutions = nn.Sequential(nn.Conv2d(3, 8, 7, 2, 3), nn.ReLU(), block)
         self.linear = nn.Sequential(nn.Linear(16, 16), nn.ReLU())
+        self.register_buffer("anchors", torch.rand(1, 2, 16, 1, 1))  # of rank 5, as in YOLOv5
 
     def forward(self, pixels, geometry):
-        features = self.convolutions(pixels)
+        features = (self.convolutions(pixels)[:, None] * self.anchors).mean(1)
         sampled = nn.functional.grid_sample(
             features, 3 * features[:, :2].permute(0, 2, 3, 1) - 0.5, align_corners=False
         )
