@@ -1,6 +1,6 @@
 # docker compose up gpu, or: docker compose up cpu. With its HTTP gateway: docker compose --profile gpu up
 x-server: &server
-  ports: ["127.0.0.1:8000-8002:8000-8002"]
+  ports: ["127.0.0.1:8001-8002:8001-8002"]  # gRPC and metrics. HTTP callers use the gateway
   shm_size: 2gb
   read_only: true
   tmpfs: [/tmp]

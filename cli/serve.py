@@ -69,7 +69,8 @@ def serve(
     try:
         with serving as server:
             ready = True
-            out.print(f"Ready: gRPC {server.grpc_url}, HTTP {server.http_url}, metrics {server.metrics_url}")
+            http = f"HTTP {server.http_url}, " if server.http_url else ""
+            out.print(f"Ready: gRPC {server.grpc_url}, {http}metrics {server.metrics_url}")
             if status := server.wait():
                 raise ServerError(f"the server has failed (status or signal {abs(status)}); --verbose shows its log")
     except KeyboardInterrupt:

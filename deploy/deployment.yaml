@@ -33,18 +33,17 @@ spec:
             - --grpc-max-connection-age=30000
             - --grpc-max-connection-age-grace=120000
           ports:
-            - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
           resources:
             requests: {cpu: "8", memory: 16Gi}
             limits: {nvidia.com/gpu: 1, memory: 16Gi}
           startupProbe:  # Triton opens its ports after compiling, loading and warming up
-            httpGet: {path: /v2/health/ready, port: http}
+            grpc: {port: 8001}
             periodSeconds: 5
             failureThreshold: 120
           readinessProbe:  # the ports are closed while the image's supervisor replaces a faulty Triton
-            httpGet: {path: /v2/health/ready, port: http}
+            grpc: {port: 8001}
             periodSeconds: 1
             timeoutSeconds: 3
             failureThreshold: 2
@@ -66,7 +65,7 @@ spec:
             - {name: scratch, mountPath: /tmp}
         - name: gateway
           image: dalidet
-          args: [dalidet, gateway, --host=0.0.0.0]
+          args: [dalidet, gateway, --host=0.0.0.0, --token-file=/secrets/token]
           ports:
             - {name: gateway, containerPort: 8080}
           resources:
@@ -82,9 +81,13 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: scratch, mountPath: /tmp}
+            - {name: token, mountPath: /secrets, readOnly: true}
+            - {name: gateway-scratch, mountPath: /tmp}
       volumes:
         - name: shared-memory
           emptyDir: {medium: Memory, sizeLimit: 2Gi}
         - {name: cache, emptyDir: {}}
         - {name: scratch, emptyDir: {}}
+        - {name: gateway-scratch, emptyDir: {}}
+        - name: token  # no pod starts until you have made this Secret: see docs/deploy.md
+          secret: {secretName: dalidet-gateway, items: [{key: token, path: token}]}

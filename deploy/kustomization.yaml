@@ -6,6 +6,7 @@ labels:
 resources:
   - deployment.yaml
   - services.yaml
+  - network-policy.yaml
   - autoscaler.yaml
   - disruption-budget.yaml
 # With storage that many pods can write, this spares a new pod the compilation:

@@ -15,5 +15,4 @@ metadata:
   name: dalidet-http
 spec:
   ports:
-    - {name: http, port: 8000, targetPort: http}
     - {name: gateway, port: 8080, targetPort: gateway}

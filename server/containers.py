@@ -38,11 +38,18 @@ def serve_in_container(
     on_log: OnLog | None = None,
     gpus: Sequence[int] | str | None = None,
 ) -> Iterator[Server]:
-    """The repository is mounted read-only in place of the image's own. `gpus` is a list, "all", or None for one."""
+    """The repository is mounted read-only in place of the image's own. `gpus` is a list, "all", or None for one.
+
+    Triton's HTTP port stays on the container's loopback, unless `triton_flags` give it an address.
+    """
     host = host.strip("[]")
     ports = choose_ports(host, ports)
-    options = container_options(repository, image, network, host, ports, gpus)
-    check_ports(address_flags(host, ports))
+    opens_http = any(flag.startswith("--http-address") for flag in triton_flags)
+    options = container_options(repository, image, network, host, ports, gpus, opens_http=opens_http)
+    urls = urls_of(host, ports)
+    if not opens_http:
+        urls["http_url"] = f"127.0.0.1:{ports['http']}" if network == "host" else ""
+    check_ports([*address_flags(host, ports), *([] if urls["http_url"] else ["--allow-http=false"])])
     with contextlib.ExitStack() as stack:
         options["command"] += [*stack.enter_context(watching(repository, watch)), *triton_flags]
         container = _create(
@@ -62,7 +69,7 @@ def serve_in_container(
             raise ServerError(_NO_GPU if lacks_gpu else f"{container.attrs['Config']['Image']}: {cause}") from None
         container.reload()
         stack.callback(_unless_gone, container.stop, timeout=int(STOP_TIMEOUT_S))
-        yield Server(**urls_of(host, ports), pid=container.attrs["State"]["Pid"], wait=lambda: _wait(container))
+        yield Server(**urls, pid=container.attrs["State"]["Pid"], wait=lambda: _wait(container))
 
 
 def images_for(repository: Path) -> list[str]:
@@ -82,12 +89,19 @@ def container_options(
     host: str,
     ports: Mapping[str, int],
     gpus: Sequence[int] | str | None = None,
+    *,
+    opens_http: bool = False,
 ) -> dict[str, Any]:
     on_gpu, shares_network = any(map(needs_gpu, checked_configs(repository))), network == "host"
     if gpus is not None and not on_gpu:
         raise InputError(NOT_FOR_A_GPU)
     inside = ports if shares_network else DEFAULT_PORTS
-    flags = ["--model-repository=/models", *address_flags(host if shares_network else "0.0.0.0", inside)]
+    opened = {service: port for service, port in inside.items() if service != "http"}
+    flags = ["--model-repository=/models", *address_flags(host if shares_network else "0.0.0.0", opened)]
+    flags.append(f"--http-port={inside['http']}")
+    published = {
+        f"{inside[service]}/tcp": (host, port) for service, port in ports.items() if service != "http" or opens_http
+    }
     options: dict[str, Any] = {
         "image": image or images_for(repository)[0],
         "command": ["tritonserver", *flags],
@@ -95,7 +109,7 @@ def container_options(
         "environment": {"HTTP_PORT": str(inside["http"])},  # for the image's health check
         "shm_size": _SHARED_MEMORY,
         "network_mode": network,
-        "ports": {} if shares_network else {f"{inside[service]}/tcp": (host, port) for service, port in ports.items()},
+        "ports": {} if shares_network else published,
     }
     if on_gpu:
         which = {"count": -1 if gpus else 1} if gpus in (None, "all") else {"device_ids": [*map(str, gpus or ())]}

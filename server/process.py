@@ -18,7 +18,7 @@ class Server:
     """Addresses are `HOST:PORT`."""
 
     grpc_url: str
-    http_url: str
+    http_url: str  # empty for a container that keeps this port to itself
     metrics_url: str
     pid: int  # of Triton; it changes when that is started again
     wait: Callable[[], int] = field(repr=False)  # blocks until the server is down for good; gives its exit status

@@ -54,7 +54,10 @@ def admit_piece(file: bytes, places: list[int], rules: Mapping[str, Any], device
     """Raises `Refusal`."""
     check_length(file, rules["max_file_bytes"])
     if not importlib.util.find_spec("av"):
-        raise Refusal("the server lacks PyAV, which dalidet's [video] extra installs")
+        raise Refusal(
+            "this server takes no video, since it lacks PyAV; install dalidet's [video] extra there, "
+            "or build its image without --build-arg VIDEO="
+        )
     import av
 
     try:

@@ -40,9 +40,14 @@ def _native_runtime(backends_needed: set[str]) -> Runtime | None:
     for found in filter(None, (shutil.which("tritonserver"), shutil.which("/opt/tritonserver/bin/tritonserver"))):
         binary = Path(found).resolve()
         backends = binary.parents[1] / "backends"
-        if all((backends / name / f"libtriton_{name}.so").exists() for name in {"python", *backends_needed}):
+        if all(_is_backend(backends / name) for name in {"python", *backends_needed}):
             return Runtime(binary, backends, native=True)
     return None
+
+
+def _is_backend(folder: Path) -> bool:
+    """A library or, like the compiled engine's in the `production` image, a Python file."""
+    return (folder / f"libtriton_{folder.name}.so").exists() or (folder / "model.py").exists()
 
 
 def _pip_runtime() -> Runtime:

@@ -9,11 +9,13 @@ import time
 
 import docker
 import pytest
+import yaml
 
 from dalidet.client import replay
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.server.containers import container_options, images_for
-from dalidet.server.launching.launch import DEFAULT_PORTS
+from dalidet.server.launching.launch import DEFAULT_PORTS, prepare
+from dalidet.server.launching.runtime import find_runtime
 from tests.support.models.onnx_models import save_onnx
 from tests.support.servers import ANY_PORTS, DALIDET, ROOT, copy_of, editing, run, started, wait_for
 from tests.test_install import source_copy
@@ -44,13 +46,44 @@ def test_no_engine_is_one_message(repository, tmp_path):
 
 def test_a_gpu_build_asks_for_a_gpu_and_publishes_only_on_the_given_host(gpu_repository):
     options = container_options(gpu_repository, None, None, "127.0.0.1", {"grpc": 1, "http": 2, "metrics": 3})
-    assert options["ports"] == {
-        "8001/tcp": ("127.0.0.1", 1),
-        "8000/tcp": ("127.0.0.1", 2),
-        "8002/tcp": ("127.0.0.1", 3),
-    }
+    assert options["ports"] == {"8001/tcp": ("127.0.0.1", 1), "8002/tcp": ("127.0.0.1", 3)}
     assert (options["image"], options["device_requests"][0]["Capabilities"]) == ("dalidet:gpu", [["gpu"]])
     assert "--grpc-address=0.0.0.0" in options["command"]
+
+
+@pytest.mark.parametrize("network", [None, "host"])
+def test_tritons_http_stays_on_loopback_unless_it_is_opened(repository, network):
+    ports = {"grpc": 1, "http": 2, "metrics": 3}
+    closed = container_options(repository, None, network, "0.0.0.0", ports)
+    assert not any(flag.startswith("--http-address") for flag in closed["command"])
+    assert f"--http-port={closed['environment']['HTTP_PORT']}" in closed["command"]
+    assert "8000/tcp" not in closed["ports"]
+    opened = container_options(repository, None, network, "0.0.0.0", ports, opens_http=True)
+    assert opened["ports"].get("8000/tcp") == (None if network else ("0.0.0.0", 2))
+
+
+def test_the_images_command_opens_only_grpc_and_metrics(repository, tmp_path):
+    """Its `python3` here is one that prints its arguments, so that nothing listens."""
+    (tmp_path / "python3").write_text('#!/bin/sh\nshift 2; echo "$@"')
+    (tmp_path / "python3").chmod(0o755)
+    flags = run(ROOT / "deploy/tritonserver", f"--model-repository={repository}", env={"PATH": str(tmp_path)}).out
+    ports = ["--grpc-port=0", "--http-port=0", "--metrics-port=0"]
+    assert {flag for flag in prepare([*flags.split(), *ports]).flags if "-address=" in flag} == {
+        "--grpc-address=0.0.0.0",
+        "--http-address=127.0.0.1",
+        "--metrics-address=0.0.0.0",
+    }
+    services = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"].values()
+    assert {port for service in services for port in service["ports"]} == {
+        "127.0.0.1:8001-8002:8001-8002",
+        "127.0.0.1:8080:8080",
+    }
+
+
+def test_triton_gets_the_folder_in_which_gke_mounts_the_driver(monkeypatch):
+    stage = (ROOT / "Dockerfile").read_text().partition(" AS gpu\n")[2].partition("\nFROM")[0]
+    monkeypatch.setenv("LD_LIBRARY_PATH", re.search(r"ENV LD_LIBRARY_PATH=(\S+)", stage)[1])
+    assert "/usr/local/nvidia/lib64" in find_runtime({"dalidet_compiled"}).environment["LD_LIBRARY_PATH"].split(":")
 
 
 @pytest.mark.parametrize(
@@ -63,7 +96,12 @@ def test_the_container_gets_the_chosen_gpus(gpu_repository, gpus, asked):
 
 @pytest.mark.parametrize(
     ("device", "engine", "targets"),
-    [("gpu", "onnx", ["gpu", "production"]), ("gpu", "tensorrt", ["production"]), ("cpu", "onnx", ["cpu", "gpu"])],
+    [
+        ("gpu", "onnx", ["gpu", "production"]),
+        ("gpu", "compiled", ["gpu", "production"]),
+        ("gpu", "tensorrt", ["production"]),
+        ("cpu", "onnx", ["cpu", "gpu"]),
+    ],
 )
 def test_each_engine_gets_an_image_that_runs_it(device, engine, targets, tmp_path):
     recipe = Recipe(model=str(save_onnx(tmp_path / "a.onnx", "raw")), device=device, engine=engine)

@@ -44,9 +44,9 @@ def test_no_step_of_detect_on_a_cpu_is_a_lone_instance_that_the_batcher_could_le
 
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("options", [*OPTIONS, {"engine": "compiled", "resize": "letterbox"}], ids=str)
 def test_generated_models_obey_the_native_backend(opened, options, device):
-    models = models_of(plan(Recipe(device=device, engine="onnx", **options), opened)).values()
+    models = models_of(plan(Recipe(device=device, **{"engine": "onnx"} | options), opened)).values()
     pipelines = {model.config.name: model for model in models if model.config.backend == "dali"}
     assert len(pipelines) >= 4
     for model in pipelines.values():

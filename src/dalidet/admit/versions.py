@@ -11,15 +11,16 @@ _ALIKE = {"2.1", "2.2", "2.3", "2.4"}
 _IN_NVIDIAS_IMAGE = "/opt/tritonserver/backends/dali/wheel/dali"
 
 
-def installed_dali() -> str | None:
-    for found in distributions(path=[*sys.path, _IN_NVIDIAS_IMAGE]):
+def installed_dali(folders: list[str] | None = None) -> str | None:
+    """In `folders`, or else where this Python and NVIDIA's image keep their packages."""
+    for found in distributions(path=folders or [*sys.path, _IN_NVIDIAS_IMAGE]):
         if found.name.replace("_", "-").startswith("nvidia-dali-cuda"):
             return found.version
     return None
 
 
-def check_dali(built_with: str) -> None:
-    running = installed_dali() or built_with
+def check_dali(built_with: str, folders: list[str] | None = None) -> None:
+    running = installed_dali(folders) or built_with
     series = {".".join(version.split(".")[:2]) for version in (built_with, running)}
     if len(series) > 1 and not series <= _ALIKE:
         raise Refusal(

@@ -32,7 +32,7 @@ ENGINES = {
         runs_program=True,
         decodes=True,
         needs_fixed_canvas=True,
-        images=("gpu",),
+        images=("gpu", "production"),
     ),
 }
 
