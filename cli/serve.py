@@ -36,11 +36,13 @@ def serve(
         raise InputError(f"--gpus takes the numbers that nvidia-smi gives, such as 0,2, or all; not {gpus!r}")
     numbers = None if gpus in (None, "all") else [int(number) for number in str(gpus).split(",")]
     from dalidet.server.supervising.log import HARMLESS
+    from dalidet.server.supervising.outlet import DROPPED, exit_if_unread
 
     ready = False
 
     def show(line: str) -> None:
-        if verbose or docker or (ready and re.match(r"[EWF]\d{4} ", line) and not HARMLESS.search(line)):
+        is_trouble = line.endswith(DROPPED) or (re.match(r"[EWF]\d{4} ", line) and not HARMLESS.search(line))
+        if verbose or docker or (ready and is_trouble):
             err.print(printable(line))
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -74,4 +76,8 @@ def serve(
             if status := server.wait():
                 raise ServerError(f"the server has failed (status or signal {abs(status)}); --verbose shows its log")
     except KeyboardInterrupt:
+        exit_if_unread(0)
         err.print("Stopped.")
+    except ServerError:
+        exit_if_unread(2)
+        raise

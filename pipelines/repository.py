@@ -24,7 +24,7 @@ def build_repository(recipe: Recipe, out: str | Path, *, new_version: bool = Fal
 
     An earlier build of the same name is replaced or, with `new_version`, stays live with this one beside it.
     Everything else in `out` stays, and a file that was added to or changed in the earlier build raises `InputError`.
-    If this raises or is interrupted, `out` is as it was.
+    So does a server on `out`, unless this is a new version. If this raises or is interrupted, `out` is as it was.
     """
     out = Path(out).resolve()
     build(recipe, out, new_version=new_version)
@@ -116,7 +116,7 @@ def _write(card: Card, weights: Path, new: Path, *, is_placed: bool) -> None:
 
 @contextmanager
 def _replaceable(out: Path, name: str) -> Iterator[set[str]]:
-    """The models of the earlier build called `name`. No server starts to watch them meanwhile."""
+    """The models of the earlier build called `name`. No server starts to serve them meanwhile."""
     if out.is_mount() or Path.cwd().is_relative_to(out):
         raise InputError(
             f"a build replaces its folder in one step, which a mount point or the current folder does not "
@@ -131,7 +131,9 @@ def _replaceable(out: Path, name: str) -> Iterator[set[str]]:
             if out.exists():
                 stack.enter_context(folder_lock(out, shared=False))
         except BlockingIOError:
-            raise InputError(f"a server is watching {out}; build with --new-version, or stop the server") from None
+            raise InputError(
+                f"a server is serving {out}; stop it, choose another --out, or build with --new-version"
+            ) from None
         replaced = models_of_build(out, name)
         ownership.check_own(out, replaced)
         yield replaced

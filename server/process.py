@@ -41,8 +41,8 @@ def serve(
     """Starts Triton, waits until every model is ready, and stops it and its workers on the way out.
 
     If it or a worker dies or sticks, it is started again on the same ports. A port of 0 picks a free one.
-    With `watch` it takes up new versions. `on_log` gets each line that Triton prints. `gpus` numbers the GPUs
-    to use, as nvidia-smi does; the default is all.
+    With `watch` it takes up new versions. `on_log` gets each line that Triton prints, on another thread; if it falls
+    far behind, lines are dropped and counted. `gpus` numbers the GPUs to use, as nvidia-smi does; the default is all.
     """
     repository = Path(model_repository)
     if repository.is_dir() and not any(repository.glob("*/config.pbtxt")):
@@ -50,7 +50,7 @@ def serve(
     host = host.strip("[]")
     ports = choose_ports(host, {"grpc": grpc_port, "http": http_port, "metrics": metrics_port})
     last_line = ready_line(triton_flags)
-    with watching(repository, watch and repository.is_dir()) as flags:
+    with watching(repository, watch) as flags:
         launch = prepare([f"--model-repository={repository}", *address_flags(host, ports), *triton_flags, *flags], gpus)
         supervisor = Supervisor(launch, last_line, ready_timeout_s, on_log)
         try:
@@ -78,11 +78,11 @@ def urls_of(host: str, ports: Mapping[str, int]) -> dict[str, str]:
 
 @contextlib.contextmanager
 def watching(repository: Path, watch: bool) -> Iterator[list[str]]:
-    """Triton's flags. The lock stops a build from replacing models that the server would reload one by one.
+    """Triton's flags. The lock stops a build from replacing models that are being served.
 
     Strict readiness would take the server out of service over a version that is not live and cannot load.
     """
-    with folder_lock(repository, shared=True) if watch else contextlib.nullcontext():
+    with folder_lock(repository, shared=True) if repository.is_dir() else contextlib.nullcontext():
         yield ["--model-control-mode=poll", "--repository-poll-secs=1", "--strict-readiness=false"] if watch else []
 
 

@@ -69,13 +69,13 @@ class Launch:
         return TritonCommand([str(self.runtime.binary), backends, *flags], environment)
 
 
-def prepare(flags: Sequence[str], gpus: Sequence[int] | None = None) -> Launch:
+def prepare(flags: Sequence[str], gpus: Sequence[int] | None = None, *, supervised: bool = True) -> Launch:
     """Checks the repository, the machine and the ports. The caller's flags win over our defaults."""
     options, finder = _parse(flags), _parser()
     configs = [config for folder in options.model_repository for config in checked_configs(folder)]
     _check_folders(options)
     on_gpu = [config for config in configs if needs_gpu(config)]
-    runtime = find_runtime({config.backend for config in configs if config.backend})
+    runtime = find_runtime({config.backend for config in configs if config.backend}, supervised=supervised)
     if gpus is not None and not on_gpu:
         raise InputError(NOT_FOR_A_GPU)
     chosen = choose_gpus(gpus, native=runtime.native) if on_gpu else []

@@ -14,6 +14,7 @@ from pathlib import Path
 from dalidet.builds.engines import ENGINES
 from dalidet.errors import ServerError
 from dalidet.files import cache_folder, cached
+from dalidet.server.launching.patience import PATIENCE_S, make_patient
 
 ADAPTERS = {"dali": "dali_adapter"} | {engine.backend: engine.adapter for engine in ENGINES.values()}
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -31,8 +32,8 @@ class Runtime:
         return done.stdout + done.stderr
 
 
-def find_runtime(backends_needed: set[str]) -> Runtime:
-    return _native_runtime(backends_needed) or _pip_runtime()
+def find_runtime(backends_needed: set[str], *, supervised: bool = True) -> Runtime:
+    return _native_runtime(backends_needed) or _pip_runtime(supervised=supervised)
 
 
 def _native_runtime(backends_needed: set[str]) -> Runtime | None:
@@ -50,7 +51,7 @@ def _is_backend(folder: Path) -> bool:
     return (folder / f"libtriton_{folder.name}.so").exists() or (folder / "model.py").exists()
 
 
-def _pip_runtime() -> Runtime:
+def _pip_runtime(*, supervised: bool) -> Runtime:
     spec = importlib.util.find_spec("pytriton")  # importing it is slow and sets up a server of its own
     if spec is None or spec.origin is None:
         raise ServerError("no tritonserver is installed; install dalidet with its [all] extra")
@@ -66,7 +67,8 @@ def _pip_runtime() -> Runtime:
         # The stub ignores PYTHONPATH and takes its packages from the first python3 on PATH.
         "PATH": f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}",
     }
-    return Runtime(home / "bin" / "tritonserver", _backend_folder(home), native=False, environment=environment)
+    backends = _backend_folder(home, supervised=supervised)
+    return Runtime(home / "bin" / "tritonserver", backends, native=False, environment=environment)
 
 
 def _libpython_folder() -> Path:
@@ -80,17 +82,20 @@ def _libpython_folder() -> Path:
     )
 
 
-def _backend_folder(home: Path) -> Path:
+def _backend_folder(home: Path, *, supervised: bool) -> Path:
     """Made of copies, since Triton refuses a backend that is a link."""
     stub = home / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub"
     if not stub.exists():
         raise ServerError(f"the tritonserver from pip does not support Python {_PYTHON}; use 3.11 or 3.12")
-    key = hashlib.sha256(repr((version("nvidia-pytriton"), _PYTHON, ADAPTERS)).encode()).hexdigest()[:16]
+    contents = version("nvidia-pytriton"), _PYTHON, ADAPTERS, supervised and PATIENCE_S
+    key = hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
     folder = cache_folder() / "backends" / key
     if not folder.exists():
         with cached(folder) as scratch:
             shutil.copytree(home / "backends" / "python", scratch / "python")
             shutil.copy(stub, scratch / "python")
+            if supervised:
+                make_patient(scratch / "python" / "libtriton_python.so")
             for backend, module in ADAPTERS.items():
                 (scratch / backend).mkdir()
                 entry = f"from dalidet.server.backends.{module} import TritonPythonModel\n"

@@ -1,6 +1,5 @@
 """Reads Triton's output, and tells from it when the server is ready or why it is not."""
 
-import logging
 import re
 import threading
 import time
@@ -9,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from dalidet.builds.engines import PROGRESS_MARK
 from dalidet.errors import NO_JPEG_DECODER, InputError, ServerError
+from dalidet.server.supervising.outlet import log
 
-log = logging.getLogger(__name__)
 OnLog = Callable[[str], object]
 
 # What Triton says on any machine without a GPU driver or without NVIDIA's monitoring daemon.

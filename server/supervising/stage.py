@@ -3,7 +3,6 @@
 A model that fails its warm-up crashes the Triton that loads it, and every other model with it.
 """
 
-import logging
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,8 +15,8 @@ from dalidet.builds.card import TRIAL_NOTICE, Card
 from dalidet.builds.inventory import cards_of, models_among, read_configs
 from dalidet.errors import InputError
 from dalidet.files import scratch_beside, swap_in
+from dalidet.server.supervising.outlet import log
 
-log = logging.getLogger(__name__)
 Signature = tuple[int, int]  # a folder's inode, and the time of its last change
 
 

@@ -1,8 +1,6 @@
 """Keeps a tritonserver running: whatever fails in it, all of it is stopped and started again."""
 
 import contextlib
-import itertools
-import logging
 import os
 import signal
 import socket
@@ -13,16 +11,17 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from dalidet.errors import DalidetError, ServerError
+from dalidet.files import folder_lock
 from dalidet.machine import free_ports
 from dalidet.server.launching.launch import Launch, reserving
 from dalidet.server.launching.workspace import plain_link, workspace
 from dalidet.server.probe import probe
 from dalidet.server.supervising.log import OnLog
+from dalidet.server.supervising.outlet import DROPPED, Outlet, log, messages
+from dalidet.server.supervising.snapshot import Snapshot
 from dalidet.server.supervising.stage import Stage
 from dalidet.server.supervising.triton import STOP_TIMEOUT_S, Triton
-from dalidet.server.supervising.watchdog import LOOK_INTERVAL_S, Watchdog
-
-log = logging.getLogger(__name__)
+from dalidet.server.supervising.watchdog import LOOK_INTERVAL_S, StartWatchdog, Watchdog
 
 MAX_FAILURES = 5  # in a row
 _STEADY_S = 60.0  # of health, after which a failure is a first one again
@@ -42,7 +41,9 @@ class Supervisor:
         """Without a `last_line` it cannot tell when Triton is ready, and only waits for its end."""
         self.pid = 0
         self.on_restart: Callable[[], object] = lambda: None
-        self._launch, self._last_line, self._timeout_s, self._on_log = launch, last_line, ready_timeout_s, on_log
+        self._launch, self._last_line, self._timeout_s = launch, last_line, ready_timeout_s
+        write = on_log or (lambda _: None)
+        self._outlet = Outlet(write, lambda count: write(f"dalidet: {count} {DROPPED}"))
         self._stopping, self._hurrying = threading.Event(), threading.Event()
         self._ready: Future[None] = Future()
         self._status = 1
@@ -52,7 +53,11 @@ class Supervisor:
 
     def wait_until_ready(self) -> None:
         """A server that cannot start the first time is not tried again: this raises the cause."""
-        self._ready.result()
+        try:
+            self._ready.result()
+        finally:
+            self._outlet.flush()
+            messages.flush()
 
     def wait(self) -> int:
         """Triton's last exit status, once it has been asked to stop or has failed too often."""
@@ -65,9 +70,9 @@ class Supervisor:
 
     def _run(self) -> None:
         try:
-            with workspace() as self._folder:
+            with workspace() as self._folder, contextlib.ExitStack() as stack:
                 try:
-                    self._keep(self._repositories())
+                    self._keep(self._hold_repositories(stack))
                 finally:
                     self._stopping.set()
                     if self._follower:
@@ -80,23 +85,28 @@ class Supervisor:
             elif not isinstance(error, _Stopped):
                 raise
         finally:
+            self._outlet.close()
+            messages.flush()
             self._ended.set()
 
-    def _repositories(self) -> list[Path]:
-        """As Triton gets to see them."""
+    def _hold_repositories(self, stack: contextlib.ExitStack) -> Callable[[], list[Path]]:
+        """Keeps builds out of them. The result gives the folders that Triton gets to see, at each start."""
+        for repository in self._launch.repositories:
+            stack.enter_context(folder_lock(repository, shared=True))
         places = [(one, self._folder / f"models{index}") for index, one in enumerate(self._launch.repositories)]
         if not self._launch.polls:
-            return list(itertools.starmap(plain_link, places))
+            kept = [(Snapshot(one, Path(f"{link}-copy"), stack), plain_link(one, link)) for one, link in places]
+            return lambda: [snapshot.copy_if_changed() or path for snapshot, path in kept]
         stages = [Stage(repository, place, self._try_out) for repository, place in places]
         self._follower = threading.Thread(target=self._follow, args=[stages], daemon=True)
         self._follower.start()
-        return [stage.folder for stage in stages]
+        return lambda: [stage.folder for stage in stages]
 
-    def _keep(self, repositories: list[Path]) -> None:
+    def _keep(self, repositories: Callable[[], list[Path]]) -> None:
         failures = 0
         while True:
             try:
-                fault, healthy_s = self._serve(repositories)
+                fault, healthy_s = self._serve(repositories())
             except DalidetError as error:
                 if not self._ready.done():
                     raise
@@ -116,7 +126,7 @@ class Supervisor:
         with contextlib.ExitStack() as stack:
             with reserving(self._launch.flags):
                 triton = Triton(
-                    self._launch.command(repositories, self._folder), self._folder, self._last_line, self._on_log
+                    self._launch.command(repositories, self._folder), self._folder, self._last_line, self._outlet.put
                 )
                 stack.callback(self._end, triton)
                 self.pid = triton.pid
@@ -131,8 +141,12 @@ class Supervisor:
             return self._watch(triton), time.monotonic() - began
 
     def _await(self, triton: Triton) -> None:
+        watchdog = StartWatchdog(triton.pid)
+
         def exit_status() -> int | None:
             self._pause(0)
+            if fault := watchdog.look():
+                triton.log.fault = fault
             return triton.exit_status()
 
         triton.log.wait_until_ready(self._timeout_s, exit_status)

@@ -18,6 +18,7 @@ LOOK_INTERVAL_S = 0.25
 _LOOKS_FOR_DEAD = 3  # Triton may be just about to collect a worker that it has unloaded
 _LOOKS_FOR_STUCK = 12
 _LOOKS_FOR_LISTING = 8  # a list of the workers takes a read for each of Triton's many threads
+_LISTING_INTERVAL_S, _LISTINGS_FOR_DEAD = 1.0, 3  # during a start
 _IDLE_SHARE = 0.02  # of a core; a worker's own health thread takes some
 
 
@@ -74,6 +75,23 @@ class Watchdog:
                     began, patience_s, name = RECORD.unpack(record)
                     pulses[int(path.name)] = began, patience_s, name.rstrip(b"\0").decode(errors="replace")
         return pulses
+
+
+class StartWatchdog:
+    """Looks for a worker that has died while loading, for which Triton would wait on."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._listed_at = pid, time.monotonic()
+        self._dead: Counter[int] = Counter()
+
+    def look(self) -> str | None:
+        """Call this often. It returns the fault once that is certain."""
+        if time.monotonic() > self._listed_at + _LISTING_INTERVAL_S:
+            self._listed_at = time.monotonic()
+            dead = [pid for pid in _children(self._pid) if _process(Path(f"/proc/{pid}")).state == "Z"]
+            self._dead = Counter({pid: self._dead[pid] + 1 for pid in dead})
+        certain = [pid for pid, listings in self._dead.items() if listings >= _LISTINGS_FOR_DEAD]
+        return f"a worker (process {certain[0]}) died while loading; memory may be short" if certain else None
 
 
 def _process(folder: Path) -> _Process:

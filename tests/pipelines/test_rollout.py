@@ -67,7 +67,7 @@ def test_forward_and_back_during_a_replay(recipe, tmp_path):
         old, client = answer(server), Detector(server.grpc_url)
         caller, replayer = pool.submit(call_plainly), pool.submit(replay_until_stopped)
         try:
-            assert "a server is watching" in dalidet("build", *second).err
+            assert "a server is serving" in dalidet("build", *second).err
             assert "version 2, not yet live" in dalidet("build", *second, "--new-version").out
             assert "2 live" in roll(2).out
             new, cards = answer(server, "v2_detect"), cards_in(repository)

@@ -29,6 +29,7 @@ from dalidet.pipelines.tracing import export_program, finish
 from dalidet.server import serve
 from dalidet.server.engines.waiting import WaitingRoom
 from dalidet.server.supervising import supervisor
+from dalidet.server.supervising.snapshot import Snapshot
 from dalidet.server.supervising.watchdog import Watchdog
 from tests.support import references
 from tests.support.models.onnx_models import save_onnx
@@ -135,6 +136,7 @@ def test_a_command_reports_a_dead_worker_and_recovers(yolo, command):
     with subprocess.Popen([*command, *flags], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
         try:
             wait_for(lambda: is_ready(http_url))
+            assert "a server is serving" in dalidet("serialize", "--model-repository", yolo).err
             os.kill(process_of(process.pid, "/detector/"), signal.SIGKILL)
             assert any(re.search(r"detector.* died; starting the server again", line) for line in process.stderr)
             assert not is_ready(http_url)
@@ -163,14 +165,58 @@ def test_the_probe_sees_a_dead_worker_behind_a_ready_triton(yolo, instance):
 
 def test_repeated_failure_ends_with_an_error(yolo, tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "MAX_FAILURES", 3)
-    mine, starts = copy_of(yolo, tmp_path), []
+    mine, sign, starts = copy_of(yolo, tmp_path), tmp_path / "broken", []
+    with (mine / "admit/1/model.py").open("a") as step:
+        step.write(f"import os\nassert not os.path.exists({str(sign)!r})\n")
     options = {"grpc_port": 0, "http_port": 0, "metrics_port": 0}
-    flags = ["--model-control-mode=explicit", "--load-model=detector"]
+    flags = ["--model-control-mode=explicit", "--load-model=admit"]
     with serve(mine, triton_flags=flags, on_log=starts.append, **options) as server:
-        (mine / "detector/1/model.onnx").write_text("damaged")
+        sign.touch()
         os.kill(server.pid, signal.SIGKILL)
         assert server.wait() != 0
-    assert sum("loading: detector" in line for line in starts) == 3
+    assert sum("loading: admit" in line for line in starts) == 3
+
+
+def test_a_worker_that_dies_while_loading_ends_the_start(yolo, tmp_path):
+    mine = copy_of(yolo, tmp_path)
+    (mine / "admit/1/model.py").write_text("import os\nos.kill(os.getpid(), 9)\n")
+    with pytest.raises(ServerError, match="died while loading"), started(mine, only=["admit"]):
+        pass
+
+
+def test_a_served_repository_is_not_built_into_and_a_restart_takes_up_no_change(yolo, tmp_path):
+    mine, other = copy_of(yolo, tmp_path), save_onnx(tmp_path / "b.onnx", "objectness")
+    with started(mine, only=["detect"]) as server:
+
+        def answer_after_a_crash():
+            os.kill(pid := server.pid, signal.SIGKILL)
+            wait_for(lambda: server.pid != pid and is_ready(server.http_url))
+            return plain_call(server, "detect", IMAGE=jpeg())
+
+        before, build = plain_call(server, "detect", IMAGE=jpeg()), ["build", "--model", other, "--out", mine]
+        for command in (build, [*build, "--name", "more"], ["serialize", "--model-repository", mine]):
+            done = dalidet(*command)
+            assert (done.status, f"a server is serving {mine}" in done.err) == (2, True), done.err
+        assert dalidet(*build, "--new-version").status == dalidet("rollout", 2, "--model-repository", mine).status == 0
+        assert dalidet("rollout", 1, "--remove", "--model-repository", mine).status == 0
+        np.testing.assert_equal(answer_after_a_crash(), before)
+
+
+def test_a_snapshot_keeps_large_files_that_are_replaced_and_refuses_those_that_are_overwritten(tmp_path):
+    weights, first = tmp_path / "models/detector/1/weights", b"1" * 2**20
+    weights.parent.mkdir(parents=True)
+    weights.write_bytes(first)
+    with ExitStack() as stack:
+        snapshot = Snapshot(tmp_path / "models", tmp_path / "one", stack)
+        assert snapshot.copy_if_changed() is None
+        weights.unlink()
+        weights.write_bytes(2 * first)
+        assert (snapshot.copy_if_changed() / "detector/1/weights").read_bytes() == first
+
+        snapshot = Snapshot(tmp_path / "models", tmp_path / "two", stack)
+        weights.write_bytes(first)
+        with pytest.raises(ServerError, match=r"weights cannot be served as it was \(it was overwritten"):
+            snapshot.copy_if_changed()
 
 
 def test_a_server_outlives_the_thread_that_started_it(yolo):
