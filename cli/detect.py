@@ -20,8 +20,8 @@ from dalidet.client.report.pictures import publishing_pictures
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S
 from dalidet.client.tiles import advice_to_tile
+from dalidet.data.media import Kind, identify
 from dalidet.data.picture_size import upright_size
-from dalidet.data.video import is_video
 from dalidet.errors import InputError
 from dalidet.thresholds import Thresholds, thresholds_for
 
@@ -77,11 +77,17 @@ def detect(
 
 
 def _check(image: Path) -> None:
-    if image.is_dir() or (image.is_file() and is_video(image)):
+    if image.is_dir() or (image.is_file() and _is_video(image)):
         kind, command = "folder" if image.is_dir() else "video", f"dalidet predict {shlex.quote(str(image))} --out DIR"
         raise InputError(f"{image} is a {kind}, and detect takes image files; run: {command}")
     if not image.is_file():
         raise InputError(f"there is no file {image}")
+
+
+def _is_video(file: Path) -> bool:
+    with suppress(OSError):  # sending it says why
+        return identify(str(file), is_named=True) == Kind.VIDEO
+    return False
 
 
 def _advice(images: list[Path], card: Card) -> str | None:

@@ -1,5 +1,6 @@
 """`dalidet predict`."""
 
+import itertools
 import json
 import signal
 from collections.abc import Iterator
@@ -11,8 +12,8 @@ from typer import Argument, Exit, Option
 
 from dalidet import client
 from dalidet.cli import options
-from dalidet.cli.console import print_failures, print_lines, progress_bar
-from dalidet.client.predicting.sink import DRAWN, FAILURES, LABELS, PREDICTIONS
+from dalidet.cli.console import print_failures, print_lines, print_table, progress_bar
+from dalidet.client.predicting.sink import DRAWN, FAILURES, LABELS, PASSED_OVER, PREDICTIONS
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
 from dalidet.data.video import is_live
@@ -40,7 +41,7 @@ def predict(
     part: Annotated[str | None, Option(metavar="I/N", help="Do one share of the files; I counts from 0.")] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Spread the files over this Ray cluster.")] = None,
     processes: options.Processes = None,
-    restart: Annotated[bool, Option("--restart", help="Discard an unfinished prediction in --out.")] = False,
+    restart: Annotated[bool, Option("--restart", help="Discard an unfinished or live run in --out.")] = False,
     access: options.Access | None = None,
 ) -> None:
     """Detect objects in images, folders, shards and videos; write a line for each image or frame."""
@@ -62,21 +63,38 @@ def _stoppable() -> Iterator[None]:
 
 def _conclude(summary: dict[str, Any], out: Path) -> None:
     """Prints what `predict.json` holds, and exits 1 if anything failed."""
-    items, failed = summary["items"], summary["failed"]
+    if "account" in summary:
+        _print_account(summary["account"], out)
+    own = summary.get("last_run", summary)  # of a live source's runs
+    items, failed = own["items"], own["failed"]
     lines = [
         f"Wrote {items:,} line{'' if items == 1 else 's'} to {out / PREDICTIONS}, {summary['items_per_s']:.1f} a second"
     ]
     if "dropped" in summary:
-        lines.append(f"Frames dropped to keep up: {summary['dropped']:,}")
+        lines.append(f"Frames dropped to keep up: {own['dropped']:,}")
     if summary["draw"] and items:
         lines.append(f"The boxes are drawn in {out / DRAWN}")
     if summary["labels"]:
         lines.append(f"The model-labelled data set is in {out / LABELS}")
     print_lines(*lines)
     with (out / FAILURES).open(encoding="utf-8") as listed:
-        print_failures((_worded(json.loads(line)) for line in listed), failed, out / FAILURES)
+        latest = itertools.islice(listed, max(0, summary["failed"] - failed), None)
+        print_failures((_worded(json.loads(line)) for line in latest), failed, out / FAILURES)
     if failed:
         raise Exit(1)
+
+
+def _print_account(account: dict[str, Any], out: Path) -> None:
+    groups = account["passed_over"]
+    rows = [("Found", account["found"]), ("Read", account["read"])]
+    rows += [("Failed, wholly or in part", account["failed"])] if account["failed"] else []
+    rows += [(f"Passed over: {group['reason']}", group["files"]) for group in groups] or [("Passed over", 0)]
+    print_table(["", "Files"], ((title, f"{count:,}") for title, count in rows))
+    for group in groups:
+        if group["examples"]:
+            unnamed = group["files"] - len(group["examples"])
+            more = f" and {unnamed:,} more in {out / PASSED_OVER}" if unnamed else ""
+            print_lines(f"Passed over ({group['reason']}): {', '.join(group['examples'])}{more}")
 
 
 def _worded(failure: dict[str, Any]) -> str:

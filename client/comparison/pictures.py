@@ -7,12 +7,13 @@ from contextlib import contextmanager
 
 from dalidet.builds.card import Card
 from dalidet.client.comparison.sides import Side
-from dalidet.client.predicting.catalogue import Catalogue, Kind
+from dalidet.client.predicting.catalogue import Catalogue
 from dalidet.client.predicting.items import items_of
 from dalidet.client.replaying.plan import ReplayPlan
 from dalidet.client.replaying.samples import Samples, Selection
 from dalidet.client.rpc.dispatcher import Pace
 from dalidet.client.runs.thumbnails import Thumbnail, make_thumbnail
+from dalidet.data.media import Kind
 from dalidet.data.shards.shard_set import ShardSet
 from dalidet.data.video import is_live
 

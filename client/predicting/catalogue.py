@@ -1,42 +1,48 @@
-"""The files behind what the user typed. Their list is kept on disk, so that a longer one takes no more memory."""
+"""The files of a prediction. Their list is kept on disk, so that a longer one takes no more memory."""
 
-import glob
+import itertools
+import logging
 import os
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from pathlib import Path
 
 import xxhash
 
+from dalidet.client.predicting.finding import REPEATED, Found, asked_in_turn, examine, find, patterns_in
+from dalidet.client.predicting.stamps import NO_STAMP, is_same_file
 from dalidet.client.runs.records import Place
 from dalidet.data.addresses import shown
-from dalidet.data.remote.bucket import expand_braces
-from dalidet.data.remote.files import list_files
-from dalidet.data.shards.keys import is_image
-from dalidet.data.store import check_pack_finished, is_url
-from dalidet.data.video import is_live, is_video
+from dalidet.data.listing import Node, Role
+from dalidet.data.media import NO_MEDIA, Kind
+from dalidet.data.store import is_url
 from dalidet.errors import InputError
 from dalidet.interfaces import Resource
 
-_SHARD = re.compile(r"\.(tar(\.\w+)?|tgz|txz|tbz2?|tzst)$", re.IGNORECASE)
+log = logging.getLogger(__name__)
+
 _MAX_STEM_BYTES = 200
 # Names are bytes, since a file's need not be UTF-8.
 _SCHEMA = """
 PRAGMA cache_size = -512;
-CREATE TABLE found (name BLOB);
-CREATE TABLE files (location BLOB UNIQUE, name BLOB UNIQUE, stem BLOB, folded BLOB UNIQUE, kind INTEGER, stamp INT);
-CREATE TABLE done (name BLOB, position INTEGER, PRIMARY KEY (name, position)) WITHOUT ROWID;
+CREATE TABLE patterns (text BLOB);
+CREATE TABLE found (pattern INTEGER, path BLOB, real BLOB, role INTEGER, is_link INT, version TEXT, is_named INT);
+CREATE TABLE files (
+    location BLOB, name BLOB UNIQUE, stem BLOB, folded BLOB UNIQUE, real BLOB UNIQUE, kind INTEGER, stamp INTEGER
+);
+CREATE TABLE passed (name BLOB UNIQUE, reason TEXT);
+CREATE TABLE done (name BLOB, position INTEGER, stamp INTEGER, PRIMARY KEY (name, position)) WITHOUT ROWID;
 """
-
-
-class Kind(IntEnum):
-    IMAGE = 0
-    SHARD = 1
-    VIDEO = 2
-    LIVE = 3
+# A link to a file that is also found under its own name gives way to that name.
+_FOUND_IN_ORDER = f"""
+SELECT pattern, path, real, CASE
+    WHEN is_link AND role = {Role.FILE.value} AND real IN (
+        SELECT real FROM found WHERE NOT is_link AND role = {Role.FILE.value}
+    ) THEN {Role.REPEATED.value} ELSE role
+END, version, is_named FROM found ORDER BY pattern, path
+"""
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ class Entry:
     name: str  # as typed, less a URL's secrets; no other entry has it
     stem: str  # for the files that are made of it; no other entry has it
     kind: Kind
-    stamp: int  # a checksum of a local file's length and time
+    stamp: int  # see `stamp_of`
     start: int = 0  # an interrupted run has written the items before this position
     done: frozenset[int] = frozenset()  # and these
 
@@ -56,17 +62,19 @@ class Entry:
 class Catalogue(Resource):
     """Sources in the order given, and the files of each in order of their paths. A file is listed once.
 
-    Raises `InputError` for a source in which there is nothing to detect on. The folders in `outputs` are not searched.
+    Raises `InputError` for a source in which there is nothing to detect on. What is in `outputs` is not searched.
     """
 
     def __init__(self, sources: Sequence[str], outputs: Sequence[Path] = ()) -> None:
         self._database = sqlite3.connect("", check_same_thread=False)  # a temporary file
-        self._outputs = [folder.resolve() for folder in outputs]
         self._is_resumed = False
         try:
             self._database.executescript(_SCHEMA)
+            barred = [path.resolve() for path in outputs]
             for source in sources:
-                self._add_source(source)
+                for pattern in patterns_in(source):
+                    self._find(pattern, barred)
+            self._sort_out()
         except BaseException:
             self.close()
             raise
@@ -79,21 +87,55 @@ class Catalogue(Resource):
 
     def entries(self, *kinds: Kind, every: int = 1) -> Iterator[Entry]:
         """Those of `kinds`, or all. Every `every`-th frame of a video is an item."""
-        for number, *texts, _, code, stamp in self._database.execute("SELECT rowid, * FROM files"):
+        query = "SELECT rowid, location, name, stem, kind, stamp FROM files"
+        for number, *texts, code, stamp in self._database.execute(query):
             if (kind := Kind(code)) in kinds or not kinds:
                 location, name, stem = map(os.fsdecode, texts)
                 start, done = self._progress(name, every if kind == Kind.VIDEO else 1)
                 yield Entry(number - 1, location, name, stem, kind, stamp, start, done)
 
-    def resume(self, written: Iterable[tuple[Place, str, int]]) -> str | None:
+    def passed_over(self) -> Iterator[tuple[str, str]]:
+        """The name of all else that was found, and why it is not read."""
+        query = "SELECT name, reason FROM passed WHERE name NOT IN (SELECT name FROM files) ORDER BY rowid"
+        return ((os.fsdecode(name), reason) for name, reason in self._database.execute(query))
+
+    def resume(self, written: Iterable[tuple[Place, str, int]], max_bytes: int) -> str | None:
         """Takes the place, name and stamp of each written item. Returns the name of a file that is not as it was."""
-        self._is_resumed = True
-        for (_, position), name, stamp in written:
-            encoded = os.fsencode(name)
-            if self._database.execute("SELECT stamp FROM files WHERE name = ?", (encoded,)).fetchone() != (stamp,):
-                return name
-            self._database.execute("INSERT INTO done VALUES (?, ?)", (encoded, position))
+
+        def is_same(row: tuple[bytes, int, bytes | None, int, int]) -> bool:
+            _, then, location, code, now = row
+            return location is not None and is_same_file(then, os.fsdecode(location), Kind(code), now, max_bytes)
+
+        self._is_resumed, is_unsure = True, False
+        done = ((os.fsencode(name), position, stamp) for (_, position), name, stamp in written)
+        self._database.executemany("INSERT INTO done VALUES (?, ?, ?)", done)
+        rows = self._database.execute(
+            "SELECT DISTINCT name, done.stamp, location, kind, files.stamp FROM done LEFT JOIN files USING (name)"
+        )
+        for (name, then, *_), is_kept in asked_in_turn(is_same, rows, lambda row: is_url(os.fsdecode(row[0]))):
+            if not is_kept:
+                return os.fsdecode(name)
+            is_unsure |= then == NO_STAMP
+        if is_unsure:
+            log.warning("the interrupted run noted only the names of remote files; pass --restart if any has changed")
         return None
+
+    def keep_stems(self, drawn_stems: Callable[[Sequence[str], int], list[str]]) -> None:
+        """Gives each file the stem of the drawings that an interrupted run made of it, so that no other has that stem.
+
+        `drawn_stems` takes the stems that a file may have had and the position of an item, and returns those in use.
+        """
+        for encoded, position in self._database.execute("SELECT name, min(position) FROM done GROUP BY name"):
+            name = os.fsdecode(encoded)
+            for stem in drawn_stems([_hashed_stem(name), _stem(name)], position)[:1]:
+                query = "SELECT name FROM files WHERE folded = ? AND name != ?"
+                for (other,) in self._database.execute(query, (os.fsencode(stem.casefold()), encoded)).fetchall():
+                    self._set_stem(other, _hashed_stem(os.fsdecode(other)))
+                self._set_stem(encoded, stem)
+
+    def _set_stem(self, name: bytes, stem: str) -> None:
+        row = os.fsencode(stem), os.fsencode(stem.casefold()), name
+        self._database.execute("UPDATE files SET stem = ?, folded = ? WHERE name = ?", row)
 
     def _progress(self, name: str, step: int) -> tuple[int, frozenset[int]]:
         start, later = 0, set()
@@ -105,85 +147,76 @@ class Catalogue(Resource):
                 later.add(position)
         return start, frozenset(later)
 
-    def _add_source(self, source: str) -> None:
-        for pattern in _alternatives(source):
-            names = ((os.fsencode(name),) for name in self._files_of(pattern))
-            if not self._database.executemany("INSERT INTO found VALUES (?)", names).rowcount:
-                raise InputError(f"there is no image, video or shard at {shown(pattern)}")
-            for (name,) in self._database.execute("SELECT name FROM found ORDER BY name"):
-                self._add(os.fsdecode(name))
-            self._database.execute("DELETE FROM found")
-
-    def _files_of(self, pattern: str) -> Iterator[str]:
-        """A file that is named is taken whatever its ending; one that is found, only with a known ending."""
-        if is_live(pattern):
-            yield pattern
-        elif is_url(pattern):
-            yield from (url for url in list_files(pattern) if url == pattern or _kind_of(url) is not None)
-        elif "://" in pattern:
-            raise InputError(f"{pattern.partition(':')[0]}: sources are not read; give http(s), s3, gs or rtsp URLs")
-        else:
-            is_named = os.path.lexists(pattern)
-            for match in [pattern] if is_named else glob.iglob(pattern, recursive=True):  # noqa: PTH207
-                is_output = any(Path(match).resolve().is_relative_to(folder) for folder in self._outputs)
-                if is_output and is_named:
-                    raise InputError(f"{match} lies among the results, which would replace it; choose another --out")
-                if Path(match).is_dir() and not is_output:
-                    yield from self._files_under(match, frozenset(self._outputs))
-                elif is_named or (_kind_of(match) is not None and not is_output):
-                    yield match
-
-    def _files_under(self, folder: str, barred: frozenset[Path]) -> Iterator[str]:
-        """Through links, and without hidden files."""
-        if (real := Path(folder).resolve()) in barred:
-            return
-        check_pack_finished(real)
-        with os.scandir(folder) as listing:
-            for one in listing:
-                if one.name.startswith((".", "__MACOSX")):
-                    continue
-                if one.is_dir():
-                    yield from self._files_under(one.path, barred | {real})
-                elif _kind_of(one.name) is not None:
-                    yield one.path
-
-    def _add(self, typed: str) -> None:
-        kind = Kind.LIVE if is_live(typed) else _kind_of(typed) or Kind.IMAGE
-        is_local = kind != Kind.LIVE and not is_url(typed)
-        # Not through `Path`, which keeps every name that it has seen and takes several times as long.
-        location = os.path.abspath(typed) if is_local else typed  # noqa: PTH100
-        if is_local and ".." in typed:  # which may follow a link
-            location = str(Path(typed).parent.resolve() / Path(typed).name)
-        name, stamp = shown(typed).removeprefix("./"), _stamp(location) if is_local else ""
-        stem = _stem(name)
-        if self._insert(location, name, stem, kind, stamp) or self._has("location", location):
-            return
-        if self._has("name", name):  # URLs that differ only in their queries
-            name = f"{name}#{len(self) + 1}"
-        self._insert(location, name, f"{stem}-{xxhash.xxh3_64_hexdigest(os.fsencode(name))}", kind, stamp)
-
-    def _insert(self, location: str, name: str, stem: str, kind: Kind, stamp: str) -> bool:
-        row = (
-            *map(os.fsencode, (location, name, stem, stem.casefold())),
-            int(kind),
-            xxhash.xxh3_64_intdigest(stamp.encode()) >> 1,
+    def _find(self, pattern: str, outputs: Sequence[Path]) -> None:
+        number = self._database.execute("INSERT INTO patterns VALUES (?)", (os.fsencode(pattern),)).lastrowid
+        rows = (
+            (number, os.fsencode(one.path), os.fsencode(one.real), one.role.value, one.is_link, one.version, is_named)
+            for one, is_named in find(pattern, outputs)
         )
-        return bool(self._database.execute("INSERT OR IGNORE INTO files VALUES (?, ?, ?, ?, ?, ?)", row).rowcount)
+        if not self._database.executemany("INSERT INTO found VALUES (?, ?, ?, ?, ?, ?, ?)", rows).rowcount:
+            raise InputError(f"there is {NO_MEDIA} at {shown(pattern)}")
 
-    def _has(self, column: str, value: str) -> bool:
-        return bool(self._database.execute(f"SELECT 1 FROM files WHERE {column} = ?", (os.fsencode(value),)).fetchone())
+    def _sort_out(self) -> None:
+        """Moves each file that was found into `files` or `passed`."""
+        found = (
+            (pattern, Found(Node(os.fsdecode(path), os.fsdecode(real), Role(role), version=version), is_named))
+            for pattern, path, real, role, version, is_named in self._database.execute(_FOUND_IN_ORDER)
+        )
+        examined = asked_in_turn(lambda one: examine(one[1]), found, lambda one: is_url(one[1].node.path))
+        for number, files in itertools.groupby(examined, lambda one: one[0][0]):
+            has_media, example = False, ""
+            for (_, (node, _)), (kind, stamp) in files:
+                if isinstance(kind, Kind):
+                    self._add(node, kind, stamp)
+                else:
+                    self._pass_over(node, kind)
+                    example = f"; {_name(node)} is passed over: {kind}"
+                has_media |= isinstance(kind, Kind) or kind == REPEATED
+            if not has_media:
+                (text,) = self._database.execute("SELECT text FROM patterns WHERE rowid = ?", (number,)).fetchone()
+                raise InputError(f"there is {NO_MEDIA} at {shown(os.fsdecode(text))}{example}")
+        if not len(self):
+            raise InputError(f"there is {NO_MEDIA} among the sources")
+        self._database.execute("DROP TABLE found")
+
+    def _add(self, node: Node, kind: Kind, stamp: int) -> None:
+        location, name = node.path if kind == Kind.LIVE else _location(node.path), _name(node)
+
+        def insert(name: str, stem: str) -> bool:
+            row = (*map(os.fsencode, (location, name, stem, stem.casefold(), node.real)), int(kind), stamp)
+            query = "INSERT OR IGNORE INTO files VALUES (?, ?, ?, ?, ?, ?, ?)"
+            return bool(self._database.execute(query, row).rowcount)
+
+        if insert(name, _stem(name)):
+            return
+        listed_at = self._location_of(node)
+        if listed_at is None:
+            if self._database.execute("SELECT 1 FROM files WHERE name = ?", (os.fsencode(name),)).fetchone():
+                name = f"{name}#{len(self) + 1}"  # URLs that differ only in their queries
+            insert(name, _hashed_stem(name))
+        elif listed_at != location:
+            self._pass_over(node, REPEATED)
+
+    def _location_of(self, node: Node) -> str | None:
+        """Under which its file is listed already."""
+        row = self._database.execute("SELECT location FROM files WHERE real = ?", (os.fsencode(node.real),)).fetchone()
+        return os.fsdecode(row[0]) if row else None
+
+    def _pass_over(self, node: Node, reason: str) -> None:
+        self._database.execute("INSERT OR IGNORE INTO passed VALUES (?, ?)", (os.fsencode(_name(node)), reason))
 
 
-def _alternatives(source: str) -> Iterable[str]:
-    is_literal = os.path.lexists(source) or is_live(source)
-    return [source] if is_literal else map(os.path.expanduser, expand_braces(source))
+def _location(typed: str) -> str:
+    if is_url(typed):
+        return typed
+    if ".." in typed:  # which may follow a link
+        return str(Path(typed).parent.resolve() / Path(typed).name)
+    # Not through `Path`, which keeps every name that it has seen and takes several times as long.
+    return os.path.abspath(typed)  # noqa: PTH100
 
 
-def _kind_of(name: str) -> Kind | None:
-    name = shown(name)
-    if "." in name and is_image(name):
-        return Kind.IMAGE
-    return Kind.SHARD if _SHARD.search(name) else Kind.VIDEO if is_video(name) else None
+def _name(node: Node) -> str:
+    return shown(node.path).removeprefix("./")
 
 
 def _stem(name: str) -> str:
@@ -193,9 +226,5 @@ def _stem(name: str) -> str:
     return os.fsencode(stem)[:_MAX_STEM_BYTES].decode(errors="ignore") or "image"
 
 
-def _stamp(path: str) -> str:
-    try:
-        status = os.stat(path)  # noqa: PTH116
-    except OSError:
-        return ""  # reading it says why
-    return f"{status.st_size} {status.st_mtime_ns}"
+def _hashed_stem(name: str) -> str:
+    return f"{_stem(name)}-{xxhash.xxh3_64_hexdigest(os.fsencode(name))}"

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import xxhash
 
 from dalidet.client.frames import as_file
-from dalidet.client.predicting.catalogue import Entry, Kind
+from dalidet.client.predicting.catalogue import Entry
+from dalidet.client.predicting.stamps import NO_STAMP, stamp_of
 from dalidet.client.runs.records import Place
+from dalidet.data.media import Kind
 from dalidet.data.remote.files import read_file, read_start
 from dalidet.data.shards.keys import extension, is_image
 from dalidet.data.shards.shard_set import ShardSet
@@ -19,7 +21,7 @@ from dalidet.data.video import Frame, frames
 from dalidet.data.video.pieces import Piece, Wanted
 from dalidet.errors import InputError
 
-WHOLE_FILE = -1  # the position of a failure that is no one item's
+WHOLE_FILE, NOT_DRAWN, NOT_LABELLED = -1, -2, -3  # the positions of failures that are no one item's
 
 _VIDEO_START_BYTES = 4 << 20  # from which its checksum is made, so that no video is read twice
 
@@ -77,6 +79,17 @@ def frame_items(entry: Entry, video: Iterable[Frame | Piece]) -> Iterator[Item]:
             yield item(one.number, one.time_s, functools.partial(_read_frame, one))
 
 
+def check_unchanged(entry: Entry) -> None:
+    """Raises `InputError` unless the file is as it was when it was listed."""
+    if entry.stamp == NO_STAMP or (entry.kind == Kind.IMAGE and is_url(entry.location)):
+        return  # a remote image is compared by its checksum
+    try:
+        if stamp_of(entry.location, entry.kind) != entry.stamp:
+            raise InputError("it has changed since it was sent")
+    except OSError as error:
+        raise InputError(f"cannot read the file: {error.strerror}") from None
+
+
 def broken(entry: Entry, error: Exception) -> Item:
     return Item(entry, WHOLE_FILE, entry.name, entry.stem, functools.partial(_refuse, str(error)))
 
@@ -118,6 +131,8 @@ def _is_picture(member: str) -> bool:
 def _read_local(path: str, max_bytes: int) -> bytes:
     try:
         status = os.stat(path)  # noqa: PTH116
+        if stat.S_ISDIR(status.st_mode):
+            raise InputError("the folder cannot be listed")
         if not stat.S_ISREG(status.st_mode):  # a pipe would never end
             raise InputError("it is not a regular file")
         if status.st_size > max_bytes:

@@ -4,42 +4,50 @@ import io
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import xxhash
 import yaml
 
 from dalidet.admit.images import read_rgb
 from dalidet.admit.kinds import kind_of
-from dalidet.client.predicting.catalogue import Kind
 from dalidet.client.predicting.items import Item
 from dalidet.client.predicting.plan import PredictionPlan
+from dalidet.data.media import Kind
 from dalidet.data.shards.keys import extension, is_image
 from dalidet.data.store import is_url
+from dalidet.errors import InputError
 
 _FRAME_QUALITY = 95
 _EXTENSIONS = {"JPEG": "jpg", "JPEG2000": "jp2", "SUN": "ras"}  # the others are their own
 
-
-Predicted = tuple[Item, dict[str, Any]]  # with its line
 Pictures = Iterator[tuple[Path, dict[str, Any]]]  # each in `images`, with its line
 
 
-def write_labels(label_format: str, predicted: Iterable[Predicted], plan: PredictionPlan, folder: Path) -> None:
-    """A local image is linked into `images`; any other is copied there, and a frame becomes a JPEG."""
+def write_labels(
+    label_format: str, pictures_in: Callable[[Path], Pictures], plan: PredictionPlan, folder: Path
+) -> None:
+    """`pictures_in` fills the folder that it is given."""
     (folder / "images").mkdir(parents=True)
-    pictures = ((_place_image(item, plan, folder / "images"), line) for item, line in predicted)
-    FORMATS[label_format](pictures, plan, folder)
+    FORMATS[label_format](pictures_in(folder / "images"), plan, folder)
 
 
-def _place_image(item: Item, plan: PredictionPlan, folder: Path) -> Path:
+def place_image(item: Item, line: dict[str, Any], max_bytes: int, folder: Path) -> Path:
+    """A local image is linked into `folder`; any other is copied there, and a frame becomes a JPEG.
+
+    Raises `InputError` if it cannot be read, or is not what `line` was made of.
+    """
     entry = item.entry
     if entry.kind == Kind.IMAGE and not is_url(entry.location) and is_image(entry.location):
         path = folder / f"{item.stem}.{extension(entry.location)}"
         path.symlink_to(entry.location)
         return path
-    data = item.read(plan.card.limits.max_file_bytes)
+    data = item.read(max_bytes)
+    checksum = xxhash.xxh3_64_hexdigest(data) if item.frame is None else item.video_checksum
+    if line.get("checksum", checksum) != checksum:
+        raise InputError("it has changed since it was sent")
     if item.frame is not None:
         read_rgb(data).save(file := io.BytesIO(), "JPEG", quality=_FRAME_QUALITY)
         data = file.getvalue()

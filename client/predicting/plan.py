@@ -11,6 +11,7 @@ import xxhash
 from dalidet.admit import Refusal
 from dalidet.client.predicting.items import Item
 from dalidet.client.predicting.pieces import PieceSender
+from dalidet.client.predicting.stamps import as_stamp, is_stamped_by_content
 from dalidet.client.report.drawing import save_drawn
 from dalidet.client.rpc.dispatcher import Dispatcher, Outcome, Pace
 from dalidet.client.runs.plan import Plan, Sender
@@ -38,18 +39,20 @@ class PredictionPlan(Plan):
     def read(self, ticket: Item) -> ItemJob:
         time_s = None if ticket.time_s is None else round(ticket.time_s, 6)
         notes: dict[str, Any] = {"source": ticket.source, "frame": ticket.frame, "time_s": time_s}
-        files, problem = {}, None
+        files, problem, stamp = {}, None, ticket.entry.stamp
         try:
             if ticket.in_piece:
                 height, width = ticket.in_piece[0].size_hw
             else:
                 files["IMAGE"] = ticket.read(self.card.limits.max_file_bytes)
+                if is_stamped_by_content(ticket.entry.location, ticket.entry.kind):
+                    stamp = as_stamp(files["IMAGE"])
                 height, width = upright_size(files["IMAGE"])  # which the server does not tell
             checksum = xxhash.xxh3_64_hexdigest(files["IMAGE"]) if ticket.frame is None else ticket.video_checksum
             notes |= {"width": width, "height": height, "checksum": checksum}
         except (InputError, Refusal) as error:
             problem = InputError(str(error))
-        return ItemJob(ticket.place, ticket.entry.name, ticket.entry.stamp, notes, files, problem, item=ticket)
+        return ItemJob(ticket.place, ticket.entry.name, stamp, notes, files, problem, item=ticket)
 
     def record(self, job: ItemJob, outcome: Outcome[Any]) -> Record:
         record = Record(job.place, job.key, job.checksum, job.notes)

@@ -1,6 +1,7 @@
 """Detections for unlabelled images, shards and videos, written as they come."""
 
 import dataclasses
+import functools
 import logging
 import time
 from collections import Counter
@@ -10,23 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from dalidet import __version__
-from dalidet.client.predicting.catalogue import Catalogue, Entry, Kind
-from dalidet.client.predicting.drawings import draw_video, drawn_video
-from dalidet.client.predicting.items import items_of
-from dalidet.client.predicting.labels import FORMATS, Predicted, write_labels
+from dalidet.client.predicting.catalogue import Catalogue, Entry
+from dalidet.client.predicting.labels import FORMATS, write_labels
 from dalidet.client.predicting.plan import PredictionPlan
-from dalidet.client.predicting.sink import DRAWN, LABELS, PREDICTIONS_VERSION, Lines
+from dalidet.client.predicting.recording import Recording, make_way_for_files
+from dalidet.client.predicting.rereading import draw_frame, draw_video, placed_pictures
+from dalidet.client.predicting.sink import DRAWN, LABELS, PASSED_OVER, PREDICTIONS_VERSION, STREAMS, SUMMARY, Lines
 from dalidet.client.predicting.sources import FileSource, LiveSource, has_share_in
 from dalidet.client.rpc.connection import DEFAULT_URL, VIDEO_ENSEMBLE, Access
 from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
-from dalidet.client.runs.journal import other_run, resumable_journal
+from dalidet.client.runs.journal import other_run, resumable_journal, unfinished_journal
 from dalidet.client.runs.parts import Part
 from dalidet.client.runs.runner import Runner, open_runner
-from dalidet.data.video import Frame, LiveFrames
+from dalidet.data.media import Kind
+from dalidet.data.video import Frame, LiveFrames, VideoWriter
 from dalidet.data.video.packets import SERVER_CODECS
 from dalidet.errors import InputError
 from dalidet.interfaces import Progress
-from dalidet.outputs import claim
+from dalidet.outputs import Outputs, claim
 from dalidet.thresholds import thresholds_for
 
 log = logging.getLogger(__name__)
@@ -59,15 +61,16 @@ def predict(
 ) -> dict[str, Any]:
     """Writes a line to `out` for each image and frame, and returns what `predict.json` holds.
 
-    The options are those of `dalidet predict`. An interrupted run resumes when it is called again; one of a live
-    source ends at `KeyboardInterrupt`. The total that `on_progress` gets is 0 where there are shards or videos.
+    The options are those of `dalidet predict`. An interrupted run resumes when it is called again. One of a live
+    source ends at `KeyboardInterrupt`, and the next adds to its lines. The total that `on_progress` gets is 0 where
+    there are shards or videos.
     """
     typed = [str(one) for one in ([sources] if isinstance(sources, str | Path) else sources)]
     out, show = Path(out), on_progress or (lambda *_: None)
     _check(typed, every, labels)
     with (
         open_runner(url, name, access, processes=processes, ray=ray) as runner,
-        Catalogue(typed, [out / DRAWN, out / LABELS]) as catalogue,
+        Catalogue(typed, _own_paths(out)) as catalogue,
     ):
         card, live = runner.fleet.card, next(catalogue.entries(Kind.LIVE), None)
         if live and (len(catalogue) > 1 or labels or part or ray):
@@ -89,15 +92,20 @@ def predict(
             show(done, total)
 
         with claim(out, "predict") as outputs, resumable_journal(outputs) as journal:
+            if live:
+                recording = Recording(outputs, plan, live, summary | origin)
+                recording.begin(journal, restart=restart)
+                return _record(runner, plan, live, every, recording, on_done)
+            make_way_for_files(outputs, journal, restart=restart)
             lines = Lines(outputs, journal, plan, [one for one, wanted in ((DRAWN, draw), (LABELS, labels)) if wanted])
             identity = {"model settings or weights": card.fingerprint(), "options": options}
-            if lines.begin(identity, summary | origin, restart=restart, is_live=bool(live)):
-                changed = catalogue.resume(journal.done())
+            if lines.begin(identity, summary | origin, restart=restart):
+                changed = catalogue.resume(journal.done(), card.limits.max_file_bytes)
                 if changed:
                     raise other_run(out, f"data ({changed} has changed, or is not among the sources)")
+                if draw:
+                    catalogue.keep_stems(lines.drawn_stems)
             earlier, began = len(lines), time.monotonic()
-            if live:
-                summary["dropped"] = _run_live(runner, plan, live, every, lines, on_done)
             if kinds[Kind.IMAGE] or kinds[Kind.SHARD]:
                 runner.run(
                     plan, FileSource(lambda: own_entries(Kind.IMAGE, Kind.SHARD), plan, share, every), lines, on_done
@@ -105,14 +113,16 @@ def predict(
             if kinds[Kind.VIDEO]:
                 plan = _for_videos(plan, runner, concurrency)
                 runner.run(plan, FileSource(lambda: own_entries(Kind.VIDEO), plan, share, every), lines, on_done)
-            seconds = time.monotonic() - began
+            seconds, sent = time.monotonic() - began, len(lines) - earlier
             for entry in own_entries(Kind.VIDEO) if draw else ():
                 log.info("Drawing %s", entry.name)
                 draw_video(entry, lines, every)
             if labels:
-                write_labels(labels, _predicted(own_entries(), every, lines), plan, lines.staging / LABELS)
+                pictures = functools.partial(placed_pictures, own_entries(), every, lines, card.limits.max_file_bytes)
+                write_labels(labels, pictures, plan, lines.staging / LABELS)
             summary |= {"finished": True, "items": journal.count(failed=False), "failed": journal.count(failed=True)}
-            summary |= {"seconds": round(seconds, 3), "items_per_s": round((len(lines) - earlier) / seconds, 3)}
+            summary |= {"seconds": round(seconds, 3), "items_per_s": round(sent / seconds, 3)}
+            summary["account"] = lines.account(kinds.total(), len(catalogue) - kinds.total(), catalogue.passed_over())
             lines.finish(summary | origin)
     return summary | origin
 
@@ -126,6 +136,12 @@ def _check(sources: Sequence[str], every: int, labels: str | None) -> None:
         raise InputError(f"--labels is {' or '.join(FORMATS)}, not {labels}")
 
 
+def _own_paths(out: Path) -> list[Path]:
+    """They are no sources, even where `out` lies in a folder that is one."""
+    outputs, names = Outputs(out, "predict"), (SUMMARY, *STREAMS, PASSED_OVER, DRAWN, LABELS)
+    return [outputs.receipt, outputs.staging, unfinished_journal(out, "predict"), *(out / name for name in names)]
+
+
 def _for_videos(plan: PredictionPlan, runner: Runner, concurrency: int | None) -> PredictionPlan:
     in_flight = concurrency or _FRAMES_IN_FLIGHT * (1 if runner.ray else len(runner.urls))
     pace = dataclasses.replace(plan.pace, concurrency=min(plan.pace.concurrency, in_flight))
@@ -134,28 +150,27 @@ def _for_videos(plan: PredictionPlan, runner: Runner, concurrency: int | None) -
     return dataclasses.replace(plan, pace=pace, server_codecs=codecs)
 
 
-def _run_live(
-    runner: Runner, plan: PredictionPlan, entry: Entry, every: int, lines: Lines, on_done: Callable[[int], object]
-) -> int:
-    """Until it is interrupted. Returns the number of frames that were dropped."""
+def _record(
+    runner: Runner,
+    plan: PredictionPlan,
+    entry: Entry,
+    every: int,
+    recording: Recording,
+    on_done: Callable[[int], object],
+) -> dict[str, Any]:
+    """Until it is interrupted. Returns what `predict.json` holds."""
+    first_time_s: float | None = None
 
     def on_answered(frame: Frame) -> None:
-        lines.journal.save()  # the next frame may be long in coming
-        if add_frame:
-            add_frame(frame)
+        nonlocal first_time_s
+        if writer and "detections" in recording.last_line:
+            first_time_s = frame.time_s if first_time_s is None else first_time_s
+            draw_frame(writer, frame._replace(time_s=frame.time_s - first_time_s), recording.last_line)
 
-    video = LiveFrames(entry.location, every)
+    video, began = LiveFrames(entry.location, every), time.monotonic()
     with ExitStack() as stack:
-        add_frame = stack.enter_context(drawn_video(entry, lines)) if plan.draws else None
+        writer = stack.enter_context(VideoWriter(recording.video, is_live=True)) if plan.draws else None
         with suppress(KeyboardInterrupt):
             stack.enter_context(video)
-            runner.run(plan, LiveSource(entry, video, on_answered), lines, on_done)
-    return video.dropped
-
-
-def _predicted(entries: Iterable[Entry], every: int, lines: Lines) -> Iterator[Predicted]:
-    for entry in entries:
-        for item in items_of(dataclasses.replace(entry, start=0), every=every):
-            line = lines.journal.notes_at(entry.name, item.position)
-            if line:
-                yield item, line
+            runner.run(plan, LiveSource(entry, map(recording.following, video), on_answered), recording, on_done)
+    return recording.finish(video.dropped, time.monotonic() - began)

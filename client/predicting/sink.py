@@ -7,97 +7,47 @@ beginning of the journal's lines.
 import json
 import logging
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from dalidet.client.full_answers import advice_when_full
+from dalidet.client.predicting.catalogue import Entry
 from dalidet.client.predicting.plan import PredictionPlan
-from dalidet.client.runs.journal import RESTART_ADVICE, Identity, Journal
-from dalidet.client.runs.records import Delivery, Record
+from dalidet.client.runs.journal import Identity, Journal
+from dalidet.client.runs.records import Delivery, Error, Fault, Record, Traffic
 from dalidet.client.tiles import advice_to_tile
-from dalidet.errors import InputError
+from dalidet.errors import check_version
 from dalidet.outputs import Outputs
 
 log = logging.getLogger(__name__)
 
 PREDICTIONS_VERSION = 1  # of the summary and the lines
 SUMMARY, PREDICTIONS, FAILURES, DRAWN, LABELS = "predict.json", "predictions.jsonl", "failures.jsonl", "drawn", "labels"
+PASSED_OVER = "passed_over.jsonl"
 
-_STREAMS = (PREDICTIONS, FAILURES)
+STREAMS = (PREDICTIONS, FAILURES)
+
+_EXAMPLES = 5  # the names that the account gives for each reason
 
 
-class Lines:
-    """They are written in `--out` itself, unless it holds finished results: those stay until the new ones are whole.
+class LineMaker:
+    """Makes a record's line, and gives each piece of advice at the first record that calls for it."""
 
-    `folders` are the further results of this run. Raises `InputError` if a file of the user's is in the way.
-    """
-
-    def __init__(self, outputs: Outputs, journal: Journal, plan: PredictionPlan, folders: Sequence[str]) -> None:
-        self.journal = journal
-        self.staging = outputs.staging
-        self._outputs, self._plan, self._folders = outputs, plan, folders
+    def __init__(self, plan: PredictionPlan) -> None:
+        self._plan = plan
         self._may_advise = not plan.tile
         self._has_warned = False
-        self._written = dict.fromkeys(_STREAMS, (0, 0))  # the journal's last row in each, and the byte where it ends
-        self._check_streams()
-        outputs.check([SUMMARY, *folders])
-        self._is_in_place = not _holds_results(outputs.folder)
 
-    def begin(self, identity: Identity, summary: Mapping[str, Any], *, restart: bool, is_live: bool) -> bool:
-        """As `Journal.begin`."""
-        if is_live and not restart and (len(self) or not self._is_in_place):
-            folder = self._outputs.folder
-            raise InputError(f"{folder} holds a prediction, and a live source does not add to it; {RESTART_ADVICE}")
-        self._is_in_place |= is_live  # its lines must be seen as they come
-        if self._is_in_place:
-            self._outputs.sign(_STREAMS)
-        lacks_drawings = DRAWN in self._folders and not (self.staging / DRAWN).is_dir()
-        resumes = self.journal.begin(identity, restart=restart or lacks_drawings)
-        if not resumes:
-            shutil.rmtree(self.staging, ignore_errors=True)
-        shutil.rmtree(self.staging / LABELS, ignore_errors=True)
-        (self.staging / DRAWN).mkdir(parents=True, exist_ok=True)
-        if self._is_in_place:
-            self._publish(summary, [])
-        for name in _STREAMS:
-            is_kept = resumes and self._is_in_place and name == PREDICTIONS and self._is_beginning(self._stream(name))
-            if not is_kept:
-                self._stream(name).write_bytes(b"")
-            self._append(name)
-        self.journal.on_save = lambda: list(map(self._append, _STREAMS))
-        return resumes
-
-    def __len__(self) -> int:
-        return len(self.journal)
-
-    def receiving(self) -> AbstractContextManager[None]:
-        return self.journal.receiving()
-
-    def take(self, delivery: Delivery) -> None:
-        record = delivery.record
-        if record.drawing:
-            name, jpeg = record.drawing
-            (self.staging / DRAWN / name).write_bytes(jpeg)
-        if self._may_advise and not record.error:
-            self._advise(record)
-        if not self._has_warned and not record.error:
-            self._warn_if_full(record)
-        line = Record(record.place, record.key, record.checksum, self._line_of(record), error=record.error)
-        self.journal.take(delivery._replace(record=line))
-
-    def finish(self, summary: Mapping[str, Any]) -> None:
-        if self._is_in_place:
-            self._check_streams()
-            self._outputs.sign(_STREAMS)
-        self._publish(summary, [*self._folders, *(() if self._is_in_place else _STREAMS)])
-        shutil.rmtree(self.staging)
-
-    def _line_of(self, record: Record) -> dict[str, Any]:
+    def line(self, record: Record) -> dict[str, Any]:
         if record.error:
             where = {name: record.notes[name] for name in ("source", "frame", "time_s")}
             return where | {"error": record.error.message}
+        if self._may_advise:
+            self._advise(record)
+        if not self._has_warned:
+            self._warn_if_full(record)
         return {**record.notes, "detections": record.detections.above(self._plan.thresholds).to_dicts()}
 
     def _advise(self, record: Record) -> None:
@@ -111,6 +61,92 @@ class Lines:
         if advice:
             self._has_warned = True
             log.warning("%s: %s", record.key, advice)
+
+
+class Lines:
+    """They are written in `--out` itself, unless it holds finished results: those stay until the new ones are whole.
+
+    `folders` are the further results of this run. Raises `InputError` if a file of the user's is in the way.
+    """
+
+    def __init__(self, outputs: Outputs, journal: Journal, plan: PredictionPlan, folders: Sequence[str]) -> None:
+        self.journal = journal
+        self.staging = outputs.staging
+        self._outputs, self._folders, self._maker = outputs, folders, LineMaker(plan)
+        self._written = dict.fromkeys(STREAMS, (0, 0))  # the journal's last row in each, and the byte where it ends
+        self._check_streams()
+        outputs.check([SUMMARY, PASSED_OVER, *folders])
+        self._is_in_place = not _holds_results(outputs.folder)
+
+    def begin(self, identity: Identity, summary: Mapping[str, Any], *, restart: bool) -> bool:
+        """As `Journal.begin`."""
+        if self._is_in_place:
+            self._outputs.sign(STREAMS)
+        lacks_drawings = DRAWN in self._folders and not (self.staging / DRAWN).is_dir()
+        resumes = self.journal.begin(identity, restart=restart or lacks_drawings)
+        if not resumes:
+            shutil.rmtree(self.staging, ignore_errors=True)
+        shutil.rmtree(self.staging / LABELS, ignore_errors=True)
+        (self.staging / DRAWN).mkdir(parents=True, exist_ok=True)
+        if self._is_in_place:
+            self._publish(summary, [])
+        for name in STREAMS:
+            is_kept = resumes and self._is_in_place and name == PREDICTIONS and self._is_beginning(self._stream(name))
+            if not is_kept:
+                self._stream(name).write_bytes(b"")
+            self._append(name)
+        self.journal.on_save = lambda: list(map(self._append, STREAMS))
+        return resumes
+
+    def __len__(self) -> int:
+        return len(self.journal)
+
+    def receiving(self) -> AbstractContextManager[None]:
+        return self.journal.receiving()
+
+    def take(self, delivery: Delivery) -> None:
+        record = delivery.record
+        if record.drawing:
+            name, jpeg = record.drawing
+            (self.staging / DRAWN / name).write_bytes(jpeg)
+        line = Record(record.place, record.key, record.checksum, self._maker.line(record), error=record.error)
+        self.journal.take(delivery._replace(record=line))
+
+    def add_failure(self, entry: Entry, position: int, message: str) -> None:
+        """Lists a failure of a file that has been sent."""
+        line = {"source": entry.name, "frame": None, "time_s": None, "error": message}
+        record = Record((entry.index, position), entry.name, entry.stamp, line, error=Error(Fault.SAMPLE, message))
+        self.journal.add([record], Traffic(), {})
+        self._append(FAILURES)
+
+    def drawn_stems(self, stems: Sequence[str], position: int) -> list[str]:
+        """Those under which the still at `position` of a file has been drawn."""
+        endings = (".boxes.jpg", f"@{position:06d}.boxes.jpg")
+        return [stem for stem in stems if any((self.staging / DRAWN / (stem + end)).exists() for end in endings)]
+
+    def account(self, own_files: int, other_files: int, passed_over: Iterable[tuple[str, str]]) -> dict[str, Any]:
+        """Counts the files found, read and passed over, and lists the last. `other_files` belong to other parts."""
+        groups: dict[str, dict[str, Any]] = {}
+        with (self.staging / PASSED_OVER).open("w", encoding="utf-8") as listing:
+            for name, reason in passed_over:
+                listing.write(json.dumps({"source": name, "reason": reason}) + "\n")
+                group = groups.setdefault(reason, {"reason": reason, "files": 0, "examples": []})
+                group["files"] += 1
+                if group["files"] <= _EXAMPLES:
+                    group["examples"].append(name)
+        if not groups:
+            (self.staging / PASSED_OVER).unlink()
+        others = [{"reason": "for other parts", "files": other_files, "examples": []}] if other_files else []
+        passed, failed = [*groups.values(), *others], self.journal.failed_keys()
+        found = own_files + sum(group["files"] for group in passed)
+        return {"found": found, "read": own_files - failed, "failed": failed, "passed_over": passed}
+
+    def finish(self, summary: Mapping[str, Any]) -> None:
+        if self._is_in_place:
+            self._check_streams()
+            self._outputs.sign(STREAMS)
+        self._publish(summary, [PASSED_OVER, *self._folders, *(() if self._is_in_place else STREAMS)])
+        shutil.rmtree(self.staging)
 
     def _publish(self, summary: Mapping[str, Any], others: Sequence[str]) -> None:
         (self.staging / SUMMARY).write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")
@@ -131,7 +167,7 @@ class Lines:
         self._written[name] = last_row, end
 
     def _check_streams(self) -> None:
-        self._outputs.refuse([path for path in self._outputs.unproven(_STREAMS) if not self._is_beginning(path)])
+        self._outputs.refuse([path for path in self._outputs.unproven(STREAMS) if not self._is_beginning(path)])
 
     def _is_beginning(self, path: Path) -> bool:
         """Whether it holds nothing that the journal does not."""
@@ -142,7 +178,15 @@ class Lines:
             return all(line.startswith(stream.read(len(line))) for line in lines) and not stream.read(1)
 
 
+def read_summary(folder: Path) -> dict[str, Any]:
+    """What `predict.json` holds; empty if there is none."""
+    if not (folder / SUMMARY).exists():
+        return {}
+    summary = dict(json.loads((folder / SUMMARY).read_bytes()))
+    check_version(folder / SUMMARY, summary["version"], PREDICTIONS_VERSION)
+    return summary
+
+
 def _holds_results(folder: Path) -> bool:
-    if (folder / SUMMARY).exists():
-        return bool(json.loads((folder / SUMMARY).read_bytes())["finished"])
-    return (folder / PREDICTIONS).exists()
+    summary = read_summary(folder)
+    return bool(summary["finished"]) if summary else (folder / PREDICTIONS).exists()

@@ -5,11 +5,12 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from dalidet.client.predicting.catalogue import Entry, Kind
+from dalidet.client.predicting.catalogue import Entry
 from dalidet.client.predicting.items import WHOLE_FILE, Item, broken, frame_items, items_of
 from dalidet.client.predicting.plan import PredictionPlan
 from dalidet.client.runs.parts import Part
 from dalidet.client.runs.plan import Source
+from dalidet.data.media import Kind
 from dalidet.data.shards.fetch import is_plain_tar
 from dalidet.data.video import Frame, frames
 from dalidet.data.video.pieces import Piece, pieces

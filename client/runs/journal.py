@@ -65,6 +65,14 @@ class Journal:
         query = "SELECT count(*) FROM records WHERE (error NOT NULL) = ?"
         return int(self._database.execute(query, (failed,)).fetchone()[0])
 
+    def count_of(self, key: str) -> int:
+        """The jobs of this key that were answered."""
+        query = "SELECT count(*) FROM records WHERE key = ? AND error IS NULL"
+        return int(self._database.execute(query, (key.encode(errors="surrogatepass"),)).fetchone()[0])
+
+    def failed_keys(self) -> int:
+        return int(self._database.execute("SELECT count(DISTINCT key) FROM records WHERE error NOT NULL").fetchone()[0])
+
     def begin(self, identity: Identity, *, restart: bool) -> bool:
         """Continues a run of the same identity, whose failures are tried again, and refuses another.
 

@@ -60,12 +60,3 @@ def test_predict_leaves_the_labels_and_drawings_that_it_was_not_asked_for(server
     assert json.loads((out / "predictions.jsonl").read_text())["detections"] == []
     predict(photo, out, url=server.grpc_url, labels="yolo")  # they are still known as its own
     assert sorted(path.name for path in (out / "labels").iterdir()) == ["data.yaml", "images", "labels"]
-
-
-def test_a_live_source_does_not_replace_what_was_recorded(server, tmp_path):
-    (photo := tmp_path / "a.jpg").write_bytes(jpeg())
-    predict(photo, tmp_path / "out", url=server.grpc_url)
-    before = results(tmp_path / "out")
-    with pytest.raises(InputError, match="a live source does not add to it"):
-        predict("tcp://127.0.0.1:9", tmp_path / "out", url=server.grpc_url)
-    assert results(tmp_path / "out") == before

@@ -62,10 +62,14 @@ def kind_of(data: bytes) -> str:
             if brands & known:
                 return kind
     advice = f"send one of {', '.join([*_SIGNATURES, *_BRANDS])}"
-    for name, signature in _UNREAD.items():
-        if re.match(signature, data, re.DOTALL):
-            raise Refusal(f"the file is {name}, which is not supported; {advice}")
+    if name := unread_kind(data):
+        raise Refusal(f"the file is {name}, which is not supported; {advice}")
     raise Refusal(f"the file is not an image: it starts with {data[:12]!r}; {advice}")
+
+
+def unread_kind(data: bytes) -> str | None:
+    """What the file is, if it is an image in a format that is known but not read."""
+    return next((name for name, signature in _UNREAD.items() if re.match(signature, data, re.DOTALL)), None)
 
 
 def open_as(kind: str, data: bytes) -> Image.Image:

@@ -3,8 +3,8 @@
 import functools
 from pathlib import Path
 
-from dalidet.data.datasets.finder import images_under
-from dalidet.data.shards.keys import extension
+from dalidet.data.listing import Role, search
+from dalidet.data.shards.keys import extension, is_image
 from dalidet.data.shards.sample import Sample
 from dalidet.data.store import Shards, check_pack_finished, find_shards, shards_in
 from dalidet.errors import InputError
@@ -18,7 +18,7 @@ class ImageFolder(Resource):
 
     def __init__(self, location: str) -> None:
         self.name = location
-        self.paths = [path for path in images_under(Path(location)) if not path.is_dir()]
+        self.paths = _images_under(location)
         if not self.paths:
             raise InputError(f"{location} holds neither images nor a .tar, .tar.gz or .tgz file")
 
@@ -46,6 +46,17 @@ def _expand(pattern: str) -> list[str]:
     if folder.is_dir():
         check_pack_finished(folder)
     return [str(folder.resolve())] if folder.is_dir() and not shards_in(folder) else find_shards(pattern)
+
+
+def _images_under(folder: str) -> list[Path]:
+    """A file that links give several names is there once, under its own if that is in the folder."""
+    paths: dict[str, Path] = {}
+    for node in sorted(search(folder, deep=True), key=lambda node: (node.is_link, node.path)):
+        if node.role is Role.UNLISTED:
+            raise InputError(f"cannot list {node.path}")
+        if node.role is Role.FILE and "." in node.name and is_image(node.name):
+            paths.setdefault(node.real, Path(node.path))
+    return sorted(paths.values())
 
 
 def _read(path: Path, _member: str, max_bytes: int) -> bytes:

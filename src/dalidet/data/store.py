@@ -1,12 +1,12 @@
 """From what the user typed to a list of shards."""
 
-import glob
 import re
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from dalidet.data.addresses import shown
-from dalidet.data.remote.bucket import expand_braces, is_glob, is_in_bucket, list_objects
+from dalidet.data.listing import Node, Role, children, is_glob, search
+from dalidet.data.remote.bucket import expand_braces, is_in_bucket
 from dalidet.errors import InputError
 
 Shards = str | Path | Iterable[str | Path]
@@ -42,7 +42,13 @@ def shards_in(folder: Path) -> list[str]:
 
 def check_pack_finished(folder: Path) -> None:
     if (folder / UNFINISHED_PACK).exists():
-        raise InputError(f"{folder} holds part of a pack: dalidet pack is writing it, or was killed and must run again")
+        raise unfinished_pack(str(folder))
+
+
+def unfinished_pack(folder: str) -> InputError:
+    if is_in_bucket(folder):
+        return InputError(f"{folder} holds part of a pack: it was copied before dalidet pack had finished")
+    return InputError(f"{folder} holds part of a pack: dalidet pack is writing it, or was killed and must run again")
 
 
 def _shards_among(names: Collection[str]) -> list[str]:
@@ -71,23 +77,36 @@ def _expand(pattern: str) -> list[str]:
         )
     shards = []
     for name in map(str, (Path(name).expanduser() for name in names)):
-        matches = [name] if Path(name).exists() else sorted(glob.glob(name))  # noqa: PTH207
+        matches = _matches(name)
         if not matches:
             raise InputError(f"there is no shard at {name}")
-        shards += [shard for match in matches for shard in _shards_at(match)]
+        shards += [shard for match in matches for shard in _shards_at(match.path)]
     return shards
+
+
+def _matches(pattern: str) -> list[Node]:
+    nodes = sorted(search(pattern, deep=False), key=lambda node: node.path)
+    for node in nodes:
+        if node.role is Role.UNLISTED:
+            raise InputError(f"cannot list {node.path}, where {pattern} may match")
+    return [node for node in nodes if node.role in (Role.FILE, Role.FOLDER)]
 
 
 def _shards_in_bucket(url: str) -> list[str]:
     if url.lower().endswith(_SUFFIXES) and not is_glob(url):
         return [url]  # which needs no right to list the bucket
-    urls, is_prefix = list_objects(url, deep=False)
-    if not is_prefix:
-        return urls
-    if any(one.endswith(f"/{UNFINISHED_PACK}") for one in urls):
-        raise InputError(f"{url} holds part of a pack: it was copied before dalidet pack had finished")
+    matches = _matches(url)
+    if not matches:
+        raise InputError(f"no object matches {url}" if is_glob(url) else f"there is no object at {url}")
+    return [shard for node in matches for shard in ([node.path] if node.role is Role.FILE else _shards_under(node))]
+
+
+def _shards_under(prefix: Node) -> list[str]:
+    urls = {node.path for node in children(prefix) if node.role is Role.FILE}
+    if f"{prefix.path}/{UNFINISHED_PACK}" in urls:
+        raise unfinished_pack(prefix.path)
     if not (shards := _shards_among(urls)):
-        raise InputError(f"{url} holds no .tar, .tar.gz, .tar.xz or .tar.bz2 object; dalidet pack makes them")
+        raise InputError(f"{prefix.path} holds no .tar, .tar.gz, .tar.xz or .tar.bz2 object; dalidet pack makes them")
     return shards
 
 

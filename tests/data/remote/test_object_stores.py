@@ -12,8 +12,9 @@ import pytest
 
 from dalidet import DalidetError, InputError
 from dalidet.client import merge, replay, verify
+from dalidet.data.listing import Role, alternatives, search
 from dalidet.data.remote import retries
-from dalidet.data.remote.files import list_files, open_file, read_file
+from dalidet.data.remote.files import open_file, read_file
 from dalidet.data.shards.shard import Shard, write_shard
 from dalidet.data.shards.shard_set import ShardSet
 from dalidet.data.stamp import DataChanged
@@ -104,11 +105,16 @@ def by_tarfile(path):
         return {member.name: tar.extractfile(member).read() for member in tar if member.name != "__dalidet__"}
 
 
+def list_files(source):
+    searches = (search(pattern, deep=True) for pattern in alternatives(source))
+    return [url for nodes in searches for url in sorted(node.path for node in nodes if node.role is Role.FILE)]
+
+
 def test_prefixes_globs_and_braces(upload_to_either):
     bucket = upload_to_either({name: name.encode() for name in NAMES} | {"a/b/": b""})
     for find, pattern, expected in [
-        (list_files, "", NAMES),
-        (list_files, "/a", NAMES[:-1]),
+        (list_files, "", NAMES[1:]),
+        (list_files, "/a", NAMES[1:-1]),
         (list_files, "/a/b/", ["a/b/2.tar"]),
         (list_files, "/a/0.tar", ["a/0.tar"]),
         (list_files, "/a*/?.tar", ["a/0.tar", "a/1.tar", "ab/3.tar"]),
@@ -181,7 +187,6 @@ def test_a_web_file_is_read_whole_or_refused(tmp_path, monkeypatch):
     content = write_video(tmp_path / "a.mp4").read_bytes()
     with web_server(tmp_path, ["cut", 503]) as site:
         url = site + "/a.mp4?signature=s3cret"
-        assert list_files(url) == [url]
         assert read_file(url, len(content)) == content
         np.testing.assert_equal(list(frames(url)), list(frames(tmp_path / "a.mp4")))
         with pytest.raises(InputError, match=r"a\.mp4 has more bytes than the limit"):

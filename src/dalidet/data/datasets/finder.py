@@ -18,7 +18,8 @@ def files_under(folder: Path, _above: frozenset[Path] = frozenset()) -> list[Pat
     if (real := folder.resolve()) in _above or not folder.is_dir():
         return []
     with os.scandir(folder) as listing:
-        entries = sorted((one.name, one.is_dir()) for one in listing if not one.name.startswith((".", "__MACOSX")))
+        visible = (one for one in listing if not one.name.startswith((".", "__MACOSX")))
+        entries = sorted((one.name, Path(one).is_dir() if one.is_symlink() else one.is_dir()) for one in visible)
     return [
         file
         for name, is_folder in entries

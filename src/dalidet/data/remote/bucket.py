@@ -21,6 +21,10 @@ class NoSuchObject(InputError):
     """The store answered that there is nothing at the URL."""
 
 
+class NoSuchBucket(NoSuchObject):
+    pass
+
+
 class StoredObject(NamedTuple):
     """One version of an object. It holds nothing open, so it survives a fork."""
 
@@ -55,9 +59,12 @@ class StoredObject(NamedTuple):
         raise DataChanged.at(self.url)
 
 
-class Listing(NamedTuple):
-    urls: list[str]  # sorted, and never empty
-    is_prefix: bool = False  # rather than objects that were named or matched
+class Listed(NamedTuple):
+    """An object, or a prefix of other objects, which is taken as a folder."""
+
+    url: str  # without a final slash
+    is_prefix: bool = False
+    version: str = ""
 
 
 def is_in_bucket(location: str) -> bool:
@@ -71,19 +78,54 @@ def expand_braces(pattern: str) -> list[str]:
         return [pattern]
 
 
-def is_glob(pattern: str) -> bool:
-    return bool(re.search(r"[*?[]", pattern))
+def stored_at(url: str) -> Listed | None:
+    """A URL that ends in a slash is taken as a prefix without asking. So is an empty object with others under it."""
+    if url.endswith("/"):
+        return Listed(url.rstrip("/"), is_prefix=True)
+    try:
+        facts = _ask(url, lambda store, path: store.files.info(path))
+    except NoSuchBucket:
+        raise
+    except NoSuchObject:
+        return None
+    if facts["type"] != "file" or (not int(facts["size"]) and contents_of(url, deep=False)):
+        return Listed(url, is_prefix=True)
+    return Listed(url, version=str(facts[store_for(url).version_field]))
 
 
-def list_objects(url: str, *, deep: bool) -> Listing:
-    """Of an object, a glob or a prefix, which is taken as a folder; `deep` adds the folders in it."""
-    if is_glob(url):
-        return Listing(_matches(url))
-    if not url.endswith("/") and _ask(url, lambda store, path: store.files.info(path))["type"] == "file":
-        return Listing([url])
-    if not (urls := _under(url, deep=deep)):
-        raise NoSuchObject(f"there are no objects {'under' if deep else 'directly under'} {url}")
-    return Listing(urls, is_prefix=True)
+def contents_of(prefix: str, *, deep: bool) -> list[Listed]:
+    """The objects and prefixes directly under `prefix` or, if `deep`, the objects at any depth.
+
+    The empty objects with which consoles, Hadoop and others mark a folder are left out.
+    """
+
+    def listed(store: ObjectStore, path: str) -> Any:
+        return store.files.find(path, detail=True).values() if deep else store.files.ls(path, detail=True)
+
+    try:
+        answer = _ask(f"{prefix}/", listed)
+    except NoSuchBucket:
+        raise
+    except NoSuchObject:
+        return []
+    scheme, field = prefix.partition(":")[0], store_for(prefix).version_field
+    found, empty, folders = [], set(), set()
+    for facts in answer:
+        url, is_prefix = f"{scheme}://{facts['name']}", facts["type"] != "file"
+        if not url.startswith(f"{prefix}/") or url == f"{prefix}/":
+            continue
+        folder = url.rstrip("/") if is_prefix else url.rpartition("/")[0]
+        while len(folder) > len(prefix) and folder not in folders:
+            folders.add(folder)
+            folder = folder.rpartition("/")[0]
+        if is_prefix:
+            found.append(Listed(url.rstrip("/"), is_prefix=True))
+        elif not url.endswith(("/", "_$folder$")):
+            found.append(Listed(url, version=str(facts.get(field, ""))))
+            if not int(facts["size"]):
+                empty.add(url)
+    markers = empty & folders
+    return [one for one in found if one.is_prefix or one.url not in markers]
 
 
 def side_by_side(request: Callable[[Task], Returned], tasks: Sequence[Task]) -> list[Returned]:
@@ -93,36 +135,6 @@ def side_by_side(request: Callable[[Task], Returned], tasks: Sequence[Task]) -> 
         with ThreadPoolExecutor(CONNECTIONS, "dalidet-request") as pool:
             values += pool.map(request, tasks[1:])
     return values
-
-
-def _matches(pattern: str) -> list[str]:
-    """fsspec's own glob passes over a folder that it fails to list."""
-    folder = re.split(r"[*?[]", pattern)[0].rpartition("/")[0] + "/"
-    if folder in SCHEMES:
-        raise InputError(f"{_without_password(pattern)} has a wildcard in its bucket; name the bucket, or use braces")
-    rest = pattern.removeprefix(folder)
-    urls = _under(folder, deep="/" in rest or "**" in rest)
-
-    from fsspec.utils import glob_translate
-
-    try:
-        wanted = re.compile(glob_translate(rest.rstrip("/") + "/**" if rest.endswith("/") else rest))
-    except ValueError as error:
-        raise InputError(f"{pattern} is not a valid glob: {error}") from None
-    if pattern in urls:
-        return [pattern]
-    if not (urls := [url for url in urls if wanted.match(url.removeprefix(folder))]):
-        raise NoSuchObject(f"no object matches {pattern}")
-    return urls
-
-
-def _under(folder: str, *, deep: bool) -> list[str]:
-    def listed(store: ObjectStore, path: str) -> Any:
-        return store.files.find(path, detail=True).values() if deep else store.files.ls(path, detail=True)
-
-    scheme = folder.partition(":")[0]
-    names = (facts["name"] for facts in _ask(folder, listed) if facts["type"] == "file")
-    return sorted(f"{scheme}://{name}" for name in names if not name.endswith("/"))  # consoles mark folders so
 
 
 def _ask(url: str, request: Callable[[ObjectStore, str], Returned]) -> Returned:
@@ -135,22 +147,22 @@ def _ask(url: str, request: Callable[[ObjectStore, str], Returned]) -> Returned:
     except Replaced:
         raise
     except FileNotFoundError:
-        raise NoSuchObject(_what_is_missing(store, url)) from None
+        raise _what_is_missing(store, url) from None
     except Exception as error:  # the libraries under fsspec share no base class
         cause = " ".join(str(getattr(error, "strerror", None) or error).split()) or type(error).__name__
         advice = f"; {store.credentials_advice}" if store.is_refusal(error) else ""
         raise InputError(f"cannot read {url}: {_without_password(cause)}{advice}") from None
 
 
-def _what_is_missing(store: ObjectStore, url: str) -> str:
+def _what_is_missing(store: ObjectStore, url: str) -> NoSuchObject:
     bucket = url.split("/")[2]
     try:
         store.files.info(bucket)
     except FileNotFoundError:
-        return f"cannot read {url}: there is no bucket called {bucket}"
+        return NoSuchBucket(f"cannot read {url}: there is no bucket called {bucket}")
     except Exception:  # the right to read objects does not include that to see their bucket
         pass
-    return f"there is no object at {url}"
+    return NoSuchObject(f"there is no object at {url}")
 
 
 def _without_password(text: str) -> str:

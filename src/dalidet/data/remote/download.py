@@ -9,12 +9,15 @@ import urllib.request
 from collections.abc import Callable
 from typing import IO
 
+import xxhash
+
 from dalidet.data.addresses import shown
 from dalidet.data.remote.retries import PASSING_STATUSES, with_retries
 from dalidet.errors import InputError
 from dalidet.interfaces import Returned
 
 _TIMEOUT_S = 60
+_VERSION_BYTES = 64 << 10
 
 
 def download(url: str) -> IO[bytes]:
@@ -31,6 +34,16 @@ def download_start(url: str, size: int) -> bytes:
         return data
 
     return _get(url, start)
+
+
+def web_version(url: str) -> str:
+    """From the file's length, tag, time and first bytes, since a server need not tell the first three."""
+
+    def version(response: http.client.HTTPResponse) -> str:
+        told = [response.getheader(name, "") for name in ("Content-Length", "ETag", "Last-Modified")]
+        return " ".join([*told, xxhash.xxh3_64_hexdigest(response.read(_VERSION_BYTES))])
+
+    return _get(url, version)
 
 
 def spool(stream: IO[bytes]) -> IO[bytes]:

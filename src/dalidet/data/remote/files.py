@@ -4,17 +4,15 @@ import io
 from typing import IO
 
 from dalidet.data.addresses import shown
-from dalidet.data.remote.bucket import StoredObject, expand_braces, is_in_bucket, list_objects
-from dalidet.data.remote.download import download, download_start
+from dalidet.data.remote.bucket import StoredObject, is_in_bucket
+from dalidet.data.remote.download import download, download_start, web_version
 from dalidet.data.remote.ranges import RangedFile
 from dalidet.errors import InputError
 
 
-def list_files(url: str) -> list[str]:
-    """The objects at any depth under a prefix, or those that a glob or braces match. Any other URL gives itself."""
-    if not is_in_bucket(url):
-        return [url]
-    return [found for pattern in expand_braces(url) for found in list_objects(pattern, deep=True).urls]
+def version_of(url: str) -> str:
+    """A text that changes when the file does."""
+    return StoredObject.at(url).version if is_in_bucket(url) else web_version(url)
 
 
 def read_file(url: str, max_bytes: int) -> bytes:

@@ -20,23 +20,14 @@ if TYPE_CHECKING:
     from av.video.stream import VideoStream
 
 _SUFFIXES = (
-    ".mp4",
-    ".m4v",
-    ".mov",
-    ".3gp",
-    ".mkv",
-    ".webm",
-    ".avi",
-    ".ts",
-    ".mts",
-    ".m2ts",
-    ".mpg",
-    ".mpeg",
-    ".flv",
-    ".wmv",
+    *(".mp4", ".m4v", ".mov", ".3gp", ".lrv", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg"),
+    *(".flv", ".wmv", ".asf", ".mxf", ".dav", ".h264", ".h265", ".264", ".265", ".hevc"),
 )
 # Playlists are left out: under any name, they would make FFmpeg open the files and addresses that they list.
-_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf"
+_CONTAINERS = (
+    "mov,matroska,avi,mpegts,mpeg,flv,asf,mxf,gxf,ogg,nut,rm,wtv,dv,ivf,yuv4mpegpipe,dhav,ifv,"
+    "h264,hevc,vvc,av1,obu,m4v,mpegvideo,h263,vc1,dirac,dnxhd"
+)
 
 
 class Keyframe(NamedTuple):
@@ -52,6 +43,15 @@ class _Broken(Exception):
 def is_video(name: str | Path) -> bool:
     """By the suffix of a path or URL."""
     return shown(str(name)).lower().endswith(_SUFFIXES)
+
+
+def holds_video(file: IO[bytes]) -> bool:
+    """Whether FFmpeg finds a video stream with a size in it, in a container that is read."""
+    try:
+        with demuxed(file, "") as (_, stream):
+            return stream.width > 0
+    except InputError:
+        return False
 
 
 def frames(location: str | Path, every: int = 1, start: int = 0) -> Iterator[Frame]:

@@ -20,19 +20,21 @@ if TYPE_CHECKING:
 _TICK_S = Fraction(1, 90_000)
 _BT709, _LIMITED_RANGE = 1, 1  # as H.264 and FFmpeg number them
 _CONTAINERS = {".mov": "mov", ".mkv": "matroska"}
+_FRAGMENTS = {"movflags": "empty_moov+default_base_moof", "frag_duration": "1000000", "flush_packets": "1"}
 
 
 class VideoWriter(Resource):
     """MOV or MKV by the suffix of `path`, and otherwise MP4. With no frame there is no file.
 
     Every frame is scaled to the size of the first. A time that does not rise becomes the next possible one.
+    With `is_live` an MP4 is written in fragments, so that it plays up to its last second if it is never closed.
     """
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, *, is_live: bool = False) -> None:
         require_av(str(path))
         from av.video.reformatter import VideoReformatter
 
-        self._path = Path(path)
+        self._path, self._is_live = Path(path), is_live
         self._reformatter = VideoReformatter()
         self._open: tuple[OutputContainer, VideoStream] | None = None
         self._next_tick = 0
@@ -70,10 +72,11 @@ class VideoWriter(Resource):
             f"file:{self._path}",
             "w",
             format=_CONTAINERS.get(self._path.suffix.lower(), "mp4"),
-            container_options={"movie_timescale": str(_TICK_S.denominator)},
+            container_options={"movie_timescale": str(_TICK_S.denominator)} | (_FRAGMENTS if self._is_live else {}),
         )
         # With B-frames and a variable rate, an MP4's edit list can end before its last frames.
-        stream = container.add_stream("h264", options={"preset": "veryfast", "crf": "20", "bf": "0"})
+        options = {"preset": "veryfast", "crf": "20", "bf": "0"} | ({"tune": "zerolatency"} if self._is_live else {})
+        stream = container.add_stream("h264", options=options)
         stream.width, stream.height = width, height
         stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"  # which has no odd sizes
         stream.time_base = stream.codec_context.time_base = _TICK_S

@@ -1,0 +1,78 @@
+"""Drawn videos and data sets, for which the files are read a second time. What they then lack is a failure."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from dalidet.client.predicting.catalogue import Entry
+from dalidet.client.predicting.items import NOT_DRAWN, NOT_LABELLED, WHOLE_FILE, check_unchanged, items_of
+from dalidet.client.predicting.labels import Pictures, place_image
+from dalidet.client.predicting.sink import DRAWN, Lines
+from dalidet.client.report.drawing import draw_on
+from dalidet.data.video import Frame, VideoWriter, frames
+from dalidet.detections import Detections
+from dalidet.errors import InputError
+
+_CHANGED = "it has changed since it was sent"
+
+
+def draw_frame(writer: VideoWriter, frame: Frame, line: Mapping[str, Any]) -> None:
+    picture = draw_on(Image.fromarray(frame.rgb), Detections.from_dicts(line["detections"]))
+    writer.write(np.asarray(picture), frame.time_s)
+
+
+def draw_video(entry: Entry, lines: Lines, every: int) -> None:
+    """Decodes the file again, so that it does not matter where or in how many attempts its frames were sent."""
+    lacking, causes = lines.journal.count_of(entry.name), list[str]()
+    with VideoWriter(lines.staging / DRAWN / f"{entry.stem}.boxes.mp4") as writer:
+        for frame in _frames_again(entry, every, causes) if lacking else ():
+            line = lines.journal.notes_at(entry.name, frame.number)
+            if line:
+                draw_frame(writer, frame, line)
+                lacking -= 1
+    _note_lack(entry, lines, NOT_DRAWN, "the drawn video", lacking, causes)
+
+
+def placed_pictures(entries: Iterable[Entry], every: int, lines: Lines, max_bytes: int, folder: Path) -> Pictures:
+    """Puts each item that has a line into `folder`."""
+    for entry in entries:
+        lacking, causes = lines.journal.count_of(entry.name), list[str]()
+        again = items_of(dataclasses.replace(entry, start=0), every=every)
+        for item in again if lacking and _is_unchanged(entry, causes) else ():
+            line = lines.journal.notes_at(entry.name, item.position)
+            try:
+                if item.position == WHOLE_FILE:
+                    item.read(max_bytes)  # which raises the cause
+                elif line:
+                    yield place_image(item, line, max_bytes, folder), line
+                    lacking -= 1
+            except InputError as error:
+                causes.append(str(error))
+        _note_lack(entry, lines, NOT_LABELLED, "the data set", lacking, causes)
+
+
+def _frames_again(entry: Entry, every: int, causes: list[str]) -> Iterator[Frame]:
+    try:
+        check_unchanged(entry)
+        yield from frames(entry.location, every)
+    except InputError as error:
+        causes.append(str(error))
+
+
+def _is_unchanged(entry: Entry, causes: list[str]) -> bool:
+    try:
+        check_unchanged(entry)
+    except InputError as error:
+        causes.append(str(error))
+    return not causes
+
+
+def _note_lack(entry: Entry, lines: Lines, position: int, result: str, count: int, causes: list[str]) -> None:
+    if count:
+        cause = causes[0] if causes else _CHANGED
+        what = f"{count:,} picture{'s' if count > 1 else ''}"
+        lines.add_failure(entry, position, f"{result} lacks {what}, since a second reading failed: {cause}")

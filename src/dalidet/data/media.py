@@ -1,0 +1,83 @@
+"""What a file is to `predict`. A well-known ending is believed; any other file is opened, and its content decides."""
+
+import importlib.util
+import io
+import os
+import re
+from collections.abc import Callable
+from enum import IntEnum
+from typing import IO
+
+from dalidet.admit import Refusal
+from dalidet.admit.kinds import kind_of, unread_kind
+from dalidet.data.addresses import shown
+from dalidet.data.remote.bucket import is_in_bucket
+from dalidet.data.remote.files import open_file, read_start
+from dalidet.data.shards.keys import extension, is_image
+from dalidet.data.store import is_url
+from dalidet.data.video import holds_video, is_live, is_video
+
+NO_MEDIA = "no image, video or shard"
+
+_SHARD = re.compile(r"\.(tar(\.\w+)?|tgz|txz|tbz2?|tzst)$", re.IGNORECASE)
+# These often lie beside every image, and opening each would be slow in a bucket.
+_SIDECARS = frozenset({"txt", "json", "jsonl", "xml", "xmp", "csv", "yaml", "yml", "md", "npy", "idx"})
+# These look like TIFF files, whose first picture is a thumbnail.
+_RAW_PHOTOS = frozenset({"3fr", "arw", "cr2", "dcr", "erf", "iiq", "kdc", "mos", "nef", "nrw", "pef", "sr2", "srw"})
+_START_BYTES = 512
+_WEB_START_BYTES = 256 << 10
+
+
+class Kind(IntEnum):
+    IMAGE = 0
+    SHARD = 1
+    VIDEO = 2
+    LIVE = 3
+
+
+_BY_ENDING: tuple[tuple[Kind, Callable[[str], object]], ...] = (
+    (Kind.IMAGE, lambda name: "." in name and is_image(name)),
+    (Kind.SHARD, _SHARD.search),
+    (Kind.VIDEO, is_video),
+)
+
+
+def identify(location: str, *, is_named: bool = False) -> Kind | str:
+    """Its kind or, for a file that is passed over, what it is. One that the user named is opened whatever its ending.
+
+    Raises `InputError` or `OSError` if it must be opened and cannot be.
+    """
+    if is_live(location):
+        return Kind.LIVE
+    name = shown(location)
+    for kind, has_ending in _BY_ENDING:
+        if has_ending(name):
+            return kind
+    if extension(name) in _RAW_PHOTOS:
+        return "a camera's raw image"
+    if extension(name) in _SIDECARS and not is_named:
+        return NO_MEDIA
+    if is_url(location) and not is_in_bucket(location):
+        return _by_content(io.BytesIO(read_start(location, _WEB_START_BYTES)), is_whole=False)
+    if not is_url(location) and not os.path.isfile(location):  # noqa: PTH113 - a pipe would never end
+        return NO_MEDIA if os.path.exists(location) else "a link that leads nowhere"  # noqa: PTH110
+    with open_file(location) if is_url(location) else open(location, "rb") as file:  # noqa: PTH123
+        return _by_content(file, is_whole=True)
+
+
+def _by_content(file: IO[bytes], *, is_whole: bool) -> Kind | str:
+    start = file.read(_START_BYTES)
+    if start.isascii() and b"\0" not in start and not start.startswith(b"YUV4MPEG"):
+        return NO_MEDIA  # text, which may well begin with BM or P1
+    try:
+        kind_of(start)
+    except Refusal:
+        return unread_kind(start) or _video_or_not(file, is_cut_mp4=not is_whole and start.startswith(b"ftyp", 4))
+    return Kind.IMAGE
+
+
+def _video_or_not(file: IO[bytes], *, is_cut_mp4: bool) -> Kind | str:
+    """FFmpeg cannot open the start of an MP4 whose index comes last."""
+    if not importlib.util.find_spec("av"):
+        return "no image or shard; videos need the [video] extra"
+    return Kind.VIDEO if is_cut_mp4 or holds_video(file) else NO_MEDIA
