@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from dalidet import InputError
 from dalidet.client import compare, merge, predict, replay, verify
 from tests.support.samples import jpeg
 

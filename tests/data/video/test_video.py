@@ -216,7 +216,7 @@ def test_without_the_extras_the_modules_load_and_name_them():
         from dalidet import InputError
         from dalidet.data.remote import files
         from dalidet.data import video
-        for use, name in [(video.frames, "a.mp4"), (files.list_files, "s3://b/k"), (files.list_files, "gs://b/k")]:
+        for use, name in [(video.frames, "a.mp4"), (files.version_of, "s3://b/k"), (files.version_of, "gs://b/k")]:
             try:
                 list(use(name))
             except InputError as error:

@@ -85,7 +85,8 @@ def gcs(objects):
     """Yields the address of a bucket `data` that holds `objects`, a dict of names and bytes that may change."""
 
     def facts(name):
-        return {"name": name, "size": str(len(objects[name])), "generation": str(abs(hash(objects[name])))}
+        size, generation = str(len(objects[name])), str(abs(hash(objects[name])))
+        return {"bucket": "data", "name": name, "size": size, "generation": generation}
 
     def answer(path, query, span):
         name = path.partition("/b/data/o/")[2]
