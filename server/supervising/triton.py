@@ -27,7 +27,8 @@ class Triton:
     def __init__(self, command: TritonCommand, workspace: Path, last_line: str | None, on_log: OnLog | None) -> None:
         self._pulses = tempfile.TemporaryDirectory(prefix="dalidet_", dir=workspace)
         self.pulses = Path(self._pulses.name)
-        self._region = f"triton_{self.pulses.name}_"
+        # Newer Tritons let no caller register shared memory whose name starts like this.
+        self._region = f"triton_python_backend_shm_region_{self.pulses.name}_"
         program, *flags = command.arguments
         naming = f"--backend-config=python,shm-region-prefix-name={self._region}"
         self._process = subprocess.Popen(

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import time
+from unittest import mock
 
 import docker
 import pytest
@@ -17,7 +18,7 @@ from dalidet.server.containers import container_options, images_for
 from dalidet.server.launching.launch import DEFAULT_PORTS, prepare
 from dalidet.server.launching.runtime import find_runtime
 from tests.support.models.onnx_models import save_onnx
-from tests.support.servers import ANY_PORTS, DALIDET, ROOT, copy_of, editing, run, started, wait_for
+from tests.support.servers import ANY_PORTS, DALIDET, ROOT, copy_of, dalidet, editing, run, started, wait_for
 from tests.test_install import source_copy
 
 NETWORK = os.environ.get("DALIDET_TEST_NETWORK", "bridge")
@@ -51,15 +52,20 @@ def test_a_gpu_build_asks_for_a_gpu_and_publishes_only_on_the_given_host(gpu_rep
     assert "--grpc-address=0.0.0.0" in options["command"]
 
 
-@pytest.mark.parametrize("network", [None, "host"])
-def test_tritons_http_stays_on_loopback_unless_it_is_opened(repository, network):
-    ports = {"grpc": 1, "http": 2, "metrics": 3}
-    closed = container_options(repository, None, network, "0.0.0.0", ports)
-    assert not any(flag.startswith("--http-address") for flag in closed["command"])
-    assert f"--http-port={closed['environment']['HTTP_PORT']}" in closed["command"]
-    assert "8000/tcp" not in closed["ports"]
-    opened = container_options(repository, None, network, "0.0.0.0", ports, opens_http=True)
-    assert opened["ports"].get("8000/tcp") == (None if network else ("0.0.0.0", 2))
+@pytest.mark.parametrize(
+    ("flags", "is_published", "is_named"),
+    [([], False, False), (["--network", "host"], False, True), (["--", "--http-address=0.0.0.0"], True, True)],
+)
+def test_tritons_http_stays_in_the_container_unless_it_is_opened(repository, flags, is_published, is_named):
+    engine = mock.MagicMock()
+    container = engine.containers.create.return_value
+    container.logs.return_value, container.wait.return_value = [b"Started Metrics Service\n"], {"StatusCode": 0}
+    with mock.patch("docker.from_env", return_value=engine), mock.patch("signal.signal"):
+        done = dalidet("serve", "--docker", "--model-repository", repository, *ANY_PORTS, *flags)
+    options = engine.containers.create.call_args.kwargs
+    assert (done.status, "8000/tcp" in options["ports"], "HTTP" in done.out) == (0, is_published, is_named), done.err
+    assert any(flag.startswith("--http-address") for flag in options["command"]) == is_published
+    assert f"--http-port={options['environment']['HTTP_PORT']}" in options["command"]
 
 
 def test_the_images_command_opens_only_grpc_and_metrics(repository, tmp_path):
