@@ -27,9 +27,8 @@ def gateway(
     access: options.Access | None = None,
 ) -> None:
     """Serve plain HTTP in front of a server: post a file, get JSON."""
-    import uvicorn
-
     from dalidet.client.gateway.app import make_app
+    from dalidet.client.gateway.connections import run_server
     from dalidet.client.gateway.upstream import Upstream
 
     token = read_text(token_file).strip() if token_file else None
@@ -44,5 +43,4 @@ def gateway(
         raise InputError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which each connection inherits
     out.print(f"Ready: POST http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/detect")
-    settings = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=round(timeout) + 1)
-    uvicorn.Server(settings).run([listener])
+    run_server(app, listener, grace_s=round(timeout) + 1)

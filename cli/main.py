@@ -19,7 +19,9 @@ _EXTRAS = {
     "docker": "docker",
     "ray": "ray",
     "av": "video",
-    **dict.fromkeys(("fastapi", "prometheus_client", "python_multipart", "starlette", "uvicorn"), "gateway"),
+    **dict.fromkeys(
+        ("fastapi", "httptools", "prometheus_client", "python_multipart", "starlette", "uvicorn"), "gateway"
+    ),
     **dict.fromkeys(("huggingface_hub", "nvidia", "onnx", "onnxruntime", "torch", "transformers"), "all"),
 }
 

@@ -101,6 +101,7 @@ def make_app(upstream: Upstream, token: str | None, max_bytes: int | None, chose
         meters.answered(found, usual, time.monotonic() - began)
         return JSONResponse({"width": width, "height": height, "detections": shown})
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health", responses=problems)
     async def health() -> dict[str, str]:
         """200 only if the server answers a real picture."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 
 from fastapi import HTTPException, Request
 from starlette.datastructures import UploadFile
@@ -13,41 +14,85 @@ from dalidet.client.gateway.upstream import Overloaded
 
 _FORM_BYTES = 2**16  # around the file
 _HELD_BYTES = 2**29  # by all requests together
+_STEP_BYTES = 2**16  # less than this is no progress, so a byte now and then does not hide a stall
 _READ_TIMEOUT_S = 60
+
+
+@dataclass(eq=False)
+class _Upload:
+    deadline: asyncio.Timeout
+    chunks: list[bytes] = field(default_factory=list)
+    length: int = 0
+    is_dropped: bool = False
 
 
 class Uploads:
     def __init__(self) -> None:
         self._held = 0
+        self._arriving: dict[_Upload, None] = {}  # the one that has gone longest without a step comes first
 
     @asynccontextmanager
     async def file_of(self, request: Request, max_bytes: int) -> AsyncIterator[bytes]:
         """The body, or the file in a multipart body. It counts against the memory of all until the block ends."""
         is_form = request.headers.get("content-type", "").lower().startswith("multipart/form-data")
         too_large = HTTPException(413, f"the file is over the limit of {max_bytes:,} bytes")
-        room, chunks = max_bytes + is_form * _FORM_BYTES, list[bytes]()
+        room = max_bytes + is_form * _FORM_BYTES
         if int(request.headers.get("content-length", 0)) > room:
             raise too_large
-        length = 0
+        upload = _Upload(asyncio.timeout(_READ_TIMEOUT_S))
         try:
-            try:
-                async with asyncio.timeout(_READ_TIMEOUT_S):
-                    async for chunk in request.stream():
-                        chunks.append(chunk)
-                        length, self._held = length + len(chunk), self._held + len(chunk)
-                        if length > room:
-                            raise too_large
-                        if self._held > max(_HELD_BYTES, room):
-                            raise Overloaded("the gateway is overloaded: it holds too many uploads")
-            except (TimeoutError, ClientDisconnect):
-                raise HTTPException(408, f"the whole file did not arrive within {_READ_TIMEOUT_S} s") from None
-            file = await _file_in_form(request, chunks) if is_form else b"".join(chunks)
-            chunks.clear()
+            await self._receive(request, upload, room)
+            if upload.length > room:
+                raise too_large
+            file = await _file_in_form(request, upload.chunks) if is_form else b"".join(upload.chunks)
+            upload.chunks.clear()
             if len(file) > max_bytes:
                 raise too_large
             yield file
         finally:
-            self._held -= length
+            self._release(upload)
+
+    async def _receive(self, request: Request, upload: _Upload, room: int) -> None:
+        """Until the body ends or is longer than `room`."""
+        try:
+            async with upload.deadline:
+                async for chunk in request.stream():
+                    self._add(upload, chunk)
+                    if upload.length > room or upload.is_dropped:
+                        break
+                    self._make_room(upload, max(_HELD_BYTES, room))
+        except (TimeoutError, ClientDisconnect):
+            if not upload.is_dropped:
+                raise HTTPException(408, f"the whole file did not arrive within {_READ_TIMEOUT_S} s") from None
+        finally:
+            self._arriving.pop(upload, None)
+        if upload.is_dropped:
+            raise Overloaded("the gateway holds too many uploads, and this one was the slowest")
+
+    def _add(self, upload: _Upload, chunk: bytes) -> None:
+        if upload.length % _STEP_BYTES + len(chunk) >= _STEP_BYTES:
+            self._arriving.pop(upload, None)
+        self._arriving.setdefault(upload)
+        upload.chunks.append(chunk)
+        upload.length += len(chunk)
+        self._held += len(chunk)
+
+    def _make_room(self, upload: _Upload, limit: int) -> None:
+        """Drops the uploads that have stalled longest, so that they do not keep out those that arrive."""
+        while self._held > limit:
+            slowest = next(iter(self._arriving))
+            if slowest is upload:
+                raise Overloaded("the gateway is overloaded: it holds too many uploads")
+            del self._arriving[slowest]
+            self._release(slowest)
+            slowest.is_dropped = True
+            if not slowest.deadline.expired():
+                slowest.deadline.reschedule(0)
+
+    def _release(self, upload: _Upload) -> None:
+        self._held -= upload.length
+        upload.length = 0
+        upload.chunks.clear()
 
 
 async def _file_in_form(request: Request, chunks: list[bytes]) -> bytes:

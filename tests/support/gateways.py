@@ -10,8 +10,10 @@ from tests.support.servers import DALIDET
 
 
 @contextmanager
-def gateway_for(url, *flags):
+def gateway_for(url, *flags, max_files=None):
     command = [DALIDET, "gateway", "--url", url, "--port", "0", *flags]
+    if max_files:
+        command = ["sh", "-c", f'ulimit -n {max_files} && exec "$@"', "sh", *command]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield re.search(r"http://(127.0.0.1:\d+)/", process.stdout.readline())[1]
