@@ -17,8 +17,8 @@ from dalidet.builds.card import Card
 from dalidet.builds.dali_pipeline import open_pipeline
 from dalidet.errors import InputError
 from dalidet.loader.admission import Row
+from dalidet.loader.gpu_checks import DecoderFault, check_full_batch, hearing_decoder_faults, run_watched
 from dalidet.pipelines.dali.graphs import sample_graph, serialize
-from dalidet.pipelines.ensembles.warmup import blank_sample
 
 
 class Decoded(NamedTuple):
@@ -31,6 +31,7 @@ class BatchDecoder:
     """`lanes` threads may call it at once."""
 
     def __init__(self, card: Card, *, batch_size: int, lanes: int, threads: int, device_id: int | None) -> None:
+        self._card, self._batch_size = card, batch_size
         self._graph = sample_graph(card)
         serialized = serialize(self._graph, card)
         self._open = functools.partial(
@@ -40,10 +41,10 @@ class BatchDecoder:
         self._pipelines: list[Pipeline] = []
         self.start()
         _decoders.add(self)
+        self._on_cpu = None
         if self._on_gpu:
-            # They take turns; pipelines/ensembles/warmup.py says why each must start with a full batch.
-            for _ in range(lanes):
-                self._run([Row(inputs=blank_sample(card))] * batch_size)
+            cpu_card = card.model_copy(update={"device": "cpu", "pixel_precision": "fp32"})
+            self._on_cpu = BatchDecoder(cpu_card, batch_size=1, lanes=1, threads=1, device_id=None)
 
     def start(self) -> None:
         """Opens the pipelines, unless this process has them already."""
@@ -53,7 +54,7 @@ class BatchDecoder:
             raise InputError(
                 'CUDA cannot be used after a fork; start the process with "spawn" and make the loader there'
             )
-        self._pipelines = [self._open() for _ in range(self._lanes)]
+        self._pipelines = [self._open_on_gpu() if self._on_gpu else self._open() for _ in range(self._lanes)]
         self._idle: queue.SimpleQueue[Pipeline] = queue.SimpleQueue()
         for pipeline in self._pipelines:
             self._idle.put(pipeline)
@@ -74,6 +75,13 @@ class BatchDecoder:
                 raise
         return self._decode_admitted([self._tried_alone(row) for row in rows], stand_in)
 
+    def _open_on_gpu(self) -> Pipeline:
+        """pipelines/ensembles/warmup.py says why it must start with a full batch."""
+        with hearing_decoder_faults():
+            pipeline = self._open()
+            check_full_batch(lambda rows: pipeline.run(**self._inputs(rows)), self._card, self._batch_size)
+        return pipeline
+
     def _decode_admitted(self, rows: list[Row], stand_in: Row | None) -> Decoded:
         kept = [row for row in (stand_in if row.problem else row for row in rows) if row]
         return Decoded(kept, [row for row in rows if row.problem], self._run(kept) if kept else {})
@@ -85,16 +93,22 @@ class BatchDecoder:
         except RuntimeError as error:
             if not is_decode_error(error):
                 raise
+            # DALI words a failed allocation as it does a damaged file, and a good sample must not be skipped.
+            if self._on_cpu and not self._on_cpu._tried_alone(row).problem:
+                raise DecoderFault(f"it failed on sample {row.key}, which the CPU decodes") from error
             return dataclasses.replace(row, problem=UNDECODABLE)
         return row
 
-    def _run(self, rows: list[Row]) -> dict[str, Any]:
+    def _inputs(self, rows: list[Row]) -> dict[str, Any]:
         inputs: dict[str, Any] = {name: [row.inputs[name] for row in rows] for name in rows[0].inputs}
         if self._graph.inputs[-1].name == "SEED":
             inputs["SEED"] = np.array([[row.seed] for row in rows], np.int64)
-        pipeline = self._idle.get()
+        return inputs
+
+    def _run(self, rows: list[Row]) -> dict[str, Any]:
+        inputs, pipeline = self._inputs(rows), self._idle.get()
         try:
-            outputs = pipeline.run(**inputs)
+            outputs = run_watched(lambda: pipeline.run(**inputs)) if self._on_gpu else pipeline.run(**inputs)
         finally:
             self._idle.put(pipeline)
         return {

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import google_crc32c
 import numpy as np
 from google.protobuf import descriptor_pb2, message_factory, text_format
 from google.protobuf.message import DecodeError
@@ -76,11 +77,21 @@ def _list_records(path: str) -> Iterator[_Record]:
         offset, end = 0, os.fstat(file.fileno()).st_size
         stamp = Stamp.of(file.fileno())
         while offset < end:
-            size = int.from_bytes(os.pread(file.fileno(), 8, offset), "little")
+            header = os.pread(file.fileno(), _HEADER_BYTES, offset)
+            size = int.from_bytes(header[:8], "little")
+            if len(header) == _HEADER_BYTES and _checksum(header[:8]) != header[8:]:
+                others = "" if offset else ", or is compressed, or is no TFRecord file"
+                raise InputError(f"{path} is damaged at byte {offset:,} (a record's length fails its checksum){others}")
             if offset + _HEADER_BYTES + size + _FOOTER_BYTES > end:
-                raise InputError(f"{path} is cut short at byte {offset:,}, or is compressed, or is no TFRecord file")
+                raise InputError(f"{path} is cut short in the record at byte {offset:,}")
             yield _Record(path, offset + _HEADER_BYTES, size, stamp)
             offset += _HEADER_BYTES + size + _FOOTER_BYTES
+
+
+def _checksum(data: bytes) -> bytes:
+    """CRC-32C, masked as TensorFlow stores it."""
+    crc: int = google_crc32c.value(data)
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
 
 
 @functools.cache
@@ -89,11 +100,14 @@ def _example_type() -> Any:
 
 
 def _sample(record: _Record, index: int) -> Sample:
-    data = read_unchanged(record.path, record.stamp, record.path, record.offset, record.size)
+    stored = read_unchanged(record.path, record.stamp, record.path, record.offset, record.size + _FOOTER_BYTES)
+    data = stored[: record.size]
+    if _checksum(data) != stored[record.size :]:
+        return unreadable(str(index), "the record is damaged: its content fails its checksum")
     try:
         entries = _example_type().FromString(data).features.entries
     except DecodeError:
-        return unreadable(str(index), "the record is damaged, or is no detection tf.Example")
+        return unreadable(str(index), "the record is no detection tf.Example")
     strings = {one.name: one.feature.strings.value[0] for one in entries if one.feature.strings.value}
     numbers = {one.name: [*one.feature.floats.value, *one.feature.integers.value] for one in entries}
     key = next((strings[name].decode(errors="replace") for name in _KEYS if name in strings), str(index))

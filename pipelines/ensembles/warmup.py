@@ -31,11 +31,11 @@ def photo_inputs(card: Card) -> dict[str, Array]:
     return inputs | {"IMAGE": file} if fits else inputs
 
 
-def blank_sample(card: Card) -> dict[str, Array]:
-    """A gray sample with no objects, as admitted."""
+def blank_sample(card: Card, kind: str = "JPEG", colour: str | tuple[int, int, int] = "gray") -> dict[str, Array]:
+    """A sample of one colour with no objects, as admitted."""
     assert card.sample
     size, no_ids = (_BLANK_SIDE, _BLANK_SIDE), encode_npy(np.zeros(0))
-    image = _encoded(Image.new("RGB", size, "gray"), "JPEG")
+    image = _encoded(Image.new("RGB", size, colour), kind)
     others = {
         "FRAMES": [image],
         "LABELS": encode_npy(np.zeros((0, 5), np.float32)),

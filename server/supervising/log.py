@@ -16,7 +16,7 @@ OnLog = Callable[[str], object]
 HARMLESS = re.compile(r"CUDA driver|CudaDriverHelper|DCGM|NVML|pinned system memory|CUDA memory pool disabled")
 
 # nvImageCodec says this when the GPU's memory is short. DALI goes on without an error, and gives wrong pixels.
-_DECODER_LACKS_MEMORY = re.compile(r"\[nvjpeg\w*\] .*allocator failure")
+_DECODER_LACKS_MEMORY = re.compile(r"\[nvjpeg\w*\] (Could not create nvjpeg decoder|.*allocator failure)")
 _LEAVING = re.compile(r"Signal \((2|15)\) received|I\S+ \S+ \d+ server\.cc:\d+\] \"?Waiting for in-flight requests")
 _STARTED = {"metrics": "Started Metrics Service", "http": "Started HTTPService", "grpc": "Started GRPCInferenceService"}
 

@@ -154,8 +154,41 @@ def example(key, image, rows):
     return field(1, b"".join(field(1, field(1, name.encode()) + field(2, value)) for name, value in wanted))
 
 
+def checksum(data):
+    """Bit by bit, from the definitions of CRC-32C and of TensorFlow's mask."""
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    crc ^= 0xFFFFFFFF
+    return struct.pack("<I", ((crc >> 15) + (crc << 17) + 0xA282EAD8) % 2**32)
+
+
 def framed(records):
-    return b"".join(struct.pack("<QI", len(record), 0) + record + bytes(4) for record in records)
+    parts = (part for record in records for part in (struct.pack("<Q", len(record)), record))
+    return b"".join(part + checksum(part) for part in parts)
+
+
+def test_no_flipped_bit_in_a_tfrecord_file_goes_unnoticed(tmp_path):
+    by_tensorboard = "000000000000000029039807d8ea82a20700000000000000bbd79f1164616c696465749c4c90ed"
+    assert framed([b"", b"dalidet"]).hex() == by_tensorboard
+    data, path = framed([example("k4", b"an image", PAIRS[0][1])] * 2), tmp_path / "a"
+
+    def problems(content):
+        path.write_bytes(content)
+        return [one.sample.problem for one in TFRecords(path).read([0, 1])]
+
+    assert problems(data) == [None, None]
+    for place in range(len(data)):
+        damaged = data[:place] + bytes([data[place] ^ 1 << place % 8]) + data[place + 1 :]
+        record, within = divmod(place, len(data) // 2)
+        if within < 12:
+            with pytest.raises(InputError, match=f"damaged at byte {place - within} .a record's length"):
+                problems(damaged)
+        else:
+            found = problems(damaged)
+            assert (found[record], found[1 - record]) == ("the record is damaged: its content fails its checksum", None)
 
 
 def test_tfrecords_match_shards_shuffled_across_files(repository, expected, tmp_path):
@@ -166,14 +199,17 @@ def test_tfrecords_match_shards_shuffled_across_files(repository, expected, tmp_
     batches = list(loader)
     order = [list(SAMPLES).index(key) for batch in batches for key in batch.keys]
     assert sorted(order) == list(range(7)) != order
-    assert loader.skipped == [("7", "the record is damaged, or is no detection tf.Example")]
+    assert loader.skipped == [("7", "the record is no detection tf.Example")]
     images, targets = joined(batches)
     assert torch.equal(images, expected[0][order])
     torch.testing.assert_close(targets, expected[1][order], atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("damage", [gzip.compress, lambda data: data[:-9]], ids=["gzip", "cut"])
-def test_a_cut_or_compressed_tfrecord_file_is_refused(tmp_path, damage):
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [(gzip.compress, "or is compressed"), (lambda data: data[:-9], "cut short"), (lambda data: data[:5], "cut short")],
+)
+def test_a_cut_or_compressed_tfrecord_file_is_refused(tmp_path, damage, cause):
     (tmp_path / "a").write_bytes(damage(framed([example("a", *PAIRS[1])])))
-    with pytest.raises(InputError, match=r"is cut short at byte 0, or is compressed"):
+    with pytest.raises(InputError, match=cause):
         TFRecords(tmp_path / "a")
