@@ -15,6 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from dalidet.client.metrics.summary import Failure
+from dalidet.data.addresses import without_secrets
 
 _FAILURES_SHOWN = 5
 _FIRST_LINE_S, _LONGEST_PAUSE_S = 10.0, 60.0  # of progress in a log
@@ -33,7 +34,9 @@ def print_lines(*lines: str) -> None:
 
 
 def print_error(message: object) -> None:
-    err.print(printable(f"error: {message}"))
+    """An address that was given where a path belongs has lost a slash, and is shown without its secrets."""
+    text = re.sub(r"\w+:/[^/\s]\S*", lambda found: without_secrets(found[0]), str(message))
+    err.print(printable(f"error: {text}"))
 
 
 def print_failures(failures: Iterable[Failure | str], count: int, listed_in: Path) -> None:

@@ -34,6 +34,7 @@ from dalidet.client.predicting.sink import (
 )
 from dalidet.client.runs.journal import RESTART_ADVICE, Journal
 from dalidet.client.runs.records import Delivery
+from dalidet.data.addresses import shown
 from dalidet.data.video import Frame, is_live
 from dalidet.errors import InputError
 from dalidet.outputs import Outputs
@@ -126,7 +127,7 @@ class Recording:
         source = recorded_source(self._outputs.folder)
         if source is None or any(key != source for _, key, _ in journal.done()):
             return "files"
-        if source != name:
+        if source != (name if live else name.partition("?")[0]):  # release 2 left out a channel
             return f"another source ({source})"
         if live and live["stream"] != _stream_mark(self._entry.location):
             return f"another stream of {name}"
@@ -189,7 +190,7 @@ def recorded_source(folder: Path) -> str | None:
         return str(summary["live"]["source"])
     with suppress(InputError):
         source = _last_line(folder / PREDICTIONS).get("source", "") if summary else ""
-        return source if is_live(source) else None
+        return shown(source) if is_live(source) else None  # release 2 left a stream key in it
     return None
 
 

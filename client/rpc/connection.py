@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from tritonclient.utils import triton_to_np_dtype
 from dalidet.admit import BUILD_PARAMETER
 from dalidet.builds.card import CARD_PARAMETER, TRIAL_NOTICE, Card, prefixed
 from dalidet.client.rpc.failures import FailureKind, classify
+from dalidet.data.addresses import shown
 from dalidet.errors import InputError, ServerError
 
 DEFAULT_URL = "127.0.0.1:8001"
@@ -26,6 +28,7 @@ Inputs = Mapping[str, bytes | NDArray[Any]]  # one sample, without the batch axi
 ENSEMBLES = ("detect", "evaluate", "sample", "preprocess")
 VIDEO_ENSEMBLE = "detect_video"  # which only some builds have
 _QUESTION_TIMEOUT_S = 10.0
+_CLOSE_WAIT_S = 1.0
 _CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -61,8 +64,8 @@ class Access:
 class Connection:
     def __init__(self, url: str, name: str = "", access: Access | None = None) -> None:
         if not re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):\d{1,5}", url):
-            shown = url.rpartition("@")[2].partition("?")[0]
-            raise InputError(f"a server's address is HOST:PORT of its gRPC service, as in {DEFAULT_URL}, not {shown}")
+            given = shown(url) if "://" in url else shown(f"grpc://{url}").removeprefix("grpc://")
+            raise InputError(f"a server's address is HOST:PORT of its gRPC service, as in {DEFAULT_URL}, not {given}")
         access = access or Access()
         self.url = url
         self.name = name
@@ -72,7 +75,15 @@ class Connection:
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def close(self) -> None:
-        self._channel.close()
+        """Cancels the calls in flight, and waits a moment at most.
+
+        gRPC's `close` waits until its own thread has collected every call. It starts that thread just after a call,
+        so a `KeyboardInterrupt` between the two leaves a call that nothing will ever collect.
+        """
+        closing = threading.Thread(target=self._channel.close, name="dalidet-close", daemon=True)
+        with suppress(RuntimeError):  # no thread starts while Python exits, which closes the channel too
+            closing.start()
+            closing.join(_CLOSE_WAIT_S)
 
     def infer(
         self, role: str, inputs: Inputs, timeout_s: float, *, batched: bool = False, build: str = "", copies: int = 1

@@ -88,7 +88,7 @@ def _matches(pattern: str) -> list[Node]:
     nodes = sorted(search(pattern, deep=False), key=lambda node: node.path)
     for node in nodes:
         if node.role is Role.UNLISTED:
-            raise InputError(f"cannot list {node.path}, where {pattern} may match")
+            raise InputError(f"cannot list {node.path}, where {shown(pattern)} may match")
     return [node for node in nodes if node.role in (Role.FILE, Role.FOLDER)]
 
 
@@ -97,7 +97,7 @@ def _shards_in_bucket(url: str) -> list[str]:
         return [url]  # which needs no right to list the bucket
     matches = _matches(url)
     if not matches:
-        raise InputError(f"no object matches {url}" if is_glob(url) else f"there is no object at {url}")
+        raise InputError(f"{'no object matches' if is_glob(url) else 'there is no object at'} {shown(url)}")
     return [shard for node in matches for shard in ([node.path] if node.role is Role.FILE else _shards_under(node))]
 
 

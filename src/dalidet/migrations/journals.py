@@ -17,6 +17,7 @@ from typing import Any
 
 import xxhash
 
+from dalidet.data.addresses import shown
 from dalidet.errors import InputError
 from dalidet.outputs import Outputs, checksum_of
 
@@ -67,7 +68,9 @@ def _copy_replay(old: sqlite3.Connection, journal: sqlite3.Connection) -> None:
         identity = facts["identity"]
         limit, member, ensemble, *tile = identity["options"]
         shards = identity["data"]
-        identity["data"] = [name for name, _ in shards]
+        identity["data"] = [
+            shown(f"http://host/{name}").rpartition("/")[2] if size is None else name for name, size in shards
+        ]
         identity["options"] = {"limit": limit, "member": member, "ensemble": ensemble, "tile": bool(tile)}
     if "finished" in facts:
         ending = facts["finished"]
@@ -102,8 +105,18 @@ def _as_checksum(digest: bytes) -> str:
 
 def _lines_in(old: sqlite3.Connection) -> Iterator[tuple[Any, ...]]:
     for file, position, stamp, failed, text in old.execute("SELECT * FROM lines ORDER BY rowid"):
-        key, checksum = os.fsdecode(file).encode(errors="surrogatepass"), xxhash.xxh3_64_intdigest(stamp.encode()) >> 1
-        yield 0, position, key, checksum, "failed" if failed else None, 0, text.decode().rstrip("\n"), *_NO_ARRAYS, None
+        name, line = _without_tokens(os.fsdecode(file), text.decode().rstrip("\n"))
+        key, checksum = name.encode(errors="surrogatepass"), xxhash.xxh3_64_intdigest(stamp.encode()) >> 1
+        yield 0, position, key, checksum, "failed" if failed else None, 0, line, *_NO_ARRAYS, None
+
+
+def _without_tokens(old_name: str, line: str) -> tuple[str, str]:
+    """Those releases left a token in a URL's path or fragment. `#N` sets apart URLs of the same name."""
+    url, number = re.split(r"(?=#\d+$)|$", old_name, maxsplit=1)
+    if (name := shown(url) + number) == old_name:
+        return name, line
+    fields = json.loads(line)
+    return name, json.dumps(fields | {"source": name + fields["source"].removeprefix(old_name)})
 
 
 def _copy_merged(folder: Path, journal: sqlite3.Connection) -> None:

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 from dalidet import InputError
-from dalidet.data.addresses import shown
 from dalidet.data.video import LiveFrames, VideoWriter, frames, is_live, is_video
 from tests.support.data.videos import TIMES_MS, camera, flat, number_in, numbered, write_video
 
@@ -200,13 +199,11 @@ def test_a_camera_that_never_gave_a_frame_is_an_error_without_its_password():
     assert failure("door") == "Connection refused"
 
 
-def test_names_tell_files_from_live_sources_and_lose_their_passwords():
+def test_names_tell_files_from_live_sources():
     assert all(map(is_video, ["a.MP4", "s3://b/a.mkv", "https://host/a.mov?signature=x"]))
     assert not any(map(is_video, ["a.jpg", "mp4", "https://host/a.jpg?from=a.mp4"]))
     assert all(map(is_live, ["rtsp://host/a", "RTMP://host/a", "/dev/video12"]))
     assert not any(map(is_live, ["a.mp4", "https://host/a.mp4", "/dev/video1.mp4"]))
-    assert shown("rtsp://me:a/b?c@d@host/door?token=e") == "rtsp://host/door"
-    assert shown("rtsp://host/user=me&password=s3cret&channel=1") == "rtsp://host/user=me&password=...&channel=1"
 
 
 def test_without_the_extras_the_modules_load_and_name_them():

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from braceexpand import UnbalancedBracesError, braceexpand
 
+from dalidet.data.addresses import shown
 from dalidet.data.remote.object_stores import CONNECTIONS, SCHEMES, ObjectStore, Replaced, store_for
-from dalidet.data.remote.retries import with_retries
+from dalidet.data.remote.retries import cause_of, with_retries
 from dalidet.data.stamp import DataChanged
 from dalidet.errors import InputError
 from dalidet.interfaces import Returned
@@ -36,7 +37,7 @@ class StoredObject(NamedTuple):
     def at(cls, url: str) -> Self:
         facts = _ask(url, lambda store, path: store.files.info(path))
         if facts["type"] != "file":
-            raise NoSuchObject(f"{url} is a prefix, not an object")
+            raise NoSuchObject(f"{shown(url)} is a prefix, not an object")
         return cls(url, int(facts["size"]), str(facts[store_for(url).version_field]))
 
     def read(self, start: int, end: int) -> bytes:
@@ -140,18 +141,17 @@ def side_by_side(request: Callable[[Task], Returned], tasks: Sequence[Task]) -> 
 def _ask(url: str, request: Callable[[ObjectStore, str], Returned]) -> Returned:
     path = url.partition("://")[2]
     if not re.match(r"[\w.-]+(/|$)", path):
-        raise InputError(f"{_without_password(url)} does not start with a bucket's name alone, as s3://bucket/key does")
+        raise InputError(f"{shown(url)} does not start with a bucket's name alone, as s3://bucket/key does")
     store = store_for(url)
     try:
-        return with_retries(lambda: request(store, path), store.may_pass, url)
+        return with_retries(lambda: request(store, path), store.may_pass, shown(url))
     except Replaced:
         raise
     except FileNotFoundError:
         raise _what_is_missing(store, url) from None
     except Exception as error:  # the libraries under fsspec share no base class
-        cause = " ".join(str(getattr(error, "strerror", None) or error).split()) or type(error).__name__
         advice = f"; {store.credentials_advice}" if store.is_refusal(error) else ""
-        raise InputError(f"cannot read {url}: {_without_password(cause)}{advice}") from None
+        raise InputError(f"cannot read {shown(url)}: {cause_of(error)}{advice}") from None
 
 
 def _what_is_missing(store: ObjectStore, url: str) -> NoSuchObject:
@@ -159,11 +159,7 @@ def _what_is_missing(store: ObjectStore, url: str) -> NoSuchObject:
     try:
         store.files.info(bucket)
     except FileNotFoundError:
-        return NoSuchBucket(f"cannot read {url}: there is no bucket called {bucket}")
+        return NoSuchBucket(f"cannot read {shown(url)}: there is no bucket called {bucket}")
     except Exception:  # the right to read objects does not include that to see their bucket
         pass
-    return NoSuchObject(f"there is no object at {url}")
-
-
-def _without_password(text: str) -> str:
-    return re.sub(r"//\S*@", "//", text)
+    return NoSuchObject(f"there is no object at {shown(url)}")

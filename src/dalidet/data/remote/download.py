@@ -12,7 +12,7 @@ from typing import IO
 import xxhash
 
 from dalidet.data.addresses import shown
-from dalidet.data.remote.retries import PASSING_STATUSES, with_retries
+from dalidet.data.remote.retries import PASSING_STATUSES, cause_of, with_retries
 from dalidet.errors import InputError
 from dalidet.interfaces import Returned
 
@@ -71,7 +71,7 @@ def _get(url: str, take: Callable[[http.client.HTTPResponse], Returned]) -> Retu
     except (http.client.InvalidURL, ValueError):
         raise InputError(f"{name} is not a valid URL; percent-encode it, and use no user:password@") from None
     except (OSError, http.client.HTTPException) as error:
-        raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+        raise InputError(f"cannot read {name}: {cause_of(error)}") from None
 
 
 def _whole(response: http.client.HTTPResponse) -> IO[bytes]:

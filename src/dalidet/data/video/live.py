@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from dalidet.data.addresses import STREAM_SCHEMES, shown
+from dalidet.data.addresses import STREAM_SCHEMES, has_host, shown
 from dalidet.data.video.frame import Converter, Frame, check_every, require_av
 from dalidet.errors import InputError
 from dalidet.interfaces import Resource
@@ -109,6 +109,8 @@ class LiveFrames(Resource):
         """Reads one connection to its end, and returns why it ended. PyAV's own message would hold the password."""
         import av
 
+        if not has_host(self._location):
+            return "it is not a valid address; in a password, write / as %2F, ? as %3F and # as %23"
         try:
             with _connect(self._location) as container:
                 if not container.streams.video:
