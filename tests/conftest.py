@@ -15,9 +15,10 @@ from tests.support.sample_cases import SAMPLES
 from tests.support.samples import members_of, model_labelled, write_tar
 from tests.support.servers import started
 
-# So that the workers end together.
+# So that the workers end together, and the servers that take most of a GPU run before the shared one starts.
 LONGEST_FIRST = [
     "test_fp16.py",
+    "test_samples.py",
     "test_ultralytics.py",
     "test_importer.py",
     "test_families.py",

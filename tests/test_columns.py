@@ -15,7 +15,7 @@ from dalidet.pipelines import Recipe, build_repository
 from tests.support.data.large_videos import SERVED, write_large_video
 from tests.support.models.columns import COLUMNS, assert_columns_follow, build_with_columns, save_with_columns
 from tests.support.samples import jpeg
-from tests.support.servers import ROOT, dalidet, plain_call, started
+from tests.support.servers import ROOT, SPARING, dalidet, plain_call, started
 
 TYPES = {"by_class": "float32", "depth": "float32", "serial": "int64", "sure": "bool"}
 ENGINES = ["onnx", "compiled"]
@@ -66,7 +66,7 @@ def test_each_frame_of_a_video_has_its_columns(served, tmp_path):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_columns_follow_a_box_with_several_classes_and_a_choice_without_nms(engine, tmp_path):
     build_with_columns(tmp_path, name="val", form="val", opset=11, engine=engine, max_detections=500)
-    repository = build_with_columns(tmp_path, name="best", form="end_to_end", batch=3, engine=engine)
+    repository = build_with_columns(tmp_path, name="best", form="end_to_end", batch=3, engine=engine, device=SPARING)
     with started(repository, only=["val_detect", "best_detect"]) as server:
         assert_columns_follow(*detections_in(plain_call(server, "best_detect", IMAGE=jpeg())))
         scores, classes, columns = detections_in(plain_call(server, "val_detect", IMAGE=jpeg()))

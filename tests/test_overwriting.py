@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 
 from dalidet import InputError
-from dalidet.builds.inventory import cards_in
+from dalidet.builds.inventory import cards_in, read_configs
 from dalidet.client import merge, replay, verify
 from dalidet.client.report.pictures import publishing_pictures
 from dalidet.files import scratch_beside
@@ -205,8 +205,9 @@ def test_a_rollout_keeps_a_live_config_that_no_version_holds(recipe, repository,
 
 def test_a_version_that_a_killed_build_left_half_added_is_built_again(recipe, repository, tmp_path):
     mine = build_repository(recipe, copy_of(repository, tmp_path), new_version=True)
-    for ensemble in ("detect", "evaluate", "preprocess"):
-        shutil.rmtree(mine / f"v2_{ensemble}")
+    for name, config in read_configs(mine, "v2_*").items():
+        if config.platform == "ensemble":
+            shutil.rmtree(mine / name)
     assert list(rollout.versions_of(build_repository(recipe, mine, new_version=True), "")) == [1, 2]
 
 

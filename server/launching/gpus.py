@@ -11,6 +11,7 @@ from dalidet.machine import Gpu
 log = logging.getLogger(__name__)
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+NO_GPUS = {_VISIBLE: ""}  # Triton takes memory on every GPU that it sees, even if no model runs there
 
 
 def choose_gpus(wanted: Sequence[int] | None, *, native: bool) -> list[Gpu]:

@@ -19,7 +19,7 @@ from dalidet.builds.inventory import card_of, cards_of, models_of_build, read_co
 from dalidet.errors import InputError, ServerError
 from dalidet.files import cache_folder
 from dalidet.machine import listen
-from dalidet.server.launching.gpus import choose_gpus, showing_only
+from dalidet.server.launching.gpus import NO_GPUS, choose_gpus, showing_only
 from dalidet.server.launching.restrictions import closing_flags, restricted_by
 from dalidet.server.launching.runtime import Runtime, find_runtime
 from dalidet.server.launching.sizes import pool_bytes, request_bytes
@@ -87,7 +87,8 @@ def prepare(flags: Sequence[str], gpus: Sequence[int] | None = None, *, supervis
     given, added = {flag.partition("=")[0] for flag in flags}, []
     if on_gpu and "--cuda-memory-pool-byte-size" not in given:
         added += [f"--cuda-memory-pool-byte-size={gpu}:{pool_bytes(configs)}" for gpu in range(len(chosen))]
-    if not runtime.native and not given & _AUTO_COMPLETE_FLAGS and all(map(_is_all_ours, options.model_repository)):
+    only_adapters = not runtime.native and all(map(_is_all_ours, options.model_repository))
+    if only_adapters and not given & _AUTO_COMPLETE_FLAGS:
         added.append("--disable-auto-complete-config")  # it starts every Python model twice, and ours are complete
     shared = [*added, *(f"--{name}={value}" for name in _TRIAL_FLAGS for value in getattr(options, name))]
     added += [f"--{service}-address={getattr(options, f'{service}_address')}" for service in DEFAULT_PORTS]
@@ -97,12 +98,14 @@ def prepare(flags: Sequence[str], gpus: Sequence[int] | None = None, *, supervis
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.http_address, options.http_address)
     bars_probes = options.allow_http or restricted_by(flags, "http") & {"inference", "statistics"}
     probes = runtime.native and on_gpu and not bars_probes
+    polls = options.model_control_mode.lower() == "poll"
+    visible = NO_GPUS if only_adapters and not on_gpu and not polls else showing_only(chosen)
     return Launch(
-        replace(runtime, environment=runtime.environment | showing_only(chosen)),
+        replace(runtime, environment=runtime.environment | visible),
         options.model_repository,
         [*added, *finder.parse_known_args(flags)[1]],
         shared,
-        polls=options.model_control_mode.lower() == "poll",
+        polls=polls,
         probe_address=f"{f'[{host}]' if ':' in host else host}:{options.http_port}" if probes else None,
     )
 

@@ -11,16 +11,20 @@ _HEADER_BYTES = 1 << 20
 
 def pool_bytes(configs: list[ModelConfig]) -> int:
     """Room for the pixels of a full queue. Past its pool Triton quietly moves tensors through the host."""
-    total = 64 << 20
+    by_build: dict[str, int] = {}  # its versions share the traffic, and so the room
     for card in cards_of(configs):
-        (height, width), scheduling = card.preprocessing.largest_hw(), card.scheduling
-        waiting = 4 * scheduling.max_batch_size * scheduling.instances
-        if not ENGINES[card.engine].decodes:
-            waiting += scheduling.max_queue_size
-        elif not card.sample:
-            continue  # its pixels never leave their process
-        total += waiting * 3 * height * width * (2 if card.pixel_type == "fp16" else 4)
-    return total
+        name = card.name if card.version_of is None else card.version_of
+        by_build[name] = max(by_build.get(name, 0), _queue_bytes(card))
+    return (64 << 20) + sum(by_build.values())
+
+
+def _queue_bytes(card: Card) -> int:
+    decodes = ENGINES[card.engine].decodes
+    if card.device == "cpu" or (decodes and not card.sample):
+        return 0  # its pixels are not on a GPU, or never leave their process
+    (height, width), scheduling = card.preprocessing.largest_hw(), card.scheduling
+    waiting = 4 * scheduling.max_batch_size * scheduling.instances + (0 if decodes else scheduling.max_queue_size)
+    return waiting * 3 * height * width * (2 if card.pixel_type == "fp16" else 4)
 
 
 def request_bytes(card: Card) -> int:

@@ -1,6 +1,7 @@
 """The three ensembles on the live server, against Pillow, NumPy and PyTorch."""
 
 import io
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +12,7 @@ from dalidet.builds.inventory import cards_in
 from tests.support import references
 from tests.support.models.detectors import CLASS_NAMES
 from tests.support.samples import NO_BOXES, boxes, jpeg, npy, picture, png
-from tests.support.servers import executions, plain_call, plain_inputs
+from tests.support.servers import descendants, executions, paused, plain_call, plain_inputs, proc_text
 
 SIZES = [(90, 120), (120, 90), (128, 128), (1, 1), (3, 4000), (4000, 3), (333, 517), (127, 255)]
 
@@ -104,8 +105,12 @@ def test_requests_of_different_lengths_are_batched(server, detector):
     samples = [(jpeg(300 + 9 * index, 500, index), boxes(index % 5, seed=index)) for index in range(48)]
     alone = [detector.detect(image) for image, _ in samples]
     before = executions(server, "detector")
+    workers = [pid for pid in descendants(server.pid) if "/detector/" in proc_text(pid, "cmdline")]
     with ThreadPoolExecutor(16) as pool:
-        together = list(pool.map(lambda sample: detector.evaluate(sample[0], npy(sample[1])), samples))
+        with paused(workers):  # on a fast machine one of them would be free for each request as it comes
+            answers = pool.map(lambda sample: detector.evaluate(sample[0], npy(sample[1])), samples)
+            time.sleep(0.5)
+        together = list(answers)
     requests, batches = executions(server, "detector", since=before, at_least=48)
     assert batches < requests == 48
     for evaluation, expected, (_, rows) in zip(together, alone, samples, strict=True):

@@ -110,11 +110,9 @@ def test_a_version_that_the_server_has_not_loaded_does_not_go_live(repository, s
     assert "no version 3, only 1, 2" in dalidet("rollout", 3, *where).err
 
     assert dalidet("rollout", 2, "--force", *where).status == dalidet("rollout", 1, "--remove", *where).status == 0
-    assert {path.name for path in copy.iterdir() if not path.name.startswith("v2_")} == {
-        "detect",
-        "evaluate",
-        "preprocess",
-    }
+    video = ["detect_video"] if cards_in(copy)[""].engine == "compiled" else []
+    live = {path.name for path in copy.iterdir() if not path.name.startswith("v2_")}
+    assert live == {"detect", "evaluate", "preprocess", *video}
 
 
 def test_deploy_mds_lines_run_as_a_script_and_thresholds_switch_with_the_version(

@@ -90,7 +90,8 @@ def test_a_box_still_encloses_its_objects_pixels_over_200_seeds(clients):
 
 def test_a_gpu_builds_warm_up_runs_under_small_limits_and_starts_with_a_full_batch(tmp_path):
     sample = SAMPLES["augmented_clip"] | LISTS | {"clip": {"max_frames": 6}}
-    recipe = Recipe(model=str(save_onnx(tmp_path / "yolo.onnx", "raw")), sample=sample, max_pixels=99, max_batch_size=3)
+    path = save_onnx(tmp_path / "yolo.onnx", "raw")
+    recipe = Recipe(model=str(path), sample=sample, max_pixels=99, max_batch_size=3, engine="onnx")
     repository = build_repository(recipe.model_copy(update={"device": "cpu"}), tmp_path / "repository")
     first_batches = {}
     for role, model in models_of(plan(recipe.model_copy(update={"device": "gpu"}), open_source(recipe))).items():

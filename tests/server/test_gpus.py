@@ -6,14 +6,15 @@ import sys
 
 import pytest
 
-from dalidet.builds.inventory import cards_in
+from dalidet.builds.inventory import cards_in, read_configs
 from dalidet.client.rpc.connection import Connection
 from dalidet.client.rpc.dispatcher import default_concurrency
 from dalidet.client.rpc.fleet import open_fleet
 from dalidet.machine import gpu_count, gpus
 from dalidet.pipelines import Recipe, build_repository
+from dalidet.server.launching.sizes import pool_bytes
 from tests.support.models.onnx_models import save_onnx
-from tests.support.servers import ANY_PORTS, DALIDET, ROOT, dalidet, run, started
+from tests.support.servers import ANY_PORTS, DALIDET, ROOT, copy_of, dalidet, run, started
 
 # CUDA numbers the GPUs in the reverse order of their addresses.
 DRIVER = r"""
@@ -101,6 +102,19 @@ def test_triton_sees_the_chosen_gpus_and_has_a_pool_on_each(
     others = {name: value for name, value in machine_with(13000, majors).items() if name != "CUDA_VISIBLE_DEVICES"}
     done = run(sys.executable, "-c", PREPARE, gpu_repository, json.dumps(wanted), env=others | visible)
     assert json.loads(done.out or "null") == expected, done.err
+
+
+def test_a_cpu_build_leaves_the_gpus_alone_and_versions_share_a_pool(machine_with, gpu_repository, tmp_path):
+    recipe = Recipe(model=str(gpu_repository.with_name("a.onnx")), engine="onnx", device="cpu", name="small")
+    done = run(
+        sys.executable, "-c", PREPARE, build_repository(recipe, tmp_path / "r"), "null", env=machine_with(13000, "99")
+    )
+    assert json.loads(done.out or "null") == ["", []], done.err
+
+    mine = build_repository(recipe, copy_of(gpu_repository, tmp_path))
+    build_repository(recipe.model_copy(update={"device": "gpu", "name": ""}), mine, new_version=True)
+    pixels = (4 * 16 + 256) * 3 * 64 * 96 * 4  # of four batches and a queue
+    assert pool_bytes(list(read_configs(mine).values())) == 2**26 + pixels
 
 
 @pytest.mark.parametrize(("typed", "cause"), [("2", "0 (GPU B), 1 (GPU A)"), ("1,1", "once"), ("a", "such as 0,2")])

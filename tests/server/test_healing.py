@@ -23,7 +23,7 @@ from dalidet.admit.pulse import PULSES, Pulse
 from dalidet.builds.dali_pipeline import open_pipeline, start_with_full_batch
 from dalidet.builds.inventory import cards_in
 from dalidet.client import Detector, replay
-from dalidet.machine import free_ports, gpu_count
+from dalidet.machine import free_ports
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.pipelines.tracing import export_program, finish
 from dalidet.server import serve
@@ -65,7 +65,7 @@ def process_of(pid, text):
 @pytest.fixture(scope="module")
 def yolo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("yolo")
-    recipe = Recipe(model=str(save_onnx(folder / "a.onnx", "raw")), engine="onnx", instances=2)
+    recipe = Recipe(model=str(save_onnx(folder / "a.onnx", "raw")), engine="onnx", instances=2, device="cpu")
     return build_repository(recipe, folder / "r")
 
 
@@ -193,7 +193,10 @@ def test_a_served_repository_is_not_built_into_and_a_restart_takes_up_no_change(
             wait_for(lambda: server.pid != pid and is_ready(server.http_url))
             return plain_call(server, "detect", IMAGE=jpeg())
 
-        before, build = plain_call(server, "detect", IMAGE=jpeg()), ["build", "--model", other, "--out", mine]
+        before, build = (
+            plain_call(server, "detect", IMAGE=jpeg()),
+            ["build", "--model", other, "--device", "cpu", "--out", mine],
+        )
         for command in (build, [*build, "--name", "more"], ["serialize", "--model-repository", mine]):
             done = dalidet(*command)
             assert (done.status, f"a server is serving {mine}" in done.err) == (2, True), done.err
@@ -255,7 +258,9 @@ def test_a_misspelt_model_and_a_stray_folder_are_named(yolo, tmp_path):
 @pytest.mark.slow
 def test_a_version_whose_warm_up_fails_never_reaches_the_live_server(yolo, tmp_path):
     repository, apart = copy_of(yolo, tmp_path), Path(shutil.copytree(yolo, tmp_path / "apart"))
-    build_repository(Recipe(model=str(save_onnx(tmp_path / "b.onnx", "objectness"))), apart, new_version=True)
+    build_repository(
+        Recipe(model=str(save_onnx(tmp_path / "b.onnx", "objectness")), device="cpu"), apart, new_version=True
+    )
     with editing(apart / "v2_decode_image") as config:
         warm_up = config.model_warmup.add(name="no image", batch_size=1)
         for tensor, dims in zip(config.input, ([9], [2]), strict=True):
@@ -329,9 +334,7 @@ def test_a_pipeline_whose_jpegs_come_out_wrong_is_refused(yolo):
             return sound.run(IMAGE_FILE=[*IMAGE_FILE[:3], black][: len(SIZE)], SIZE=SIZE)
 
     black = np.frombuffer(encode(Image.new("RGB", (64, 64)), "JPEG"), np.uint8)
-    sound = open_pipeline(
-        (yolo / "decode_image/1/model.dali").read_bytes(), batch_size=4, threads=1, device_id=0 if gpu_count() else None
-    )
+    sound = open_pipeline((yolo / "decode_image/1/model.dali").read_bytes(), batch_size=4, threads=1, device_id=None)
     start_with_full_batch(sound)
     with pytest.raises(ServerError, match="too little free memory"):
         start_with_full_batch(Spent())

@@ -15,7 +15,17 @@ from dalidet.client import Detector
 from dalidet.machine import free_ports
 from dalidet.server import serve
 from tests.support.samples import jpeg
-from tests.support.servers import DALIDET, ROOT, descendants, is_listening, plain_call, proc_text, started, wait_for
+from tests.support.servers import (
+    DALIDET,
+    ROOT,
+    descendants,
+    is_listening,
+    paused,
+    plain_call,
+    proc_text,
+    started,
+    wait_for,
+)
 
 
 def test_a_busy_server_comes_through_pauses_with_every_answer_right(repository):
@@ -35,12 +45,8 @@ def test_a_busy_server_comes_through_pauses_with_every_answer_right(repository):
         try:
             for _ in range(3):
                 time.sleep(0.4)
-                for pid in reversed(family):
-                    os.kill(pid, signal.SIGSTOP)
-                time.sleep(1.5)
-                for pid in family:
-                    os.kill(pid, signal.SIGCONT)
-                    time.sleep(0.02)
+                with paused(family):
+                    time.sleep(1.5)
         finally:
             ended.set()
         for boxes, one in zip(expected, calls, strict=True):

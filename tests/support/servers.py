@@ -5,6 +5,7 @@ import io
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -23,6 +24,8 @@ from dalidet.server import serve
 ROOT = Path(__file__).resolve().parents[2]
 DALIDET = str(Path(sys.executable).with_name("dalidet"))
 ANY_PORTS = ["--grpc-port", "0", "--http-port", "0", "--metrics-port", "0"]
+# The device of builds that stand beside one on the GPU. There each would take gigabytes, however small its model is.
+SPARING = None if os.environ.get("DALIDET_TEST_SLOW") else "cpu"
 
 
 def started(repository, *, only=(), flags=(), grpc_port=0):
@@ -133,6 +136,18 @@ def descendants(pid):
     for one in found:
         found += children.pop(one, [])
     return found
+
+
+@contextlib.contextmanager
+def paused(pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+            time.sleep(0.02)
 
 
 def is_running(pid):

@@ -27,6 +27,7 @@ from pycocotools.coco import COCO
 
 from dalidet import InputError
 from dalidet.admit.labels import read_npy
+from dalidet.builds.inventory import cards_in
 from dalidet.client import predict, replay
 from dalidet.client.runs.finished import Run
 from tests.support.samples import UNDECODABLE, encode, jpeg, npy, picture, png, write_tar
@@ -59,9 +60,13 @@ def places(out):
     return [(line["source"], line["frame"]) for line in lines(out)]
 
 
-def assert_as_served(line, server, file):
+def assert_as_served(line, server, file, frame=None):
     """Batches differ in their last digits, which may swap near ties; so each is sought among the server's."""
-    answer = plain_call(server, "detect", IMAGE=file)
+    if frame is None:
+        answer = plain_call(server, "detect", IMAGE=file)
+    else:
+        frames = plain_call(server, "detect_video", VIDEO=file, FRAMES=np.int32([[frame]]))
+        answer = {name.removeprefix("FRAME_"): rows[0] for name, rows in frames.items()}
     served = np.column_stack([answer["BOXES"][0], 100 * answer["SCORES"][0], answer["CLASSES"][0]])
     assert len(line["detections"]) == answer["COUNT"].item() > 0
     for one in line["detections"][:10]:
@@ -118,7 +123,7 @@ def whole(server, mixed, tmp_path_factory):
     return out
 
 
-def test_stills_shards_and_frames_get_the_servers_answers(server, mixed, whole):
+def test_stills_shards_and_frames_get_the_servers_answers(server, repository, mixed, whole):
     stills = {name: (mixed / name).read_bytes() for name in ("a.jpg", "sub/a.png", "turned.JPG")}
     stills |= {"b.tar#cam.1.jpg": jpeg(seed=4), "b.tar#cam.2.jpg": jpeg(seed=5)}
     sizes = [(120, 90), (120, 90), (120, 90), (50, 70), (60, 100)]
@@ -128,10 +133,14 @@ def test_stills_shards_and_frames_get_the_servers_answers(server, mixed, whole):
     expected = [(f"{mixed}/{name}", None, None, *size) for name, size in zip(sorted(stills), sizes, strict=True)]
     expected += [(f"{mixed}/clip.mkv", number, ms / 1000, 96, 64) for number, ms in enumerate(TIMES_MS)]
     assert [tuple(line.values())[:5] for line in found] == expected
-    files = [stills[name] for name in sorted(stills)] + [encode(image) for _, image in frames[:2]]
-    for line, file in zip(found, files, strict=False):
-        assert_as_served(line, server, file)
-    summary = json.loads((whole / "predict.json").read_text())
+    for line, name in zip(found, sorted(stills), strict=False):
+        assert_as_served(line, server, stills[name])
+    summary, card = json.loads((whole / "predict.json").read_text()), cards_in(repository)[""]
+    for line, (_, image) in zip(found[len(stills) :], frames[:2], strict=False):
+        if (card.device, card.engine) == ("gpu", "compiled"):  # NVDEC's pixels are a level or two from PyAV's
+            assert_as_served(line, server, (mixed / "clip.mkv").read_bytes(), line["frame"])
+        else:
+            assert_as_served(line, server, encode(image))
     assert [summary[key] for key in ("version", "finished", "items", "failed")] == [1, True, 15, 0]
     assert summary["build"]["weights_sha256"] and lines(whole, "failures.jsonl") == []
 

@@ -24,7 +24,7 @@ from tests.support import references
 from tests.support.models.detectors import CLASS_NAMES, save_tiny_detr
 from tests.support.models.onnx_models import Grid, save_onnx
 from tests.support.samples import jpeg, members_of, model_labelled, npy, write_tar
-from tests.support.servers import copy_of, dalidet, editing, started
+from tests.support.servers import SPARING, copy_of, dalidet, editing, started
 
 
 def pixels_made_with(**changes):
@@ -279,9 +279,9 @@ def yolo(tmp_path_factory):
     broken.cells.bias.data[5:] = torch.nan
     builds = {
         "sound": {"model": save_onnx(folder / "sound.onnx", "raw")},
-        "bgr": {"model": folder / "sound.onnx", "onnx": {"channels": "bgr"}},
-        "few": {"model": folder / "sound.onnx", "max_detections": 5},
-        "nan": {"model": save_onnx(folder / "nan.onnx", "raw", model=broken)},
+        "bgr": {"model": folder / "sound.onnx", "onnx": {"channels": "bgr"}, "device": SPARING},
+        "few": {"model": folder / "sound.onnx", "max_detections": 5, "device": SPARING},
+        "nan": {"model": save_onnx(folder / "nan.onnx", "raw", model=broken), "device": "cpu"},  # a GPU's warm-up fails
     }
     for name, options in builds.items():
         build_repository(Recipe(**options | {"name": name, "model": str(options["model"])}), folder / "repository")

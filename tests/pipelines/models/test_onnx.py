@@ -10,7 +10,7 @@ from tests.support import references
 from tests.support.models.detectors import CLASS_NAMES
 from tests.support.models.onnx_models import CASES, expected_detections, save_onnx, yolo_letterbox
 from tests.support.samples import NO_BOXES, encode, picture, png
-from tests.support.servers import dalidet, plain_call, started
+from tests.support.servers import SPARING, dalidet, plain_call, started
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,10 @@ def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("onnx")
     for form, (export, options) in CASES.items():
         path = save_onnx(folder / f"{form}.onnx", form, **export)
-        build_repository(Recipe(model=str(path), name=form, engine="onnx", **options), folder / "repository")
+        device = None if form == "raw" else SPARING
+        build_repository(
+            Recipe(model=str(path), name=form, engine="onnx", device=device, **options), folder / "repository"
+        )
     with started(folder / "repository", only=["raw_preprocess", *(f"{form}_detect" for form in CASES)]) as server:
         yield server, folder
 
