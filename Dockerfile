@@ -32,7 +32,7 @@ FROM base AS cpu
 COPY --from=cpu-runtime /opt/dalidet /opt/dalidet
 ENV DALIDET_CACHE=/opt/dalidet/cache
 # Lays out the backends now, so that the container needs no writable folder but /tmp and /dev/shm.
-RUN python3 -c "from dalidet.server.launching.runtime import find_runtime; find_runtime({'dali'})"
+RUN python3 -c "from dalidet.server.launching.runtime import find_runtime as find; find({'dali'}); find({'dali'}, supervised=False)"
 COPY --from=cpu-models /models /models
 USER 10001
 HEALTHCHECK --interval=10s --timeout=60s --start-period=10m CMD python3 -m dalidet.server.probe "127.0.0.1:$HTTP_PORT"
