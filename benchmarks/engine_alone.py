@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from dalidet.builds.inventory import cards_in
+from dalidet.programs.network import BatchLayout, ShapeHw
 from dalidet.server.engines.compiled import CompiledEngine
-from dalidet.server.engines.network import BatchLayout, ShapeHw
 
 
 def open_engine(repository: Path) -> tuple[CompiledEngine, torch.device]:

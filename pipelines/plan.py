@@ -23,13 +23,14 @@ _PHOTOS_HW = ((1200, 1200), (1200, 1600), (1200, 1800), (1600, 1200))
 _Shapes = tuple[tuple[int, int], ...]
 
 
-def plan(recipe: Recipe, source: ModelSource) -> Card:
+def plan(recipe: Recipe, source: ModelSource, no_program: NoProgram | None = None) -> Card:
+    """`no_program` is why the program of an earlier plan failed."""
     device: Device = recipe.device or _device_here()
     if recipe.sample and not source.preprocessing.canvas_hw:
         raise InputError("the [sample] options need a fixed canvas; set resize to letterbox or stretch")
     if device == "cpu" and recipe.precision == "fp16":
         raise InputError("fp16 needs a GPU build; a CPU build runs in fp32")
-    engine, precision = _engine_and_precision(recipe, device, source)
+    engine, precision = _engine_and_precision(recipe, device, source, no_program)
     pixel_type = (source.own_precision or precision) if device == "gpu" else "fp32"
     max_detections = recipe.max_detections or min(max(source.max_detections, _FEWEST_DETECTIONS), MOST_DETECTIONS)
     keeps_all = max_detections >= source.max_detections and not source.finds_more
@@ -73,7 +74,9 @@ def _libraries(source: ModelSource, engine: Engine) -> dict[str, str]:
     return {"dalidet": __version__, "dali": nvidia.dali.__version__} | {name: version(name) for name in used}
 
 
-def _engine_and_precision(recipe: Recipe, device: Device, source: ModelSource) -> tuple[str, Precision]:
+def _engine_and_precision(
+    recipe: Recipe, device: Device, source: ModelSource, no_program: NoProgram | None
+) -> tuple[str, Precision]:
     fixed_canvas = source.preprocessing.canvas_hw is not None
     # A GPU build on a machine without one is meant for elsewhere, so it gets the portable engine.
     name = recipe.engine or ("compiled" if device == "gpu" and fixed_canvas and machine.usable_gpus() else "onnx")
@@ -84,6 +87,8 @@ def _engine_and_precision(recipe: Recipe, device: Device, source: ModelSource) -
     usual: Precision = "fp16" if device == "gpu" else "fp32"
     if ENGINES[name].runs_program:
         try:
+            if no_program:
+                raise no_program
             return name, _checked_precision(source, recipe.precision or usual, may_widen=not recipe.precision)
         except NoProgram as cause:
             if recipe.engine:

@@ -35,7 +35,7 @@ def build(recipe: Recipe, out: Path, *, new_version: bool, thresholds: Threshold
     """Returns the card as it was installed."""
     from dalidet.pipelines.engines import export_detector
     from dalidet.pipelines.ensembles.layout import models_of
-    from dalidet.pipelines.models import open_source
+    from dalidet.pipelines.models import NoProgram, open_source
     from dalidet.pipelines.plan import plan
 
     if new_version:
@@ -44,13 +44,19 @@ def build(recipe: Recipe, out: Path, *, new_version: bool, thresholds: Threshold
         with ownership.changing(out), _replaceable(out, recipe.name):
             pass  # so that a refusal comes before the export
     source = open_source(recipe)
-    card = plan(recipe, source)
-    if thresholds:
-        card = thresholds.stored_in(card)
-    if out.exists() and not new_version:
-        with ownership.changing(out):
-            _check_way_is_clear(out, [model.config.name for model in models_of(card).values()], card.name)
-    return install(card, export_detector(source, card), out, new_version=new_version)
+
+    def build_as(card: Card) -> Card:
+        if thresholds:
+            card = thresholds.stored_in(card)
+        if out.exists() and not new_version:
+            with ownership.changing(out):
+                _check_way_is_clear(out, [model.config.name for model in models_of(card).values()], card.name)
+        return install(card, export_detector(source, card), out, new_version=new_version)
+
+    try:
+        return build_as(plan(recipe, source))
+    except NoProgram as cause:
+        return build_as(plan(recipe, source, cause))
 
 
 def serialize_again(repository: Path) -> list[Card]:

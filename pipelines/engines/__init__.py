@@ -12,8 +12,11 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from dalidet import programs
 from dalidet.builds.card import Card
 from dalidet.builds.engines import ENGINES
 from dalidet.files import cache_folder, cached
@@ -49,6 +52,14 @@ def export_detector(source: ModelSource, card: Card) -> Path:
     return path
 
 
+def trial_photos(card: Card) -> NDArray[np.float32]:
+    """(2, 3, H, W) pixels of the smallest shape that the detector will get, on which its export is tried."""
+    from dalidet.pipelines.models.onnx.photos import photo_pixels
+
+    shape_hw = card.shapes_hw[0] if card.shapes_hw else card.preprocessing.largest_hw()
+    return photo_pixels(card.preprocessing.model_copy(update={"canvas_hw": shape_hw}))
+
+
 @contextmanager
 def _rare_collections() -> Iterator[None]:
     """The exporters make millions of small objects, and lose a fifth of their time to the garbage collector."""
@@ -64,12 +75,13 @@ def _cache_key(source: ModelSource, card: Card, name: str) -> str:
     # All but the trees that an export does not use, so that no file can leave the key by moving.
     root = Path(__file__).parents[1]
     code = sorted(path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in ("dali", "ensembles"))
+    code += sorted(Path(programs.__file__).parent.glob("*.py"))  # with which an export is tried
     facts = [
         name,
         card.model_dump(include={"weights_sha256", "precision", "max_detections", "onnx", "libraries", "shapes_hw"}),
         card.preprocessing.model_dump(include={"resize", "canvas_hw", "hides_padding", "boxes_relative_to"}),
         card.crops_padding,
-        version("torch") if ENGINES[card.engine].runs_program else None,
+        (version("torch"), card.device) if ENGINES[card.engine].runs_program else None,
         source.definition,
         [path.read_bytes().hex() for path in code],
         version("onnxscript"),

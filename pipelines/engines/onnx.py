@@ -3,13 +3,19 @@
 import logging
 import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import numpy as np
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from dalidet.builds.card import Card
 from dalidet.builds.engines import padded_batch_sizes
-from dalidet.pipelines.engines import Builder
+from dalidet.errors import InputError
+from dalidet.pipelines.engines import Builder, trial_photos
 from dalidet.pipelines.models import ModelSource
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +39,24 @@ def _save(source: ModelSource, card: Card, path: Path) -> None:
 
     source.save_onnx(card, path)
     model = onnx.load(path)
+    if card.onnx:
+        _try(model, card)
     add_guard(model)
     onnx.save(model, path)
+
+
+def _try(model: "ModelProto", card: Card) -> None:
+    """A user's file has run alone, but not yet with the nodes that the build puts around it."""
+    from dalidet.pipelines.models.onnx.session import dtype_of, open_session
+
+    pixels = trial_photos(card)[:1].astype(dtype_of(model.graph.input[0]))
+    try:
+        open_session(model).run(
+            None, {"PIXELS": pixels, "GEOMETRY": np.array([[*pixels.shape[2:], 1, 1, 0, 0]], np.float32)}
+        )
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        cause = " ".join(str(error).split())[:400]
+        raise InputError(f"{card.model} does not run as the server would run it: {cause}") from None
 
 
 def _place(export: Path, card: Card, path: Path) -> None:

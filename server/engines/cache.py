@@ -16,9 +16,9 @@ from pathlib import Path
 import torch
 
 import dalidet.nms
-import dalidet.server.engines.kernels
+import dalidet.programs.kernels
 from dalidet.files import cache_folder, cached
-from dalidet.server.engines.network import BatchLayout, Network, Program
+from dalidet.programs.network import BatchLayout, Network, Program
 
 Tell = Callable[[str], object]  # gets a sentence for the person who waits
 
@@ -84,7 +84,7 @@ def _compiled(path: Path, layout: BatchLayout, device: torch.device, tell: Tell)
 
 def _key(path: Path, layout: BatchLayout, device: torch.device) -> str:
     digest = hashlib.sha256(path.read_bytes())
-    for code in sorted(Path(__file__).parent.glob("*.py")):
+    for code in sorted(path for one in (__file__, dalidet.programs.__file__) for path in Path(one).parent.glob("*.py")):
         digest.update(code.read_bytes())
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     digest.update(repr((layout, str(device), hardware, torch.__version__, sys.version_info[:2])).encode())

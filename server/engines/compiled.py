@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dalidet.programs.network import BatchLayout, ShapeHw
 from dalidet.server.engines.cache import Tell, open_network
-from dalidet.server.engines.network import BatchLayout, ShapeHw
 from dalidet.server.link import NamedArrays
 
 

@@ -15,8 +15,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
+from dalidet.programs.network import BatchLayout, Network, Program, ShapeHw
 from dalidet.server.engines.cache import ARTIFACT, WEIGHTS, configure_torch, load_compiled
-from dalidet.server.engines.network import BatchLayout, Network, Program, ShapeHw
 
 _OPTIONS = {
     "force_layout_optimization": True,  # Inductor would give up channels-last for a free batch size

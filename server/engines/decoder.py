@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from dalidet.builds.dali_pipeline import open_pipeline, start_with_full_batch
-from dalidet.server.engines.network import ShapeHw
+from dalidet.programs.network import ShapeHw
 from dalidet.server.link import EngineTask, NamedArrays
 
 _REMEMBERED_SIZES = 50_000

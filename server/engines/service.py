@@ -26,10 +26,10 @@ from numpy.typing import NDArray
 from dalidet.admit.pulse import Pulse
 from dalidet.builds.card import shape_for
 from dalidet.migrations.repository import CombinedDecoder, stored_decoder
+from dalidet.programs.network import BatchLayout, ShapeHw
 from dalidet.server.cuda import end_if_cuda_is_broken
 from dalidet.server.engines.compiled import CompiledEngine, RunningBatch
 from dalidet.server.engines.decoder import Decoder, Labeller
-from dalidet.server.engines.network import BatchLayout, ShapeHw
 from dalidet.server.engines.video import VideoDetector
 from dalidet.server.engines.waiting import WaitingRoom
 from dalidet.server.isolation import isolating

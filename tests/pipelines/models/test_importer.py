@@ -1,16 +1,19 @@
 """ONNX graphs in PyTorch, against ONNX Runtime."""
 
 import logging
+import re
 
 import numpy as np
 import onnx
 import pytest
 import torch
+from onnxruntime import quantization
 from torch import nn
 from torch.nn import functional
 
 from dalidet import InputError, machine
-from dalidet.pipelines import Recipe
+from dalidet.builds.inventory import cards_in
+from dalidet.pipelines import Recipe, build_repository
 from dalidet.pipelines.models import open_source
 from dalidet.pipelines.models.onnx.importer import operators
 from dalidet.pipelines.models.onnx.importer.analysis import analyse
@@ -18,6 +21,7 @@ from dalidet.pipelines.models.onnx.importer.imported import Imported
 from dalidet.pipelines.models.onnx.photos import photo_pixels
 from dalidet.pipelines.models.onnx.session import open_session
 from dalidet.pipelines.plan import plan
+from dalidet.programs import fusion
 from tests.support.models.onnx_models import Grid, save_onnx
 from tests.support.models.yolo_models import export, random_yolo
 
@@ -90,6 +94,13 @@ class Layer(nn.Module):
         return self.function(images)
 
 
+def doubled_in_place(images):
+    """As YOLOv5 once decoded its boxes."""
+    values = images.sigmoid()
+    values[..., 2:4] = 2 * values[..., 2:4]
+    return values
+
+
 TABLE = torch.rand(5, 12, generator=torch.Generator().manual_seed(0))
 LAYERS = {
     "activations": nn.Sequential(
@@ -104,6 +115,11 @@ LAYERS = {
     "tables": Layer(lambda x: TABLE[x.argmax(1)] @ TABLE.T + x.amin(1)[..., None].repeat(1, 1, 1, 5)),
     "choices": Layer(lambda x: torch.where((x > 0) & ~(x >= 1), x.exp(), torch.maximum(x.abs().sqrt(), x.mean()))),
     "sampling": Layer(lambda x: functional.grid_sample(x, x[:, :2].permute(0, 2, 3, 1), align_corners=False)),
+    "group norm": nn.Sequential(nn.Conv2d(3, 8, 2, padding="same"), nn.GroupNorm(2, 8), nn.ELU(), nn.PixelShuffle(2)),
+    "along the channels": nn.Sequential(nn.Flatten(2), nn.Conv1d(3, 3, 3, padding=1), nn.MaxPool1d(2)),
+    "cubic and reflected": nn.Sequential(nn.ReflectionPad2d(2), nn.Upsample(scale_factor=1.5, mode="bicubic")),
+    "text and image": Layer(lambda x: torch.einsum("bchw,kw->bkch", functional.normalize(x.cumsum(2), dim=3), TABLE)),
+    "in place": Layer(doubled_in_place),
     "transformer": nn.Sequential(nn.Flatten(1, 2), nn.TransformerEncoderLayer(12, 2, 16, batch_first=True)),
 }
 
@@ -149,12 +165,58 @@ def test_the_batch_fits_the_card(planned, checkpoint, monkeypatch):
     assert planned(checkpoint, canvas=1024, max_batch_size=32).scheduling.max_batch_size == 32
 
 
-def test_an_unknown_operator_gets_the_onnx_engine_and_is_named(planned, data, caplog):
-    path = data / "models/yolov8n_int8.onnx"
+def test_an_unknown_operator_gets_the_onnx_engine_and_is_named(planned, tmp_path, caplog):
+    path = save_onnx(tmp_path / "a.onnx", "raw", model=Faint(lambda logits: logits.tanh().asin()))
     assert planned(path).engine == "onnx"
-    assert "gets the onnx engine, which is several times slower: it uses ConvInteger" in caplog.text
-    with pytest.raises(InputError, match=r"cannot be compiled: it uses ConvInteger.*--engine onnx"):
+    assert "gets the onnx engine, which is several times slower: it uses Asin" in caplog.text
+    with pytest.raises(InputError, match=r"cannot be compiled: it uses Asin.*--engine onnx"):
         planned(path, engine="compiled")
+
+
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self):
+        self.feeds = iter([{"images": np.random.default_rng(0).random((1, 3, 64, 96), np.float32)}])
+
+    def get_next(self):
+        return next(self.feeds, None)
+
+
+@pytest.mark.parametrize("kind", ["static", "dynamic"])
+def test_a_quantised_file_is_compiled_and_a_fault_in_it_shows(kind, planned, tmp_path, monkeypatch):
+    model = Grid("raw")
+    model.cells = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.SiLU(), nn.Conv2d(8, 3, 1), nn.SiLU(), model.cells)
+    paths = save_onnx(tmp_path / "float.onnx", "raw", batch=1, model=model), tmp_path / "a.onnx"
+    if kind == "static":
+        quantization.quantize_static(*paths, Calibration(), op_types_to_quantize=["Conv"], per_channel=True)
+    else:
+        quantization.quantize_dynamic(*paths, weight_type=quantization.QuantType.QUInt8)
+    card = planned(paths[1])
+    assert (card.engine, card.precision) == ("compiled", "fp16")
+    pixels = photo_pixels(card.preprocessing)
+    np.testing.assert_allclose(*both_ways(onnx.load(paths[1]), pixels), rtol=0.02, atol=0.01)
+    monkeypatch.setitem(operators.OPERATORS, "Mul", operators._elementwise(lambda a, b: 1.01 * a * b))
+    assert planned(paths[1]).engine == "onnx"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["yolov5n", "yolov8n_int8"])
+def test_a_published_file_is_compiled_in_fp16(planned, data, name):
+    card = planned(data / "models" / f"{name}.onnx")
+    assert (card.engine, card.precision) == ("compiled", "fp16")
+
+
+def test_a_program_that_would_not_start_is_not_built(planned, tmp_path, monkeypatch, caplog):
+    def fail(_):
+        raise RuntimeError("required rank 4 tensor")
+
+    monkeypatch.setattr(fusion, "fuse", fail)
+    monkeypatch.setenv("DALIDET_CACHE", str(tmp_path / "cache"))
+    path, cause = str(save_onnx(tmp_path / "a.onnx", "raw")), "the engine cannot run its program (required rank 4"
+    with pytest.raises(InputError, match=re.escape(f"cannot be compiled: {cause}")):
+        build_repository(Recipe(model=path, engine="compiled"), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    assert cards_in(build_repository(Recipe(model=path), tmp_path / "out"))[""].engine == "onnx"
+    assert f"gets the onnx engine, which is several times slower: {cause}" in caplog.text
 
 
 def test_an_import_that_disagrees_gets_the_onnx_engine(planned, tmp_path, monkeypatch, caplog):

@@ -36,8 +36,13 @@ def model_of(node, inputs, opset):
 
 def assert_imported(model, first, expected, case):
     """For both images of a batch. Raises `NoProgram` if the import is refused."""
-    found = Imported(analyse(model, first[None], OPERATORS), "fp32")(torch.from_numpy(np.stack([first] * 2)))
-    for values, wanted in zip(found, expected, strict=True):
+    graph = analyse(model, first[None], OPERATORS)
+    found = Imported(graph, "fp32")(torch.from_numpy(np.stack([first] * 2)))
+    for name, values, wanted in zip(graph.outputs, found, expected, strict=True):
+        if name in graph.padded_axes:
+            wanted = np.pad(
+                wanted, [(0, most - real) for most, real in zip(graph.shapes[name], wanted.shape, strict=True)]
+            )
         for image in values.numpy().reshape(2, *wanted.shape):
             np.testing.assert_allclose(image.astype(float), wanted.astype(float), rtol=2e-3, atol=1e-5, err_msg=case)
 
@@ -73,7 +78,7 @@ def standard_cases():
     """Only the modules of our operators are imported: `collect_testcases` takes a minute over all of them."""
     from onnx.backend.test.case import node
 
-    wanted = {name.lower() for name in OPERATORS} | {"batchnorm", "greaterequal", "lessequal"}
+    wanted = {name.lower() for name in OPERATORS} | {"batchnorm", "greaterequal", "lessequal", "instancenorm"}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # their overflows are on purpose
         for module in pkgutil.iter_modules(node.__path__):
@@ -88,7 +93,7 @@ def test_the_standards_own_cases():
     right, wrong = [], []
     for case in standard_cases():
         [node, *others], [(inputs, outputs), *_] = case.model.graph.node, case.data_sets
-        if others or node.op_type not in OPERATORS:
+        if others or node.op_type not in OPERATORS or case.name.endswith("_expanded"):
             continue
         inputs, outputs = list(map(as_array, inputs)), list(map(as_array, outputs))
         if any(one is None or one.dtype.kind not in "biuf" for one in (*inputs, *outputs)):
@@ -102,40 +107,65 @@ def test_the_standards_own_cases():
         try:
             assert_imported(model, inputs[0], outputs, case.name)
             right.append(node.op_type)
-        except (NoProgram, RuntimeError, IndexError):  # the build takes each for a refusal
-            continue
+        except NoProgram as cause:
+            if node.op_type not in str(cause):
+                wrong.append(f"{case.name}: {cause}")
         except AssertionError:
             wrong.append(case.name)
     assert wrong == []
     assert sorted(set(OPERATORS) - set(right)) == []
-    assert len(right) > 400
+    assert len(right) > 600
 
 
-@pytest.mark.parametrize("coordinates", ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"])
-def test_a_resize_is_right_or_refused(coordinates):
+@pytest.mark.parametrize(
+    "coordinates", ["half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric"]
+)
+def test_every_kind_of_resize(coordinates):
     modes = [{"nearest_mode": one} for one in ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")]
+    modes += [{"mode": "linear"}, {"mode": "cubic"}, {"mode": "cubic", "cubic_coeff_a": -0.5, "exclude_outside": 1}]
     by_scales = [(None, np.float32([1, 1, *scales])) for scales in ((2, 2), (3, 0.5), (1.5, 1.25), (0.6, 0.75))]
     by_sizes = [(None, None, np.array([1, 2, *size])) for size in ((14, 20), (9, 13), (1, 4))]
-    causes = [
-        refusal("Resize", *operands, coordinate_transformation_mode=coordinates, **mode)
-        for operands, mode in itertools.product(by_scales + by_sizes, [*modes, {"mode": "linear"}])
-    ]
-    assert None in causes
-    assert all(f"Resize with coordinate_transformation_mode {coordinates}" in cause for cause in causes if cause)
+    for operands, mode in itertools.product(by_scales + by_sizes, modes):
+        cause = refusal("Resize", *operands, coordinate_transformation_mode=coordinates, **mode)
+        if coordinates == "half_pixel_symmetric" and "nearest_mode" in mode:
+            assert "half_pixel_symmetric and mode nearest" in cause
+        else:
+            assert cause is None
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_a_resize_with_the_channels_last(mode):
+    assert refusal("Resize", None, np.float32([1, 2, 2, 1]), mode=mode) is None
+
+
+PADDINGS = [{"pads": pads} for pads in ([0] * 4, [1] * 4, [0, 0, 1, 1])]
+PADDINGS += [{"auto_pad": name} for name in ("SAME_UPPER", "SAME_LOWER")]
 
 
 @pytest.mark.parametrize("operator", ["AveragePool", "MaxPool"])
 def test_a_pool_is_right_or_refused(operator):
-    paddings, counts = ([0] * 4, [1] * 4, [0, 0, 1, 1]), (0, 1) if operator == "AveragePool" else (None,)
-    for pads, dilation, ceil_mode, count in itertools.product(paddings, (1, 2), (0, 1), counts):
-        window = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": pads, "dilations": [dilation] * 2}
+    counts = (0, 1) if operator == "AveragePool" else (None,)
+    for padding, dilation, ceil_mode, count in itertools.product(PADDINGS, (1, 2), (0, 1), counts):
+        window = {"kernel_shape": [3, 3], "strides": [2, 2], "dilations": [dilation] * 2, **padding}
         cause = refusal(operator, **window, ceil_mode=ceil_mode, count_include_pad=count)
-        if operator == "AveragePool" and dilation == 2:
-            assert "with dilations [2, 2]" in cause
-        elif count == 0 and pads == paddings[2]:
-            assert "count_include_pad 0" in cause
+        if dilation == 2 and (operator == "AveragePool" or "auto_pad" in padding):
+            assert "dilations [2, 2]" in cause
         else:
             assert cause is None
+
+
+@pytest.mark.parametrize("operator", ["Conv", "ConvTranspose"])
+def test_a_convolution_with_every_padding(operator):
+    for padding, taps, stride in itertools.product(PADDINGS, (1, 2, 3, 4), (1, 2)):
+        weight = np.random.default_rng(0).normal(size=(2, 2, taps, taps)).astype(np.float32)
+        cause = refusal(operator, weight, np.float32([1, 2]), strides=[stride] * 2, **padding)
+        assert cause is None or (operator, taps, stride, *padding) == ("ConvTranspose", 1, 2, "auto_pad")
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
+def test_every_kind_of_pad(mode):
+    assert refusal("Pad", np.array([0, 0, 2, 0, 0, 1, 1, 3]), mode=mode) is None
+    assert refusal("Pad", np.array([0, 0, 2, -1, 0, 0, -1, 3]), mode=mode) is None
 
 
 @pytest.mark.parametrize("last", [0, 1])
@@ -144,8 +174,7 @@ def test_arg_max_breaks_ties_as_it_is_told(last):
 
 
 def test_an_attribute_that_is_not_read_is_refused_unless_it_has_its_default():
-    scales = np.float32([1, 1, 2, 2])
-    assert refusal("Resize", None, scales, mode="linear", antialias=0) is None
-    assert "Resize with antialias 1" in refusal("Resize", None, scales, mode="linear", antialias=1)
+    assert refusal("ReduceSum", noop_with_empty_axes=0) is None
+    assert "ReduceSum with noop_with_empty_axes 1" in refusal("ReduceSum", noop_with_empty_axes=1)
     weight = np.ones((2, 1, 3, 3), np.float32)
     assert "with output_shape [14, 20]" in refusal("ConvTranspose", weight, strides=[2, 2], output_shape=[14, 20])

@@ -10,9 +10,9 @@ from torchvision.models.resnet import Bottleneck
 from dalidet.admit.pulse import Pulse
 from dalidet.builds.card import Preprocessing, shape_for
 from dalidet.machine import gpu_count
+from dalidet.programs.network import BatchLayout, Program
 from dalidet.server.engines.cache import open_network
 from dalidet.server.engines.compiled import CompiledEngine
-from dalidet.server.engines.network import BatchLayout, Program
 from dalidet.server.engines.waiting import WaitingRoom
 
 DEVICE = torch.device("cuda:0" if gpu_count() else "cpu")

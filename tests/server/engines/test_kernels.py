@@ -10,7 +10,7 @@ from torchvision.ops import nms as single_class_nms
 
 from dalidet.machine import gpu_count
 from dalidet.nms import kernel, nms
-from dalidet.server.engines import gpu_kernels
+from dalidet.programs import gpu_kernels
 
 DEVICE = "cuda" if gpu_count() else "cpu"
 

@@ -25,8 +25,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from dalidet.programs.network import BatchLayout, Program
 from dalidet.server.engines import compiler
-from dalidet.server.engines.network import BatchLayout, Program
 
 CPU, CUDA, TARGET = torch.device("cpu"), torch.device("cuda:0"), GPUTarget("cuda", 90, 32)
 H100 = SimpleNamespace(

@@ -4,7 +4,7 @@ ONNX Runtime works those out in one run, so the arithmetic on shapes that export
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,13 @@ from numpy.typing import NDArray
 from dalidet.pipelines.models import NoProgram
 from dalidet.pipelines.models.onnx.order import needed_nodes
 from dalidet.pipelines.models.onnx.session import open_session, opset_of
+from dalidet.pipelines.models.onnx.writer import Value, Writer
+from dalidet.pipelines.recipe import MOST_DETECTIONS
 
 Dims = tuple[int, ...]
+
+SELECTIONS = ("NonMaxSuppression", "NonZero")  # their number of rows depends on the image
+_VALUES_READ = {"Shape": 0, "Size": 0, "CastLike": 1}  # of their other inputs, these read only the shape or type
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Graph:
     shapes: dict[str, Dims]  # of the tensors that depend on the pixels
     constants: dict[str, NDArray[Any]]  # the others that `nodes` read
     opset: int
+    padded_axes: dict[str, set[int]] = field(default_factory=dict)  # whose length depends on the image, in the file
 
 
 def analyse(model: onnx.ModelProto, pixels: NDArray[Any], known_operators: Mapping[str, object]) -> Graph:
@@ -45,7 +51,7 @@ def analyse(model: onnx.ModelProto, pixels: NDArray[Any], known_operators: Mappi
     live, nodes, opset = {source}, [], opset_of(model)
     for node in needed_nodes(model.graph):
         has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)  # it may read any tensor
-        if has_subgraph or (node.op_type not in ("Shape", "Size") and live.intersection(node.input)):
+        if has_subgraph or live.intersection(node.input[: _VALUES_READ.get(node.op_type)]):
             live.update(filter(None, node.output))
             name = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
             attributes = {one.name: _value_of(one) for one in node.attribute}
@@ -55,8 +61,19 @@ def analyse(model: onnx.ModelProto, pixels: NDArray[Any], known_operators: Mappi
     if not live.issuperset(outputs):
         raise NoProgram("its boxes, scores or classes do not depend on the image")
     read = {name for node in nodes for name in node.inputs if name} - live
-    shapes, constants = _measure(model, pixels, sorted(live), read)
-    return _for_one_image(Graph(source, outputs, nodes, shapes, constants, opset), len(pixels))
+    shapes, constants = _measure(_with_most_rows(model, live), pixels, sorted(live), read)
+    graph = Graph(source, outputs, nodes, shapes, constants, opset)
+    if not any(node.operator in SELECTIONS for node in nodes):
+        return _for_one_image(graph, len(pixels))
+    if len(pixels) > 1:
+        raise NoProgram(f"it chooses boxes in a fixed batch of {len(pixels)}; export it with a batch of 1")
+    shorter = _measure(_with_most_rows(model, live, fewer=1), pixels, sorted(live), set())[0]
+    axes = {name: _differing_axes(shapes[name], shorter[name]) for name in live}
+    return replace(graph, padded_axes={name: differing for name, differing in axes.items() if differing})
+
+
+def _differing_axes(first: Dims, second: Dims) -> set[int]:
+    return {axis for axis, (one, other) in enumerate(zip(first, second, strict=False)) if one != other}
 
 
 def _value_of(attribute: onnx.AttributeProto) -> Any:
@@ -69,17 +86,45 @@ def _defaults_of(operator: str, opset: int) -> dict[str, Any]:
     return {name: _value_of(one.default_value) for name, one in attributes.items() if one.default_value.type}
 
 
+def _with_most_rows(model: onnx.ModelProto, live: set[str], fewer: int = 0) -> onnx.ModelProto:
+    """A copy in which each selection gives zeros, in as many rows as it can ever have, less `fewer`."""
+    copy, op = onnx.ModelProto(), Writer(opset_of(model), "most_rows/")
+    copy.CopyFrom(model)
+    for node in copy.graph.node:
+        if node.op_type not in SELECTIONS or node.output[0] not in live:
+            continue
+        if node.op_type == "NonZero":
+            sides = [op("Reshape", op("Size", one), [1]) for one in (op("Shape", node.input[0]), node.input[0])]
+            shape = op("Sub", op("Concat", *sides, axis=0), [0, fewer])
+        else:
+            shape = op("Concat", op("Sub", _most_kept(op, node), [fewer]), [3], axis=0)
+        zero = onnx.numpy_helper.from_array(np.zeros(1, np.int64))
+        node.CopyFrom(onnx.helper.make_node("ConstantOfShape", [shape], node.output, value=zero))
+    copy.graph.node.extend(op.nodes)
+    del copy.graph.value_info[:]
+    return copy
+
+
+def _most_kept(op: Writer, nms: onnx.NodeProto) -> Value:
+    """(1,): the rows of an NMS at its fullest. No answer has room for more than `MOST_DETECTIONS` of a class."""
+    batch, classes, limit = (op.pick(op("Shape", nms.input[1]), [axis], axis=0) for axis in range(3))
+    for bound in ([MOST_DETECTIONS], [*nms.input, ""][2] or [0]):
+        limit = op("Where", op("Less", limit, bound), limit, bound)
+    return op("Mul", op("Mul", batch, classes), limit)
+
+
 def _measure(
-    model: onnx.ModelProto, pixels: NDArray[Any], live: list[str], read: set[str]
+    probe: onnx.ModelProto, pixels: NDArray[Any], live: list[str], read: set[str]
 ) -> tuple[dict[str, Dims], dict[str, NDArray[Any]]]:
-    stored = {one.name: onnx.numpy_helper.to_array(one) for one in model.graph.initializer if one.name in read}
+    stored = {one.name: onnx.numpy_helper.to_array(one) for one in probe.graph.initializer if one.name in read}
     computed = sorted(read - set(stored))
-    probe = onnx.ModelProto()
-    probe.CopyFrom(model)
     probe.graph.node.extend(onnx.helper.make_node("Shape", [name], [f"{name}/shape"]) for name in live)
     del probe.graph.output[:]
     probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in [*(f"{one}/shape" for one in live), *computed])
-    values = open_session(probe, optimise=False).run(None, {model.graph.input[0].name: pixels})
+    try:
+        values = open_session(probe, optimise=False).run(None, {probe.graph.input[0].name: pixels})
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise NoProgram(f"its shapes cannot be fixed ({' '.join(str(error).split())[:200]})") from None
     shapes = {name: tuple(shape.tolist()) for name, shape in zip(live, values, strict=False)}
     return shapes, stored | dict(zip(computed, values[len(live) :], strict=True))
 

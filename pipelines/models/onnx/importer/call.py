@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from dalidet.pipelines.models import NoProgram
 from dalidet.pipelines.models.onnx.importer.analysis import Dims, Graph, Node
 
@@ -13,6 +15,7 @@ class Call:
 
     node: Node
     graph: Graph
+    dtype: torch.dtype | None = None  # in which it computes, if that is not simply the type of its tensors
     _read: set[str] = field(default_factory=set)
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -42,6 +45,11 @@ class Call:
             raise NoProgram(f"the shape or options of a {self.node.operator} depend on the image")
         return self.graph.constants[name].tolist() if name else self.get(attribute, default)
 
+    def number(self, index: int, default: Any = None) -> Any:
+        """A constant input of one value, which files give with or without an axis."""
+        value = self.operand(index, default=default)
+        return value[0] if isinstance(value, list) else value
+
     def shape(self, index: int = 0) -> Dims:
         name = self.node.inputs[index]
         return self.graph.shapes[name] if name in self.graph.shapes else self.graph.constants[name].shape
@@ -56,3 +64,7 @@ class Call:
     @property
     def axis(self) -> int:
         return self.from_end(self.get("axis"))
+
+    @property
+    def reduced_axes(self) -> list[int]:
+        return [self.from_end(axis) for axis in self.operand(1, "axes") or range(len(self.shape()))]

@@ -1,22 +1,22 @@
 """Compares an imported graph with ONNX Runtime: every candidate before any is chosen, and then the chosen ones."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from dalidet.builds.card import Precision
 from dalidet.pipelines.models import NoProgram
 from dalidet.pipelines.models.onnx.heads import Array, Candidates
-from dalidet.pipelines.models.onnx.importer.analysis import Graph
+from dalidet.pipelines.models.onnx.importer.analysis import SELECTIONS, Graph
 from dalidet.pipelines.models.onnx.importer.imported import Imported
 from dalidet.pipelines.models.onnx.session import open_session
+from dalidet.programs.trial import SumsInFp32
 
-_CHOICES = ("TopK", "ArgMax")
+_CHOICES = ("TopK", "ArgMax", "ArgMin", *SELECTIONS)
+_ROUNDINGS = ("QuantizeLinear", "DynamicQuantizeLinear")
 _BEST = 300  # of each photo's candidates, which are also compared as detections
 
 
@@ -31,31 +31,42 @@ _TOLERANCES = {"fp32": _Tolerance(5e-4, 1e-3, 5e-4, 0.9), "fp16": _Tolerance(0.0
 
 
 class Check:
-    """`graph` is that of `model`, whose first outputs are boxes, scores and classes. `photos` are (n, 3, H, W)."""
+    """`graph` is that of `model`, whose first outputs are boxes, scores and classes. `photos` are (n, 3, H, W).
+
+    In a quantised file, one value that rounds the other way changes thousands after it. So what goes into each rounding
+    is compared, and PyTorch then carries on from what ONNX Runtime made of it.
+    """
 
     def __init__(self, model: onnx.ModelProto, graph: Graph, photos: Array, batch: int) -> None:
-        self._graph = dataclasses.replace(graph, outputs=[*graph.outputs[:3], *_before_choices(graph)])
+        chosen = _chosen(graph)
+        roundings = [node for node in graph.nodes if node.operator in _ROUNDINGS and node.outputs[0] not in chosen]
+        rounded = [name for node in roundings for name in node.outputs]
+        compared = sorted(_before(chosen, graph) | {node.inputs[0] for node in roundings} - {graph.input})
+        self._graph = dataclasses.replace(graph, outputs=[*graph.outputs[:3], *compared])
         self._photos = photos
         self._is_half = any(weight.data_type == weight.FLOAT16 for weight in model.graph.initializer)
         opened = onnx.ModelProto()
         opened.CopyFrom(model)
-        inner = [name for name in self._graph.outputs if name not in graph.outputs]
+        names = [*self._graph.outputs, *rounded]
+        inner = sorted(set(names) - set(graph.outputs))
         opened.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
         session = open_session(opened)
-        runs = [session.run(self._graph.outputs, {graph.input: np.stack([photo] * batch)}) for photo in photos]
-        self._expected = [[values.reshape(batch, -1)[0] for values in run] for run in runs]
+        runs = [session.run(names, {graph.input: np.stack([photo] * batch)}) for photo in photos]
+        runs = [dict(zip(names, (values.reshape(batch, -1)[0] for values in run), strict=True)) for run in runs]
+        self._expected = [[run[name] for name in self._graph.outputs] for run in runs]
+        self._rounded = {name: torch.from_numpy(np.concatenate([run[name] for run in runs])) for name in rounded}
 
     def require_agreement(self, precision: Precision) -> None:
         """Raises `NoProgram` unless the photos, in one batch, give what ONNX Runtime gives for each alone."""
-        try:
-            with torch.no_grad(), _SumsInFp32():
-                outputs = Imported(self._graph, precision)(torch.from_numpy(self._photos))
-        except (RuntimeError, IndexError, ValueError, TypeError) as error:
-            raise NoProgram(f"it does not run in PyTorch ({str(error).splitlines()[0]})") from None
+        with torch.no_grad(), SumsInFp32():
+            outputs = Imported(self._graph, precision)(torch.from_numpy(self._photos), self._rounded)
         tolerance = _TOLERANCES["fp16" if self._is_half else precision]
         for index, expected in enumerate(self._expected):
             found = [values.reshape(len(self._photos), -1)[index].float().numpy() for values in outputs]
-            share = _share_matched(_candidates(found), _candidates(expected), tolerance, max(self._photos.shape[2:]))
+            ours, theirs, side = _candidates(found), _candidates(expected), max(self._photos.shape[2:])
+            share = _share_matched(ours, theirs, tolerance, side)
+            if self._graph.padded_axes:  # nor may padding pass for a box
+                share = min(share, _share_matched(theirs, ours, tolerance, side))
             if share < tolerance.share:
                 raise NoProgram(f"in {precision}, PyTorch gives only {share:.0%} of ONNX Runtime's best boxes")
             spread = max(map(_spread, found[3:], expected[3:]))
@@ -63,25 +74,19 @@ class Check:
                 raise NoProgram(f"in {precision}, PyTorch's candidates differ from ONNX Runtime's by {spread:.2%}")
 
 
-class _SumsInFp32(TorchFunctionMode):
-    """fp16 layers add up in fp32 and round once, as on a GPU. Most CPUs would take minutes over them otherwise."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function.__name__ in ("conv2d", "conv_transpose2d", "linear", "matmul"):
-            widened = (one.float() if isinstance(one, Tensor) else one for one in args)
-            return function(*widened, **kwargs or {}).to(args[0].dtype)
-        return function(*args, **kwargs or {})
-
-
-def _before_choices(graph: Graph) -> list[str]:
-    """The last tensors that hold every candidate in its own place: no top-k or choice of class has touched them."""
+def _chosen(graph: Graph) -> set[str]:
+    """The tensors that a top-k, an NMS or a choice of class has touched."""
     chosen: set[str] = set()
-    read = set(graph.outputs[:3])
     for node in graph.nodes:
         if node.operator in _CHOICES or chosen.intersection(node.inputs):
             chosen.update(node.outputs)
-            read.update(node.inputs)
-    return sorted(read.intersection(graph.shapes) - chosen)
+    return chosen
+
+
+def _before(chosen: set[str], graph: Graph) -> set[str]:
+    """The last tensors that hold every candidate in its own place."""
+    read = {name for node in graph.nodes if chosen.intersection(node.outputs) for name in node.inputs}
+    return read.union(graph.outputs[:3]).intersection(graph.shapes) - chosen
 
 
 def _spread(found: Array, expected: Array) -> float:
@@ -104,7 +109,7 @@ def _share_matched(found: Candidates[Array], expected: Candidates[Array], tolera
     ranking = np.nan_to_num(expected.scores, nan=np.inf)
     best = np.argsort(-ranking, kind="stable")[:_BEST]
     # Those that tie with the last may have lost their place to any other.
-    best = best[~np.isclose(ranking[best], ranking.min(), rtol=tolerance.spread, atol=0)]
+    best = best[~np.isclose(ranking[best], ranking.min(initial=np.inf), rtol=tolerance.spread, atol=0)]
     boxes, scores, classes = (rows[best, None] for rows in expected[:3])
     twins = np.isclose(found.scores, scores, rtol=0, atol=tolerance.score, equal_nan=True)
     twins &= (found.classes == classes) | ~(scores > tolerance.score)

@@ -3,17 +3,20 @@
 A tensor of shape (n, ...) is held as (images x n, ...), so a usual network becomes the usual batched one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from dalidet.builds.card import Precision
 from dalidet.pipelines.models import NoProgram
-from dalidet.pipelines.models.onnx.importer.analysis import Graph, Node
+from dalidet.pipelines.models.onnx.importer.analysis import SELECTIONS, Graph, Node
 from dalidet.pipelines.models.onnx.importer.call import Call
 from dalidet.pipelines.models.onnx.importer.operators import ON_FEATURE_MAPS, OPERATORS, Operator
+from dalidet.pipelines.models.onnx.importer.padded import run_padded
 
 _BOX_WIDTH = 4
 
@@ -35,42 +38,68 @@ class Imported(nn.Module):
             for name in node.inputs[: OPERATORS[node.operator].tensors]:
                 if name in graph.constants and (name, dtype) not in self._buffers_by_name:
                     self._buffers_by_name[name, dtype] = buffer = f"constant_{len(self._buffers_by_name)}"
-                    self.register_buffer(buffer, _typed(torch.from_numpy(np.array(graph.constants[name])), dtype))
+                    self.register_buffer(buffer, _typed(_constant(graph.constants[name], node), dtype))
 
-    def forward(self, pixels: Tensor) -> list[Tensor]:
-        """The graph's outputs, each with the images along its first axis."""
+    def forward(self, pixels: Tensor, known: Mapping[str, Tensor] | None = None) -> list[Tensor]:
+        """The graph's outputs, each with the images along its first axis. Rows of padding are 0.
+
+        A tensor that is `known` takes the place of the one that its node makes.
+        """
         graph, images = self._graph, pixels.shape[0]
-        values = {graph.input: pixels}
+        values: dict[str, Tensor] = {graph.input: pixels}
+        masks: dict[str, Tensor] = {}  # see padded.py
         for index, (node, dtype) in enumerate(zip(graph.nodes, self._types, strict=True)):
-            results = self._run(node, values, dtype, images)
-            for name, result in zip(node.outputs, results, strict=False):
-                first, *rest = graph.shapes[name] or (1,)
-                merged = (images * first, *rest)
-                values[name] = result if result.shape[1:] == merged[1:] and result.ndim > 1 else result.reshape(merged)
+            try:
+                results, real = self._run(Call(node, graph, dtype), values, masks, images)
+                results = [(known or {}).get(name, result) for name, result in zip(node.outputs, results, strict=False)]
+                values |= self._by_name(node, results, images)
+                masks |= self._by_name(node, real, images)
+            except (RuntimeError, IndexError, ValueError, TypeError) as error:
+                cause = str(error).partition("\n")[0]
+                raise NoProgram(f"its {node.operator} does not run in PyTorch ({cause})") from None
             for name in node.inputs:
                 if self._last_reader[name] == index and name not in graph.outputs:
                     values.pop(name, None)
-        return [values[name] for name in graph.outputs]
+        return [values[name].masked_fill(~masks[name], 0) if name in masks else values[name] for name in graph.outputs]
 
-    def _run(self, node: Node, values: dict[str, Tensor], dtype: torch.dtype | None, images: int) -> Sequence[Tensor]:
-        operator, call = OPERATORS[node.operator], Call(node, self._graph)
-        names = [name for name in node.inputs[: operator.tensors] if name]
-        merged = node.operator in ON_FEATURE_MAPS or _is_rowwise(operator, call, names)
-        rank = max(len(call.result), *(len(call.shape(index)) for index in range(len(names))))
-        tensors = []
-        for index, name in enumerate(names):
-            live = name in values
-            tensor = _typed(values[name], dtype) if live else getattr(self, self._buffers_by_name[name, dtype])
-            if not merged:
-                ones = [1] * (rank - len(call.shape(index))) if operator.broadcasts else []
-                tensor = tensor.reshape(images if live else 1, *ones, *call.shape(index))
-            tensors.append(tensor)
-        given = operator.run(call, *tensors)
-        call.refuse_unread(operator.ignores)
-        results = [given] if isinstance(given, Tensor) else given
-        if any(name in (*self._last_reader, *self._graph.outputs) for name in node.outputs[len(results) :] if name):
+    def _run(
+        self, call: Call, values: dict[str, Tensor], masks: dict[str, Tensor], images: int
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The node's results and, if they have padding, their masks."""
+        node, operator = call.node, OPERATORS[call.node.operator]
+        names = node.inputs[: operator.tensors]
+        has_padding = node.operator in SELECTIONS or any(name in masks for name in names)
+        merged = node.operator in ON_FEATURE_MAPS or (_is_rowwise(operator, call, names) and not has_padding)
+        rank = max(len(call.result), *(len(call.shape(index)) for index, name in enumerate(names) if name))
+
+        def laid_out(index: int, tensor: Tensor | None) -> Tensor | None:
+            if tensor is None or merged:
+                return tensor
+            ones = [1] * (rank - len(call.shape(index))) if operator.broadcasts else []
+            return tensor.reshape(images if names[index] in values else 1, *ones, *call.shape(index))
+
+        tensors = [laid_out(index, self._tensor(name, values, call.dtype)) for index, name in enumerate(names)]
+        if has_padding:
+            made = run_padded(call, tensors, [laid_out(index, masks.get(name)) for index, name in enumerate(names)])
+        else:
+            made = operator.results(call, tensors), []
+        if any(name in (*self._last_reader, *self._graph.outputs) for name in node.outputs[len(made[0]) :] if name):
             raise NoProgram(f"it uses a further output of {node.operator}, which the compiled engine lacks")
-        return results
+        return made
+
+    def _by_name(self, node: Node, results: list[Tensor], images: int) -> dict[str, Tensor]:
+        """Each in the shape that it is held in."""
+        held = {}
+        for name, result in zip(node.outputs, results, strict=False):
+            first, *rest = self._graph.shapes[name] or (1,)
+            is_merged = result.shape[1:] == tuple(rest) and result.ndim > 1
+            held[name] = result if is_merged else result.reshape(images * first, *rest)
+        return held
+
+    def _tensor(self, name: str, values: dict[str, Tensor], dtype: torch.dtype | None) -> Tensor | None:
+        if name in values:
+            return _typed(values[name], dtype)
+        return getattr(self, self._buffers_by_name[name, dtype]) if name else None
 
 
 def _is_rowwise(operator: Operator, call: Call, names: list[str]) -> bool:
@@ -85,6 +114,12 @@ def _is_rowwise(operator: Operator, call: Call, names: list[str]) -> bool:
         and all(len(shape) < len(result) or shape[0] == 1 for shape in constants)
         and not (call.node.operator == "Slice" and min(call.operand(4, default=[1])) < 0)
     )
+
+
+def _constant(array: NDArray[Any], node: Node) -> Tensor:
+    if array.dtype.kind not in "biuf" or array.dtype.isbuiltin != 1:
+        raise NoProgram(f"it uses {node.operator} on {array.dtype}, which the compiled engine lacks")
+    return torch.from_numpy(np.array(array))
 
 
 def _typed(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -107,7 +142,7 @@ def _types_of(graph: Graph, usual: torch.dtype) -> list[torch.dtype | None]:
         else:
             is_last = not operator.moves and not before_layers.intersection(node.outputs)
             is_exact = is_last or bool(exact.intersection(node.inputs[: operator.tensors]))
-        if is_exact:
+        if is_exact or operator.counts:
             exact.update(node.outputs)
         types.append(None if operator.moves else torch.float32 if is_exact else usual)
     return types
@@ -116,4 +151,4 @@ def _types_of(graph: Graph, usual: torch.dtype) -> list[torch.dtype | None]:
 def _is_wide_layer(node: Node, graph: Graph) -> bool:
     if not OPERATORS[node.operator].weighted:
         return False
-    return graph.shapes[node.outputs[0]][1 if node.operator in ON_FEATURE_MAPS else -1] > _BOX_WIDTH
+    return (graph.shapes[node.outputs[0]] or (1,))[1 if node.operator in ON_FEATURE_MAPS else -1] > _BOX_WIDTH

@@ -1,9 +1,13 @@
-"""ONNX's Resize, where one of PyTorch's modes reads its input at the same places."""
+"""ONNX's Resize, as one of PyTorch's modes where one reads the same places, and otherwise tap by tap."""
 
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
@@ -11,8 +15,10 @@ from torch.nn import functional
 from dalidet.pipelines.models import NoProgram
 from dalidet.pipelines.models.onnx.importer.call import Call
 
+Places = NDArray[np.floating[Any]]
+
 _COORDINATES = "coordinate_transformation_mode"
-_ROUNDINGS: dict[str, Callable[[NDArray[np.float64]], NDArray[np.float64]]] = {
+_ROUNDINGS: dict[str, Callable[[Places], Places]] = {
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),
     "round_prefer_ceil": lambda places: np.floor(places + 0.5),
     "floor": np.floor,
@@ -31,37 +37,87 @@ _MODES: dict[str, list[tuple[dict[str, Any], str, str | None]]] = {
 }
 
 
+@dataclass(frozen=True)
+class _Axis:
+    old: int  # its length
+    new: int
+    scale: float
+
+    def places(self, coordinates: str, rounding: str | None) -> Places:
+        """Where each new pixel is read. In float32, since ONNX Runtime's rounding can decide the nearest one."""
+        pixels = np.arange(self.new, dtype=np.float32)
+        if coordinates == "align_corners":
+            places = pixels * (self.old - 1) / max(1, self.new - 1)
+        elif coordinates == "asymmetric" or (coordinates == "pytorch_half_pixel" and self.new == 1):
+            places = pixels / self.scale
+        elif coordinates == "tf_half_pixel_for_nn":
+            places = (pixels + 0.5) / self.scale
+        elif coordinates == "half_pixel_symmetric":
+            places = (pixels + 0.5 - self.new / 2) / self.scale + (self.old - 1) / 2
+        else:
+            places = (pixels + 0.5) / self.scale - 0.5
+        return _ROUNDINGS[rounding](places) if rounding else places
+
+
 def resize(call: Call, features: Tensor) -> Tensor:
-    call.require("mode", *_MODES)
-    call.require(_COORDINATES, "half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
-    if len(call.result) != 4 or call.result[:2] != call.shape()[:2]:
-        raise NoProgram("it has a Resize of more than height and width")
-    is_nearest = call.get("mode") == "nearest"
-    own = (call.get(_COORDINATES), call.get("nearest_mode") if is_nearest else None)
-    axes = [axis % 4 for axis in call.get("axes", range(4))]
-    scales = dict(zip(axes, call.operand(2, default=[]), strict=False))  # none where it is given sizes
+    call.require("mode", "nearest", "linear", "cubic")
+    halves = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "tf_half_pixel_for_nn")
+    call.require(_COORDINATES, *halves, "align_corners", "asymmetric")
+    if call.result[0] != call.shape()[0]:
+        raise NoProgram("it has a Resize of the batch axis")
+    if not features.is_floating_point() and call.get("mode") != "nearest":
+        raise call.refusal("mode", also=" on whole numbers")
+    own = (call.get(_COORDINATES), call.get("nearest_mode") if call.get("mode") == "nearest" else None)
+    if own[0] == "half_pixel_symmetric" and own[1]:  # ONNX Runtime's ties fall by its own rounding errors
+        raise call.refusal(_COORDINATES, "mode")
+    axes = _axes(call)
+    if len(call.result) == 4 and set(axes) <= {2, 3} and not call.get("antialias"):
+        sides = [axes.get(axis, _Axis(call.result[axis], call.result[axis], 1)) for axis in (2, 3)]
+        for options, *theirs in _MODES.get(call.get("mode"), []):
+            if all(_reads_alike(side, own, theirs) for side in sides):
+                return functional.interpolate(features, call.result[2:], **options)
+    for axis, side in axes.items():
+        places = side.places(*own)
+        if own[1]:
+            features = features.index_select(axis, torch.tensor(places.clip(0, side.old - 1).astype(np.int64)))
+        else:
+            features = _blended(features, axis, *_taps(call, side, places))
+    return features
 
-    def places(coordinates: str, rounding: str | None, scales: dict[int, float]) -> NDArray[np.float64]:
-        sides = ((call.shape()[axis], call.result[axis], scales.get(axis)) for axis in (2, 3))
-        return np.concatenate([_places(*side, coordinates, rounding) for side in sides])
 
-    for options, coordinates, rounding in _MODES[call.get("mode")]:
-        if np.allclose(places(coordinates, rounding, {}), places(*own, scales), rtol=0, atol=1e-3):
-            return functional.interpolate(features, call.result[2:], **options)
-    sizes = f", from {list(call.shape()[2:])} to {list(call.result[2:])}"
-    by_scales = f" by scales {[round(scale, 4) for scale in scales.values()]}" if scales else ""
-    raise call.refusal(_COORDINATES, "nearest_mode" if is_nearest else "mode", also=sizes + by_scales)
+def _axes(call: Call) -> dict[int, _Axis]:
+    """Those that it changes."""
+    rank = len(call.result)
+    named = [axis % rank for axis in call.get("axes", range(rank))]
+    scales = dict(zip(named, call.operand(2, default=[]), strict=False))  # none where it is given sizes
+    sides = enumerate(zip(call.shape(), call.result, strict=True))
+    axes = {axis: _Axis(old, new, scales.get(axis, new / old)) for axis, (old, new) in sides}
+    return {axis: side for axis, side in axes.items() if side.scale != 1}
 
 
-def _places(old: int, new: int, scale: float | None, coordinates: str, rounding: str | None) -> NDArray[np.float64]:
-    """Where along an axis of `old` pixels each of the `new` ones is read."""
-    pixels, scale = np.arange(new, dtype=np.float64), scale or new / old
-    if coordinates == "align_corners":
-        places = pixels * (old - 1) / max(1, new - 1)
-    elif coordinates == "asymmetric" or (coordinates == "pytorch_half_pixel" and new == 1):
-        places = pixels / scale
-    else:
-        places = (pixels + 0.5) / scale - 0.5
-    if rounding:
-        places = _ROUNDINGS[rounding](places.round(4))  # a scale is stored with only seven digits
-    return places.clip(0, old - 1)
+def _reads_alike(side: _Axis, own: Sequence[Any], pytorchs: Sequence[Any]) -> bool:
+    by_size = _Axis(side.old, side.new, side.new / side.old)
+    first, second = (places.clip(0, side.old - 1) for places in (side.places(*own), by_size.places(*pytorchs)))
+    return bool(np.allclose(first, second, rtol=0, atol=1e-3))
+
+
+def _taps(call: Call, side: _Axis, places: Places) -> tuple[NDArray[np.int64], Places]:
+    """(taps, new): the old pixels that each new one is blended from, and their weights."""
+    is_cubic, widening = call.get("mode") == "cubic", 1 / min(1, side.scale) if call.get("antialias") else 1
+    reach = math.ceil((2 if is_cubic else 1) * widening)
+    pixels = np.floor(places).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
+    apart = np.abs(pixels - places) / widening
+    weights = (1 - apart).clip(0)
+    if is_cubic:
+        a = call.get("cubic_coeff_a")
+        near, far = ((a + 2) * apart - (a + 3)) * apart**2 + 1, a * (((apart - 5) * apart + 8) * apart - 4)
+        weights = np.select([apart <= 1, apart < 2], [near, far])
+    if call.get("exclude_outside"):
+        weights *= (pixels >= 0) & (pixels < side.old)
+    return pixels.clip(0, side.old - 1), weights / weights.sum(0)
+
+
+def _blended(features: Tensor, axis: int, pixels: NDArray[np.int64], weights: Places) -> Tensor:
+    shares = torch.tensor(weights, dtype=features.dtype).reshape(*weights.shape, *[1] * (features.ndim - axis - 1))
+    terms = (features.index_select(axis, torch.tensor(tap)) * shares[index] for index, tap in enumerate(pixels))
+    return functools.reduce(torch.add, terms)

@@ -52,7 +52,7 @@ class Program(torch.nn.Module):
     def __init__(self, path: Path, device: torch.device) -> None:
         from torch.export.passes import move_to_device_pass
 
-        from dalidet.server.engines.fusion import fuse
+        from dalidet.programs.fusion import fuse
 
         super().__init__()
         with warnings.catch_warnings():

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-import dalidet.server.engines.kernels  # noqa: F401 - registers the operators
+import dalidet.programs.kernels  # noqa: F401 - registers the operators
 
 aten, ours = torch.ops.aten, torch.ops.dalidet
 _RELUS = (aten.relu.default, aten.relu_.default)

@@ -64,7 +64,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sc
     width = query.shape[3]
     is_narrow = query.dtype == torch.float16 and width == value.shape[3] and width in (16, 32, 64)
     if is_narrow and mask is not None and mask.shape[:3] == (len(query), 1, 1) and gpu_kernels_take(query):
-        from dalidet.server.engines.gpu_kernels import attend
+        from dalidet.programs.gpu_kernels import attend
 
         query, key, value = (tensor.transpose(1, 2).contiguous() for tensor in (query, key, value))
         return attend(query, key, value, mask.contiguous(), scale or width**-0.5).transpose(1, 2)
@@ -82,7 +82,7 @@ def _attended(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sc
 def sample(features: Tensor, grid: Tensor) -> Tensor:
     """Bilinear `grid_sample` in float32, with the channels last in `features` and in the result."""
     if features.shape[3] in (16, 32, 64) and gpu_kernels_take(features):
-        from dalidet.server.engines import gpu_kernels
+        from dalidet.programs import gpu_kernels
 
         return gpu_kernels.sample(features.contiguous(), grid.contiguous())
     result = functional.grid_sample(features.permute(0, 3, 1, 2).float(), grid, align_corners=False)
