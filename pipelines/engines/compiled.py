@@ -13,14 +13,14 @@ def _save(source: ModelSource, card: Card, path: Path) -> None:
 
     from dalidet.programs.trial import try_program
 
-    program = source.program(card)
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # this machine's paths
-    program.example_inputs = None
     try:
+        program = source.program(card)
+        for node in program.graph.nodes:
+            node.meta.pop("stack_trace", None)  # this machine's paths
+        program.example_inputs = None
         torch.export.save(program, path)
         is_finite = try_program(path, trial_photos(card))
-    except Exception as error:  # PyTorch's errors share no base class
+    except (RuntimeError, AssertionError, IndexError, KeyError, TypeError) as error:
         raise NoProgram(f"the engine cannot run its program ({' '.join(str(error).split())[:200]})") from None
     if card.device == "gpu" and not is_finite:  # the server's warm-up would fail
         raise NoProgram(f"in {card.precision} it gives NaN or infinity for an ordinary photo")

@@ -80,7 +80,7 @@ def source_of(file: OnnxFile, recipe: Recipe, path: Path) -> OnnxSource:
     if file.outputs.metadata.has_nms:
         log.warning(
             "%s was exported with nms=True, which drops every box under a fixed score, 0.25 unless conf was given. "
-            "That costs AP and the fast engine; export it without nms=True, and dalidet adds its own",
+            "That costs AP; export it without nms=True, and dalidet adds its own",
             path,
         )
     if not file.probe.is_finite:

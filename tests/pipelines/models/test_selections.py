@@ -5,17 +5,20 @@ import onnx
 import pytest
 import torch
 
-from dalidet.client import Detector
-from dalidet.pipelines import Recipe, build_repository
-from dalidet.pipelines.models import NoProgram
+from dalidet.pipelines import Recipe
+from dalidet.pipelines.engines import export_detector
+from dalidet.pipelines.models import NoProgram, open_source
 from dalidet.pipelines.models.onnx.importer.analysis import analyse
 from dalidet.pipelines.models.onnx.importer.imported import Imported
 from dalidet.pipelines.models.onnx.importer.operators import OPERATORS
 from dalidet.pipelines.models.onnx.session import open_session
+from dalidet.pipelines.plan import plan
+from dalidet.programs.network import BatchLayout, Program
 from tests.support.models.nms_models import WithNms
 from tests.support.models.onnx_models import CANVAS_HW, PLAIN, save_onnx
-from tests.support.samples import png
-from tests.support.servers import started
+
+NOISE = np.random.default_rng(0).normal(size=(1, 3, *CANVAS_HW))
+PIXELS = np.float32(0.4 + NOISE * np.reshape([0, 0.4, 0.5, 2], (-1, 1, 1, 1)))  # from no boxes to too many
 
 
 def answers(model, pixels):
@@ -36,10 +39,8 @@ def test_an_exporters_nms_gives_the_same_rows_and_then_zeros(form, opset, tmp_pa
     with pytest.warns():  # that this exporter, which most users' files come from, is old
         example = torch.rand(1, 3, *CANVAS_HW)
         torch.onnx.export(WithNms(form), example, tmp_path / "a.onnx", opset_version=opset, dynamo=False)
-    noise = np.random.default_rng(0).normal(size=(1, 3, *CANVAS_HW))
-    pixels = np.float32(0.4 + noise * np.reshape([0, 0.4, 0.5, 2], (-1, 1, 1, 1)))  # from no boxes to too many
     model = onnx.load(tmp_path / "a.onnx")
-    pairs = list(answers(model, pixels))
+    pairs = list(answers(model, PIXELS))
     for found, expected in pairs:
         np.testing.assert_allclose(found, expected, atol=1e-3)
     rows = [expected.any(axis=-1).sum() for _, expected in pairs[:: len(model.graph.output)]]
@@ -97,17 +98,16 @@ def test_what_padding_would_change_is_refused(body, operator):
         list(answers(after_a_filter(body), VALUES))
 
 
-@pytest.mark.slow
-def test_both_engines_serve_the_same_boxes(tmp_path):
-    path = save_onnx(tmp_path / "a.onnx", "counted", batch=1, model=WithNms("counted", min_score=0.6))
-    for engine in ("onnx", "compiled"):
-        options = {"name": engine, "engine": engine, "precision": "fp32", "resize": "stretch", "onnx": PLAIN}
-        build_repository(Recipe(model=str(path), **options), tmp_path / "out")
-    images, found = [png(90, 120), png(203, 151), png(70, 333)], []
-    with started(tmp_path / "out", only=["onnx_detect", "compiled_detect"]) as server:
-        for engine in ("onnx", "compiled"):
-            with Detector(server.grpc_url, name=engine) as detector:
-                found.append(list(detector.detect_many(images)))
-    for one, other in zip(*found, strict=True):
-        assert len(one) == len(other) > 1
-        np.testing.assert_allclose(one.boxes_xyxy, other.boxes_xyxy, atol=0.1)
+def test_a_built_program_gives_onnx_runtimes_detections(tmp_path):
+    path = save_onnx(tmp_path / "a.onnx", "counted", batch=1, model=WithNms("counted"))
+    recipe = Recipe(model=str(path), engine="compiled", device="cpu", resize="stretch", onnx=PLAIN)
+    source = open_source(recipe)
+    program = Program(export_detector(source, plan(recipe, source)), torch.device("cpu"))
+    blocks = torch.from_numpy(PIXELS).permute(0, 2, 3, 1).reshape(BatchLayout(4, (CANVAS_HW,)).blocks(4, CANVAS_HW))
+    found = program(blocks, torch.tensor([[*CANVAS_HW, 1.0, 1, 0, 0]] * 4))
+    for index, count in enumerate(found["COUNT"].flatten()):
+        boxes, scores, classes, _ = open_session(onnx.load(path)).run(None, {"images": PIXELS[[index]]})
+        np.testing.assert_allclose(found["BOXES"][index, :count], boxes[0].clip(0, CANVAS_HW[::-1] * 2), atol=1e-3)
+        np.testing.assert_allclose(found["SCORES"][index, :count], scores[0], atol=1e-5)
+        np.testing.assert_array_equal(found["CLASSES"][index, :count], classes[0])
+    assert 0 == found["COUNT"][0] < found["COUNT"][1]
