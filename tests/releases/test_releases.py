@@ -1,8 +1,13 @@
 """What was written against a release, or stored with one, keeps working. `freeze.py` made the files in `releases/`."""
 
+import functools
+import http.server
 import json
 import shutil
+import sqlite3
 import tarfile
+import threading
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -227,6 +232,35 @@ def test_an_interrupted_predict_resumes_and_keeps_its_drawings(stored, workplace
     assert_same_lines(workplace / out, stored / "predicted")
     assert len(drawn) >= 3 and {path: path.stat().st_mtime_ns for path in drawn} == drawn
     assert files_in(workplace / out / "drawn").keys() == files_in(stored / "predicted/drawn").keys()
+
+
+@since_release_2
+def test_interrupted_runs_whose_names_hold_a_token_resume_without_it(workplace, url):
+    """The journals are edited to what the release wrote for such URLs."""
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=workplace)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as web:
+        threading.Thread(target=web.serve_forever, args=[0.01], daemon=True).start()
+        site = f"http://127.0.0.1:{web.server_port}"
+        photo = f"{site}/photos/a.jpg#SECRET.jpg"
+        with closing(sqlite3.connect("interrupted-in-shard/predict.sqlite")) as old, old:
+            [(text,)] = old.execute("SELECT text FROM lines WHERE rowid = 1")
+            old.execute("DELETE FROM lines")
+            text = text.replace(b"photos/a.jpg", photo.encode())
+            old.execute("INSERT INTO lines VALUES (?, 0, '', 0, ?)", (photo.encode(), text))
+        done = predict_as_frozen([photo, "photos/b.jpg"], "interrupted-in-shard", url, "--draw")
+        assert "Resuming after 1 " in done.err
+        shards = [f"{path.name}#SECRET" for path in sorted(workplace.glob("shards/*.tar"))]
+        with closing(sqlite3.connect("interrupted/replay.sqlite")) as old, old:
+            [(text,)] = old.execute("SELECT value FROM facts WHERE name = 'identity'")
+            identity = json.loads(text) | {"data": [[name, None] for name in shards]}
+            old.execute("UPDATE facts SET value = ? WHERE name = 'identity'", [json.dumps(identity)])
+        done = succeed("replay", *(f"{site}/shards/{name}" for name in shards), "--out", "interrupted", "--url", url)
+        assert "Resuming after 5 " in done.err
+        web.shutdown()
+    sources = [line["source"] for line in lines_in(workplace / "interrupted-in-shard")]
+    assert sources == [f"{site}/photos/a.jpg", "photos/b.jpg"]
+    written = [path for out in ("interrupted", "interrupted-in-shard") for path in (workplace / out).rglob("*")]
+    assert [path for path in written if path.is_file() and b"SECRET" in path.read_bytes()] == []
 
 
 @since_release_2

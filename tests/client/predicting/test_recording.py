@@ -115,6 +115,18 @@ def test_a_recording_of_release_2_is_added_to(record, tmp_path):
     assert_rising(tmp_path / "out")
 
 
+def test_a_recording_holds_no_secret_and_one_of_release_2_gains_none(record, camera, tmp_path):
+    out, source = tmp_path / "out", f"{camera}/5nPr7RCmueGTKMP7?channel=2&user=me@corp&token=SECRET"
+    name = record(source=source, draw=True)["live"]["source"]
+    written = b"".join(path.name.encode() + path.read_bytes() for path in out.rglob("*") if path.is_file())
+    assert (name.endswith("?channel=2"), b"SECRET" in written, b"5nPr" in written) == (True, False, False)
+    edit_summary(out, lambda summary: [summary.pop("live"), summary.pop("last_run")])
+    file = out / "predictions.jsonl"
+    file.write_text(file.read_text().replace(name, source.partition("?")[0]))
+    record(source=source)
+    assert [line["source"] for line in lines(out)][2:] == [name] * 2
+
+
 def test_a_failed_start_does_not_fail_the_next(server, record, camera, tmp_path, monkeypatch):
     def refuse(_):
         raise InputError("it is off")
