@@ -14,6 +14,7 @@ from dalidet.client.rpc.fleet import open_connections
 from dalidet.client.runs.plan import Plan, Source
 from dalidet.client.runs.records import Delivery
 from dalidet.client.runs.send import Deliveries, send_source
+from dalidet.data.addresses import shown, without_secrets
 from dalidet.errors import DalidetError, ServerError
 
 _RETRIES = 5
@@ -29,7 +30,8 @@ def connected(address: str) -> Iterator[None]:
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, RuntimeError) as error:
-        raise ServerError(f"cannot join a Ray cluster at {address}: {str(error).splitlines()[0]}") from None
+        cause = without_secrets(str(error).splitlines()[0])
+        raise ServerError(f"cannot join a Ray cluster at {shown(address)}: {cause}") from None
     try:
         yield
     finally:

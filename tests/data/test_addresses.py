@@ -34,6 +34,7 @@ KEY = "live_4471_Xq9TzWk2Lm0Rv8"
         ),
         ("rtsp://host/realmonitor?pin=1234&channel=3&subtype=0", "rtsp://host/realmonitor?channel=3&subtype=0"),
         ("rtsp://host/h264Preview_01_main", "rtsp://host/h264Preview_01_main"),
+        ("rtsp://host/live/key=SECRET", "rtsp://host/live/key=..."),
         ("RTMP://host/live/key", "RTMP://host/live/..."),
         ("rtmps://host/key", "rtmps://host/..."),
         ("rtmp://host/live?token=a/key", "rtmp://host/..."),

@@ -247,6 +247,7 @@ def test_interrupted_runs_whose_names_hold_a_token_resume_without_it(workplace, 
             old.execute("DELETE FROM lines")
             text = text.replace(b"photos/a.jpg", photo.encode())
             old.execute("INSERT INTO lines VALUES (?, 0, '', 0, ?)", (photo.encode(), text))
+        (workplace / "interrupted-in-shard/predictions.jsonl").write_bytes(text)
         done = predict_as_frozen([photo, "photos/b.jpg"], "interrupted-in-shard", url, "--draw")
         assert "Resuming after 1 " in done.err
         shards = [f"{path.name}#SECRET" for path in sorted(workplace.glob("shards/*.tar"))]

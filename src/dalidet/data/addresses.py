@@ -18,6 +18,7 @@ _NAMED_SECRET = re.compile(
     r"|(?:api|access|auth|stream)[_-]?key)=",
     re.IGNORECASE,
 )
+_CAMERAS_SECRET = re.compile(rf"{_NAMED_SECRET.pattern}|(?:key|pin|ps?w)=", re.IGNORECASE)
 # Recorders tell their cameras apart by these.
 _CAMERA_NUMBER = re.compile(
     r"[?&;_](?:channel|chn?|camera|cam|subtype|stream|profile|track)(?:_?id|no)?=\d{1,3}(?=[&;_]|\.sdp|\Z)",
@@ -39,7 +40,8 @@ def shown(address: str) -> str:
     if not hosts:
         return prefix + _HIDDEN
     host, doubtful = hosts[-1], rest[hosts[0].start() : hosts[-1].start()]
-    if doubtful and (scheme.startswith("rtmp") or re.search("[?#]", doubtful) or _NAMED_SECRET.search(doubtful)):
+    named = _NAMED_SECRET if is_web else _CAMERAS_SECRET
+    if doubtful and (scheme.startswith("rtmp") or re.search("[?#]", doubtful) or named.search(doubtful)):
         return prefix + _HIDDEN  # in one reading the last host is part of a key or token
     path = _web_path if is_web else _rtmp_path if scheme.startswith("rtmp") else _stream_path
     return prefix + (f"{_HIDDEN}@" if doubtful else "") + host[0] + path(rest[host.end() :])
@@ -106,7 +108,7 @@ def _rtmp_path(rest: str) -> str:
 def _stream_path(rest: str) -> str:
     """Some cameras take their password in the path, and some recorders a random word in place of one."""
     path = re.split(r"[?#\s]", rest)[0]
-    name = _NAMED_SECRET.search(path)
+    name = _CAMERAS_SECRET.search(path)
     public = path[: name.end()] if name else path
     numbers = "".join(_CAMERA_NUMBER.findall(rest, len(public)))
     public = "/".join(_mark(segment) if _RANDOM_WORD.search(segment) else segment for segment in public.split("/"))

@@ -93,10 +93,20 @@ def _copy_prediction(old: sqlite3.Connection, journal: sqlite3.Connection, outpu
     for (identity,) in old.execute("SELECT identity FROM unfinished"):
         _insert(journal, "facts", [("identity", identity)])
         _insert(journal, "records", _lines_in(old))
+        if _holds_only_its_lines(outputs.folder / "predictions.jsonl", old):
+            outputs.sign(["predictions.jsonl"])  # so that it is written anew if its lines have lost a token
         (outputs.staging / "drawn").mkdir(parents=True, exist_ok=True)
         for name in intact:
             if name.startswith("drawn/"):
                 (outputs.folder / name).replace(outputs.staging / name)
+
+
+def _holds_only_its_lines(path: Path, old: sqlite3.Connection) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        texts = old.execute("SELECT text FROM lines WHERE NOT failed ORDER BY rowid")
+        return all(text.startswith(file.read(len(text))) for (text,) in texts) and not file.read(1)
 
 
 def _as_checksum(digest: bytes) -> str:

@@ -147,7 +147,8 @@ def test_a_recording_is_not_mixed_with_or_replaced_by_anything_else(server, reco
     before = results(out)
     for options, message in [
         ({"source": f"{camera}/other"}, "of another source"),
-        ({"source": f"{camera}?channel=2&token=new"}, "of another stream"),
+        ({"source": f"{camera}?channel=2&token=new"}, "of another source"),
+        ({"source": f"{camera}?channel=1&view=left&token=new"}, "of another stream"),
         ({"source": f"{camera}?channel=1&token=new", "min_score": 0.1}, r"of other options \(min_score\)"),
         ({"source": photo}, f"holds a recording of {camera}"),
     ]:
