@@ -28,6 +28,9 @@ Processes = Annotated[
     int | None, Option(min=1, metavar="N", help="Processes that send. Default: up to 6 for a GPU server.")
 ]
 Tile = Annotated[bool, Option("--tile", help="Cut large pictures into tiles at the model's own scale.")]
+Dpi = Annotated[
+    int | None, Option(metavar="N", help="Render PDFs at this resolution. Default: 150, or more for a large model.")
+]
 Timeout = Annotated[float, Option("--timeout", metavar="SECONDS", help="The deadline of each request.")]
 Out = Annotated[Path, Option("--out", metavar="DIR", help="The folder to write.")]
 ShardsArgument = Annotated[list[str], Argument(metavar="SHARDS...", help="Files, folders, brace patterns or URLs.")]

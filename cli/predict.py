@@ -22,7 +22,8 @@ from dalidet.data.video import is_live
 @options.with_access
 def predict(
     sources: Annotated[
-        list[str], Argument(metavar="SOURCES...", help="Images, folders, globs, shards, videos, URLs or a live source.")
+        list[str],
+        Argument(metavar="SOURCES...", help="Images, PDFs, folders, globs, shards, videos, URLs or a live source."),
     ],
     out: options.Out,
     url: options.Urls = None,
@@ -30,6 +31,7 @@ def predict(
     min_score: options.MinScore = None,
     thresholds: options.ThresholdsPath = None,
     every: Annotated[int, Option(min=1, metavar="N", help="Use every Nth frame of a video.")] = 1,
+    dpi: options.Dpi = None,
     tile: options.Tile = False,
     draw: Annotated[bool, Option("--draw", help="Save each image and video with its boxes.")] = False,
     labels: Annotated[
@@ -44,7 +46,7 @@ def predict(
     restart: Annotated[bool, Option("--restart", help="Discard an unfinished or live run in --out.")] = False,
     access: options.Access | None = None,
 ) -> None:
-    """Detect objects in images, folders, shards and videos; write a line for each image or frame."""
+    """Detect objects in images, documents, shards and videos; write a line for each image, page or frame."""
     arguments: dict[str, Any] = locals() | {"url": url or DEFAULT_URL}
     with progress_bar("Predicting") as show, _stoppable() if any(map(is_live, sources)) else nullcontext():
         summary = client.predict(**arguments, on_progress=show)
@@ -99,4 +101,5 @@ def _print_account(account: dict[str, Any], out: Path) -> None:
 
 def _worded(failure: dict[str, Any]) -> str:
     frame = "" if failure["frame"] is None else f", frame {failure['frame']}"
-    return f"{failure['source']}{frame}: {failure['error']}"
+    page = f", page {failure['page']}" if "page" in failure else ""
+    return f"{failure['source']}{frame}{page}: {failure['error']}"

@@ -7,6 +7,7 @@ from dalidet.client.replaying.procedure import merge, replay
 from dalidet.client.rpc.connection import Access
 from dalidet.client.verification.procedure import verify
 from dalidet.data.datasets.pack import pack
+from dalidet.data.documents import Page
 from dalidet.detections import Detections, Evaluation
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Detections",
     "Detector",
     "Evaluation",
+    "Page",
     "compare",
     "merge",
     "pack",

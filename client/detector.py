@@ -1,12 +1,13 @@
 """The client for single images, and its twin for asyncio."""
 
 import asyncio
+import io
 import itertools
 import os
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -20,6 +21,8 @@ from dalidet.client.frames import ArrayOrImage, as_file
 from dalidet.client.rpc.connection import DEFAULT_URL, Access, Connection, Inputs
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S, Dispatcher, Outcome, Pace, default_concurrency
 from dalidet.client.tiles import Tiler
+from dalidet.data.documents import PAGES_IN_FLIGHT, Document, Page, check_dpi, open_document
+from dalidet.data.documents.single import only_picture, several_in
 from dalidet.data.shards.sample import Sample
 from dalidet.detections import Arrays, Detections, Evaluation
 from dalidet.errors import DalidetError, InputError
@@ -31,6 +34,7 @@ DetectionsOrError = Detections | DalidetError
 _Numbered = tuple[int, Inputs | InputError]
 
 NO_SAMPLE_ENSEMBLE = "the server has no sample ensemble; build it from a recipe with a [sample] table"
+_USE_PAGES = "detect_pages answers for each page of a document, and dalidet predict for each page or frame"
 _TILED_AT_ONCE = 2  # pictures: one is decoded while the tiles of the other keep the server busy
 
 
@@ -77,13 +81,14 @@ class Detector(Resource):
         """Every detection, best first; `Detections.above` applies a threshold.
 
         With `tile`, a large picture is also sent as tiles at the model's own scale, which finds small objects.
+        A PDF, and a file of several pages or frames, raises `InputError`; see `detect_pages`.
         """
-        return self._detections(self._send("detect", self._read(IMAGE=image), tile=tile))
+        return self._detections(self._send("detect", self._picture(image), tile=tile))
 
     def detect_many(self, images: Iterable[File | ArrayOrImage], *, tile: bool = False) -> Iterator[DetectionsOrError]:
         """Sends images concurrently and yields in their order. An image that fails yields its error."""
         _check_several(images)
-        work = ((index, self._read(IMAGE=image)) for index, image in enumerate(images))
+        work = ((index, self._picture(image)) for index, image in enumerate(images))
         early: dict[int, DetectionsOrError] = {}
         due = 0
         for outcome in self._outcomes("detect", work, tile):
@@ -92,9 +97,25 @@ class Detector(Resource):
                 yield early.pop(due)
                 due += 1
 
+    def detect_pages(
+        self, document: File, *, dpi: int | None = None, tile: bool = False
+    ) -> Iterator[tuple[Page, Detections]]:
+        """Yields each page of a PDF or TIFF in order, with the detections in its pixels. `dpi` applies to a PDF.
+
+        Raises `InputError` for a protected or damaged file, and the error of a page that fails when that page is due.
+        """
+        with opened_document(document, self.card, dpi) as opened:
+            for number, answer in enumerate(page_answers(self, opened, tile=tile), 1):
+                if isinstance(answer, DalidetError):
+                    raise type(answer)(f"page {number}: {answer}")
+                yield answer
+
     def evaluate(self, image: File | ArrayOrImage, labels: File) -> Evaluation:
         """The detections, and the `.npy` labels as the server decoded them, in the same frame."""
-        outputs = self._send("evaluate", self._read(IMAGE=image, LABELS=labels))
+        inputs = self._read(IMAGE=image, LABELS=labels)
+        if not isinstance(inputs, InputError) and (what := several_in(inputs["IMAGE"])):
+            raise InputError(f"IMAGE: the file is {what}, and the labels are of one picture; pass that picture")
+        outputs = self._send("evaluate", inputs)
         return Evaluation.from_outputs(outputs, self.card.class_names)
 
     def preprocess(self, image: File | ArrayOrImage, labels: File) -> Arrays:
@@ -128,6 +149,16 @@ class Detector(Resource):
             if outcome.model_version and outcome.model_version != str(self.card.model_version):
                 self.card = self._connection.card()
             yield outcome
+
+    def _picture(self, image: File | ArrayOrImage) -> dict[str, bytes] | InputError:
+        """A request to `detect`, whose one answer must be for all of the file."""
+        inputs = self._read(IMAGE=image)
+        if isinstance(inputs, InputError):
+            return inputs
+        try:
+            return {"IMAGE": only_picture(inputs["IMAGE"], self.card.limits, _USE_PAGES)}
+        except InputError as error:
+            return InputError(f"IMAGE: {error}")
 
     def _read(self, /, **files: File | ArrayOrImage) -> dict[str, bytes] | InputError:
         try:
@@ -188,7 +219,7 @@ class AsyncDetector:
 
     async def detect(self, image: File | ArrayOrImage, *, tile: bool = False) -> Detections:
         """As `Detector.detect`. Leave an array unchanged until the call returns."""
-        answer = await self._answer(partial((await self._connected())._read, IMAGE=image), tile)
+        answer = await self._answer(partial((await self._connected())._picture, image), tile)
         if isinstance(answer, DalidetError):
             raise answer
         return answer
@@ -205,7 +236,7 @@ class AsyncDetector:
         async def feed() -> None:
             async for image in images if isinstance(images, AsyncIterable) else _off_the_loop(images):
                 # Read before the next is asked for, since a camera may write it into the same array.
-                inputs = await asyncio.to_thread(detector._read, IMAGE=image)
+                inputs = await asyncio.to_thread(detector._picture, image)
                 await room.acquire()
                 calls.put_nowait(asyncio.create_task(self._answer(inputs, tile)))
 
@@ -221,6 +252,21 @@ class AsyncDetector:
             for task in left:
                 task.cancel()
             await asyncio.gather(*left, return_exceptions=True)
+
+    async def detect_pages(
+        self, document: File, *, dpi: int | None = None, tile: bool = False
+    ) -> AsyncGenerator[tuple[Page, Detections], None]:
+        """As `Detector.detect_pages`, with one page under way at a time."""
+        card = (await self._connected()).card
+        with ExitStack() as stack:
+            opened = await asyncio.to_thread(stack.enter_context, opened_document(document, card, dpi))
+            for number in range(1, len(opened) + 1):
+                try:
+                    page = await asyncio.to_thread(opened.page, number)
+                    found = await self.detect(page.file, tile=tile)
+                except DalidetError as error:
+                    raise type(error)(f"page {number}: {error}") from None
+                yield page, found
 
     async def _connected(self) -> Detector:
         self._check_open()
@@ -260,6 +306,41 @@ class AsyncDetector:
         self._connector.shutdown(wait=False)
         if self._connecting:
             self._connecting.add_done_callback(lambda done: None if done.exception() else done.result().close())
+
+
+def page_answers(
+    detector: Detector, document: Document, *, tile: bool
+) -> Iterator[tuple[Page, Detections] | DalidetError]:
+    """For each page in order, holding a few at a time. A page that fails yields its error."""
+
+    def read(number: int) -> Page | InputError:
+        try:
+            return document.page(number)
+        except InputError as error:
+            return error
+
+    for first in range(1, len(document) + 1, PAGES_IN_FLIGHT):
+        pages = [read(number) for number in range(first, len(document) + 1)[:PAGES_IN_FLIGHT]]
+        answers = detector.detect_many([page.file for page in pages if isinstance(page, Page)], tile=tile)
+        while pages:
+            if isinstance(page := pages.pop(0), InputError):
+                yield page
+            else:
+                yield (page, answer) if isinstance(answer := next(answers), Detections) else answer
+
+
+@contextmanager
+def opened_document(document: File, card: Card, dpi: int | None = None) -> Iterator[Document]:
+    """As `open_document`, from a file's bytes or its path."""
+    check_dpi(dpi)
+    if not isinstance(document, str | os.PathLike | bytes | bytearray | memoryview):
+        raise InputError(f"a document is a file's bytes or its path, not {type(document).__name__}")
+    try:
+        file = Path(document).open("rb") if isinstance(document, str | os.PathLike) else io.BytesIO(document)  # noqa: SIM115
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    with file, open_document(file, card, dpi) as opened:
+        yield opened
 
 
 def sample_inputs(sample: Sample, card: Card, seed: int, member: str | None = None) -> dict[str, Any]:

@@ -20,10 +20,13 @@ from dalidet.client.seams import View, Window, join
 from dalidet.data.large_images import at_any_size
 from dalidet.detections import Detections
 from dalidet.errors import InputError, ServerError
+from dalidet.thresholds import CONFIDENT
 
 _OVERLAP = 0.25  # of a tile's side, at least
 _WORTH_CUTTING = 1.25  # tiles' sides; a smaller picture is seen at nearly its own scale already
 _VERY_FAR = 4  # times shrunk, which leaves a 32-pixel object smaller than a detector's finest stride
+# Letter, the A series, Legal, Tabloid, and A4 on a scanner as wide as Letter. No camera has these shapes.
+_PAPER_SHAPES = (11 / 8.5, math.sqrt(2), 14 / 8.5, 17 / 11, 11.69 / 8.5)
 _NO_LABELS = encode_npy(np.zeros((0, 5), np.float32))
 
 
@@ -102,9 +105,21 @@ def windows_of(size_hw: tuple[int, int], tile_hw: tuple[int, int]) -> list[Windo
     return [(left, top, right, bottom) for (top, bottom), (left, right) in itertools.product(rows, columns)]
 
 
-def advice_to_tile(size_hw: tuple[int, int], card: Card) -> str | None:
-    """A sentence for a picture that the server shrinks very far, else None."""
+def advice_to_tile(size_hw: tuple[int, int], card: Card, found: Detections, *, is_page: bool = False) -> str | None:
+    """A sentence for a picture that the server shrinks very far, if what it `found` there says that tiles may help.
+
+    A model of pages has learned from whole ones, and loses a table that tiles cut. So a page, or a picture in the
+    shape of a sheet of paper, needs objects that all fit in a tile. Any other needs one that fits, or none at all.
+    """
     if (times := _shrinkage(size_hw, card)) < _VERY_FAR:
+        return None
+    boxes = found.above(CONFIDENT).boxes_xyxy
+    fits = (boxes[:, 2:] - boxes[:, :2] <= tile_size_hw(card)[::-1]).all(axis=1)
+    if is_page or any(math.isclose(max(size_hw) / min(size_hw), shape, rel_tol=0.015) for shape in _PAPER_SHAPES):
+        may_help = fits.any() and fits.all()
+    else:
+        may_help = fits.any() or not len(fits)
+    if not may_help:
         return None
     return (
         f"a picture of {size_hw[1]} x {size_hw[0]} pixels is shrunk {times:.0f} times for the model, "

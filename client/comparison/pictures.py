@@ -1,5 +1,6 @@
 """Reads again the images that a comparison shows. One that cannot be had costs only its picture."""
 
+import functools
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -13,13 +14,14 @@ from dalidet.client.replaying.plan import ReplayPlan
 from dalidet.client.replaying.samples import Samples, Selection
 from dalidet.client.rpc.dispatcher import Pace
 from dalidet.client.runs.thumbnails import Thumbnail, make_thumbnail
+from dalidet.data.documents import open_document
 from dalidet.data.media import Kind
 from dalidet.data.shards.shard_set import ShardSet
 from dalidet.data.video import is_live
 
 log = logging.getLogger(__name__)
 
-ItemName = tuple[str, int | None]  # a line's source and frame
+ItemName = tuple[str, int | None, int]  # a line's source, frame and page; what is no document is its own page 1
 
 
 def sample_pictures(sides: Sequence[Side], images: Collection[int], shards: list[str] | None) -> dict[int, Thumbnail]:
@@ -54,28 +56,30 @@ def _from_shards(side: Side, images: list[int], shards: list[str] | None) -> Ite
                         yield image, make_thumbnail(job.files["IMAGE"])
 
 
-def item_pictures(items: Collection[ItemName], card: Card) -> dict[ItemName, Thumbnail]:
+def item_pictures(items: Collection[ItemName], card: Card, dpi: int | None) -> dict[ItemName, Thumbnail]:
     """From the files that the lines name. A live source is not opened: its frames are gone."""
     by_file = defaultdict(set)
     found: dict[ItemName, Thumbnail] = {}
-    for source, frame in items:
+    for item in items:
+        source = item[0]
         for file in {
             source,
             *(source[:at] for at, letter in enumerate(source) if letter == "#"),
         }:  # or a shard's member
-            by_file[file].add((source, frame))
+            by_file[file].add(item)
     for file in sorted(by_file, key=len):
         if (wanted := by_file[file] - found.keys()) and not is_live(file):
             with _forgiving():
-                found.update(_from_file(file, wanted, card))
+                found.update(_from_file(file, wanted, card, dpi))
     return found
 
 
-def _from_file(file: str, wanted: set[ItemName], card: Card) -> Iterator[tuple[ItemName, Thumbnail]]:
+def _from_file(file: str, wanted: set[ItemName], card: Card, dpi: int | None) -> Iterator[tuple[ItemName, Thumbnail]]:
     with Catalogue([file]) as catalogue:
-        for entry in catalogue.entries(Kind.IMAGE, Kind.SHARD, Kind.VIDEO):
-            for item in items_of(entry):
-                if (name := (item.source, item.frame)) in wanted:
+        for entry in catalogue.entries(Kind.IMAGE, Kind.DOCUMENT, Kind.SHARD, Kind.VIDEO):
+            for item in items_of(entry, functools.partial(open_document, card=card, dpi=dpi)):
+                page = item.in_document.page if item.in_document else 1
+                if (name := (item.source, item.frame, page)) in wanted:
                     yield name, make_thumbnail(item.read(card.limits.max_file_bytes))
                     if not (wanted := wanted - {name}):
                         return

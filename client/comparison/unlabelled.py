@@ -45,14 +45,14 @@ class Output:
                 raise InputError(f"the prediction in {folder} is unfinished; run it again, and it resumes")
             offsets, failed = (
                 dict(_items_in(folder / PREDICTIONS)),
-                [name for (name, _), _ in _items_in(folder / FAILURES)],
+                [name for (name, *_), _ in _items_in(folder / FAILURES)],
             )
             card = Card.parse(json.dumps(summary["build"]))
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"the results in {folder} are damaged ({error!r:.200}); predict them again") from None
-        shared = os.path.commonprefix([*(source for source, _ in offsets), *failed])  # noqa: RUF071
+        shared = os.path.commonprefix([*(source for source, *_ in offsets), *failed])  # noqa: RUF071
         start = shared.partition("#")[0].rfind("/") + 1
-        offsets = {(source[start:], frame): offset for (source, frame), offset in offsets.items()}
+        offsets = {(source[start:], frame, page): offset for (source, frame, page), offset in offsets.items()}
         return cls(folder, summary, card, offsets, {source[start:] for source in failed})
 
     def line(self, item: ItemName) -> dict[str, Any]:
@@ -70,7 +70,7 @@ def _items_in(path: Path) -> Iterator[tuple[ItemName, int]]:
     with path.open("rb") as file:
         for text in file:
             line = json.loads(text)
-            yield (line["source"], line["frame"]), offset
+            yield (line["source"], line["frame"], line.get("page", 1)), offset
             offset += len(text)
 
 
@@ -81,7 +81,7 @@ def compare_predictions(base: Output, new: Output) -> tuple[Result, dict[str, Ga
     unchecked: set[ItemName] = set()
 
     def pairing_of(item: ItemName) -> Pairing:
-        lines = base.line(item), new.line(item)
+        lines = base.line(item), _at_dpi_of(base.line(item), new.line(item))
         if len(sizes := dict.fromkeys(f"{line['width']} x {line['height']}" for line in lines)) > 1:
             raise _different(base, new, f"{_shown(item)} has {' and '.join(sizes)} pixels")
         checksums = {line.get("checksum") for line in lines}
@@ -111,14 +111,16 @@ def compare_predictions(base: Output, new: Output) -> tuple[Result, dict[str, Ga
     images, classes, weights = np.reshape(np.array(events, np.int64), (-1, 3)).T
     cases = worst_cases(images, classes, weights, _one_of_each_scene(items, np.bincount(images, weights)))
     typed = {
-        image: [(one.line(items[image])["source"], items[image][1]) for one in (base, new)] for image in cases.images
+        image: [(one.line(items[image])["source"], *items[image][1:]) for one in (base, new)] for image in cases.images
     }
-    pictures = item_pictures([names[0] for names in typed.values()], base.card)
-    pictures |= item_pictures([names[1] for names in typed.values() if names[0] not in pictures], new.card)
+    dpi = base.summary.get("dpi")  # the boxes are shown in the base's pixels
+    pictures = item_pictures([names[0] for names in typed.values()], base.card, dpi)
+    pictures |= item_pictures([names[1] for names in typed.values() if names[0] not in pictures], base.card, dpi)
     shown = {image: pictures.get(names[0]) or pictures.get(names[1]) for image, names in typed.items()}
 
     def figure(image: int, _: set[int]) -> Figure:
-        return pairing_of(items[image]).figure(_shown(items[image]), shown[image])
+        title = _shown(items[image], is_page="page" in base.line(items[image]))
+        return pairing_of(items[image]).figure(title, shown[image])
 
     rows = {numbers[one.name]: row for row, one in enumerate(by_class)}
     cases = Cases(cases.overall, {rows[number]: some for number, some in cases.by_class.items()})
@@ -133,6 +135,15 @@ def compare_predictions(base: Output, new: Output) -> tuple[Result, dict[str, Ga
         agreement_by_class=by_class,
     )
     return result, {"cases": cases.gallery("Where the two disagree most", figure)}
+
+
+def _at_dpi_of(base: dict[str, Any], line: dict[str, Any]) -> dict[str, Any]:
+    """The line of a page, with its boxes in the pixels that the base's line has."""
+    if not (base.get("dpi") and line.get("dpi")) or base["dpi"] == line["dpi"]:
+        return line
+    scales = np.tile([base[side] / line[side] for side in ("width", "height")], 2)
+    found = [one | {"box_xyxy": (one["box_xyxy"] * scales).tolist()} for one in line["detections"]]
+    return line | {"width": base["width"], "height": base["height"], "detections": found}
 
 
 def _shared_items(base: Output, new: Output) -> list[ItemName]:
@@ -152,8 +163,8 @@ def _one_of_each_scene(items: list[ItemName], weights: Any) -> Any:
     """Of the items that differ, since neighbouring frames would show the same."""
     chosen: dict[ItemName, int] = {}
     for index in np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)].tolist():
-        source, frame = items[index]
-        chosen.setdefault((source, (frame or 0) // _FRAMES_OF_A_SCENE), index)
+        source, frame, page = items[index]
+        chosen.setdefault((source, (frame or 0) // _FRAMES_OF_A_SCENE, page), index)
     return np.array(sorted(chosen.values()), np.int64)
 
 
@@ -176,5 +187,8 @@ def _different(base: Output, new: Output, how: str) -> InputError:
     return InputError(f"{base.folder} and {new.folder} are predictions of different data: {how}")
 
 
-def _shown(item: ItemName) -> str:
-    return item[0] if item[1] is None else f"{item[0]}, frame {item[1]}"
+def _shown(item: ItemName, *, is_page: bool = False) -> str:
+    source, frame, page = item
+    if frame is not None:
+        return f"{source}, frame {frame}"
+    return f"{source}, page {page}" if is_page or page > 1 else source

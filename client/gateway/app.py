@@ -16,16 +16,18 @@ from pydantic import BaseModel, Field
 
 from dalidet import __version__
 from dalidet.admit import Refusal
-from dalidet.builds.card import Card
+from dalidet.builds.card import Card, Limits
 from dalidet.client.gateway.meters import Meters
 from dalidet.client.gateway.uploads import Uploads
 from dalidet.client.gateway.upstream import Unavailable, Upstream
+from dalidet.data.documents.single import only_picture
 from dalidet.data.picture_size import plain_jpeg_size, upright_size
 from dalidet.detections import Detections
 from dalidet.errors import DalidetError, InputError
 from dalidet.thresholds import CONFIDENT, Thresholds, ThresholdsFile, classes_called, thresholds_for
 
 _BEARER = HTTPBearer(auto_error=False)
+_MAX_FAX_PIXELS = 2**25  # a fax is decoded here, to give it square pixels; A3 at 400 dpi fits
 _BINARY = {"type": "string", "format": "binary"}
 _BODY = {
     "application/octet-stream": {"schema": _BINARY},
@@ -89,12 +91,15 @@ def make_app(upstream: Upstream, token: str | None, max_bytes: int | None, chose
     @app.post("/detect", dependencies=guarded, response_model=Answer, responses=problems, openapi_extra=body)
     async def detect(request: Request, wanted: Annotated[Filter, Query()]) -> Response:
         """Detects objects in one image file, which is the body or a multipart upload."""
-        began, limit = time.monotonic(), (await upstream.card()).limits.max_file_bytes
+        began, limits = time.monotonic(), (await upstream.card()).limits
+        limit = limits.max_file_bytes
         async with uploads.file_of(request, min(limit, max_bytes or limit)) as file:
             if not file:
                 raise InputError("the body is empty; post an image file")
-            found, card = await upstream.detect(file)
-            height, width = plain_jpeg_size(file) or await asyncio.to_thread(upright_size, file)
+            size_hw = plain_jpeg_size(file)
+            picture = file if size_hw else await asyncio.to_thread(_only_picture, file, limits)
+            found, card = await upstream.detect(picture)
+            height, width = size_hw or await asyncio.to_thread(upright_size, picture)
         usual = found.above(thresholds_of(card))
         kept = usual if wanted.min_score is None else found.above(wanted.min_score)
         shown = _of_classes(kept, wanted.classes).to_dicts()
@@ -126,6 +131,11 @@ def make_app(upstream: Upstream, token: str | None, max_bytes: int | None, chose
     for kind in (DalidetError, Refusal, HTTPException, RequestValidationError, 404, 405):
         app.add_exception_handler(kind, refuse)
     return app
+
+
+def _only_picture(file: bytes, limits: Limits) -> bytes:
+    own = limits.model_copy(update={"max_pixels": min(limits.max_pixels, _MAX_FAX_PIXELS)})
+    return only_picture(file, own, "post each page or frame as an image, or use dalidet predict")
 
 
 def _explained(error: Any) -> tuple[int, str, Mapping[str, str] | None]:

@@ -1,10 +1,11 @@
-"""Each image and frame in a catalogue's files."""
+"""Each image, page and frame in a catalogue's files."""
 
 import functools
+import hashlib
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import xxhash
 
@@ -12,8 +13,11 @@ from dalidet.client.frames import as_file
 from dalidet.client.predicting.catalogue import Entry
 from dalidet.client.predicting.stamps import NO_STAMP, stamp_of
 from dalidet.client.runs.records import Place
+from dalidet.data.documents import Document, is_picture
 from dalidet.data.media import Kind
-from dalidet.data.remote.files import read_file, read_start
+from dalidet.data.remote.bucket import is_in_bucket
+from dalidet.data.remote.download import spool
+from dalidet.data.remote.files import open_file, read_file, read_start
 from dalidet.data.shards.keys import extension, is_image
 from dalidet.data.shards.shard_set import ShardSet
 from dalidet.data.store import is_url
@@ -26,10 +30,17 @@ WHOLE_FILE, NOT_DRAWN, NOT_LABELLED = -1, -2, -3  # the positions of failures th
 _VIDEO_START_BYTES = 4 << 20  # from which its checksum is made, so that no video is read twice
 
 Video = Callable[[str, int, int], Iterable[Frame | Piece]]  # takes what `frames` takes
+Opener = Callable[[IO[bytes]], Document]  # `open_document`, for one model and dpi
+
+
+class InDocument(NamedTuple):
+    page: int
+    dpi: float | None
+    checksum: str  # of the whole file
 
 
 class Item(NamedTuple):
-    """An image or a frame that has not been read yet."""
+    """An image, a page or a frame that has not been read yet."""
 
     entry: Entry
     position: int
@@ -41,13 +52,22 @@ class Item(NamedTuple):
     is_remote: bool = False
     in_piece: tuple[Piece, Wanted] | None = None  # of a frame that is not read, since the server decodes it
     video_checksum: str | None = None
+    in_document: InDocument | None = None
 
     @property
     def place(self) -> Place:
         return self.entry.index, self.position
 
+    def checksum_of(self, file: bytes) -> str | None:
+        """For its line, given what `read` returned."""
+        if self.in_document:
+            return self.in_document.checksum
+        return xxhash.xxh3_64_hexdigest(file) if self.frame is None else self.video_checksum
 
-def items_of(entry: Entry, *, every: int = 1, portable: bool = False, video: Video = frames) -> Iterator[Item]:
+
+def items_of(
+    entry: Entry, document: Opener, *, every: int = 1, portable: bool = False, video: Video = frames
+) -> Iterator[Item]:
     """Those from `entry.start` on. A file that breaks off ends with an item that cannot be read.
 
     Each must be read before the next is taken, unless they are `portable`; see `Shard.portable`.
@@ -57,6 +77,8 @@ def items_of(entry: Entry, *, every: int = 1, portable: bool = False, video: Vid
             yield from _video_items(entry, video(entry.location, every, entry.start))
         elif entry.kind == Kind.SHARD:
             yield from (item for item in _shard_items(entry, portable) if item.position >= entry.start)
+        elif entry.kind == Kind.DOCUMENT:
+            yield from (item for item in _document_items(entry, document) if item.position >= entry.start)
         elif not entry.start:
             remote = is_url(entry.location)
             read = functools.partial(read_file if remote else _read_local, entry.location)
@@ -108,6 +130,31 @@ def _start_of_video(location: str) -> bytes:
         return file.read(_VIDEO_START_BYTES)
 
 
+def _document_items(entry: Entry, opener: Opener) -> Iterator[Item]:
+    with _open_whole(entry.location) as file:
+        if is_picture(file):
+            yield Item(entry, 0, entry.name, entry.stem, functools.partial(_read_open, file))
+            return
+        file.seek(0)
+        checksum = hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[call-overload]
+        with opener(file) as document:
+            for page in range(1, len(document) + 1):
+                stem, read = entry.stem + document.suffix_of(page), functools.partial(_read_page, document, page)
+                where = InDocument(page, document.dpi_of(page), checksum)
+                yield Item(entry, page - 1, entry.name, stem, read, in_document=where)
+
+
+def _open_whole(location: str) -> IO[bytes]:
+    """A remote file is copied to disk, since a document is read out of order."""
+    if is_url(location):
+        return spool(open_file(location)) if is_in_bucket(location) else open_file(location)
+    try:
+        _check_regular(os.stat(location))  # noqa: PTH116
+        return open(location, "rb")  # noqa: PTH123
+    except OSError as error:
+        raise InputError(f"cannot read the file: {error.strerror}") from None
+
+
 def _shard_items(entry: Entry, portable: bool) -> Iterator[Item]:
     """Every image but the masks, since without labels nothing says which of a sample's is the one to detect on."""
     with ShardSet([entry.location], keep_copies=False) as shard_set, shard_set.open(entry.location) as shard:
@@ -131,16 +178,34 @@ def _is_picture(member: str) -> bool:
 def _read_local(path: str, max_bytes: int) -> bytes:
     try:
         status = os.stat(path)  # noqa: PTH116
-        if stat.S_ISDIR(status.st_mode):
-            raise InputError("the folder cannot be listed")
-        if not stat.S_ISREG(status.st_mode):  # a pipe would never end
-            raise InputError("it is not a regular file")
-        if status.st_size > max_bytes:
-            raise InputError(f"the file has {status.st_size:,} bytes and the limit (max_file_bytes) is {max_bytes:,}")
+        _check_regular(status)
+        _check_length(status.st_size, max_bytes)
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             return file.read()
     except OSError as error:
         raise InputError(f"cannot read the file: {error.strerror}") from None
+
+
+def _check_regular(status: os.stat_result) -> None:
+    if stat.S_ISDIR(status.st_mode):
+        raise InputError("the folder cannot be listed")
+    if not stat.S_ISREG(status.st_mode):  # a pipe would never end
+        raise InputError("it is not a regular file")
+
+
+def _check_length(length: int, max_bytes: int) -> None:
+    if length > max_bytes:
+        raise InputError(f"the file has {length:,} bytes and the limit (max_file_bytes) is {max_bytes:,}")
+
+
+def _read_open(file: IO[bytes], max_bytes: int) -> bytes:
+    _check_length(file.seek(0, os.SEEK_END), max_bytes)
+    file.seek(0)
+    return file.read()
+
+
+def _read_page(document: Document, page: int, _max_bytes: int) -> bytes:
+    return document.file_of(page)
 
 
 def _read_frame(frame: Frame, max_bytes: int) -> bytes:

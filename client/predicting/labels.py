@@ -1,5 +1,6 @@
 """Predictions as a COCO or YOLO data set, which says that a model labelled it."""
 
+import functools
 import io
 import json
 import shutil
@@ -8,13 +9,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import xxhash
 import yaml
 
 from dalidet.admit.images import read_rgb
 from dalidet.admit.kinds import kind_of
 from dalidet.client.predicting.items import Item
 from dalidet.client.predicting.plan import PredictionPlan
+from dalidet.data.documents.document import as_png
+from dalidet.data.large_images import at_any_size
 from dalidet.data.media import Kind
 from dalidet.data.shards.keys import extension, is_image
 from dalidet.data.store import is_url
@@ -35,7 +37,7 @@ def write_labels(
 
 
 def place_image(item: Item, line: dict[str, Any], max_bytes: int, folder: Path) -> Path:
-    """A local image is linked into `folder`; any other is copied there, and a frame becomes a JPEG.
+    """A local image is linked into `folder`; any other is copied there, a frame as a JPEG and a page as a PNG.
 
     Raises `InputError` if it cannot be read, or is not what `line` was made of.
     """
@@ -45,12 +47,14 @@ def place_image(item: Item, line: dict[str, Any], max_bytes: int, folder: Path) 
         path.symlink_to(entry.location)
         return path
     data = item.read(max_bytes)
-    checksum = xxhash.xxh3_64_hexdigest(data) if item.frame is None else item.video_checksum
+    checksum = item.checksum_of(data)
     if line.get("checksum", checksum) != checksum:
         raise InputError("it has changed since it was sent")
     if item.frame is not None:
         read_rgb(data).save(file := io.BytesIO(), "JPEG", quality=_FRAME_QUALITY)
         data = file.getvalue()
+    elif item.in_document:
+        data = as_png(at_any_size(functools.partial(read_rgb, data)))
     path = folder / f"{item.stem}.{_EXTENSIONS.get(kind := kind_of(data), kind.lower())}"
     path.write_bytes(data)
     return path
@@ -74,7 +78,9 @@ def _write_coco(pictures: Pictures, plan: PredictionPlan, folder: Path) -> None:
         count = 0
         for image_id, (path, line) in enumerate(pictures, 1):
             image = {"id": image_id, "file_name": f"images/{path.name}"}
-            image |= {name: line[name] for name in ("width", "height", "source", "frame")}
+            image |= {
+                name: line[name] for name in ("width", "height", "source", "frame", "page", "dpi") if name in line
+            }
             file.write(("," if image_id > 1 else "") + "\n" + json.dumps(image))
             for found in _labels_in(line, plan):
                 count += 1

@@ -4,9 +4,7 @@ import dataclasses
 import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, cast
-
-import xxhash
+from typing import IO, Any, cast
 
 from dalidet.admit import Refusal
 from dalidet.client.predicting.items import Item
@@ -16,6 +14,8 @@ from dalidet.client.report.drawing import save_drawn
 from dalidet.client.rpc.dispatcher import Dispatcher, Outcome, Pace
 from dalidet.client.runs.plan import Plan, Sender
 from dalidet.client.runs.records import Error, Fault, Job, Record
+from dalidet.data.documents import Document, open_document
+from dalidet.data.documents.single import several_in
 from dalidet.data.picture_size import upright_size
 from dalidet.detections import Detections
 from dalidet.errors import InputError, ServerError
@@ -35,10 +35,16 @@ class PredictionPlan(Plan):
     thresholds: Thresholds = field(default_factory=Thresholds)
     draws: bool = False
     server_codecs: tuple[str, ...] = ()  # the videos that the servers decode
+    dpi: int | None = None  # of PDFs
+
+    def document(self, file: IO[bytes]) -> Document:
+        return open_document(file, self.card, self.dpi)
 
     def read(self, ticket: Item) -> ItemJob:
         time_s = None if ticket.time_s is None else round(ticket.time_s, 6)
         notes: dict[str, Any] = {"source": ticket.source, "frame": ticket.frame, "time_s": time_s}
+        if ticket.in_document:
+            notes |= {"page": ticket.in_document.page, "dpi": ticket.in_document.dpi}
         files, problem, stamp = {}, None, ticket.entry.stamp
         try:
             if ticket.in_piece:
@@ -47,9 +53,10 @@ class PredictionPlan(Plan):
                 files["IMAGE"] = ticket.read(self.card.limits.max_file_bytes)
                 if is_stamped_by_content(ticket.entry.location, ticket.entry.kind):
                     stamp = as_stamp(files["IMAGE"])
+                if what := several_in(files["IMAGE"]):
+                    raise InputError(f"it is {what}; to have all of it read, give it as a file with its usual ending")
                 height, width = upright_size(files["IMAGE"])  # which the server does not tell
-            checksum = xxhash.xxh3_64_hexdigest(files["IMAGE"]) if ticket.frame is None else ticket.video_checksum
-            notes |= {"width": width, "height": height, "checksum": checksum}
+            notes |= {"width": width, "height": height, "checksum": ticket.checksum_of(files.get("IMAGE", b""))}
         except (InputError, Refusal) as error:
             problem = InputError(str(error))
         return ItemJob(ticket.place, ticket.entry.name, stamp, notes, files, problem, item=ticket)

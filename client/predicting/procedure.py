@@ -1,4 +1,4 @@
-"""Detections for unlabelled images, shards and videos, written as they come."""
+"""Detections for unlabelled images, documents, shards and videos, written as they come."""
 
 import dataclasses
 import functools
@@ -23,6 +23,7 @@ from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
 from dalidet.client.runs.journal import other_run, resumable_journal, unfinished_journal
 from dalidet.client.runs.parts import Part
 from dalidet.client.runs.runner import Runner, open_runner
+from dalidet.data.documents import PAGES_IN_FLIGHT, check_dpi
 from dalidet.data.media import Kind
 from dalidet.data.video import Frame, LiveFrames, VideoWriter
 from dalidet.data.video.packets import SERVER_CODECS
@@ -46,6 +47,7 @@ def predict(
     min_score: float | None = None,
     thresholds: str | Path | None = None,
     every: int = 1,
+    dpi: int | None = None,
     tile: bool = False,
     draw: bool = False,
     labels: str | None = None,
@@ -59,15 +61,16 @@ def predict(
     access: Access | None = None,
     on_progress: Progress | None = None,
 ) -> dict[str, Any]:
-    """Writes a line to `out` for each image and frame, and returns what `predict.json` holds.
+    """Writes a line to `out` for each image, page and frame, and returns what `predict.json` holds.
 
     The options are those of `dalidet predict`. An interrupted run resumes when it is called again. One of a live
     source ends at `KeyboardInterrupt`, and the next adds to its lines. The total that `on_progress` gets is 0 where
-    there are shards or videos.
+    there are documents, shards or videos.
     """
     typed = [str(one) for one in ([sources] if isinstance(sources, str | Path) else sources)]
     out, show = Path(out), on_progress or (lambda *_: None)
     _check(typed, every, labels)
+    check_dpi(dpi)
     with (
         open_runner(url, name, access, processes=processes, ray=ray) as runner,
         Catalogue(typed, _own_paths(out)) as catalogue,
@@ -77,8 +80,9 @@ def predict(
             raise InputError("a live source goes with no other source, and not with --labels, --part or --ray")
         least, share = thresholds_for(card, min_score, thresholds), Part.parse(part or "0/1", len(catalogue))
         pace = runner.pace(concurrency, timeout_s, patience_s)
-        plan = PredictionPlan(card, pace, thresholds=least, draws=draw, tile=tile)
+        plan = PredictionPlan(card, pace, thresholds=least, draws=draw, tile=tile, dpi=dpi)
         options = {"every": every, "tile": tile, "draw": draw, "labels": labels, "part": part, **least.as_options()}
+        options |= {"dpi": dpi} if dpi else {}
         summary = {"version": PREDICTIONS_VERSION, "finished": False, "files": len(catalogue), **options}
         origin = {"client": __version__, "build": card.model_dump(mode="json")}
 
@@ -110,6 +114,9 @@ def predict(
                 runner.run(
                     plan, FileSource(lambda: own_entries(Kind.IMAGE, Kind.SHARD), plan, share, every), lines, on_done
                 )
+            if kinds[Kind.DOCUMENT]:
+                paged = plan if tile else _held_to(PAGES_IN_FLIGHT, plan, runner, concurrency)
+                runner.run(paged, FileSource(lambda: own_entries(Kind.DOCUMENT), paged, share, every), lines, on_done)
             if kinds[Kind.VIDEO]:
                 plan = _for_videos(plan, runner, concurrency)
                 runner.run(plan, FileSource(lambda: own_entries(Kind.VIDEO), plan, share, every), lines, on_done)
@@ -118,7 +125,7 @@ def predict(
                 log.info("Drawing %s", entry.name)
                 draw_video(entry, lines, every)
             if labels:
-                pictures = functools.partial(placed_pictures, own_entries(), every, lines, card.limits.max_file_bytes)
+                pictures = functools.partial(placed_pictures, own_entries(), every, lines, plan)
                 write_labels(labels, pictures, plan, lines.staging / LABELS)
             summary |= {"finished": True, "items": journal.count(failed=False), "failed": journal.count(failed=True)}
             summary |= {"seconds": round(seconds, 3), "items_per_s": round(sent / seconds, 3)}
@@ -142,12 +149,17 @@ def _own_paths(out: Path) -> list[Path]:
     return [outputs.receipt, outputs.staging, unfinished_journal(out, "predict"), *(out / name for name in names)]
 
 
-def _for_videos(plan: PredictionPlan, runner: Runner, concurrency: int | None) -> PredictionPlan:
-    in_flight = concurrency or _FRAMES_IN_FLIGHT * (1 if runner.ray else len(runner.urls))
+def _held_to(each: int, plan: PredictionPlan, runner: Runner, concurrency: int | None) -> PredictionPlan:
+    """With at most `each` requests in flight at each server, unless the user chose a `concurrency`."""
+    in_flight = concurrency or each * (1 if runner.ray else len(runner.urls))
     pace = dataclasses.replace(plan.pace, concurrency=min(plan.pace.concurrency, in_flight))
+    return dataclasses.replace(plan, pace=pace)
+
+
+def _for_videos(plan: PredictionPlan, runner: Runner, concurrency: int | None) -> PredictionPlan:
     server_decodes = not plan.tile and runner.fleet.serves(VIDEO_ENSEMBLE)  # tiles are cut from pixels
     codecs = _SENT_UNDECODED.get(plan.card.device, ()) if server_decodes else ()
-    return dataclasses.replace(plan, pace=pace, server_codecs=codecs)
+    return dataclasses.replace(_held_to(_FRAMES_IN_FLIGHT, plan, runner, concurrency), server_codecs=codecs)
 
 
 def _record(

@@ -11,6 +11,7 @@ from PIL import Image
 from dalidet.client.predicting.catalogue import Entry
 from dalidet.client.predicting.items import NOT_DRAWN, NOT_LABELLED, WHOLE_FILE, check_unchanged, items_of
 from dalidet.client.predicting.labels import Pictures, place_image
+from dalidet.client.predicting.plan import PredictionPlan
 from dalidet.client.predicting.sink import DRAWN, Lines
 from dalidet.client.report.drawing import draw_on
 from dalidet.data.video import Frame, VideoWriter, frames
@@ -37,11 +38,12 @@ def draw_video(entry: Entry, lines: Lines, every: int) -> None:
     _note_lack(entry, lines, NOT_DRAWN, "the drawn video", lacking, causes)
 
 
-def placed_pictures(entries: Iterable[Entry], every: int, lines: Lines, max_bytes: int, folder: Path) -> Pictures:
+def placed_pictures(entries: Iterable[Entry], every: int, lines: Lines, plan: PredictionPlan, folder: Path) -> Pictures:
     """Puts each item that has a line into `folder`."""
+    max_bytes = plan.card.limits.max_file_bytes
     for entry in entries:
         lacking, causes = lines.journal.count_of(entry.name), list[str]()
-        again = items_of(dataclasses.replace(entry, start=0), every=every)
+        again = items_of(dataclasses.replace(entry, start=0), plan.document, every=every)
         for item in again if lacking and _is_unchanged(entry, causes) else ():
             line = lines.journal.notes_at(entry.name, item.position)
             try:

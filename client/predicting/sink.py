@@ -18,6 +18,7 @@ from dalidet.client.predicting.plan import PredictionPlan
 from dalidet.client.runs.journal import Identity, Journal
 from dalidet.client.runs.records import Delivery, Error, Fault, Record, Traffic
 from dalidet.client.tiles import advice_to_tile
+from dalidet.data.documents.document import page_suffix
 from dalidet.errors import check_version
 from dalidet.outputs import Outputs
 
@@ -42,7 +43,7 @@ class LineMaker:
 
     def line(self, record: Record) -> dict[str, Any]:
         if record.error:
-            where = {name: record.notes[name] for name in ("source", "frame", "time_s")}
+            where = {name: record.notes[name] for name in ("source", "frame", "time_s", "page") if name in record.notes}
             return where | {"error": record.error.message}
         if self._may_advise:
             self._advise(record)
@@ -51,7 +52,8 @@ class LineMaker:
         return {**record.notes, "detections": record.detections.above(self._plan.thresholds).to_dicts()}
 
     def _advise(self, record: Record) -> None:
-        advice = advice_to_tile((record.notes["height"], record.notes["width"]), self._plan.card)
+        size_hw, found = (record.notes["height"], record.notes["width"]), record.detections
+        advice = advice_to_tile(size_hw, self._plan.card, found, is_page="page" in record.notes)
         if advice:
             self._may_advise = False
             log.info("%s: %s", record.key, advice)
@@ -121,7 +123,7 @@ class Lines:
 
     def drawn_stems(self, stems: Sequence[str], position: int) -> list[str]:
         """Those under which the still at `position` of a file has been drawn."""
-        endings = (".boxes.jpg", f"@{position:06d}.boxes.jpg")
+        endings = (".boxes.jpg", f"@{position:06d}.boxes.jpg", f"{page_suffix(position + 1)}.boxes.jpg")
         return [stem for stem in stems if any((self.staging / DRAWN / (stem + end)).exists() for end in endings)]
 
     def account(self, own_files: int, other_files: int, passed_over: Iterable[tuple[str, str]]) -> dict[str, Any]:

@@ -17,11 +17,12 @@ from dalidet.data.video.pieces import Piece, pieces
 from dalidet.errors import InputError
 
 _IMAGES_PER_TASK = 1000  # on Ray; also a guess at a shard's
+_SHARED = (Kind.SHARD, Kind.DOCUMENT)
 
 
 def has_share_in(part: Part, entry: Entry) -> bool:
-    """Where there are fewer files than parts, a shard is shared among them; a video never is."""
-    return entry.index in part.shards() and (entry.kind == Kind.SHARD or part.holds((entry.index, 0)))
+    """Where there are fewer files than parts, a shard or a document is shared among them; a video never is."""
+    return entry.index in part.shards() and (entry.kind in _SHARED or part.holds((entry.index, 0)))
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,8 @@ class FileSource(Source):
 
     def tickets(self, *, portable: bool = False) -> Iterator[Item]:
         for entry in self.entries():
-            for item in items_of(entry, every=self.every, portable=portable, video=self._video):
-                is_shared = entry.kind == Kind.SHARD and item.position != WHOLE_FILE
+            for item in items_of(entry, self.plan.document, every=self.every, portable=portable, video=self._video):
+                is_shared = entry.kind in _SHARED and item.position != WHOLE_FILE
                 if item.position not in entry.done and self.part.holds(item.place if is_shared else (entry.index, 0)):
                     yield item
 

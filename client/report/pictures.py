@@ -14,12 +14,14 @@ _WAIT_S = 600  # a turn is the time to check or move one command's pictures
 
 
 @contextmanager
-def publishing_pictures(images: Sequence[Path], folder: Path) -> Iterator[list[Path]]:
+def publishing_pictures(images: Sequence[Path], folder: Path, suffixes: Sequence[str] = ()) -> Iterator[list[Path]]:
     """Gives a path to save each image's picture at. Those that are saved move to `folder` if the block ends well.
 
-    Raises `InputError` if a file of the user's is in the way.
+    Each image's suffix follows its name, and tells a document's pages apart. Raises `InputError` if a file of the
+    user's is in the way.
     """
-    outputs, names = Outputs(folder, "detect", "choose another folder for --draw"), _names_for(images, folder)
+    outputs = Outputs(folder, "detect", "choose another folder for --draw")
+    names = _names_for(images, suffixes or [""] * len(images), folder)
     with _turn_in(folder):
         outputs.check(names)
     with scratch_beside(outputs.receipt) as scratch:
@@ -33,12 +35,12 @@ def _turn_in(folder: Path) -> AbstractContextManager[None]:
     return sole_writer(folder, lock=folder / ".dalidet-detect-lock", wait_s=_WAIT_S)
 
 
-def _names_for(images: Sequence[Path], folder: Path) -> list[str]:
+def _names_for(images: Sequence[Path], suffixes: Sequence[str], folder: Path) -> list[str]:
     """One for each image, and none that of an input."""
     taken, names = {image.resolve() for image in images}, []
-    for image in images:
+    for image, suffix in zip(images, suffixes, strict=True):
         endings = (f"-{copy}.boxes.jpg" if copy > 1 else ".boxes.jpg" for copy in itertools.count(1))
-        candidates = (folder / _shortened(image.stem, ending) for ending in endings)
+        candidates = (folder / _shortened(image.stem, suffix + ending) for ending in endings)
         free = next(path for path in candidates if path.resolve() not in taken)
         taken.add(free.resolve())
         names.append(free.name)

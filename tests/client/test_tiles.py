@@ -106,8 +106,27 @@ def test_the_scale_follows_the_models_own_resizing(card):
     by_edges = Preprocessing(resize="checkpoint", edges=EdgeRule(shortest=800, longest=1333))
     detr = card.model_copy(update={"preprocessing": by_edges})
     assert (tile_size_hw(card), tile_size_hw(detr)) == ((128, 128), (800, 800))
-    assert advice_to_tile((2160, 3840), detr) is None
-    assert "7680 x 4320 pixels is shrunk 6 times" in advice_to_tile((4320, 7680), detr)
+    assert advice_to_tile((2160, 3840), detr, Detections.empty()) is None
+    assert "7680 x 4320 pixels is shrunk 6 times" in advice_to_tile((4320, 7680), detr, Detections.empty())
+
+
+@pytest.mark.parametrize(
+    ("size_hw", "is_page", "widths", "is_advised"),
+    [
+        ((3000, 4000), False, [], True),
+        ((3000, 4000), False, [60, 2000], True),
+        ((3000, 4000), False, [2000], False),
+        ((3300, 2550), False, [], False),  # Letter and A4, scanned to a PNG
+        ((2480, 3508), False, [60, 2000], False),
+        ((3000, 4000), True, [], False),
+        ((3000, 4000), True, [60, 2000], False),
+        ((4967, 7022), True, [60, 90], True),  # symbols on a drawing
+    ],
+)
+def test_tiles_are_advised_only_where_they_may_help(card, size_hw, is_page, widths, is_advised):
+    boxes = np.float32([[10, 10, 10 + width, 60] for width in [*widths, 5]])
+    found = Detections(boxes, np.float32([0.9] * len(widths) + [0.1]), np.zeros(len(boxes), np.int32))
+    assert bool(advice_to_tile(size_hw, card, found, is_page=is_page)) == is_advised
 
 
 def test_pictures_are_taken_one_at_a_time(card):

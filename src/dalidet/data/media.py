@@ -11,6 +11,8 @@ from typing import IO
 from dalidet.admit import Refusal
 from dalidet.admit.kinds import kind_of, unread_kind
 from dalidet.data.addresses import shown
+from dalidet.data.documents import is_document
+from dalidet.data.documents.tiff import is_tiff
 from dalidet.data.remote.bucket import is_in_bucket
 from dalidet.data.remote.files import open_file, read_start
 from dalidet.data.shards.keys import extension, is_image
@@ -33,12 +35,14 @@ class Kind(IntEnum):
     SHARD = 1
     VIDEO = 2
     LIVE = 3
+    DOCUMENT = 4
 
 
 _BY_ENDING: tuple[tuple[Kind, Callable[[str], object]], ...] = (
     (Kind.IMAGE, lambda name: "." in name and is_image(name)),
     (Kind.SHARD, _SHARD.search),
     (Kind.VIDEO, is_video),
+    (Kind.DOCUMENT, lambda name: name.lower().endswith(".pdf")),
 )
 
 
@@ -50,6 +54,8 @@ def identify(location: str, *, is_named: bool = False) -> Kind | str:
     if is_live(location):
         return Kind.LIVE
     name = shown(location)
+    if name.lower().endswith((".tif", ".tiff")):
+        return Kind.DOCUMENT if _may_have_pages(location) else Kind.IMAGE
     for kind, has_ending in _BY_ENDING:
         if has_ending(name):
             return kind
@@ -65,8 +71,18 @@ def identify(location: str, *, is_named: bool = False) -> Kind | str:
         return _by_content(file, is_whole=True)
 
 
+def _may_have_pages(tiff: str) -> bool:
+    """One on a web server is not fetched to find out."""
+    if is_in_bucket(tiff) or os.path.isfile(tiff):  # noqa: PTH113
+        with open_file(tiff) if is_url(tiff) else open(tiff, "rb") as file:  # noqa: PTH123
+            return is_document(file)
+    return is_url(tiff)
+
+
 def _by_content(file: IO[bytes], *, is_whole: bool) -> Kind | str:
     start = file.read(_START_BYTES)
+    if is_document(file) or (is_tiff(start) and not is_whole):
+        return Kind.DOCUMENT
     if start.isascii() and b"\0" not in start and not start.startswith(b"YUV4MPEG"):
         return NO_MEDIA  # text, which may well begin with BM or P1
     try:

@@ -20,6 +20,7 @@ from dalidet.data.datasets.formats import read_dataset
 from dalidet.data.datasets.frames import upright_boxes
 from dalidet.data.datasets.pack_folder import replacing_pack
 from dalidet.data.datasets.source import PackSource
+from dalidet.data.documents.single import several_in
 from dalidet.data.large_images import at_any_size
 from dalidet.data.shards.keys import extension, is_image
 from dalidet.data.shards.sample import SHARD_VERSION
@@ -160,6 +161,7 @@ def _members(picture: Picture, dataset: Dataset, oddities: dict[str, list[Path]]
             boxes = upright_boxes(picture, size_hw, orientation)
             distinct = {(box.xyxy, box.category_id) for box in picture.boxes}
             signs = {
+                "with several pages or frames, of which only the first is scored": bool(several_in(data)),
                 "whose boxes were turned with their EXIF orientation": orientation >= 5,
                 "with a box twice, which counts twice as in their format": len(distinct) < len(boxes),
                 "with a box far past their edge": (np.abs(boxes / (size_hw[::-1] * 2) - 0.5) > 0.5 + _FAR).any(),

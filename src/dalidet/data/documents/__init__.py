@@ -6,17 +6,19 @@ PDFium is imported on first use, so that this package loads without the `pdf` ex
 import math
 from typing import IO
 
+from dalidet.admit import Refusal
+from dalidet.admit.kinds import kind_of
 from dalidet.builds.card import Card
 from dalidet.data.documents.document import Document, Page
 from dalidet.data.documents.pdf import Pdf, is_pdf
 from dalidet.data.documents.tiff import Tiff, is_tiff, is_tiff_document
 from dalidet.errors import InputError
 
-__all__ = ["PAGES_IN_FLIGHT", "Document", "Page", "check_dpi", "is_document", "open_document"]
+__all__ = ["PAGES_IN_FLIGHT", "Document", "Page", "check_dpi", "is_document", "is_picture", "open_document"]
 
 PAGES_IN_FLIGHT = 8  # for each server. Rendering is slower than a GPU, so more would only hold memory
 
-_USUAL_DPI, _DPI_STEP = 150, 50
+_USUAL_DPI, _DPI_STEP, _MAX_DPI = 150, 50, 9600
 _LETTER_INCHES = 11
 _START_BYTES = 1024
 
@@ -24,6 +26,15 @@ _START_BYTES = 1024
 def is_document(file: IO[bytes]) -> bool:
     """Whether it is a PDF, a fax, or a TIFF of several pages. Any other TIFF is a picture like the rest."""
     return is_pdf(_start_of(file)) or is_tiff_document(file)
+
+
+def is_picture(file: IO[bytes]) -> bool:
+    """Whether it is an image file that is no document, whatever its name says."""
+    try:
+        kind_of(_start_of(file))
+    except Refusal:
+        return False
+    return not is_tiff_document(file)
 
 
 def open_document(file: IO[bytes], card: Card, dpi: int | None = None) -> Document:
@@ -34,14 +45,16 @@ def open_document(file: IO[bytes], card: Card, dpi: int | None = None) -> Docume
     start = _start_of(file)
     if is_tiff(start):
         return Tiff(file, card.limits)
-    if is_pdf(start):
+    if b"%PDF-" in start:  # viewers allow other bytes before it
         return Pdf(file, card.limits, dpi or _default_dpi(card))
-    raise InputError(f"the file is not a PDF or a TIFF: it starts with {start[:12]!r}" if start else "the file is empty")
+    raise InputError(
+        f"the file is not a PDF or a TIFF: it starts with {start[:12]!r}" if start else "the file is empty"
+    )
 
 
 def check_dpi(dpi: int | None) -> None:
-    if dpi is not None and not 1 <= dpi < math.inf:
-        raise InputError(f"--dpi is at least 1, not {dpi}")
+    if dpi is not None and not 1 <= dpi <= _MAX_DPI:
+        raise InputError(f"--dpi is from 1 to {_MAX_DPI:,}, not {dpi}")
 
 
 def _default_dpi(card: Card) -> int:

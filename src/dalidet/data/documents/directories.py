@@ -19,7 +19,7 @@ _CODES = {1: "B", 2: "B", 3: "H", 4: "I", 5: "II", 6: "b", 7: "B", 8: "h", 9: "i
 _MAX_FIELDS = 4096  # as in libtiff
 _LENGTHS = {Tag.StripOffsets: Tag.StripByteCounts, Tag.TileOffsets: Tag.TileByteCounts}
 _OLD_JPEG = 6
-_OLD_JPEG_TABLES = {Tag.JPEGQTables: 64, Tag.JPEGDCTables: 16 + 256, Tag.JPEGACTables: 16 + 256}  # bytes, at most
+_OLD_JPEG_TABLES = {Tag.JpegQTables: 64, Tag.JpegDCTables: 16 + 256, Tag.JpegACTables: 16 + 256}  # bytes, at most
 # What decoding needs: TIFF's own fields, up to the last about JPEG and YCbCr, and that for volumes, which are refused.
 _KEPT = frozenset({*range(Tag.ImageWidth, Tag.ReferenceBlackWhite + 1), 32997})
 _POINTERS = frozenset({Tag.FreeOffsets, Tag.SubIFDs, 400, Tag.JpegIFOffset, *_OLD_JPEG_TABLES})
@@ -27,8 +27,8 @@ _MAX_OFFSET = 2**32 - 1
 
 
 class Damaged(InputError):
-    def __init__(self) -> None:
-        super().__init__("the TIFF is cut short or damaged")
+    def __init__(self, message: str = "the TIFF is cut short or damaged") -> None:
+        super().__init__(message)
 
 
 class Field(NamedTuple):

@@ -42,6 +42,10 @@ class Document(Resource):
     def file_of(self, number: int) -> bytes:
         """The page as an image file. Raises `InputError` for one that is damaged or too large."""
 
+    def suffix_of(self, number: int) -> str:
+        """What sets a page apart in the names of files that are made of it."""
+        return page_suffix(number) if len(self) > 1 else ""
+
     def page(self, number: int) -> Page:
         """Raises `InputError` as `file_of` does."""
         file = self.file_of(number)
@@ -50,6 +54,10 @@ class Document(Resource):
         except Refusal as refusal:
             raise InputError(str(refusal)) from None
         return Page(number, self.dpi_of(number), width, height, file)
+
+
+def page_suffix(number: int) -> str:
+    return f"@page{number:04d}"
 
 
 def as_png(picture: Image.Image) -> bytes:

@@ -23,20 +23,20 @@ _MAX_PIXELS = 160_000_000  # A0 at 300 dpi has 139 million
 _PAGES_PER_OPENING = 8  # PDFium keeps all that it has read, scans included, until the document is closed
 _END_BYTES = 64 << 10
 _BITMAP_HEADER_BYTES = 54
-_HEADER = re.compile(rb"%PDF-\d\.\d")
+_HEADER = re.compile(rb"(\xef\xbb\xbf)?\s*%PDF-\d")
 _ENDING = re.compile(rb"startxref\s+\d+\s")
 _OBJECT = re.compile(rb"\d\s+obj\b")
 _DAMAGED = "the PDF is damaged"
 
 _IN_PDFIUM = threading.RLock()  # it is not thread-safe, even across documents
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_IN_PDFIUM.acquire, after_in_parent=_IN_PDFIUM.release, after_in_child=_IN_PDFIUM.release)
+    os.register_at_fork(
+        before=_IN_PDFIUM.acquire, after_in_parent=_IN_PDFIUM.release, after_in_child=_IN_PDFIUM.release
+    )
 
 
 def is_pdf(start: bytes) -> bool:
-    """Viewers allow some text before the header. An archive or a mail that holds a PDF is not one."""
-    header = _HEADER.search(start)
-    return header is not None and b"\0" not in start[: header.start()] and b"\xff" not in start[: header.start()]
+    return bool(_HEADER.match(start))
 
 
 class Pdf(Document):
