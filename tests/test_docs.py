@@ -8,6 +8,7 @@ import typer
 from PIL import Image
 
 from dalidet.cli.main import app
+from tests.support.data.documents import pdf, pdf_page
 from tests.support.samples import jpeg, png
 from tests.support.servers import ROOT, blocks, dalidet, started
 
@@ -42,6 +43,15 @@ def test_frames_from_python(server, detector, tmp_path, monkeypatch):
     assert len(examples) == 5
     assert examples[3]["detections"].data["class_name"][0] == detector.class_names[expected.class_ids[0]]
     assert np.any(np.asarray(Image.open("boxes.png")) != np.asarray(Image.open("photo.png")))
+
+
+def test_pages_from_python(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "report.pdf").write_bytes(pdf([pdf_page()] * 2))
+    [code], names = blocks("documents.md", "python"), {}
+    exec(code.replace("127.0.0.1:8001", server.grpc_url).replace(".above(0.5)", "[:1]"), names)
+    x1, y1, x2, y2 = names["found"].boxes_xyxy[0].round()
+    assert Image.open("page-2-table-0.png").size == (x2 - x1, y2 - y1)
 
 
 def test_richer_samples(checkpoint, tmp_path, monkeypatch, capsys):
