@@ -109,7 +109,8 @@ def advice_to_tile(size_hw: tuple[int, int], card: Card, found: Detections, *, i
     """A sentence for a picture that the server shrinks very far, if what it `found` there says that tiles may help.
 
     A model of pages has learned from whole ones, and loses a table that tiles cut. So a page, or a picture in the
-    shape of a sheet of paper, needs objects that all fit in a tile. Any other needs one that fits, or none at all.
+    shape of a sheet of paper, needs objects that all fit in a tile. Another tall picture may be a cropped scan, and
+    gets no advice if all its objects are larger than a tile.
     """
     if (times := _shrinkage(size_hw, card)) < _VERY_FAR:
         return None
@@ -118,7 +119,7 @@ def advice_to_tile(size_hw: tuple[int, int], card: Card, found: Detections, *, i
     if is_page or any(math.isclose(max(size_hw) / min(size_hw), shape, rel_tol=0.015) for shape in _PAPER_SHAPES):
         may_help = fits.any() and fits.all()
     else:
-        may_help = fits.any() or not len(fits)
+        may_help = size_hw[1] >= size_hw[0] or fits.any() or not len(fits)
     if not may_help:
         return None
     return (

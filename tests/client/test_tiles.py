@@ -114,8 +114,10 @@ def test_the_scale_follows_the_models_own_resizing(card):
     ("size_hw", "is_page", "widths", "is_advised"),
     [
         ((3000, 4000), False, [], True),
-        ((3000, 4000), False, [60, 2000], True),
-        ((3000, 4000), False, [2000], False),
+        ((3000, 4000), False, [2000], True),
+        ((4000, 3000), False, [], True),
+        ((4000, 3000), False, [60, 2000], True),
+        ((3200, 2400), False, [2000], False),  # a cropped scan
         ((3300, 2550), False, [], False),  # Letter and A4, scanned to a PNG
         ((2480, 3508), False, [60, 2000], False),
         ((3000, 4000), True, [], False),

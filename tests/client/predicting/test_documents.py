@@ -1,4 +1,4 @@
-"""Documents through `predict`, `detect`, `compare`, `pack`, the gateway and Python, against plain calls of the server."""
+"""Documents through `predict`, `detect`, `compare`, `pack`, the gateway and Python, against the server itself."""
 
 import asyncio
 import itertools
