@@ -16,10 +16,11 @@ import numpy as np
 
 from dalidet.client.runs.records import Delivery, Error, Fault, Place, Record, Traffic
 from dalidet.client.runs.thumbnails import Thumbnail
-from dalidet.detections import Arrays, Detections
+from dalidet.detections import Detections
 from dalidet.errors import InputError, check_version
 from dalidet.migrations.journals import import_finished, import_unfinished
 from dalidet.outputs import Outputs
+from dalidet.tasks import TASK_TENSORS, shapes_in_outputs
 
 log = logging.getLogger(__name__)
 
@@ -243,17 +244,19 @@ def _row(record: Record) -> tuple[Any, ...]:
     key = record.key.encode(errors="surrogatepass")
     failure = (error.message.encode(errors="backslashreplace").decode(), int(error.fault)) if error else (None, 0)
     arrays = (one.tobytes() for one in (record.targets, found.boxes_xyxy, found.scores, found.class_ids))
-    return *record.place, key, record.checksum, *failure, json.dumps(record.notes), *arrays, _packed(found.columns)
+    return *record.place, key, record.checksum, *failure, json.dumps(record.notes), *arrays, _packed(found)
 
 
 def _record(row: tuple[Any, ...], class_names: Mapping[int, str]) -> Record:
     file, position, key, checksum, message, fault, notes, targets, boxes, scores, classes, columns = row
+    further = dict(np.load(io.BytesIO(columns))) if columns else {}
     found = Detections(
         boxes_xyxy=np.frombuffer(boxes, np.float32).reshape(-1, 4),
         scores=np.frombuffer(scores, np.float32),
         class_ids=np.frombuffer(classes, np.int32),
         class_names=class_names,
-        columns=dict(np.load(io.BytesIO(columns))) if columns else {},
+        columns={name: column for name, column in further.items() if name not in TASK_TENSORS},
+        shapes=shapes_in_outputs(further, len(scores) // 4).compact(),  # here, where it does not slow the run
     )
     return Record(
         place=(file, position),
@@ -266,10 +269,11 @@ def _record(row: tuple[Any, ...], class_names: Mapping[int, str]) -> Record:
     )
 
 
-def _packed(columns: Arrays) -> bytes | None:
-    """As an `.npz` file."""
-    if not columns:
+def _packed(found: Detections) -> bytes | None:
+    """The columns and the shapes' tensors, as an `.npz` file."""
+    arrays = {**found.columns, **found.shapes.as_outputs()}
+    if not arrays:
         return None
     file = io.BytesIO()
-    np.savez(file, **columns)
+    np.savez(file, **arrays)
     return file.getvalue()

@@ -8,7 +8,9 @@ from tritonclient.utils import np_to_triton_dtype
 
 from dalidet.builds.card import Card
 from dalidet.builds.sample_settings import SampleSettings
+from dalidet.detections import RESERVED_NAMES
 from dalidet.errors import InputError
+from dalidet.tasks import TASK_TENSORS, TASKS
 
 RELAYED_SIZE = "RELAYED_SIZE"  # SIZE again, which makes the next step wait for this one
 
@@ -50,9 +52,12 @@ def tensors_of(card: Card) -> dict[str, Tensor]:
         file_bytes("VIDEO"),
         Tensor("FRAMES", "INT32", (-1,)),  # the wanted ones, by their places in the order of display
     ]
+    for name, (dtype, dims) in TASKS[card.task].tensors(card).items():
+        tensors.append(Tensor(name, np_to_triton_dtype(np.dtype(dtype)), dims))
     for column in card.columns:
         name = column.name.upper()
-        if name.startswith("FRAME_") or any(name == tensor.name for tensor in tensors):
+        is_reserved = name.startswith("FRAME_") or name in TASK_TENSORS or column.name in RESERVED_NAMES
+        if is_reserved or any(name == tensor.name for tensor in tensors):
             raise InputError(f"a column cannot be called {column.name}, since dalidet keeps {name} for itself")
         tensors.append(Tensor(name, np_to_triton_dtype(np.dtype(column.dtype)), (detections, *column.dims)))
     outputs = detector_outputs(card)
@@ -61,7 +66,8 @@ def tensors_of(card: Card) -> dict[str, Tensor]:
 
 
 def detector_outputs(card: Card) -> list[str]:
-    return ["BOXES", "SCORES", "CLASSES", "COUNT", *(column.name.upper() for column in card.columns)]
+    further = [*TASKS[card.task].tensors(card), *(column.name.upper() for column in card.columns)]
+    return ["BOXES", "SCORES", "CLASSES", "COUNT", *further]
 
 
 def frame_outputs(card: Card) -> list[str]:

@@ -37,6 +37,7 @@ Device = Literal["cpu", "gpu"]
 EngineName = Annotated[str, AfterValidator(known_engine)]
 Precision = Literal["fp32", "fp16"]
 Resize = Literal["letterbox", "stretch", "checkpoint"]
+TaskName = Literal["boxes", "masks", "keypoints", "oriented"]
 Triple = tuple[float, float, float]
 
 
@@ -110,6 +111,14 @@ class Column(Facts):
     dims: tuple[int, ...] = ()  # of one detection's value
 
 
+class Skeleton(Facts):
+    """The points of a pose."""
+
+    points: int
+    names: tuple[str, ...] = ()  # where they are known
+    edges: tuple[tuple[int, int], ...] = ()  # the points that a drawing joins, counted from 0
+
+
 class Limits(Facts):
     max_file_bytes: int
     max_pixels: int
@@ -148,6 +157,9 @@ class Card(Facts):
     pixel_precision: Precision | None = None  # the type of PIXELS, where it is not `precision`
     shapes_hw: tuple[tuple[int, int], ...] = ()  # the crops of the canvas that the network runs on, smallest first
     columns: tuple[Column, ...] = ()
+    task: TaskName = Field(default="boxes", exclude_if=lambda task: task == "boxes")
+    skeleton: Skeleton | None = Field(default=None, exclude_if=lambda skeleton: skeleton is None)
+    mask_logits: int = Field(default=0, exclude_if=lambda count: count == 0)  # which the masks of one answer share
     own_max_detections: int | None = None  # the model's own limit; None where the build keeps all that it can find
     model_version: int = 1  # of the build, in a rollout
     version_of: str | None = None  # the name of the build that this one is a version of

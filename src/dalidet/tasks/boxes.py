@@ -1,0 +1,82 @@
+"""The first task, boxes alone. Its class also says what every other task must give."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from dalidet.boxes import Boxes, box_iou
+from dalidet.builds.card import Card, TaskName
+
+Arrays = Mapping[str, NDArray[Any]]
+Pair = tuple[float, float]
+TensorTypes = Mapping[str, tuple[str, tuple[int, ...]]]  # by name: NumPy's type, and the shape for one image
+
+
+class Shapes:
+    """What the rows of one `Detections` have beside their boxes, in the picture's pixels. For boxes that is nothing."""
+
+    name: ClassVar[TaskName] = "boxes"
+    json_key: ClassVar[str] = ""  # in a detection's JSON
+    tensor_names: ClassVar[tuple[str, ...]] = ()  # all that `from_outputs` may read; the first is always there
+
+    @classmethod
+    def tensors(cls, card: Card) -> TensorTypes:
+        """What the server sends beside BOXES, SCORES, CLASSES and COUNT."""
+        return {}
+
+    @classmethod
+    def from_outputs(cls, outputs: Arrays, count: int) -> Self:
+        """From the server's tensors for one image, or from `as_outputs`."""
+        return cls()
+
+    def as_outputs(self) -> Arrays:
+        return {}
+
+    @classmethod
+    def from_json(cls, values: Sequence[Any]) -> Self:
+        return cls()
+
+    def to_json(self) -> list[Any]:
+        """Each row's value under `json_key`."""
+        return []
+
+    def add_to_supervision(self, detections: Any) -> None:
+        """Gives a `supervision.Detections` of the same rows a copy of the shapes."""
+
+    def has_rows(self, count: int) -> bool:
+        return True
+
+    def __getitem__(self, rows: Any) -> Self:
+        """By a mask, indices or a slice."""
+        return self
+
+    @classmethod
+    def concatenate(cls, several: Sequence[Self]) -> Self:
+        return several[0]
+
+    def compact(self) -> Self:
+        """The same shapes, in the form that is best for holding those of many images."""
+        return self
+
+    def moved(self, scale_xy: Pair, shift_xy: Pair, size_hw: tuple[int, int]) -> Self:
+        """In a picture of `size_hw`, where each point lies at `point * scale_xy + shift_xy`. Scales are positive."""
+        return self
+
+    def overlap(self, others: Self, boxes: Boxes, other_boxes: Boxes) -> NDArray[Any]:
+        """The task's (n, m) measure, from 0 for unrelated objects to 1 for equal ones."""
+        return box_iou(boxes, other_boxes)
+
+    def draw(self, picture: Image.Image, colours: Sequence[tuple[int, int, int]]) -> None:
+        """Paints each row's shape on an RGB picture of the shapes' size. Boxes and labels are drawn for all tasks."""
+
+
+def plain(column: NDArray[Any], *, decimals: int) -> Any:
+    """As lists of Python's own values. JSON has no NaN or infinity, so those become None."""
+    if column.dtype.kind != "f":
+        return column.tolist()
+    values = column.astype(float).round(decimals).astype(object)
+    values[~np.isfinite(column)] = None
+    return values.tolist()

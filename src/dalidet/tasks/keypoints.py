@@ -1,0 +1,91 @@
+"""Keypoints: the same points for each object, as x, y and a score."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dalidet.boxes import Boxes, box_area
+from dalidet.builds.card import Card, Skeleton
+from dalidet.tasks.boxes import Arrays, Pair, Shapes, TensorTypes, plain
+
+_PAIRED = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
+_FACE = ((0, 1), (0, 2), (1, 2), (1, 3), (2, 4), (3, 5), (4, 6))
+_TRUNK = ((5, 6), (5, 11), (6, 12), (11, 12))
+_LIMBS = ((5, 7), (7, 9), (6, 8), (8, 10), (11, 13), (13, 15), (12, 14), (14, 16))
+COCO_SKELETON = Skeleton(
+    points=17,
+    names=("nose", *(f"{side}_{part}" for part in _PAIRED for side in ("left", "right"))),
+    edges=(*_FACE, *_TRUNK, *_LIMBS),
+)
+COCO_SIGMAS = (0.026, *np.repeat([0.025, 0.035, 0.079, 0.072, 0.062, 0.107, 0.087, 0.089], 2).tolist())
+AREA_PER_BOX = 0.53  # the share of its box that a person fills in COCO, for objects whose own area is unknown
+
+
+@dataclass(frozen=True, eq=False)
+class Keypoints(Shapes):
+    points: NDArray[np.float32]  # (n, points, 3)
+
+    name = "keypoints"
+    json_key = "keypoints"
+    tensor_names = ("KEYPOINTS",)
+
+    def __post_init__(self) -> None:
+        if self.points.shape[2:] != (3,):
+            raise ValueError(f"expected keypoints of shape (n, points, 3), not {self.points.shape}")
+
+    @classmethod
+    def tensors(cls, card: Card) -> TensorTypes:
+        assert card.skeleton
+        return {"KEYPOINTS": ("float32", (card.max_detections, card.skeleton.points, 3))}
+
+    @classmethod
+    def from_outputs(cls, outputs: Arrays, count: int) -> Self:
+        return cls(outputs["KEYPOINTS"][:count])
+
+    def as_outputs(self) -> Arrays:
+        return {"KEYPOINTS": self.points}
+
+    @classmethod
+    def from_json(cls, values: Sequence[Any]) -> Self:
+        return cls(np.array(values, np.float32))
+
+    def to_json(self) -> list[Any]:
+        rounded = np.dstack([self.points[..., :2].astype(float).round(2), self.points[..., 2]])
+        return list(plain(rounded, decimals=5))
+
+    def add_to_supervision(self, detections: Any) -> None:
+        detections.data["keypoints"] = self.points.copy()
+
+    def has_rows(self, count: int) -> bool:
+        return len(self.points) == count
+
+    def __getitem__(self, rows: Any) -> Self:
+        return type(self)(self.points[rows])
+
+    @classmethod
+    def concatenate(cls, several: Sequence[Self]) -> Self:
+        return cls(np.concatenate([one.points for one in several]))
+
+    def moved(self, scale_xy: Pair, shift_xy: Pair, size_hw: tuple[int, int]) -> Self:
+        return type(self)((self.points * [*scale_xy, 1] + [*shift_xy, 0]).astype(np.float32))
+
+    def overlap(self, others: Self, boxes: Boxes, other_boxes: Boxes) -> NDArray[Any]:
+        return similarity(self.points, others.points, AREA_PER_BOX * box_area(other_boxes))
+
+
+def default_sigmas(points: int) -> tuple[float, ...]:
+    """COCO's for 17 points, and otherwise equal ones, as Ultralytics validates with."""
+    return COCO_SIGMAS if points == len(COCO_SIGMAS) else (1 / points,) * points
+
+
+def similarity(
+    found: NDArray[Any], wanted: NDArray[Any], areas: NDArray[Any], sigmas: Sequence[float] | None = None
+) -> NDArray[Any]:
+    """COCO's (n, m) object keypoint similarity, over the points of `wanted` whose third value is above 0."""
+    spread = 8 * np.square(sigmas or default_sigmas(wanted.shape[1])) * np.maximum(areas, 1e-9)[:, None]
+    distances = np.square(found[:, None, :, :2] - wanted[..., :2]).sum(axis=3)
+    counted = wanted[..., 2] > 0
+    return np.asarray((np.exp(-distances / spread) * counted).sum(axis=2) / np.maximum(counted.sum(axis=1), 1))

@@ -1,0 +1,120 @@
+"""Oriented boxes: centre, width, height, and the radians by which the width turns from x towards y."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dalidet.boxes import Boxes, box_iou
+from dalidet.builds.card import Card
+from dalidet.tasks.boxes import Arrays, Pair, Shapes, TensorTypes, plain
+
+_CORNERS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2  # clockwise on the screen
+_TINY = 1e-9
+
+
+@dataclass(frozen=True, eq=False)
+class OrientedBoxes(Shapes):
+    boxes: NDArray[np.float32]  # (n, 5). Unlike the upright boxes around them, they may reach past the picture
+    read_from: NDArray[Any] | None = None  # (n, 4, 2): the rounded corners of JSON, which are written back unchanged
+
+    name = "oriented"
+    json_key = "polygon"
+    tensor_names = ("ORIENTED_BOXES",)
+
+    def __post_init__(self) -> None:
+        if self.boxes.shape[1:] != (5,):
+            raise ValueError(f"expected oriented boxes of shape (n, 5), not {self.boxes.shape}")
+
+    @property
+    def polygons(self) -> NDArray[Any]:
+        """(n, 4, 2): the corners, clockwise from the one that is at the top left before the turn."""
+        return polygons_of(self.boxes) if self.read_from is None else self.read_from
+
+    @classmethod
+    def tensors(cls, card: Card) -> TensorTypes:
+        return {"ORIENTED_BOXES": ("float32", (card.max_detections, 5))}
+
+    @classmethod
+    def from_outputs(cls, outputs: Arrays, count: int) -> Self:
+        return cls(outputs["ORIENTED_BOXES"][:count])
+
+    def as_outputs(self) -> Arrays:
+        return {"ORIENTED_BOXES": self.boxes}
+
+    @classmethod
+    def from_json(cls, values: Sequence[Any]) -> Self:
+        polygons = np.array(values, float)
+        return cls(boxes_of(polygons), polygons)
+
+    def to_json(self) -> list[Any]:
+        return list(plain(self.polygons, decimals=2))
+
+    def add_to_supervision(self, detections: Any) -> None:
+        detections.data["xyxyxyxy"] = self.polygons.astype(np.float32)  # its name for them
+
+    def has_rows(self, count: int) -> bool:
+        return len(self.boxes) == count
+
+    def __getitem__(self, rows: Any) -> Self:
+        return type(self)(self.boxes[rows], None if self.read_from is None else self.read_from[rows])
+
+    @classmethod
+    def concatenate(cls, several: Sequence[Self]) -> Self:
+        return cls(np.concatenate([one.boxes for one in several]), np.concatenate([one.polygons for one in several]))
+
+    def moved(self, scale_xy: Pair, shift_xy: Pair, size_hw: tuple[int, int]) -> Self:
+        return type(self)(boxes_of(self.polygons * scale_xy + shift_xy))
+
+    def overlap(self, others: Self, boxes: Boxes, other_boxes: Boxes) -> NDArray[Any]:
+        return polygon_iou(self.boxes, others.boxes)
+
+
+def polygons_of(boxes: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(boxes[:, None, :2] + (_CORNERS * boxes[:, None, 2:4]) @ _axes(boxes))
+
+
+def boxes_of(polygons: NDArray[Any]) -> NDArray[np.float32]:
+    """From (n, 4, 2) corners in their order around each box. The first two give its width and its angle."""
+    first, second, third, fourth = polygons.swapaxes(0, 1)
+    along, across = (second - first + third - fourth) / 2, (fourth - first + third - second) / 2
+    sides = np.hypot(*along.T), np.hypot(*across.T)
+    return np.column_stack([polygons.mean(axis=1), *sides, np.arctan2(along[:, 1], along[:, 0])]).astype(np.float32)
+
+
+def hulls_of(boxes: NDArray[Any]) -> NDArray[np.float32]:
+    """(n, 4): the upright box around each."""
+    polygons = polygons_of(boxes)
+    return np.hstack([polygons.min(axis=1), polygons.max(axis=1)]).astype(np.float32)
+
+
+def polygon_iou(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
+    """The exact (n, m) intersection over union of oriented boxes."""
+    table = np.zeros((len(first), len(second)))
+    near = np.nonzero(box_iou(hulls_of(first), hulls_of(second)))
+    ones, others = first[near[0]].astype(float), second[near[1]].astype(float)
+    corners = (polygons_of(ones) - others[:, None, :2]) @ _axes(others).swapaxes(1, 2)
+    shared = _area_within(corners, others[:, None, 2:4] / 2)
+    table[near] = shared / np.maximum(ones[:, 2:4].prod(axis=1) + others[:, 2:4].prod(axis=1) - shared, _TINY)
+    return table
+
+
+def _axes(boxes: NDArray[Any]) -> NDArray[Any]:
+    """(n, 2, 2): the directions of each box's width and height."""
+    cos, sin = np.cos(boxes[:, 4].astype(float)), np.sin(boxes[:, 4].astype(float))
+    return np.column_stack([cos, sin, -sin, cos]).reshape(-1, 2, 2)
+
+
+def _area_within(corners: NDArray[Any], reach: NDArray[Any]) -> NDArray[Any]:
+    """Of (k, 4, 2) polygons, inside the upright rectangles from `-reach` to `reach`, which is (k, 1, 2).
+
+    The outline is pressed into the rectangle. It then bends only where it crossed the line of a side.
+    """
+    edges = np.roll(corners, -1, axis=1) - corners
+    crossings = [(side - corners) / np.where(edges == 0, _TINY, edges) for side in (-reach, reach)]
+    shares = np.sort(np.dstack([np.zeros_like(corners[..., :1]), *crossings]).clip(0, 1), axis=2)
+    outline = (corners[:, :, None] + shares[..., None] * edges[:, :, None]).reshape(-1, 20, 2).clip(-reach, reach)
+    following = np.roll(outline, -1, axis=1)
+    return np.asarray(np.abs((outline[..., 0] * following[..., 1] - outline[..., 1] * following[..., 0]).sum(1)) / 2)
