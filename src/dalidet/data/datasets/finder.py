@@ -81,6 +81,10 @@ class Finder:
         self._taken.update(file for file in found.values() if isinstance(file, Path))
         return found
 
+    def holds(self, path: PurePosixPath) -> bool:
+        """Whether a free file lies at just this path from the root."""
+        return not path.is_absolute() and self._is_free(self._root / path)
+
     def unclaimed(self) -> list[Path]:
         return [file for file in self._files if file not in self._taken]
 

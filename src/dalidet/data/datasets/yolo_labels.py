@@ -34,7 +34,10 @@ class Labelled:
             self._add(image, [place / image.relative_to(folder) for place in places])
 
     def add_list(self, listing: Path, finder: Finder) -> None:
-        lines = list(filter(None, map(str.strip, read_text(listing).split("\n"))))
+        self.add_named(list(filter(None, map(str.strip, read_text(listing).split("\n")))), listing, finder)
+
+    def add_named(self, lines: Sequence[str], listing: Path, finder: Finder) -> None:
+        """The images that the file `listing` names."""
         found = finder.find(lines)
         for line in lines:
             if isinstance(image := found[line], str):

@@ -26,7 +26,7 @@ _SUFFIXES = (
 # Playlists are left out: under any name, they would make FFmpeg open the files and addresses that they list.
 _CONTAINERS = (
     "mov,matroska,avi,mpegts,mpeg,flv,asf,mxf,gxf,ogg,nut,rm,wtv,dv,ivf,yuv4mpegpipe,dhav,ifv,"
-    "h264,hevc,vvc,av1,obu,m4v,mpegvideo,h263,vc1,dirac,dnxhd"
+    "h264,hevc,vvc,av1,obu,m4v,mpegvideo,vc1,dirac,dnxhd"
 )
 
 
@@ -46,11 +46,13 @@ def is_video(name: str | Path) -> bool:
 
 
 def holds_video(file: IO[bytes]) -> bool:
-    """Whether FFmpeg finds a video stream with a size in it, in a container that is read."""
+    """Whether FFmpeg decodes a frame of it. Opening is not enough: any bytes may look like a bare stream by chance."""
+    import av
+
     try:
-        with demuxed(file, "") as (_, stream):
-            return stream.width > 0
-    except InputError:
+        with demuxed(file, "") as (container, stream):
+            return any(not picture.is_corrupt for picture in itertools.islice(container.decode(stream), 2))
+    except (InputError, av.FFmpegError):
         return False
 
 

@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from xml.etree.ElementTree import Element
 
 from dalidet.data.datasets.dataset import (
@@ -138,21 +138,34 @@ def _meant_by(line: str, files: dict[str, Path], by_name: dict[str, list[str]]) 
 
 
 def _pictures(finder: Finder, roots: dict[str, Element]) -> dict[str, Path | str]:
-    """By the XML file's own name first: files are often renamed after labelling, which leaves <filename> stale."""
+    """By the XML file's own name first: files are often renamed after labelling, which leaves <filename> stale.
+
+    The subfolder in <filename>, or else <folder>, tells pictures of one name apart.
+    """
     written = {stem: as_path(_text(root, "filename")) for stem, root in roots.items()}
     own = {stem: stem + (name.suffix if is_image(name.name) else ".*") for stem, name in written.items()}
+    for stem, name in written.items():
+        if name.stem == stem and str(name.parent / stem) not in roots and finder.holds(name):
+            own[stem] = str(name)
     by_own = finder.find(own.values(), any_extension=True)
-    named = {
-        stem: str(as_path(stem).parent / name.name)
-        for stem, name in written.items()
-        if name.name and isinstance(by_own[own[stem]], str) and name.stem != as_path(stem).name
-    }
-    by_name = finder.find(named.values())
-    uses = Counter(named.values())
     found = {stem: by_own[name] for stem, name in own.items()}
-    return found | {
-        stem: by_name[name] for stem, name in named.items() if isinstance(by_name[name], Path) and uses[name] == 1
+
+    def seek(names: dict[str, PurePosixPath]) -> None:
+        """For the XML files that still have no picture, unless two give one name."""
+        wanted = {stem: str(name) for stem, name in names.items() if isinstance(found[stem], str)}
+        by_name, uses = finder.find(wanted.values()), Counter(wanted.values())
+        for stem, name in wanted.items():
+            if isinstance(by_name[name], Path) and uses[name] == 1:
+                found[stem] = by_name[name]
+
+    named = {stem: (as_path(stem).parent, name) for stem, name in written.items() if name.name}
+    folders = {
+        stem: name.parent.name or as_path(_text(roots[stem], "folder")).name for stem, (_, name) in named.items()
     }
+    seek({stem: name for stem, (_, name) in named.items() if name.parent.name and finder.holds(name)})
+    seek({stem: home / name.name for stem, (home, name) in named.items() if name.stem != as_path(stem).name})
+    seek({stem: home / folders[stem] / name.name for stem, (home, name) in named.items() if folders[stem]})
+    return found
 
 
 def _parse(path: Path) -> Element:

@@ -15,6 +15,7 @@ from dalidet.data.datasets.formats import Format
 from dalidet.data.datasets.source import PackSource, read_json
 from dalidet.data.datasets.splits import choose_split, in_split, kind_of, kind_of_path
 from dalidet.data.datasets.yolo_labels import Labelled
+from dalidet.data.shards.keys import is_image
 from dalidet.errors import InputError
 from dalidet.files import read_text
 
@@ -32,11 +33,17 @@ def read_yolo(source: PackSource) -> Dataset:
         splits, settings = [source.split or "images"], {source.split or "images": "."}
     split = choose_split(splits, source.split, path, dataset.remarks)
     root = as_path(str(settings.get("path", "")))
-    for written in settings[split] if isinstance(settings[split], list) else [settings[split]]:
-        entry = as_path(str(written))
+    here, entries = path.absolute().parent, _entries(settings[split])
+    images = [one for one in entries if _names_an_image(one) and not os.path.isdir(here / root / one)]  # noqa: PTH112
+    if images:
+        first = _locate(path, root, as_path(images[0]))
+        home = first.parents[: len(as_path(images[0]).parts)][-1:] if first else ()
+        bases = [] if source.images else [*home, here / root, here]
+        labelled.add_named(images, path, Finder(source.images or here, bases, split, only_root=bool(source.images)))
+    named = set(images)
+    for entry in (as_path(one) for one in entries if one not in named):
         found = _locate(path, root, entry)
         if found and found.is_file():
-            here = path.absolute().parent
             bases = [] if source.images else [found.parent, here / root, here, Path.cwd()]
             top = source.images or (here if found.is_relative_to(here) else found.parent)
             labelled.add_list(found, Finder(top, bases, split, only_root=bool(source.images)))
@@ -63,7 +70,19 @@ def _settings(path: Path) -> dict[str, Any]:
 
 def _is_split(key: str, value: Any) -> bool:
     """CVAT lets its users name them."""
-    return isinstance(value, str | list) and key != "names" and bool(kind_of(key) or str(value).endswith(".txt"))
+    if key == "names" or not isinstance(value, str | list):
+        return False
+    is_listing = all(map(_names_an_image, _entries(value))) if isinstance(value, list) else value.endswith(".txt")
+    return bool(kind_of(key)) or is_listing
+
+
+def _entries(split: Any) -> list[str]:
+    """Each a folder, a file that lists images, or an image."""
+    return list(map(str, split if isinstance(split, list) else [split]))
+
+
+def _names_an_image(entry: str) -> bool:
+    return "." in entry and is_image(entry)
 
 
 def _class_names(path: Path, settings: dict[str, Any]) -> Names:
