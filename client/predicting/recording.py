@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 
 _FIXED_OPTIONS = ("every", "tile", "min_score", "min_score_by_class")
 _LEAST_PAUSE_S = 0.001  # between two runs, should the clock have been set back
-_CREDENTIALS = re.compile(r"//.*@|(?i:pass|pwd|user|token|key|secret|sig|auth|expire)[\w-]*=[^&]*")
+_CREDENTIALS = re.compile(r"(?i:pass|pwd|pin|code|user|token|key|secret|sig|auth|expire)[\w-]*=[^&]*")
 
 
 class Recording:
@@ -204,8 +204,9 @@ def _discard(outputs: Outputs, journal: Journal, earlier: Mapping[str, Any], fol
 
 
 def _stream_mark(location: str) -> str:
-    """Tells apart two channels that differ in a query, which a name leaves out. It is too short to give a key away."""
-    return xxhash.xxh3_64_hexdigest(os.fsencode(_CREDENTIALS.sub("", location)))[:4]
+    """Tells apart two streams that differ in the part of a query that their names leave out, secrets aside."""
+    query = _CREDENTIALS.sub("", location.rpartition("@")[2].partition("?")[2])
+    return xxhash.xxh3_64_hexdigest(os.fsencode(query))[:4]
 
 
 def _holds_lines(folder: Path, summary: Mapping[str, Any]) -> bool:

@@ -27,7 +27,7 @@ _SIDECARS = frozenset({"txt", "json", "jsonl", "xml", "xmp", "csv", "yaml", "yml
 # These look like TIFF files, whose first picture is a thumbnail.
 _RAW_PHOTOS = frozenset({"3fr", "arw", "cr2", "dcr", "erf", "iiq", "kdc", "mos", "nef", "nrw", "pef", "sr2", "srw"})
 _START_BYTES = 512
-_WEB_START_BYTES = 256 << 10
+_WEB_START_BYTES = (256 << 10, 4 << 20)  # the second holds a large video's first frame
 
 
 class Kind(IntEnum):
@@ -64,11 +64,20 @@ def identify(location: str, *, is_named: bool = False) -> Kind | str:
     if extension(name) in _SIDECARS and not is_named:
         return NO_MEDIA
     if is_url(location) and not is_in_bucket(location):
-        return _by_content(io.BytesIO(read_start(location, _WEB_START_BYTES)), is_whole=False)
+        return _on_the_web(location)
     if not is_url(location) and not os.path.isfile(location):  # noqa: PTH113 - a pipe would never end
         return NO_MEDIA if os.path.exists(location) else "a link that leads nowhere"  # noqa: PTH110
     with open_file(location) if is_url(location) else open(location, "rb") as file:  # noqa: PTH123
         return _by_content(file, is_whole=True)
+
+
+def _on_the_web(url: str) -> Kind | str:
+    for size in _WEB_START_BYTES:
+        start = read_start(url, size)
+        kind = _by_content(io.BytesIO(start), is_whole=False)
+        if kind != NO_MEDIA or len(start) < size:
+            break
+    return kind
 
 
 def _may_have_pages(tiff: str) -> bool:
