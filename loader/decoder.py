@@ -15,9 +15,10 @@ from nvidia.dali.tensors import TensorListGPU
 from dalidet.admit import UNDECODABLE, is_decode_error
 from dalidet.builds.card import Card
 from dalidet.builds.dali_pipeline import open_pipeline
+from dalidet.builds.decoder_faults import DecoderFault, hearing_decoder_faults, run_watched
 from dalidet.errors import InputError
 from dalidet.loader.admission import Row
-from dalidet.loader.gpu_checks import DecoderFault, check_full_batch, hearing_decoder_faults, run_watched
+from dalidet.loader.gpu_checks import check_full_batch
 from dalidet.pipelines.dali.graphs import sample_graph, serialize
 
 

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
-from nvidia.dali import Pipeline
 from nvidia.dali.tensors import TensorListGPU
 
-from dalidet.builds.dali_pipeline import open_pipeline, start_with_full_batch
+from dalidet.builds.dali_pipeline import WatchedPipeline, start_with_full_batch
 from dalidet.server.backends.batches import AnyArray, AnyArrays, BatchedModel, row_counts_of
 from dalidet.server.backends.native_rules import check_model
 
@@ -24,11 +23,11 @@ class TritonPythonModel(BatchedModel):
         self._on_demand = not self.uses_torch()
         self._pipeline = None if self._on_demand else self._open()
 
-    def _open(self) -> Pipeline:
+    def _open(self) -> WatchedPipeline:
         serialized = (self.folder / (self.config.get("default_model_filename") or "model.dali")).read_bytes()
         check_model(self.config, serialized, self.device_id)
         batch_size, threads = self.config["max_batch_size"], int(self.parameter("num_threads", "1"))
-        pipeline = open_pipeline(serialized, batch_size=batch_size, threads=threads, device_id=self.device_id)
+        pipeline = WatchedPipeline(serialized, batch_size=batch_size, threads=threads, device_id=self.device_id)
         if self._on_demand:
             start_with_full_batch(pipeline)
         return pipeline

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dalidet.builds.dali_pipeline import open_pipeline, start_with_full_batch
+from dalidet.builds.dali_pipeline import WatchedPipeline, open_pipeline, start_with_full_batch
 from dalidet.programs.network import ShapeHw
 from dalidet.server.link import EngineTask, NamedArrays
 
@@ -39,7 +39,7 @@ class Decoder:
 
     def __init__(self, task: EngineTask) -> None:
         serialized = Path(task.folder, "model.dali").read_bytes()
-        self._pixels = open_pipeline(
+        self._pixels = WatchedPipeline(
             serialized, batch_size=task.max_batch_size, threads=task.threads, device_id=task.device_id
         )
         self._placer = Placer(task)

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
+from dalidet.builds.decoder_faults import DECODER_FAULT
 from dalidet.builds.engines import PROGRESS_MARK
 from dalidet.errors import NO_JPEG_DECODER, InputError, ServerError
 from dalidet.server.supervising.outlet import log
@@ -15,8 +16,6 @@ OnLog = Callable[[str], object]
 # What Triton says on any machine without a GPU driver or without NVIDIA's monitoring daemon.
 HARMLESS = re.compile(r"CUDA driver|CudaDriverHelper|DCGM|NVML|pinned system memory|CUDA memory pool disabled")
 
-# nvImageCodec says this when the GPU's memory is short. DALI goes on without an error, and gives wrong pixels.
-_DECODER_LACKS_MEMORY = re.compile(r"\[nvjpeg\w*\] (Could not create nvjpeg decoder|.*allocator failure)")
 _LEAVING = re.compile(r"Signal \((2|15)\) received|I\S+ \S+ \d+ server\.cc:\d+\] \"?Waiting for in-flight requests")
 _STARTED = {"metrics": "Started Metrics Service", "http": "Started HTTPService", "grpc": "Started GRPCInferenceService"}
 
@@ -49,7 +48,7 @@ class Log(threading.Thread):
             if PROGRESS_MARK in line:
                 self._progressed = time.monotonic()
                 log.info("%s", line.partition(PROGRESS_MARK)[2].rstrip().removesuffix('"'))
-            if _DECODER_LACKS_MEMORY.search(line):
+            if DECODER_FAULT.search(line.encode()):
                 self.fault = NO_JPEG_DECODER
             if self._last_line and self._last_line in line:
                 self.ready.set()

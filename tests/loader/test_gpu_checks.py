@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from dalidet import DalidetError
+from dalidet.builds import decoder_faults
 from dalidet.builds.dali_pipeline import open_pipeline
-from dalidet.loader import Loader, decoder, gpu_checks
+from dalidet.loader import Loader, decoder
 from dalidet.loader import loader as loader_module
 from dalidet.pipelines.dali.graphs import serialize
 from tests.support.samples import UNDECODABLE, boxes, jpeg
@@ -75,10 +76,10 @@ def test_a_decoder_that_could_not_be_made_is_an_error(on_imitated_gpu, cause):
 def test_the_real_library_is_heard_while_a_pipeline_is_opened(repository, monkeypatch):
     """At this level it tells of each decoder that it makes."""
     monkeypatch.setenv("DALI_NVIMGCODEC_LOG_LEVEL", "3")
-    monkeypatch.setattr(gpu_checks, "_DECODER_FAULT", re.compile(rb"create libjpeg_turbo_decoder"))
+    monkeypatch.setattr(decoder_faults, "DECODER_FAULT", re.compile(rb"create libjpeg_turbo_decoder"))
     card = loader_module.adapted(loader_module.card_for(repository, ""), None, None, None)
     serialized = serialize(decoder.sample_graph(card), card)
-    with pytest.raises(DalidetError, match="create libjpeg_turbo_decoder"), gpu_checks.hearing_decoder_faults():
+    with pytest.raises(DalidetError, match="create libjpeg_turbo_decoder"), decoder_faults.hearing_decoder_faults():
         open_pipeline(serialized, batch_size=1, threads=1, device_id=None)
 
 
@@ -111,7 +112,7 @@ def test_no_batch_is_given_out_during_which_an_allocation_failed(on_imitated_gpu
 def test_what_the_real_library_prints_during_a_batch_is_heard(on_imitated_gpu, monkeypatch):
     monkeypatch.setenv("DALI_NVIMGCODEC_LOG_LEVEL", "3")
     loader = on_imitated_gpu(PAIRS[:2])
-    monkeypatch.setattr(gpu_checks, "_DECODER_FAULT", re.compile(rb"libjpeg_turbo_decoder process"))
+    monkeypatch.setattr(decoder_faults, "DECODER_FAULT", re.compile(rb"libjpeg_turbo_decoder process"))
     with pytest.raises(DalidetError, match="libjpeg_turbo_decoder process"):
         next(iter(loader))
 

@@ -15,7 +15,8 @@ from dalidet.admit.versions import installed_dali
 
 if TYPE_CHECKING:
     import torch
-    from nvidia.dali import Pipeline
+
+    from dalidet.builds.dali_pipeline import WatchedPipeline
 
 
 def output_names(program: "torch.export.ExportedProgram") -> list[str]:
@@ -49,7 +50,7 @@ def _canvas_hw(program: Path) -> list[int]:
 class CombinedDecoder:
     """The compiled engine's decoder for release 1, whose one pipeline gives both NCHW pixels and GEOMETRY."""
 
-    def __init__(self, pipeline: "Pipeline") -> None:
+    def __init__(self, pipeline: "WatchedPipeline") -> None:
         self._pipeline = pipeline
 
     def decode(self, files: list[Any], sizes_hw: list[tuple[int, int]]) -> tuple["torch.Tensor", NDArray[np.float32]]:
@@ -61,11 +62,11 @@ class CombinedDecoder:
 
 def stored_decoder(folder: Path, batch_size: int, threads: int, device_id: int | None) -> CombinedDecoder | None:
     """A decoder for the pipelines in `folder`; None where today's reads them."""
-    from dalidet.builds.dali_pipeline import open_pipeline, start_with_full_batch
+    from dalidet.builds.dali_pipeline import WatchedPipeline, start_with_full_batch
 
     if (folder / "geometry.dali").exists():
         return None
     serialized = (folder / "model.dali").read_bytes()
-    pipeline = open_pipeline(serialized, batch_size=batch_size, threads=threads, device_id=device_id)
+    pipeline = WatchedPipeline(serialized, batch_size=batch_size, threads=threads, device_id=device_id)
     start_with_full_batch(pipeline)
     return CombinedDecoder(pipeline)

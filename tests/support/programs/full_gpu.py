@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
@@ -19,18 +19,28 @@ sys.stdin.read()
 """
 
 
-def main(repository, when, free_mib):
+@contextmanager
+def filled(free_mib):
+    command, pipe = [sys.executable, "-c", FILL, str(free_mib)], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as filler:
+        assert filler.stdout.readline() == b"full\n"
+        yield
+
+
+def jpegs():
+    """Small to large, for the hardware decoder and for CUDA's."""
     sizes = [(90, 120), (1080, 1920), (3000, 4000)]
-    files = [encode(picture(*size), "JPEG", progressive=steps) for size in sizes for steps in (False, True)]
-    pairs = [(file, boxes(0)) for file in files] * 8
+    return [encode(picture(*size), "JPEG", progressive=steps) for size in sizes for steps in (False, True)]
+
+
+def main(repository, when, free_mib):
+    pairs = [(file, boxes(0)) for file in jpegs()] * 8
     expected = [batch.images.numpy() for batch in Loader(pairs, repository, batch_size=8, device="cpu")]
     with ExitStack() as stack:
 
         def fill(now):
             if now == when:
-                command, pipe = [sys.executable, "-c", FILL, free_mib], subprocess.PIPE
-                filler = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe))
-                assert filler.stdout.readline() == b"full\n"
+                stack.enter_context(filled(free_mib))
 
         try:
             fill("before")
