@@ -11,7 +11,7 @@ from PIL import Image
 from typer import Exit, Option, Typer
 
 from dalidet import __version__
-from dalidet.cli import build, compare, detect, gateway, pack, predict, replay, rollout, serve, verify
+from dalidet.cli import build, capacity, compare, detect, gateway, pack, predict, replay, rollout, serve, verify
 from dalidet.cli.console import print_error, show_library_messages
 from dalidet.errors import DalidetError
 
@@ -36,6 +36,7 @@ app.command()(replay.replay)
 app.command()(replay.merge)
 app.command()(verify.verify)
 app.command(cls=compare.CompareCommand)(compare.compare)
+app.command()(capacity.capacity)
 app.command()(rollout.rollout)
 app.command()(build.serialize)
 

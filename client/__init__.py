@@ -5,6 +5,7 @@ from dalidet.client.detector import AsyncDetector, Detector
 from dalidet.client.predicting.procedure import predict
 from dalidet.client.replaying.procedure import merge, replay
 from dalidet.client.rpc.connection import Access
+from dalidet.client.sizing.procedure import capacity
 from dalidet.client.verification.procedure import verify
 from dalidet.data.datasets.pack import pack
 from dalidet.data.documents import Page
@@ -17,6 +18,7 @@ __all__ = [
     "Detector",
     "Evaluation",
     "Page",
+    "capacity",
     "compare",
     "merge",
     "pack",

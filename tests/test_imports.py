@@ -10,8 +10,8 @@ PACKAGES = ("cli", "loader", "client", "pipelines", "server")
 MAY_IMPORT = {"cli": PACKAGES, "loader": ("pipelines",)}
 # verify reads a recipe, and the head, canvas and class names of an ONNX file.
 EXCEPTIONS = {"client.verification": ("pipelines.recipe", "pipelines.models.onnx.file")}
-CLIENT_LAYERS = ("gateway", "verification", "comparison", "predicting", "replaying", "report", "metrics", "detector")
-CLIENT_LAYERS += ("runs", "tiles", "seams", "frames", "full_answers", "rpc")
+CLIENT_LAYERS = ("gateway", "verification", "comparison", "sizing", "predicting", "replaying", "report", "metrics")
+CLIENT_LAYERS += ("detector", "runs", "tiles", "seams", "frames", "full_answers", "rpc", "children")
 
 
 def modules():

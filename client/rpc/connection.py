@@ -73,6 +73,7 @@ class Connection:
         self._metadata = tuple((key.lower(), value) for key, value in access.headers.items())
         self._channel = _open_channel(url, access)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._infer_packed = self._channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
 
     def close(self) -> None:
         """Cancels the calls in flight, and waits a moment at most.
@@ -92,6 +93,14 @@ class Connection:
 
         Otherwise the request holds `copies` of the sample.
         """
+        request = self.request(role, inputs, batched=batched, build=build, copies=copies)
+        return self._stub.ModelInfer.future(request, timeout=timeout_s, metadata=self._metadata)
+
+    def infer_packed(self, request: bytes, timeout_s: float) -> grpc.Future:
+        """Sends a `request` that is serialized already, and leaves its answer unparsed: the least work for a client."""
+        return self._infer_packed.future(request, timeout=timeout_s, metadata=self._metadata)
+
+    def request(self, role: str, inputs: Inputs, *, batched: bool = False, build: str = "", copies: int = 1) -> Any:
         request = service_pb2.ModelInferRequest(model_name=prefixed(self.name, role))
         if build:
             request.parameters[BUILD_PARAMETER].string_param = build
@@ -103,7 +112,7 @@ class Connection:
                 shape = value.shape if batched else (copies, *value.shape)
                 request.inputs.add(name=name, datatype=_DATATYPES[value.dtype.name], shape=shape)
                 request.raw_input_contents.append(value.tobytes() * copies)
-        return self._stub.ModelInfer.future(request, timeout=timeout_s, metadata=self._metadata)
+        return request
 
     def ask_config(self, role: str = "detect", timeout_s: float = _QUESTION_TIMEOUT_S) -> grpc.Future:
         request = service_pb2.ModelConfigRequest(name=prefixed(self.name, role))

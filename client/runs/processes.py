@@ -1,17 +1,13 @@
 """Runs the send loop in several processes of this machine, since one Python process cannot keep up with a GPU.
 
-The parent lists the work and deals out tickets; each worker reads and sends its own. They are plain
-subprocesses, because `multiprocessing` would run the caller's script again in each.
+The parent lists the work and deals out tickets; each worker reads and sends its own.
 """
 
-import contextlib
 import dataclasses
 import itertools
 import logging
 import os
-import pickle
 import queue
-import subprocess
 import sys
 import threading
 import time
@@ -19,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from logging.handlers import QueueHandler
 from typing import IO, Any, NamedTuple
 
+from dalidet.client.children import Child, kill_child, read_messages, start_child, write_message
 from dalidet.client.rpc.connection import Access
 from dalidet.client.rpc.fleet import open_connections
 from dalidet.client.runs.plan import Plan, Ticket
@@ -28,7 +25,6 @@ from dalidet.errors import DalidetError, ServerError
 from dalidet.interfaces import Resource
 from dalidet.machine import core_count
 
-_PROGRAM = f"from {__name__} import work; work()"
 _HAND = 16  # tickets dealt at a time
 _REPORT_INTERVAL_S = 0.05
 _MAX_PROCESSES = 6
@@ -55,7 +51,7 @@ class Workers(Resource):
 
     def __init__(self, count: int, plan: Plan, urls: Sequence[str], access: Access | None) -> None:
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._processes: list[Child] = []
         try:
             for index in range(count):
                 share = dataclasses.replace(plan.pace, concurrency=len(range(index, plan.pace.concurrency, count)))
@@ -77,24 +73,17 @@ class Workers(Resource):
 
     def close(self) -> None:
         for process in self._processes:
-            process.kill()
-            process.wait()
-            with contextlib.suppress(OSError):
-                assert process.stdin
-                process.stdin.close()
+            kill_child(process)
 
     def _start(self, task: object) -> None:
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        # In a session of its own, so that Ctrl-C reaches only the parent.
-        process = subprocess.Popen([sys.executable, "-c", _PROGRAM], env=environment, start_new_session=True, **pipes)
+        process = start_child(work)
         self._processes.append(process)
         threading.Thread(target=self._listen, args=[process.stdout], daemon=True).start()
-        _write(process.stdin, task)
+        write_message(process.stdin, task)
 
     def _listen(self, output: IO[bytes]) -> None:
         with output:
-            for message in _read_all(output):
+            for message in read_messages(output):
                 self._messages.put(message)
                 if isinstance(message, _Report) and message.is_last:
                     return
@@ -105,9 +94,9 @@ class Workers(Resource):
             for process in itertools.cycle(self._processes):
                 if not (hand := list(itertools.islice(tickets, _HAND))):
                     break
-                _write(process.stdin, hand)
+                write_message(process.stdin, hand)
             for process in self._processes:
-                _write(process.stdin, [])
+                write_message(process.stdin, [])
         except BrokenPipeError:
             pass  # its listener says why
         except Exception as error:
@@ -120,17 +109,6 @@ class Workers(Resource):
         if isinstance(message, Exception):
             raise message
         return message  # type: ignore[no-any-return]
-
-
-def _write(pipe: Any, message: object) -> None:
-    pickle.dump(message, pipe)
-    pipe.flush()
-
-
-def _read_all(pipe: IO[bytes]) -> Iterator[Any]:
-    with contextlib.suppress(EOFError, pickle.UnpicklingError):
-        while True:
-            yield pickle.load(pipe)
 
 
 class _Reporter:
@@ -152,11 +130,11 @@ class _Reporter:
 
     def put_nowait(self, message: object) -> None:
         with self._lock:
-            _write(sys.stdout.buffer, message)
+            write_message(sys.stdout.buffer, message)
 
 
 def work() -> None:
-    messages, reporter = _read_all(sys.stdin.buffer), _Reporter()
+    messages, reporter = read_messages(sys.stdin.buffer), _Reporter()
     handler = QueueHandler(reporter)  # type: ignore[arg-type]
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[handler])
     plan, urls, access = next(messages)
