@@ -115,6 +115,7 @@ XFA = "/NeedsRendering true /AcroForm <</Fields [] /XFA 3 0 R>>"
         (pdf([pdf_page()], trailer=PROTECTED), "protected by a password"),
         (WHOLE[: len(WHOLE) // 2], "cut short"),
         (WHOLE + b"9 0 obj\n<</Type /Pa", "cut short"),  # within a later edit
+        (WHOLE[:150] + WHOLE[550:], "a part of it is missing"),
         (b"%PDF-1.7\nnonsense\nstartxref\n9\n%%EOF\n", "damaged"),
         (pdf([]), "has no pages"),
         (pdf([pdf_page()], count=100_000), "damaged"),
@@ -122,7 +123,7 @@ XFA = "/NeedsRendering true /AcroForm <</Fields [] /XFA 3 0 R>>"
         (b"<html>Not found", "not a PDF"),
         (b"", "empty"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_pdf_that_cannot_be_read_is_refused_whole(file, cause):
     with pytest.raises(InputError, match=cause):

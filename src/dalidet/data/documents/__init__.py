@@ -16,7 +16,7 @@ from dalidet.errors import InputError
 
 __all__ = ["PAGES_IN_FLIGHT", "Document", "Page", "check_dpi", "is_document", "is_picture", "open_document"]
 
-PAGES_IN_FLIGHT = 8  # for each server. Rendering is slower than a GPU, so more would only hold memory
+PAGES_IN_FLIGHT = 4  # for each server. Rendering is slower than a GPU, so more would only hold memory
 
 _USUAL_DPI, _DPI_STEP, _MAX_DPI = 150, 50, 9600
 _LETTER_INCHES = 11

@@ -24,7 +24,7 @@ _PAGES_PER_OPENING = 8  # PDFium keeps all that it has read, scans included, unt
 _END_BYTES = 64 << 10
 _BITMAP_HEADER_BYTES = 54
 _HEADER = re.compile(rb"(\xef\xbb\xbf)?\s*%PDF-\d")
-_ENDING = re.compile(rb"startxref\s+\d+\s")
+_ENDING = re.compile(rb"startxref\s+(\d{1,20})")
 _OBJECT = re.compile(rb"\d\s+obj\b")
 _DAMAGED = "the PDF is damaged"
 
@@ -142,3 +142,5 @@ def _check_ending(file: IO[bytes], size: int) -> None:
     *before, rest = _ENDING.split(file.read())
     if not before or _OBJECT.search(rest):
         raise InputError(f"{_DAMAGED}: it is cut short")
+    if int(before[-1]) >= size:  # where its index should begin
+        raise InputError(f"{_DAMAGED}: a part of it is missing")
