@@ -3,7 +3,7 @@
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
 
@@ -11,9 +11,9 @@ from dalidet.boxes import BoxFormat
 from dalidet.builds.card import BoxFrame, Device, EngineName, OnnxSettings, Precision, Resize
 from dalidet.builds.sample_settings import SampleSettings
 from dalidet.errors import InputError, validating
-from dalidet.plugins import module_names
 
 MOST_DETECTIONS = 3000
+HeadName = Literal["boxes", "detr", "gfl", "rt_detr", "yolo", "yolo_end_to_end", "yolox"]
 SideLength = Annotated[int, Field(ge=32, le=8192)]
 
 
@@ -72,10 +72,13 @@ class Recipe(BaseModel):
 
     @field_validator("onnx")
     @classmethod
-    def _check_head(cls, settings: OnnxSettings | None) -> OnnxSettings | None:
-        heads = module_names(Path(__file__).parent / "models/onnx/heads")
-        if settings and settings.head not in (None, *heads):
-            raise ValueError(f"head should be {' or '.join(map(repr, heads))}, not {settings.head!r}")
+    def _check_reading(cls, settings: OnnxSettings | None) -> OnnxSettings | None:
+        if settings and settings.head not in (None, *get_args(HeadName)):
+            raise ValueError(f"head should be {' or '.join(map(repr, get_args(HeadName)))}, not {settings.head!r}")
+        if settings and settings.row is not None:
+            needed = sorted(word for word in settings.row if word not in ("other", "image", "objectness"))
+            if needed not in (["box", "class", "score"], ["box", "scores"]):
+                raise ValueError("row should hold 'box', and either 'score' and 'class' or 'scores', each once")
         return settings
 
     @field_validator("name")

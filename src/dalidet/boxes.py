@@ -9,22 +9,24 @@ from pydantic import BeforeValidator
 
 Boxes = NDArray[np.floating[Any]]
 Measure = Callable[[Any, Any], NDArray[Any]]  # from n and m shapes to an (n, m) table, where higher is closer
-BoxFormat = Annotated[
-    Literal["xyxy", "xywh", "cxcywh", "xyxy_normalised", "xywh_normalised", "cxcywh_normalised"],
-    BeforeValidator(lambda value: str(value).replace("normalized", "normalised")),
-]
+_EITHER_SPELLING = BeforeValidator(lambda value: str(value).replace("normalized", "normalised"))
+_XFirst = Literal["xyxy", "xywh", "cxcywh", "xyxy_normalised", "xywh_normalised", "cxcywh_normalised"]
+BoxFormat = Annotated[_XFirst, _EITHER_SPELLING]
+OutputBoxFormat = Annotated[Literal[_XFirst, "yxyx", "yxyx_normalised"], _EITHER_SPELLING]  # of a model's own boxes
 
 
-def layout_of(box_format: BoxFormat) -> tuple[str, bool]:
-    """`xyxy`, `xywh` or `cxcywh`, and whether the values run from 0 to 1."""
+def layout_of(box_format: OutputBoxFormat) -> tuple[str, bool]:
+    """`xyxy`, `yxyx`, `xywh` or `cxcywh`, and whether the values run from 0 to 1."""
     layout, _, normalised = box_format.partition("_")
     return layout, bool(normalised)
 
 
-def corners_of(boxes: Boxes, box_format: BoxFormat, size_hw: tuple[int, int]) -> Boxes:
+def corners_of(boxes: Boxes, box_format: OutputBoxFormat, size_hw: tuple[int, int]) -> Boxes:
     """(n, 4) boxes as `x1, y1, x2, y2` in pixels of an image of `size_hw`."""
     layout, normalised = layout_of(box_format)
-    if layout != "xyxy":
+    if layout == "yxyx":
+        boxes = boxes[:, [1, 0, 3, 2]]
+    elif layout != "xyxy":
         corner = boxes[:, :2] - boxes[:, 2:] / 2 if layout == "cxcywh" else boxes[:, :2]
         boxes = np.hstack([corner, corner + boxes[:, 2:]])
     return boxes * np.array(size_hw[::-1] * 2, boxes.dtype) if normalised else boxes

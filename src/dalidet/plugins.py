@@ -1,4 +1,4 @@
-"""Folders in which one module adds one thing: a family, a head, an engine or a data format."""
+"""Folders in which one module adds one thing: a family, an engine or a data format."""
 
 import importlib
 import pkgutil

@@ -59,7 +59,7 @@ def test_a_change_to_any_exporting_code_exports_again(tmp_path, monkeypatch):
     source, read = open_source(recipe), Path.read_bytes
     card = plan(recipe, source)
     exports = [export_detector(source, card)]
-    for changed in ("heads/yolo.py", "onnx/wrapper.py", "engines/onnx.py"):
+    for changed in ("heads/exporters.py", "onnx/wrapper.py", "engines/onnx.py"):
         monkeypatch.setattr(Path, "read_bytes", lambda path, end=changed: read(path) + b" " * path.match(end))
         exports.append(export_detector(source, card))
     assert len(set(exports)) == 4

@@ -9,7 +9,7 @@ import onnxruntime
 from numpy.typing import NDArray
 from PIL import Image
 
-from dalidet.boxes import box_iou, corners_of
+from dalidet.boxes import box_iou
 from dalidet.builds.card import Preprocessing
 from dalidet.client.metrics.verdicts.verdict import Origin
 from dalidet.client.verification.detection_stages import clipped
@@ -71,13 +71,10 @@ class OnnxReference(Reference):
 
     def detect(self, framed: Framed) -> Detections:
         file = self._file
-        boxes, scores, classes, *_ = file.head.compute(
-            file.outputs, file.run(np.stack([framed.pixels] * (file.fixed_batch or 1)))
-        )
-        boxes = corners_of(boxes, file.reading.box_format, (framed.pixels.shape[1], framed.pixels.shape[2]))
+        boxes, scores, classes, _ = file.candidates(framed.pixels)
         order = np.argsort(-scores, kind="stable")
-        order = order[scores[order] > (file.settings.min_score if file.head.needs_nms else 0)]
-        if file.head.needs_nms:
+        order = order[scores[order] > (file.settings.min_score if file.reading.needs_nms else 0)]
+        if file.reading.needs_nms:
             order = _suppress(boxes, classes, order, file.settings.iou, self._limit)
         found = Detections(framed.to_original(boxes), scores, classes.astype(np.int32), self.class_names)
         return clipped(found[order], framed.original_hw)

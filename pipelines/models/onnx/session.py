@@ -1,5 +1,6 @@
 """Runs an ONNX model on the CPU, for the build's checks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,24 +32,29 @@ def opset_of(model: onnx.ModelProto) -> int:
     return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
 
 
-class SessionRunner:
-    """A user's file as it is, behind the layout and types of its inputs."""
+def operators_of(model: onnx.ModelProto) -> frozenset[str]:
+    """Those of its subgraphs and functions too."""
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    for node in nodes:  # the list grows
+        nodes += [inner for attribute in node.attribute for inner in attribute.g.node]
+    return frozenset(node.op_type for node in nodes)
 
-    def __init__(self, model: onnx.ModelProto, image: str, size_input: str | None, *, channels_last: bool) -> None:
-        self._model, self._image, self._size_input, self._channels_last = model, image, size_input, channels_last
+
+class SessionRunner:
+    """A user's file as it is. `feed` gives its inputs for (B, 3, H, W) pixels, the image first."""
+
+    def __init__(self, model: onnx.ModelProto, feed: Callable[[NDArray[Any]], dict[str, NDArray[Any]]]) -> None:
+        self._model, self._feed = model, feed
         self._session: onnxruntime.InferenceSession | None = None
 
     def __call__(self, pixels: NDArray[Any]) -> dict[str, NDArray[np.float32]]:
-        """Every output for (B, 3, H, W) pixels. Raises `InputError` if the file does not run on them."""
-        inputs = inputs_of(self._model)
-        images, dtype = pixels.transpose(0, 2, 3, 1) if self._channels_last else pixels, dtype_of(inputs[self._image])
-        feed = {self._image: np.ascontiguousarray(images.round() if dtype == np.uint8 else images, dtype)}
-        if self._size_input:
-            feed[self._size_input] = np.array([pixels.shape[:1:-1]] * len(pixels), dtype_of(inputs[self._size_input]))
+        """Every output. Raises `InputError` if the file does not run on these pixels."""
+        feed = self._feed(pixels)
         try:
             self._session = self._session or open_session(self._model)
             outputs = zip(self._session.get_outputs(), self._session.run(None, feed), strict=True)
             return {output.name: np.asarray(array, np.float32) for output, array in outputs}
         except Exception as error:  # ONNX Runtime's errors share no base class
+            name, images = next(iter(feed.items()))
             cause = " ".join(str(error).split())[:400]
-            raise InputError(f"it does not run with {self._image} of shape {list(images.shape)}: {cause}") from None
+            raise InputError(f"it does not run with {name} of shape {list(images.shape)}: {cause}") from None

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx
 
-from dalidet.builds.card import Card, OnnxSettings, Precision
+from dalidet.builds.card import Card, Precision
 from dalidet.errors import InputError
 from dalidet.pipelines.models import ModelSource
 from dalidet.pipelines.models.onnx.file import OnnxFile, open_onnx
-from dalidet.pipelines.models.onnx.session import dtype_of
+from dalidet.pipelines.models.onnx.review import review
 from dalidet.pipelines.models.onnx.wrapper import columns_of, wrap
 from dalidet.pipelines.recipe import Recipe
 
@@ -76,41 +76,17 @@ def open_file(recipe: Recipe) -> OnnxSource:
 
 
 def source_of(file: OnnxFile, recipe: Recipe, path: Path) -> OnnxSource:
-    _check_reading(file, recipe.onnx or OnnxSettings(), path)
-    if file.outputs.metadata.has_nms:
-        log.warning(
-            "%s was exported with nms=True, which drops every box under a fixed score, 0.25 unless conf was given. "
-            "That costs AP; export it without nms=True, and dalidet adds its own",
-            path,
-        )
-    if not file.probe.is_finite:
-        log.warning("%s gives NaN or infinity for an ordinary photo, and every such request will fail", path)
+    review(file, recipe, path)
     return OnnxSource(
         name=str(path),
         weights_sha256=file.sha256,
         class_names=file.outputs.class_names,
         max_detections=file.max_detections,
-        finds_more=file.head.needs_nms or file.head.rows_may_vary,
+        finds_more=file.reading.needs_nms or file.reading.rows_may_vary,
         preprocessing=file.preprocessing,
         libraries=("onnx",),
         onnx=file.settings,
         columns=columns_of(file),
-        own_precision="fp16" if dtype_of(file.image_input) == np.float16 else "fp32",
+        own_precision="fp16" if file.inputs.dtype == np.float16 else "fp32",
         file=file,
     )
-
-
-def _check_reading(file: OnnxFile, given: OnnxSettings, path: Path) -> None:
-    """A reading that the recipe states is the user's to keep. One that was assumed must make sense."""
-    if not given.head and not file.outputs.metadata.head:
-        colours = file.preprocessing
-        low, high = ((level - colours.mean[0]) / colours.std[0] for level in (0, 1))
-        scale = f"{colours.channels.upper()} from {low:.3g} to {high:.3g}"
-        log.info(
-            "%s does not name its head, and is read as %s: %s, %s", path, file.settings.head, colours.resize, scale
-        )
-    if not (doubt := file.misreading):
-        return
-    if given.probe and not (given.head and (file.head.box_format or given.box_format)):
-        raise InputError(f"{path}: {doubt}; set the head and the box_format that fit under [onnx] in a recipe")
-    log.warning("%s is built as the recipe says, but its answers will be wrong: %s", path, doubt)

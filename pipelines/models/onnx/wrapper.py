@@ -6,15 +6,15 @@ import numpy as np
 import onnx
 from tritonclient.utils import triton_to_np_dtype
 
-from dalidet.boxes import layout_of
 from dalidet.builds.card import Card, Column
 from dalidet.errors import InputError
 from dalidet.pipelines.ensembles.tensors import DETECTOR_INPUTS, Tensor, detector_outputs, named
 from dalidet.pipelines.models.onnx.file import OnnxFile
 from dalidet.pipelines.models.onnx.heads import Candidates
+from dalidet.pipelines.models.onnx.heads.in_graph import Output, write_candidates, write_corners
 from dalidet.pipelines.models.onnx.photos import photo_pixels
-from dalidet.pipelines.models.onnx.session import dtype_of, inputs_of, open_session, opset_of
-from dalidet.pipelines.models.onnx.writer import FLOAT, INT32, INT64, Value, Writer
+from dalidet.pipelines.models.onnx.session import open_session, opset_of
+from dalidet.pipelines.models.onnx.writer import FLOAT, INT32, Value, Writer
 
 _PREFIX = "model/"
 
@@ -26,7 +26,7 @@ def wrap(file: OnnxFile, card: Card) -> onnx.ModelProto:
     if file.fixed_batch and file.fixed_batch > 1:  # fill the batch with copies of its images
         pixels = op("Gather", pixels, op("Mod", np.arange(file.fixed_batch), op.pick(op("Shape", pixels), 0, axis=0)))
     model, values = _up_to_candidates(op, file, pixels)
-    if file.head.needs_nms:
+    if file.reading.needs_nms:
         values["SCORES"] = _suppress(op, values, file, card.max_detections)
     if file.fixed_batch:
         images = op.cut(op("Shape", "PIXELS"), 0, 1, axis=0)
@@ -45,40 +45,39 @@ def candidates_model(file: OnnxFile) -> tuple[onnx.ModelProto, list[str]]:
 
 
 def columns_of(file: OnnxFile) -> tuple[Column, ...]:
-    """The head's columns, as a run shows them. Raises `InputError` for one that lacks a row for each box."""
-    op, outputs = Writer(opset_of(file.model)), _prefixed_outputs(file)
-    columns = file.head.columns(op, file.outputs, outputs)
-    if not columns:
+    """The recipe's columns, as a run shows them. Raises `InputError` for one that lacks a row for each box."""
+    for name, output in file.settings.columns.items():
+        file.outputs.shape(f"columns.{name}", output)  # raises if there is none
+    if not file.settings.columns:
         return ()
     model, names = candidates_model(file)
     pixels = photo_pixels(file.preprocessing)[[0] * (file.fixed_batch or 1)]
     arrays = dict(zip(names, open_session(model).run(None, {"PIXELS": pixels}), strict=True))
     batch, candidates = arrays["SCORES"].shape
-    boxes = file.head.write(op, file.outputs, outputs).model_boxes or candidates
-    for name in columns:
-        if arrays[name].shape[:2] != (batch, boxes) or arrays[name].dtype.kind not in "biuf":
+    boxes = file.reading.layout.rows if "ORIGINS" in arrays else candidates
+    columns = {name: arrays[name] for name in file.settings.columns}
+    for name, rows in columns.items():
+        if rows.shape[:2] != (batch, boxes) or rows.dtype.kind not in "biuf":
             raise InputError(
-                f"the column {name} is {arrays[name].dtype} {list(arrays[name].shape)}; it must be numbers of "
+                f"the column {name} is {rows.dtype} {list(rows.shape)}; it must be numbers of "
                 f"[{batch}, {boxes}, ...], a row for each of the model's boxes"
             )
-    return tuple(Column(name=name, dtype=arrays[name].dtype.name, dims=arrays[name].shape[2:]) for name in columns)
-
-
-def _prefixed_outputs(file: OnnxFile) -> dict[str, Value]:
-    return {name: _PREFIX + name for name in file.outputs.shapes}
+    return tuple(Column(name=name, dtype=rows.dtype.name, dims=rows.shape[2:]) for name, rows in columns.items())
 
 
 def _up_to_candidates(op: Writer, file: OnnxFile, pixels: Value) -> tuple[onnx.ModelProto, dict[str, Value]]:
-    """Every candidate's BOXES, as corners on the canvas, SCORES and CLASSES, and then the head's columns.
+    """Every candidate's BOXES, as corners on the canvas, SCORES and CLASSES, and then the recipe's columns.
 
     The columns have a row for each of the model's own boxes. Where candidates are others, ORIGINS leads there.
     """
-    model = onnx.compose.add_prefix(file.model, _PREFIX, rename_functions=False)
-    _feed(op, file, pixels)
+    model, layout = onnx.compose.add_prefix(file.model, _PREFIX, rename_functions=False), file.reading.layout
+    file.inputs.write(op, pixels, _PREFIX)
     op.nodes += model.graph.node
-    found = file.head.write(op, file.outputs, _prefixed_outputs(file))
-    values = {"BOXES": _corners(op, found.boxes, file), "SCORES": _marked(op, found, file), "CLASSES": found.classes}
-    columns = file.head.columns(op, file.outputs, _prefixed_outputs(file))
+    outputs = {name: Output(_PREFIX + name, shape) for name, shape in file.outputs.shapes.items()}
+    found = write_candidates(op, layout, outputs)
+    boxes = write_corners(op, layout, found.boxes, file.inputs.canvas_hw)
+    values = {"BOXES": boxes, "SCORES": _marked(op, found, file), "CLASSES": found.classes}
+    columns = {name: _PREFIX + output for name, output in file.settings.columns.items()}
     if columns and found.origins:
         values["ORIGINS"] = found.origins
     return model, values | columns
@@ -86,9 +85,11 @@ def _up_to_candidates(op: Writer, file: OnnxFile, pixels: Value) -> tuple[onnx.M
 
 def _marked(op: Writer, found: Candidates[Value], file: OnnxFile) -> Value:
     """The scores, all NaN for an image with any NaN or infinity: a choice of the best, or a clip, would hide it."""
-    read = file.settings.output or file.settings.scores
-    by_class = op.totals(_PREFIX + read, 3) if len(file.outputs.shapes[read]) == 3 else op.totals(found.scores, 2)
-    return op("Where", op.is_finite(op("Add", op.totals(found.boxes, 3), by_class)), found.scores, float("nan"))
+    layout, total = file.reading.layout, op.totals(found.boxes, 3)
+    for name in dict.fromkeys(part.output for part in layout.scores):
+        rank = len(file.outputs.shapes[name])
+        total = op("Add", total, op.totals(_PREFIX + name, rank) if rank > 2 else op.totals(found.scores, 2))
+    return op("Where", op.is_finite(total), found.scores, float("nan"))
 
 
 def _with_graph(
@@ -103,39 +104,18 @@ def _declare(tensor: Tensor) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(tensor.name, dtype, ["batch", *tensor.dims])
 
 
-def _feed(op: Writer, file: OnnxFile, pixels: Value) -> None:
-    if size_input := file.settings.size_input:
-        assert file.preprocessing.canvas_hw
-        size = np.array([file.preprocessing.canvas_hw[::-1]], dtype_of(inputs_of(file.model)[size_input]))
-        shape = op("Concat", op.cut(op("Shape", pixels), 0, 1, axis=0), [2], axis=0)
-        op("Expand", size, shape, name=_PREFIX + size_input)
-    if file.channels_last:
-        pixels = op("Transpose", pixels, perm=[0, 2, 3, 1])
-    if dtype_of(file.image_input) == np.uint8:
-        pixels = op("Round", pixels)
-    op("Cast", pixels, to=file.image_input.type.tensor_type.elem_type, name=_PREFIX + file.image_input.name)
-
-
-def _corners(op: Writer, boxes: Value, file: OnnxFile) -> Value:
-    layout, normalised = layout_of(file.reading.box_format)
-    if layout != "xyxy":
-        point, extent = op.pick(boxes, [0, 1, 0, 1], axis=2), op.pick(boxes, [2, 3, 2, 3], axis=2)
-        shares = [-0.5, -0.5, 0.5, 0.5] if layout == "cxcywh" else [0.0, 0.0, 1.0, 1.0]
-        boxes = op("Add", point, op("Mul", extent, shares))
-    assert file.preprocessing.canvas_hw
-    return op("Mul", boxes, np.array(file.preprocessing.canvas_hw[::-1] * 2, np.float32)) if normalised else boxes
-
-
 def _suppress(op: Writer, values: dict[str, Value], file: OnnxFile, limit: int) -> Value:
     """The scores after class-aware NMS: 0 for what it drops, so that every candidate keeps its index.
 
     ONNX Runtime makes one pass for each class and image. So all classes go in as one, each in a place of its own.
     """
     boxes, scores, classes = values["BOXES"], values["SCORES"], values["CLASSES"]
-    assert file.preprocessing.canvas_hw
-    side, count = float(max(file.preprocessing.canvas_hw)), file.outputs.classes
-    cells = np.divmod(np.arange(count), math.ceil(math.sqrt(count)))  # a square, since far places lose precision
-    offsets = op("Gather", (2 * _REACH + 1) * side * np.stack(cells * 2, axis=1), op("Cast", classes, to=INT64))
+    side = float(max(file.inputs.canvas_hw))
+    across = float(math.ceil(math.sqrt(max(file.outputs.class_names) + 1)))  # a square, since far places lose precision
+    ids = op("Reshape", classes, [0, 0, 1])
+    line = op("Floor", op("Div", op("Add", ids, 0.5), across))
+    column = op("Sub", ids, op("Mul", line, across))
+    offsets = op("Mul", op("Concat", line, column, line, column, axis=2), (2 * _REACH + 1) * side)
     apart = op("Add", op("Clip", boxes, -_REACH * side, (_REACH + 1) * side), offsets)
     entries = op("Reshape", scores, [0, 1, -1])
     chosen = op("NonMaxSuppression", apart, entries, [limit], [file.settings.iou], [file.settings.min_score])

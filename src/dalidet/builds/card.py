@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from dalidet.admit.shrink import resized_size
-from dalidet.boxes import BoxFormat
+from dalidet.boxes import BoxFormat, OutputBoxFormat
 from dalidet.builds.engines import ENGINES, known_engine
 from dalidet.builds.sample_settings import SampleSettings
 from dalidet.errors import InputError, explain
@@ -31,6 +31,7 @@ TRIAL_NOTICE = "dalidet_trying_a_version"  # a model that a watching server has 
 
 _QUICK_JPEG = {"gpu": 2**25, "cpu": 2**24}  # pixels; a larger JPEG takes the slow lane
 
+Activation = Literal["sigmoid", "softmax"]
 BoxFrame = Literal["image", "canvas"]
 ColumnName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
 Device = Literal["cpu", "gpu"]
@@ -38,6 +39,7 @@ EngineName = Annotated[str, AfterValidator(known_engine)]
 Precision = Literal["fp32", "fp16"]
 Resize = Literal["letterbox", "stretch", "checkpoint"]
 TaskName = Literal["boxes", "masks", "keypoints", "oriented"]
+RowValue = Literal["box", "score", "class", "scores", "objectness", "image", "other"]
 Triple = tuple[float, float, float]
 
 
@@ -88,7 +90,7 @@ class OnnxSettings(Facts):
     classes: str = "labels"
     count: str | None = None
     size_input: str | None = None
-    box_format: BoxFormat | None = None
+    box_format: OutputBoxFormat | None = None
     iou: Annotated[float, Field(ge=0, le=1)] = 0.7
     min_score: Annotated[float, Field(ge=0, lt=1)] = 0.001  # any higher would cut off the precision-recall curve
     channels: Literal["rgb", "bgr"] | None = None
@@ -97,10 +99,17 @@ class OnnxSettings(Facts):
     antialias: bool | None = None
     centred: bool | None = None
     pad_level: Annotated[int, Field(ge=0, le=255)] | None = None
-    activation: Literal["sigmoid", "softmax"] | None = None
+    activation: Activation | None = None
     val: bool = False
     probe: bool = True
     columns: dict[ColumnName, str] = {}  # the output of the file that holds each
+    row: tuple[RowValue, ...] | None = None  # what each row of a single output holds, in order
+    nms: bool | None = None  # whether NMS is added
+
+    @property
+    def given(self) -> set[str]:
+        """The keys that were set."""
+        return {key for key in self.model_fields_set if getattr(self, key) is not None}
 
 
 class Column(Facts):

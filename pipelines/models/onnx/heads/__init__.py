@@ -1,33 +1,43 @@
-"""How an ONNX file's outputs become boxes. A module here that defines `HEAD` adds one, under the module's name."""
+"""How an ONNX file's outputs become boxes.
 
-from collections.abc import Callable, Mapping
+One `Layout` describes any file. `exporters` lists the known ones, `matching` lays them over a file, `doubts` holds
+them against its behaviour, and `in_graph` and `in_numpy` carry out the one that is chosen.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
-from dalidet.boxes import BoxFormat
-from dalidet.builds.card import OnnxSettings
+from dalidet.boxes import OutputBoxFormat
+from dalidet.builds.card import Activation, OnnxSettings
 from dalidet.errors import InputError
+from dalidet.pipelines.models.onnx.inputs import Inputs
 from dalidet.pipelines.models.onnx.metadata import Metadata
-from dalidet.pipelines.models.onnx.writer import Value, Writer
+from dalidet.pipelines.models.onnx.writer import Value
 
 Array = NDArray[Any]
 Rows = TypeVar("Rows", Value, Array)
 
-ULTRALYTICS = {"resize": "letterbox", "centred": True, "pad_level": 114, "antialias": False}
-
 
 @dataclass(frozen=True)
 class Readout:
-    """What is known of a file's outputs."""
+    """What is known of a file before its outputs have a meaning."""
 
     arrays: Mapping[str, Array]  # from a run on photos, before their colours and scale are known
     batch: int  # of that run
-    canvas_hw: tuple[int, int]
+    integers: frozenset[str]  # the outputs of such a type
+    operators: frozenset[str]  # of the graph
+    inputs: Inputs
     class_names: dict[int, str]
     metadata: Metadata
-    settings: OnnxSettings
+    settings: OnnxSettings  # as the recipe gives them
+
+    @property
+    def canvas_hw(self) -> tuple[int, int]:
+        return self.inputs.canvas_hw
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -37,17 +47,6 @@ class Readout:
     def classes(self) -> int:
         return len(self.class_names)
 
-    @property
-    def columns(self) -> int | None:
-        """The length of a row, if the main output holds rows for each image."""
-        shape = self.shape("output", self.main)
-        return shape[2] if len(shape) == 3 and shape[0] == self.batch else None
-
-    @property
-    def main(self) -> str:
-        """The output of a head that has one."""
-        return self.settings.output or next(iter(self.shapes))
-
     def shape(self, key: str, name: str) -> tuple[int, ...]:
         """Of the output `name`, which the recipe gives under `key`."""
         if name not in self.shapes:
@@ -55,35 +54,50 @@ class Readout:
         return self.shapes[name]
 
 
+class Part(NamedTuple):
+    """Some columns of an output that is seen as a table, with a row for each box."""
+
+    output: str
+    start: int
+    stop: int
+    transposed: bool = False  # the output has its columns before its rows
+
+
+Place = tuple[Part, ...]  # with several parts, the rows of each follow those of the last
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """Where a file's boxes, scores and classes lie, and in which order and scale."""
+
+    rows: int  # in the first run
+    has_batch_axis: bool = True
+    boxes: Place
+    scores: Place  # one column if there are `classes`, and otherwise one for each class
+    classes: Place = ()
+    objectness: Place = ()  # multiplies the scores
+    image: Place = ()  # the index in the batch
+    count: str | None = None  # the output that says how many rows are detections
+    box_format: OutputBoxFormat = "xyxy"
+    coding: Literal["offsets", "distributions"] | None = None  # of boxes that are relative to their `cells`
+    cells: Array = field(default_factory=lambda: np.zeros((0, 3)), compare=False)  # x and y in strides, and the stride
+    activation: Activation | None = None
+    class_ids: tuple[tuple[int, int], ...] = ()  # each column of `scores` that is reported, and its class
+    pairs: int = 0  # how many pairs of a box and a class are candidates; with 0, each box has its best class
+
+    @property
+    def outputs(self) -> list[str]:
+        return list(dict.fromkeys(part.output for part in (*self.boxes, *self.scores, *self.classes)))
+
+    @property
+    def score_columns(self) -> int:
+        return self.scores[0].stop - self.scores[0].start
+
+
 class Candidates(NamedTuple, Generic[Rows]):
     """A row that is no detection has a score of 0 or less. All but `origins` are float32."""
 
-    boxes: Rows  # (n, 4) on the canvas, in the head's box format
+    boxes: Rows  # (n, 4) on the canvas, in the layout's box format
     scores: Rows  # (n,)
     classes: Rows  # (n,)
     origins: Rows | None = None  # (n,): the index of each among the model's own boxes; None where they are those
-    model_boxes: int = 0  # how many of those there are, if there are `origins`
-
-
-def listed_columns(_: Writer, outputs: Readout, values: Mapping[str, Value]) -> dict[str, Value]:
-    """The file's outputs that the recipe gives as `columns`."""
-    for name, output in outputs.settings.columns.items():
-        outputs.shape(f"columns.{name}", output)  # raises if there is none
-    return {name: values[output] for name, output in outputs.settings.columns.items()}
-
-
-@dataclass(frozen=True)
-class Head:
-    takes: Callable[[Readout], str]  # the shapes that it reads, for a message
-    fits: Callable[[Readout], bool]
-    write: Callable[[Writer, Readout, Mapping[str, Value]], Candidates[Value]]  # ONNX nodes, with a batch axis
-    compute: Callable[[Readout, Mapping[str, Array]], Candidates[Array]]  # the same in NumPy for one image, for verify
-    # What else it says of each of the model's own boxes: by name, (B, boxes, ...) of any type.
-    columns: Callable[[Writer, Readout, Mapping[str, Value]], dict[str, Value]] = listed_columns
-    box_format: BoxFormat | None = None  # None where it is the file's own choice; corners are then assumed
-    needs_nms: bool = False
-    rows_may_vary: bool = False  # with the image, so that no run shows how many there can be
-    settle: Callable[[Readout], Mapping[str, object]] = lambda outputs: {"output": outputs.main}  # settings it chooses
-    recognises: Callable[[Readout], bool] = lambda _: False  # by the values, where several heads fit
-    doubt: Callable[[Readout], str | None] = lambda _: None  # why outputs that fit are not its own
-    preprocessing: Mapping[str, object] = field(default_factory=dict)  # unless the recipe says otherwise

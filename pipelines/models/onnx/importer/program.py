@@ -34,7 +34,7 @@ class _Detector(nn.Module):
     def __init__(self, network: Imported, names: list[str], file: OnnxFile, card: Card) -> None:
         super().__init__()
         self.network, self.names = network, names
-        self.settings, self.needs_nms, self.rows = file.settings, file.head.needs_nms, card.max_detections
+        self.settings, self.needs_nms, self.rows = file.settings, file.reading.needs_nms, card.max_detections
         self.column_types = {column.name: getattr(torch, column.dtype) for column in card.columns}
 
     def forward(self, pixels: Tensor, geometry: Tensor) -> dict[str, Tensor]:
