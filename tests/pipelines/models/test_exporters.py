@@ -118,7 +118,7 @@ def corner_and_size(image):
     [
         ("YOLO-NAS", {"head": "detr", "box_format": "xyxy"}, "its scores are probabilities already"),
         ("SSD", {"head": "detr"}, "its scores are probabilities already"),
-        ("MMDeploy", {"head": "yolox"}, "does not fit the recipe's head"),
+        ("MMDeploy", {"head": "yolox"}, "does not fit what the recipe says under head"),
         ("YOLOv7 end2end", {"row": ["image", "box", "score", "class"]}, "its class ids are not whole numbers"),
         ("TensorFlow", {"box_format": "xyxy_normalised"}, "move up and down when the picture is mirrored"),
         (Form(logits), {}, "its scores reach 2.2, not 1"),

@@ -12,7 +12,7 @@ from dalidet.builds.inventory import cards_in
 from dalidet.client import Detector
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.pipelines.models import open_source
-from tests.support.models.onnx_models import CANVAS_HW, NAMES, PLAIN, USUAL, Grid, save_onnx
+from tests.support.models.onnx_models import CANVAS_HW, NAMES, PLAIN, Grid, save_onnx
 from tests.support.samples import encode, jpeg
 from tests.support.servers import dalidet, plain_call, started
 
@@ -42,7 +42,7 @@ def with_boxes(change):
         ("end_to_end", with_boxes(lambda b: torch.cat([b[..., :2] + 20, b[..., 2:] - b[..., :2]], 2) - 5), "negative"),
         ("end_to_end", lambda rows, _: rows[..., [0, 1, 2, 3, 5, 4]], "its class ids are not whole numbers"),
         ("raw", lambda rows, _: torch.cat([rows[:, :4], 20 * rows[:, 4:] - 10], 1), "its scores reach"),
-        ("yolox", lambda rows, _: rows.abs() * torch.tensor([50.0] * 4 + [1] * 6), "head = 'yolox' takes"),
+        ("yolox", lambda rows, _: rows.abs() * torch.tensor([50.0] * 4 + [1] * 6), '(?s)2 ways.*"yolo".*"yolox"'),
     ],
 )
 def test_outputs_that_make_no_sense_as_they_are_read_are_refused(tmp_path, form, change, cause):
@@ -54,15 +54,15 @@ def test_corners_are_not_taken_for_centres(tmp_path, monkeypatch):
     monkeypatch.setattr("tests.support.models.onnx_models.CANVAS_HW", (256, 256))
     corners = with_boxes(lambda b: torch.cat([b[..., :2] - b[..., 2:] / 2, b[..., :2] + b[..., 2:] / 2], 2))
     recipe = {"model": saved(tmp_path, "objectness", corners, canvas_hw=(256, 256))}
-    with pytest.raises(InputError, match="box_format = 'cxcywh', its boxes look like corners"):
+    with pytest.raises(InputError, match="with cxcywh boxes, its boxes look like corners"):
         open_source(Recipe(**recipe))
     assert open_source(Recipe(**recipe, onnx={"box_format": "xyxy"})).file.misreading is None
 
 
-def test_three_outputs_need_their_box_format_if_corners_make_no_sense(tmp_path):
+def test_three_outputs_show_their_box_format(tmp_path):
     path = save_onnx(tmp_path / "a.onnx", "tensorflow")
-    with pytest.raises(InputError, match="within 4 pixels of the origin; set the head and the box_format"):
-        open_source(Recipe(model=str(path), resize="stretch", onnx=PLAIN))
+    settings = open_source(Recipe(model=str(path), resize="stretch", onnx=PLAIN)).onnx
+    assert (settings.box_format, settings.count) == ("xyxy_normalised", "count")
 
 
 def test_a_softmax_is_not_taken_for_a_sigmoid(tmp_path):
@@ -71,14 +71,18 @@ def test_a_softmax_is_not_taken_for_a_sigmoid(tmp_path):
         open_source(Recipe(model=path, onnx=NAMES | {"head": "detr"}))
 
 
-def test_metadata_settles_what_shapes_leave_open(tmp_path):
+@pytest.mark.parametrize(
+    ("form", "change", "head"),
+    [
+        ("end_to_end", lambda rows, _: rows * torch.tensor([1.0] * 5 + [0]), "yolo_end_to_end"),
+        ("objectness", lambda rows, _: rows[..., :6], "yolo"),
+        ("objectness", lambda rows, _: torch.cat([rows[..., :5], torch.ones_like(rows[..., :1])], 2), "yolo"),
+    ],
+)
+def test_values_settle_what_shapes_leave_open(tmp_path, form, change, head):
     """With one class, YOLOv5's rows are as long as an end-to-end head's."""
-    one_class = USUAL | {"names": "['a']"}
-    path = save_onnx(tmp_path / "a.onnx", "end_to_end", metadata=one_class)
-    with pytest.raises(InputError, match=r"head = 'yolo' takes .*; head = 'yolo_end_to_end' takes \[2, n, 6\]. Set"):
-        open_source(Recipe(model=str(path)))
-    save_onnx(path, "end_to_end", metadata=one_class | {"end2end": "True"})
-    assert open_source(Recipe(model=str(path))).onnx.head == "yolo_end_to_end"
+    path = saved(tmp_path, form, change, metadata={"names": "['a']"})
+    assert open_source(Recipe(model=path)).onnx.head == head
 
 
 BATCH_FAULTS = {

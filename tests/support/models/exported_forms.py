@@ -14,6 +14,7 @@ CANVAS_HW = (96, 128)
 NAMES = ["red", "green", "blue"]
 RED, BLUE = (16, 24, 64, 56), (96, 16, 120, 80)
 SIZE = torch.tensor(CANVAS_HW[::-1] * 2)
+FAINT = torch.rand(48, 3, generator=torch.Generator().manual_seed(0)) / 2000
 MEAN, STD = (torch.tensor(values)[:, None, None] for values in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
 
 
@@ -42,7 +43,7 @@ def before_nms(image):
     cells = torch.tensor([[x, y, x + 16.0, y + 16] for y in range(0, 96, 16) for x in range(0, 128, 16)])
     scores = [torch.eye(3) * present * (0.9 - copy / 10) + 1e-4 for copy in range(4)]
     boxes = torch.cat([*(corners + copy / 4 for copy in range(4)), cells])
-    return boxes, torch.cat([*scores, torch.rand(48, 3, generator=torch.Generator().manual_seed(0)) / 2000])
+    return boxes, torch.cat([*scores, FAINT])
 
 
 def best_class(image):
@@ -197,7 +198,7 @@ FORMS = {
     "older DeepStream": Form(
         lambda image: batched(centres(best_class(image)[0]), *best_class(image)[1:]), "boxes scores classes"
     ),
-    "YOLO-NAS": Form(lambda image: batched(*before_nms(image)), "911 904", LETTERBOX),
+    "YOLO-NAS": Form(lambda image: batched(*before_nms(image)), "a b", LETTERBOX),
     "YOLO-NAS flat": Form(flat(-1), "graph2_flat_predictions", LETTERBOX),
     "scores by class first": Form(
         lambda image: batched(before_nms(image)[0], before_nms(image)[1].T), "a b", LETTERBOX
@@ -211,7 +212,7 @@ FORMS = {
     "Paddle": Form(paddle, "rows count", inputs={"image": PIXELS, "im_shape": PAIR, "scale_factor": PAIR + 1}),
     "TensorFlow": Form(tensorflow, "detection_boxes detection_classes detection_scores num_detections", **TENSORFLOW),
     "TensorFlow without names": Form(tensorflow, "a b c d", LETTERBOX, **TENSORFLOW),
-    "torchvision": Form(torchvision, "3012 3013 3014", inputs={"images": PIXELS[0]}, as_rgb=lambda x: x, **FROM_1),
+    "torchvision": Form(torchvision, "a b c", inputs={"images": PIXELS[0]}, as_rgb=lambda x: x, **FROM_1),
     "D-FINE": Form(d_fine, "labels boxes scores", inputs={"images": PIXELS, "orig_target_sizes": PAIR.long()}),
     "pixel_mask": Form(
         transformers,

@@ -39,7 +39,7 @@ class Chooser:
         fitting = self._fitting(self._outputs)
         if not fitting:
             raise InputError(f"{self._misfit()}{self.advice()}")
-        left = _likeliest(fitting)
+        left = _likeliest([one for one in fitting if not _is_unasked(one)]) or _likeliest(fitting)
         if not left:
             return min(fitting, key=_is_far_fetched)
         if len(left) > 1:
@@ -91,7 +91,8 @@ class Chooser:
         outputs, settings = self._outputs, self._outputs.settings
         shapes = "; ".join(f"the output {name} has shape {list(shape)}" for name, shape in outputs.shapes.items())
         if self.unprompted():
-            return f"{shapes}, which does not fit the recipe's {', '.join(sorted(settings.given & _READING_KEYS))}"
+            keys = ", ".join(sorted(settings.given & _READING_KEYS))
+            return f"{shapes}. That does not fit what the recipe says under {keys}"
         if counts := list(self._class_counts()):
             raise InputError(
                 f"{shapes}; with {outputs.classes} classes, no reading fits, but one would with "

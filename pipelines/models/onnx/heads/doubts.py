@@ -33,6 +33,8 @@ def doubt_of(layout: Layout, outputs: Readout, runs: Runs) -> str | None:
     real = scores > 0
     if (classes[real] % 1 > 0).any():
         return "its class ids are not whole numbers"
+    if layout.classes and len(layout.outputs) == 1 and list(outputs.class_names) == [0] and set(classes) == {1}:
+        return "every row has the class id 1, and the only class is 0"
     # A file before NMS has a box in every row, whatever it scores.
     placed = real if real.any() or layout.classes else boxes.any(axis=1)
     if placed.any() and (doubt := _misplaced(boxes[placed], layout.box_format, outputs.canvas_hw)):

@@ -26,6 +26,7 @@ class Exporter:
     coding: Literal["offsets", "distributions"] | None = None
     cell_offset: float = 0.0  # of the point that coded boxes are measured from, in strides from the cell's corner
     settings: Mapping[str, Any] = field(default_factory=dict)  # under [onnx], unless the recipe says otherwise
+    val_pairs: int = 30_000  # of a box and a class, that go into NMS with `val`. The default is Ultralytics'
     fixes_colours: bool = True  # if not, its models differ in their channels, mean and std
     must_be_named: bool = False  # by the recipe, since nothing shows that its preprocessing is the file's
 
@@ -70,6 +71,12 @@ def _may_be_rt_detr(outputs: Readout, layout: Layout) -> bool:
     return not layout.boxes[0].transposed and (is_named or not signs.is_dense(outputs, layout))
 
 
+def _is_ssd(outputs: Readout, layout: Layout) -> bool:
+    """Its background comes first, where DETR's comes last."""
+    scores = values_at(layout.scores, layout, outputs.arrays)
+    return signs.has_background(outputs, layout) and signs.background_column(scores) == 0
+
+
 def _has_four_strides(outputs: Readout, layout: Layout) -> bool:
     return len(strides_of(layout.rows, outputs.canvas_hw)) == 4
 
@@ -92,7 +99,8 @@ _PICODET = Exporter(
     nms=True,
     coding="distributions",
     cell_offset=0.5,
-    settings={"iou": 0.6},
+    settings={"iou": 0.6, "min_score": 0.025, "val": True},
+    val_pairs=1000,
 )
 _NANODET = replace(_PICODET, name="NanoDet", holds="scores box", preprocessing=_IMAGENET_BGR)
 _THREE = "box, score, class"
@@ -170,7 +178,7 @@ KNOWN = (
         all_of(signs.has_ultraface_priors, signs.has_background),
         settings={"iou": 0.3},
     ),
-    replace(any_exporter("box, scores", signs.has_background), name="an SSD", settings={"iou": 0.45}),
+    replace(any_exporter("box, scores", _is_ssd), name="an SSD", settings={"iou": 0.45}),
     replace(_NANODET, name="NanoDet-Plus", when=_has_four_strides, cell_offset=0.0),
     replace(_NANODET, holds="scores, box", when=boxes_named("dis_pred.*")),
 )

@@ -78,8 +78,8 @@ def _width(word: str, outputs: Readout) -> int:
 def _can_hold(table: _Table, words: list[str], outputs: Readout, groups: int) -> bool:
     settings, shape = outputs.settings, outputs.shapes[table.output]
     if groups == 1:
-        is_allowed = table.output == (settings.output or next(iter(outputs.shapes)))
-        is_allowed |= not settings.output and "class" in words  # which often come after their count
+        main = next((name for name, array in outputs.arrays.items() if array.size != outputs.batch), None)  # no count
+        is_allowed = table.output == (settings.output or main)
     elif (key := _KEYS[words[0]]) in settings.given:
         is_allowed = table.output == getattr(settings, key)
     else:
@@ -148,6 +148,8 @@ def _with_scores(layout: Layout, exporter: Exporter, outputs: Readout) -> Layout
     activation = outputs.settings.activation or exporter.activation
     if layout.classes:
         return replace(layout, activation=activation)
+    if not layout.rows:
+        return None
     scores, ids = values_at(layout.scores, layout, outputs.arrays), sorted(outputs.class_names)
     background = signs.background_column(scores) if exporter.head == "boxes" and activation != "sigmoid" else None
     spare = layout.score_columns - (ids[-1] + 1)

@@ -15,7 +15,6 @@ from dalidet.pipelines.models.onnx.heads.exporters import GENERAL, KNOWN, Export
 from dalidet.pipelines.models.onnx.heads.in_numpy import values_at
 from dalidet.pipelines.models.onnx.probes import Answers
 
-_VAL_PAIRS = 30_000  # that Ultralytics' `val` gives to NMS
 _CHOOSING = frozenset({"TopK", "NonZero"})
 
 
@@ -102,7 +101,7 @@ class Reading:
         if self.places.classes:
             return self.places
         if self.needs_nms:
-            return replace(self.places, pairs=_VAL_PAIRS if self.settings.val else 0)
+            return replace(self.places, pairs=self.exporter.val_pairs if self.settings.val else 0)
         # A sigmoid DETR may give a box several classes, and keeps as many pairs as it has queries.
         has_pairs = self.exporter.head == "detr" and self.places.activation == "sigmoid"
         return replace(self.places, pairs=self.places.rows if has_pairs else 0)
