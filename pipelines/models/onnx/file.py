@@ -65,10 +65,7 @@ class OnnxFile:
 
     @property
     def misreading(self) -> str | None:
-        reading = self.reading
-        return (
-            reading.doubt and f"read as {reading.exporter.name} with {reading.layout.box_format} boxes, {reading.doubt}"
-        )
+        return self.reading.misreading
 
     def candidates(self, pixels: Array) -> Candidates[Array]:
         """For one image of (3, H, W), before any NMS, with the boxes as corners on the canvas."""
@@ -83,7 +80,9 @@ def open_onnx(path: Path, recipe: Recipe, *, name: Path | None = None) -> OnnxFi
         model, sha256, chooser = _load(path, recipe)
         reading = chooser.choose()
         probe = Probe(reading.answers, reading.layout)
-        return OnnxFile(model, sha256, chooser, reading, probe, reading.preprocessing(_resize(recipe, reading)))
+        return OnnxFile(
+            model, sha256, chooser, reading, probe, reading.preprocessing(_resize(recipe, reading, chooser))
+        )
 
 
 def readings_left(path: Path, recipe: Recipe) -> list[dict[str, Any]]:
@@ -153,8 +152,10 @@ def _class_names(settings: OnnxSettings, metadata: Metadata) -> dict[int, str]:
     return {int(number): str(name) for number, name in numbered.items()}
 
 
-def _resize(recipe: Recipe, reading: Reading) -> str:
+def _resize(recipe: Recipe, reading: Reading, chooser: Chooser) -> str:
     resize = recipe.resize or reading.exporter.preprocessing.get("resize")
+    if not resize and reading.misreading:  # the right reading may know its resize
+        raise InputError(f"{reading.misreading}{chooser.advice()}")
     if resize not in ("letterbox", "stretch"):
         raise InputError("it does not say how to resize; set resize to letterbox or stretch, as in training")
     return str(resize)

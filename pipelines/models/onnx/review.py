@@ -30,7 +30,7 @@ def review(file: OnnxFile, recipe: Recipe, path: Path) -> None:
         nms = ", with NMS added" if file.reading.needs_nms else ""
         log.info("%s is read as %s, resized by %s%s", path, file.reading.summary(), settings.resize, nms)
     for warning in (_of_nms, _of_values, _of_axes, _of_class_ids, _of_colours):
-        if text := warning(file):
+        if not file.reading.doubt and (text := warning(file)):
             log.warning("%s %s", path, text)
 
 
@@ -82,7 +82,7 @@ def _of_values(file: OnnxFile) -> str | None:
         return "gives NaN or infinity for an ordinary photo, and every such request will fail"
     layout, runs = file.reading.layout, file.reading.answers.plain
     scores = np.concatenate([values_at(layout.objectness or layout.scores, layout, arrays) for arrays in runs])
-    if file.reading.doubt or not file.outputs.settings.probe or signs.has_objectness_of_1(file.outputs, layout):
+    if not file.outputs.settings.probe or signs.has_objectness_of_1(file.outputs, layout):
         return None
     if len(scores) >= 20 and not np.ptp(scores) and (scores.any() or not signs.has_nms(file.outputs)):
         return (
@@ -107,7 +107,7 @@ def _of_axes(file: OnnxFile) -> str | None:
 
 
 def _of_class_ids(file: OnnxFile) -> str | None:
-    if file.reading.doubt or not file.reading.layout.classes:
+    if not file.reading.layout.classes:
         return None
     found = [compute_candidates(file.reading.layout, arrays) for arrays in file.reading.answers.plain]
     seen = {int(number) for one in found for number in one.classes[(one.scores > 0.3) & np.isfinite(one.classes)]}

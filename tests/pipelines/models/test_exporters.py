@@ -39,7 +39,7 @@ def recipe_of(tmp_path):
 @pytest.fixture
 def warned(monkeypatch, caplog):
     monkeypatch.setattr(logging.getLogger("dalidet"), "handlers", [caplog.handler])
-    return lambda: "\n".join(record.getMessage() for record in caplog.records if record.levelname == "WARNING")
+    return lambda: "\n".join({one.getMessage(): 0 for one in caplog.records if one.levelname == "WARNING"})
 
 
 def assert_rectangles(boxes, scores, classes, class_ids=(0, 2), scale=1):

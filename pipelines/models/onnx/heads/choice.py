@@ -128,7 +128,10 @@ def _exporters(settings: OnnxSettings) -> list[Exporter]:
 def _formats(exporter: Exporter, settings: OnnxSettings, more: Sequence[OutputBoxFormat]) -> list[OutputBoxFormat]:
     if exporter.coding == "distributions":
         return list(exporter.box_formats)
-    return [settings.box_format] if settings.box_format else list(dict.fromkeys([*exporter.box_formats, *more]))
+    if settings.box_format:
+        return [settings.box_format]
+    is_yolo_twin = exporter.head == "rt_detr"  # with another box format, nothing would set it apart
+    return list(dict.fromkeys([*exporter.box_formats, *(() if is_yolo_twin else more)]))
 
 
 def _fit(layout: Layout, outputs: Readout) -> tuple[bool, int, int]:

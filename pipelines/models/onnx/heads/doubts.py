@@ -127,14 +127,15 @@ def has_heaps(layout: Layout, canvas_hw: tuple[int, int], runs: Runs) -> bool:
 
 def axes_agree(layout: Layout, canvas_hw: tuple[int, int], runs: Runs, mirrored: Runs) -> bool | None:
     """Whether boxes follow a mirrored picture along x, as they must, or along y. None if the pictures do not show."""
+    width = canvas_hw[1]
+    swapped_width = canvas_hw[0] if layout_of(layout.box_format)[1] else width  # an x that is taken for a y ends here
     weights, fits = [], []
     for arrays, other in zip(runs, mirrored, strict=False):
         before, after = (_best(compute_candidates(layout, one), most, 0.02) for one, most in ((arrays, 5), (other, 20)))
         boxes, moved = (corners_of(one.boxes, layout.box_format, canvas_hw) for one in (before, after))
-        height, width = canvas_hw
         left, top, right, bottom = boxes.T
         along_x = np.column_stack([width - right, top, width - left, bottom])
-        along_y = np.column_stack([left, height - bottom, right, height - top])
+        along_y = np.column_stack([left, swapped_width - bottom, right, swapped_width - top])
         same_class = before.classes[:, None] == after.classes
         fits.append([(box_iou(one, moved) * same_class).max(axis=1, initial=0) for one in (along_x, along_y)])
         weights.append(before.scores)

@@ -71,6 +71,10 @@ def _may_be_rt_detr(outputs: Readout, layout: Layout) -> bool:
     return not layout.boxes[0].transposed and (is_named or not signs.is_dense(outputs, layout))
 
 
+def _is_yolov7(outputs: Readout, layout: Layout) -> bool:
+    return not layout.has_batch_axis and layout.outputs == ["output"]
+
+
 def _is_ssd(outputs: Readout, layout: Layout) -> bool:
     """Its background comes first, where DETR's comes last."""
     scores = values_at(layout.scores, layout, outputs.arrays)
@@ -114,7 +118,7 @@ KNOWN = (
     replace(_OLD_RT_DETR, when=signs.has_queries),
     replace(_END_TO_END, name="DeepStream-Yolo", box_formats=("xyxy", "cxcywh"), when=_has_no_metadata),
     Exporter("DeepStream-Yolo", "boxes", _THREE, ("xyxy", "cxcywh"), _ULTRALYTICS, _has_scores_in_a_column),
-    Exporter("YOLOv7 with NMS", "boxes", "image box class score", _CORNERS, _ULTRALYTICS, boxes_named("output")),
+    Exporter("YOLOv7 with NMS", "boxes", "image box class score", _CORNERS, _ULTRALYTICS, _is_yolov7),
     replace(any_exporter("image box score class", boxes_named(".*flat_predictions")), name="YOLO-NAS"),
     replace(_DETR, name="RF-DETR", when=boxes_named("dets"), settings={"activation": "sigmoid"}),
     replace(_TRANSFORMERS, when=all_of(_TRANSFORMERS.when, signs.has_background), activation="softmax"),

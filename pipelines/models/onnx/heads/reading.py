@@ -62,6 +62,10 @@ class Reading:
         doubt = doubts.doubt_of(self.places, self.outputs, self.answers.plain) or self._misread_logits()
         return doubt or (doubts.SWAPPED_AXES if self.axes_agree is False else None)
 
+    @property
+    def misreading(self) -> str | None:
+        return self.doubt and f"read as {self.exporter.name} with {self.places.box_format} boxes, {self.doubt}"
+
     def _misread_logits(self) -> str | None:
         is_stated = self.outputs.settings.activation or "activation" in self.exporter.settings
         if is_stated or self.places.activation != "sigmoid" or self.places.classes:
