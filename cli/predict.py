@@ -48,7 +48,8 @@ def predict(
 ) -> None:
     """Detect objects in images, documents, shards and videos; write a line for each image, page or frame."""
     arguments: dict[str, Any] = locals() | {"url": url or DEFAULT_URL}
-    with progress_bar("Predicting") as show, _stoppable() if any(map(is_live, sources)) else nullcontext():
+    may_be_live = any(is_live(source) or source.startswith(("http://", "https://")) for source in sources)
+    with progress_bar("Predicting") as show, _stoppable() if may_be_live else nullcontext():
         summary = client.predict(**arguments, on_progress=show)
     _conclude(summary, out)
 

@@ -162,7 +162,10 @@ class Catalogue(Resource):
             (pattern, Found(Node(os.fsdecode(path), os.fsdecode(real), Role(role), version=version), is_named))
             for pattern, path, real, role, version, is_named in self._database.execute(_FOUND_IN_ORDER)
         )
-        examined = asked_in_turn(lambda one: examine(one[1]), found, lambda one: is_url(one[1].node.path))
+        is_alone = self._database.execute("SELECT count(*) FROM found").fetchone()[0] == 1
+        examined = asked_in_turn(
+            lambda one: examine(one[1], is_alone=is_alone), found, lambda one: is_url(one[1].node.path)
+        )
         for number, files in itertools.groupby(examined, lambda one: one[0][0]):
             has_media, example = False, ""
             for (_, (node, _)), (kind, stamp) in files:

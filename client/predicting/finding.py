@@ -53,7 +53,7 @@ def find(pattern: str, outputs: Sequence[Path]) -> Iterator[Found]:
         yield Found(node, is_named=node.path == pattern)
 
 
-def examine(found: Found) -> tuple[Kind | str, int]:
+def examine(found: Found, *, is_alone: bool) -> tuple[Kind | str, int]:
     """Its kind or the reason why it is passed over, and its stamp.
 
     What is named or cannot be opened is never passed over. It counts as an image, and reading it says what is wrong.
@@ -62,7 +62,7 @@ def examine(found: Found) -> tuple[Kind | str, int]:
     kind: Kind | str = _PASSED_OVER.get(node.role, Kind.IMAGE)
     with suppress(InputError, OSError):
         if node.role is Role.FILE:
-            kind = identify(node.path, is_named=found.is_named)
+            kind = identify(node.path, is_named=found.is_named, is_alone=is_alone)
         if found.is_named and isinstance(kind, str):
             kind = Kind.IMAGE
         if isinstance(kind, Kind):

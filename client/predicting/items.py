@@ -21,12 +21,13 @@ from dalidet.data.remote.files import open_file, read_file, read_start
 from dalidet.data.shards.keys import extension, is_image
 from dalidet.data.shards.shard_set import ShardSet
 from dalidet.data.store import is_url
-from dalidet.data.video import Frame, frames
+from dalidet.data.video import Frame, frames, stream_name
 from dalidet.data.video.pieces import Piece, Wanted
 from dalidet.errors import InputError
 
 WHOLE_FILE, NOT_DRAWN, NOT_LABELLED = -1, -2, -3  # the positions of failures that are no one item's
 
+_POSITIONS_PER_STREAM = 1 << 40
 _VIDEO_START_BYTES = 4 << 20  # from which its checksum is made, so that no video is read twice
 
 Video = Callable[[str, int, int], Iterable[Frame | Piece]]  # takes what `frames` takes
@@ -88,17 +89,27 @@ def items_of(
 
 
 def frame_items(entry: Entry, video: Iterable[Frame | Piece]) -> Iterator[Item]:
-    def item(number: int, time_s: float, read: Callable[[int], bytes]) -> Item:
-        return Item(entry, number, entry.name, f"{entry.stem}@{number:06d}", read, number, time_s)
+    def item(stream: int, number: int, time_s: float, read: Callable[[int], bytes]) -> Item:
+        source, stem = stream_name(entry.name, stream), f"{stream_stem(entry, stream)}@{number:06d}"
+        return Item(entry, frame_position(stream, number), source, stem, read, number, time_s)
 
     for one in video:
         if isinstance(one, Piece):
             unread = functools.partial(_refuse, "it is not decoded")
             yield from (
-                item(frame.number, frame.time_s, unread)._replace(in_piece=(one, frame)) for frame in one.wanted
+                item(one.stream, frame.number, frame.time_s, unread)._replace(in_piece=(one, frame))
+                for frame in one.wanted
             )
         else:
-            yield item(one.number, one.time_s, functools.partial(_read_frame, one))
+            yield item(one.stream, one.number, one.time_s, functools.partial(_read_frame, one))
+
+
+def frame_position(stream: int, number: int) -> int:
+    return stream * _POSITIONS_PER_STREAM + number
+
+
+def stream_stem(entry: Entry, stream: int) -> str:
+    return f"{entry.stem}@stream{stream + 1}" if stream else entry.stem
 
 
 def check_unchanged(entry: Entry) -> None:

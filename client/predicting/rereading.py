@@ -1,6 +1,7 @@
 """Drawn videos and data sets, for which the files are read a second time. What they then lack is a failure."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,15 @@ import numpy as np
 from PIL import Image
 
 from dalidet.client.predicting.catalogue import Entry
-from dalidet.client.predicting.items import NOT_DRAWN, NOT_LABELLED, WHOLE_FILE, check_unchanged, items_of
+from dalidet.client.predicting.items import (
+    NOT_DRAWN,
+    NOT_LABELLED,
+    WHOLE_FILE,
+    check_unchanged,
+    frame_position,
+    items_of,
+    stream_stem,
+)
 from dalidet.client.predicting.labels import Pictures, place_image
 from dalidet.client.predicting.plan import PredictionPlan
 from dalidet.client.predicting.sink import DRAWN, Lines
@@ -29,12 +38,14 @@ def draw_frame(writer: VideoWriter, frame: Frame, line: Mapping[str, Any]) -> No
 def draw_video(entry: Entry, lines: Lines, every: int) -> None:
     """Decodes the file again, so that it does not matter where or in how many attempts its frames were sent."""
     lacking, causes = lines.journal.count_of(entry.name), list[str]()
-    with VideoWriter(lines.staging / DRAWN / f"{entry.stem}.boxes.mp4") as writer:
-        for frame in _frames_again(entry, every, causes) if lacking else ():
-            line = lines.journal.notes_at(entry.name, frame.number)
-            if line:
-                draw_frame(writer, frame, line)
-                lacking -= 1
+    for stream, own in itertools.groupby(
+        _frames_again(entry, every, causes) if lacking else (), lambda one: one.stream
+    ):
+        with VideoWriter(lines.staging / DRAWN / f"{stream_stem(entry, stream)}.boxes.mp4") as writer:
+            for frame in own:
+                if line := lines.journal.notes_at(entry.name, frame_position(stream, frame.number)):
+                    draw_frame(writer, frame, line)
+                    lacking -= 1
     _note_lack(entry, lines, NOT_DRAWN, "the drawn video", lacking, causes)
 
 

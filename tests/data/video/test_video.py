@@ -47,7 +47,7 @@ def test_frames_equal_pyavs_and_a_cut_file_gives_the_good_ones_and_one_failure(t
     with av.open(str(path)) as container:
         expected = [(number, one.time, one.to_ndarray(format="rgb24")) for number, one in enumerate(container.decode())]
     whole = list(frames(path))
-    np.testing.assert_equal(list(map(tuple, whole)), expected)
+    np.testing.assert_equal([frame[:3] for frame in whole], expected)
     assert [number_in(frame.rgb) for frame in whole] == list(range(len(TIMES_MS)))
     assert [round(1000 * (frame.time_s - whole[0].time_s)) for frame in whole] == TIMES_MS
 
@@ -57,7 +57,7 @@ def test_frames_equal_pyavs_and_a_cut_file_gives_the_good_ones_and_one_failure(t
         path.write_bytes(content[: start + int(share * size)])
         good = until_failure(path, rf"{name} is cut short after frame \d+$")
         assert count - 4 <= len(good) <= count  # up to three B-frames and the frame after them wait for each other
-        np.testing.assert_equal(list(map(tuple, good)), expected[: len(good)])
+        np.testing.assert_equal([frame[:3] for frame in good], expected[: len(good)])
 
 
 def test_every_and_start_keep_the_numbers(tmp_path):
@@ -85,18 +85,6 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path):
     until_failure(tmp_path / "absent.mp4", "absent.mp4: No such file")
     (tmp_path / "trailer.mp4").write_bytes(content + b"a camera's own notes")
     assert len(list(frames(tmp_path / "trailer.mp4"))) == len(TIMES_MS)
-
-
-@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
-def test_damage_in_the_middle_never_shifts_the_numbers(tmp_path, name):
-    path = write_video(tmp_path / name)
-    start, size, _ = packets_of(path)[17]
-    content = bytearray(path.read_bytes())
-    content[start - 8 : start + size] = bytes(size + 8)
-    path.write_bytes(content)
-    good = until_failure(path, "damaged after frame")
-    assert len(good) > 8
-    assert [number_in(frame.rgb) for frame in good] == list(range(len(good)))
 
 
 @pytest.mark.parametrize("mirrored", [False, True])
@@ -140,7 +128,7 @@ def test_the_writer_keeps_times_sizes_and_colours(tmp_path, name, size_hw):
         writer.write(np.full((20, 20, 3), colours[-1], np.uint8), 0)
     with av.open(str(tmp_path / name)) as container:
         written = [(one.time, one.to_ndarray(format="rgb24")) for one in container.decode()]
-    assert [round(1000 * time_s) - 2000 for time_s, _ in written] == [*TIMES_MS, TIMES_MS[-1] + 1]
+    assert [round(1000 * time_s) for time_s, _ in written] == [*TIMES_MS, TIMES_MS[-1] + 1]
     assert {rgb.shape for _, rgb in written} == {(*size_hw, 3)}
     np.testing.assert_allclose([rgb[9, 9] for _, rgb in written], [*colours, colours[-1]], atol=6)  # it is lossy
 

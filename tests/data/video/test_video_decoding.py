@@ -161,14 +161,15 @@ def test_admission_takes_the_size_from_the_stream_and_refuses_by_cause(large_vid
     file = write_large_video(tmp_path / "a.mp4", "h264", 10).read_bytes()
     size = b"\0\xc0\0\xa0\0\x48"  # in the sample description, before its resolution
     assert file.count(size) == 1
-    piece, admitted = admit_piece(file.replace(size, b"\x10\0\x10\0\0\x48"), [0, 9], RULES, "gpu")
+    piece, admitted = admit_piece(file.replace(size, b"\x0c\0\x0a\0\0\x48"), [0, 9], RULES, "gpu")
     assert (piece.size_hw, piece.length, admitted.count(size)) == (SIZE_HW, 10, 1)
     for data, places, rules, cause in [
         (file, [0, 10], {}, "below the file's 10 frames"),
         (file, [2, 1], {}, "FRAMES must be rising"),
         (file, [0], {"max_pixels": 1000}, "more than 1,000 pixels"),
         (file, [0], {"max_file_bytes": 1000}, "max_file_bytes"),
-        (jpeg(), [0], {}, "no video"),
+        (b"not a video" * 99, [0], {}, "no video"),
+        (jpeg(), [0], {}, "its codec is mjpeg"),
         (large_video("vp9").read_bytes(), [0], {}, "its codec is vp9"),
         (joined(tmp_path).read_bytes(), [0], {}, "its format changes"),
         (with_x264("keyint=1")(tmp_path).read_bytes(), [0], {}, "it has only keyframes"),

@@ -36,7 +36,12 @@ def test_pieces_hold_pyavs_frames_and_a_broken_file_ends_as_on_the_client(large_
     for cut in (True, False):
         broken = damaged(path, 170, tmp_path / f"broken.{ending}", cut=cut)
         found, in_pieces, failure = collected(pieces(broken, ALL, 2**27))
-        assert (100 <= in_pieces < len(found) <= 170, "after frame" in failure) == (True, True)
+        assert (100 <= in_pieces < len(found) < len(expected), "after frame" in failure) == (True, True)
+        assert (found[-1][0] < 170) if cut else (found[-1][1] == expected[-1][1])
+        own = [expected[number_in(rgb)] for *_, rgb in found]
+        np.testing.assert_equal([one[1:] for one in found], [one[1:] for one in own])
+        if cut or ending != "mkv":  # at a variable rate, nothing tells how many frames a broken cluster held
+            assert [one[0] for one in found] == [one[0] for one in own]
         np.testing.assert_equal((found, 0, failure), collected(frames(broken)))
 
 
@@ -79,11 +84,6 @@ def test_a_unit_that_hides_within_another_is_checked_too(tmp_path):
         (lambda folder: write_large_video(folder / "a.ts", "h264", 30), 0, "its container is not MP4, MOV or MKV"),
         (lambda folder: write_large_video(folder / "a.mkv", "vp9", 30), 0, "its codec is vp9, not h264 or hevc"),
         (
-            lambda folder: remuxed([write_video(folder / "1.mp4")], folder / "a.mp4", in_order=True),
-            0,
-            "its timestamps may not follow the order of display",
-        ),
-        (
             lambda folder: remuxed([write_video(folder / "1.mp4")], folder / "a.mkv", skip=9),
             0,
             "it begins in the middle of a GOP",
@@ -96,3 +96,13 @@ def test_an_irregular_video_is_decoded_by_the_client(tmp_path, caplog, make, in_
         found = collected(pieces(path, ALL[:2], 260_000))
     np.testing.assert_equal(found, (by_pyav(path), in_pieces, None))
     assert f"from frame {in_pieces} on: {cause}" in caplog.text
+
+
+def test_timestamps_in_the_order_of_decoding_go_to_the_client_and_rise(tmp_path, caplog):
+    path = remuxed([write_video(tmp_path / "1.mp4")], tmp_path / "a.mp4", in_order=True)
+    with caplog.at_level(logging.INFO, "dalidet"):
+        found, in_pieces, failure = collected(pieces(path, ALL, 2**27))
+    assert (in_pieces, failure) == (0, None)
+    assert "its timestamps may not follow the order of display" in caplog.text
+    np.testing.assert_equal([rgb for *_, rgb in found], [rgb for *_, rgb in by_pyav(path)])
+    assert np.diff([time_s for _, time_s, _ in found]).min() > 0

@@ -13,7 +13,7 @@ from dalidet.pipelines import Recipe, build_repository
 from tests.support.data.large_videos import ALL, SERVED, by_pyav, collected, damaged, write_large_video
 from tests.support.data.videos import write_video
 from tests.support.models.onnx_models import save_onnx
-from tests.support.samples import encode, jpeg
+from tests.support.samples import encode
 from tests.support.servers import executions, plain_call, started
 
 
@@ -105,4 +105,4 @@ def test_a_plain_caller_sends_a_short_file(compiled, tmp_path):
     np.testing.assert_allclose(some["FRAME_SCORES"], each["FRAME_SCORES"][:, [0, 1, 5, 19]], atol=2e-3)
     for _ in range(40):  # more than the workers hold, so a refusal must give its place back
         with pytest.raises(InferenceServerException, match=r"INVALID_ARGUMENT.*VIDEO: the file is damaged"):
-            plain_call(compiled, "detect_video", VIDEO=jpeg(), FRAMES=np.int32([[0]]))
+            plain_call(compiled, "detect_video", VIDEO=b"not a video" * 99, FRAMES=np.int32([[0]]))

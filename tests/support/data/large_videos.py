@@ -40,7 +40,7 @@ def collected(reads):
     found, in_pieces = [], 0
     try:
         for read in reads:
-            found += map(tuple, [read] if isinstance(read, Frame) else read.decoded())
+            found += (frame[:3] for frame in ([read] if isinstance(read, Frame) else read.decoded()))
             in_pieces += len(read.wanted) if isinstance(read, Piece) else 0
     except InputError as error:
         return found, in_pieces, str(error)

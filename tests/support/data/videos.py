@@ -1,15 +1,23 @@
-"""Videos that are written for the tests, and an RTSP camera on loopback."""
+"""Videos that are written for the tests, and RTSP and web cameras on loopback."""
 
+import base64
 import contextlib
+import http.server
+import io
 import itertools
 import re
 import socket
 import struct
 import threading
+import time
 from fractions import Fraction
 
 import av
 import numpy as np
+from PIL import Image
+
+from dalidet import InputError
+from dalidet.data.video import frames
 
 ENCODERS = {
     "h264": ("libx264", {"x264-params": "bframes=3:b-adapt=0:keyint=10:scenecut=0:open-gop=1:threads=1"}),
@@ -117,3 +125,74 @@ def _play(client, first, stopped):
             client.sendall(struct.pack(">cBH", b"$", 0, len(header + unit)) + header + unit)
         if stopped.wait(0.01):
             return
+
+
+STEADY = {
+    "libx264": {"x264-params": "bframes=2:b-adapt=0:keyint=10:scenecut=0:threads=1"},
+    "libx265": {"preset": "ultrafast", "x265-params": "bframes=2:keyint=10:scenecut=0:log-level=none:pools=none"},
+    "mpeg2video": {"bf": "2", "g": "12", "sc_threshold": "1000000000"},
+    "mpeg4": {"bf": "2", "g": "12", "sc_threshold": "1000000000"},
+}
+
+
+def write_steady(path, encoder="libx264", *, counts=(40,), first=0, prepare=lambda _: None, kind=None, **options):
+    """`numbered` frames at 25 a second from tick `first` on. Each of `counts` is a stream, and shows 100 more."""
+    with av.open(str(path), "w", format=kind, container_options=options) as container:
+        streams = [container.add_stream(encoder, 25, STEADY.get(encoder), width=96, height=64) for _ in counts]
+        for stream in streams:
+            stream.pix_fmt = "yuvj420p" if encoder == "mjpeg" else "yuv420p"
+            prepare(stream)
+        for number in range(max(counts) + 1):
+            for index, (stream, count) in enumerate(zip(streams, counts, strict=True)):
+                picture = av.VideoFrame.from_ndarray(numbered(100 * index + number), "rgb24")
+                picture.pts = first + number
+                if number <= count:
+                    container.mux(stream.encode(picture if number < count else None))
+    return path
+
+
+def with_aspect(aspect):
+    return lambda stream: setattr(stream.codec_context, "sample_aspect_ratio", aspect)
+
+
+def read_all(path):
+    """The frames, and the failure."""
+    found = []
+    try:
+        found.extend(frames(path))
+    except InputError as error:
+        return found, str(error).removeprefix(f"{path} ")
+    return found, None
+
+
+@contextlib.contextmanager
+def web_camera(parts, content_type, *, pause_s=0.02, password=None):
+    """Yields its address. Sends each client what `parts()` yields, with no length."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            expected = password and f"Basic {base64.b64encode(f'me:{password}'.encode()).decode()}"
+            is_refused = expected and self.headers["Authorization"] != expected
+            self.send_response(401 if is_refused else 200)
+            self.send_header(*("WWW-Authenticate", 'Basic realm="a"') if is_refused else ("Content-Type", content_type))
+            self.end_headers()
+            with contextlib.suppress(OSError):
+                for part in () if is_refused else parts():
+                    self.wfile.write(part)
+                    time.sleep(pause_s)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def jpeg_parts():
+    for number in itertools.count():
+        Image.fromarray(numbered(number % 256)).save(file := io.BytesIO(), "JPEG")
+        yield b"--frame\r\nContent-Type: image/jpeg\r\n\r\n" + file.getvalue() + b"\r\n"

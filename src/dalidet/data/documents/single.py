@@ -9,6 +9,7 @@ from dalidet.builds.card import Limits
 from dalidet.data.documents.pdf import is_pdf
 from dalidet.data.documents.tiff import Tiff, first_pages, is_stretched
 from dalidet.data.large_images import at_any_size
+from dalidet.data.video.animation import is_mjpeg
 from dalidet.errors import InputError
 
 _START_BYTES = 1024
@@ -24,6 +25,8 @@ def several_in(file: bytes) -> str | None:
         kind = kind_of(file)
         if kind == "TIFF" and len(pages := first_pages(io.BytesIO(file))) > 1:
             return "a TIFF of several pages" if pages[1] else "a TIFF that is cut short or damaged after its first page"
+        if kind == "JPEG" and is_mjpeg(file):
+            return "an MJPEG video"
         if _may_be_animated(kind, file) and at_any_size(lambda: _is_animated(file)):
             return f"an animated {_ANIMATIONS[kind]}"
     except Refusal:  # whoever reads the file says why

@@ -12,6 +12,7 @@ from typing import IO
 import xxhash
 
 from dalidet.data.addresses import shown
+from dalidet.data.remote.cameras import is_multipart
 from dalidet.data.remote.retries import PASSING_STATUSES, cause_of, with_retries
 from dalidet.errors import InputError
 from dalidet.interfaces import Returned
@@ -59,6 +60,8 @@ def spool(stream: IO[bytes]) -> IO[bytes]:
 def _get(url: str, take: Callable[[http.client.HTTPResponse], Returned]) -> Returned:
     def attempt() -> Returned:
         with urllib.request.urlopen(url, timeout=_TIMEOUT_S) as response:
+            if is_multipart(response):
+                raise InputError(f"{name} is a live camera, not a file; give it to predict as the only source")
             return take(response)
 
     name = shown(url)

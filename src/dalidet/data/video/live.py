@@ -1,14 +1,22 @@
 """The newest frames of a camera or a network stream."""
 
+import functools
+import http.client
+import itertools
 import logging
 import re
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from fractions import Fraction
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
 from dalidet.data.addresses import STREAM_SCHEMES, has_host, shown
-from dalidet.data.video.frame import Converter, Frame, check_every, require_av
+from dalidet.data.remote import cameras
+from dalidet.data.video.demuxing import CONTAINERS, packets_of
+from dalidet.data.video.frame import Converter, Frame, PixelAspect, check_every, require_av
 from dalidet.errors import InputError
 from dalidet.interfaces import Resource
 from dalidet.machine import core_count
@@ -23,10 +31,12 @@ _OPEN_TIMEOUT_S, _SILENCE_S = 15.0, 10.0
 _RECONNECT_DELAYS_S = (0.25, 0.5, 1, 2, 4)  # the last is repeated
 _CLOSE_WAIT_S = 1
 _MAX_DRIFT_S = 5
+_JPEG_FORMATS = ("mpjpeg", "mjpeg", "jpeg_pipe")
 _MAX_THREADS = 4  # each after the first delays the frames by one
 
 
 def is_live(name: str) -> bool:
+    """By its name alone, which does not tell a web camera from a file."""
     return name.lower().startswith(STREAM_SCHEMES) or _is_camera(name)
 
 
@@ -34,6 +44,7 @@ class _Decoded(NamedTuple):
     number: int
     time_s: float
     picture: "VideoFrame"
+    pixel_aspect: Fraction
     converter: Converter
 
 
@@ -62,7 +73,7 @@ class LiveFrames(Resource):
         if self._reader.ident is None:
             self._reader.start()
         while newest := self._take():
-            yield Frame(newest.number, newest.time_s, newest.converter.rgb(newest.picture))
+            yield Frame(newest.number, newest.time_s, newest.converter.rgb(newest.picture, newest.pixel_aspect))
         if self._failure:
             raise self._failure
 
@@ -115,15 +126,25 @@ class LiveFrames(Resource):
             with _connect(self._location) as container:
                 if not container.streams.video:
                     return "it has no video stream"
+                if len(container.streams.video) > 1 and not self._received:
+                    log.warning(
+                        "%s has %d video streams; only the first is read", self.name, len(container.streams.video)
+                    )
+                aspect = PixelAspect(container.streams.video[0])
                 for index, picture in enumerate(self._pictures(container)):
                     if index == 0:
-                        converter = Converter(picture)
+                        converter = Converter(picture, self.name)
                         self.reconnections += bool(self._received)
-                    self._offer(_Decoded(self._received, self._clock.time_s(picture, index), picture, converter))
-        except av.ExitError:
+                    if container.format.name in _JPEG_FORMATS:
+                        picture.pts = None  # FFmpeg has made it up, at 25 a second
+                    time_s = self._clock.time_s(picture, index)
+                    self._offer(_Decoded(self._received, time_s, picture, aspect.latest(), converter))
+        except (av.ExitError, TimeoutError):
             return "it does not answer"
         except av.FFmpegError as error:
             return str(error.strerror)
+        except (OSError, http.client.HTTPException) as error:
+            return str(getattr(error, "reason", None) or error)
         return "the stream ended"
 
     def _pictures(self, container: "InputContainer") -> Iterator["VideoFrame"]:
@@ -131,7 +152,7 @@ class LiveFrames(Resource):
 
         stream = container.streams.video[0]
         stream.thread_type, stream.codec_context.thread_count = "AUTO", min(_MAX_THREADS, core_count())
-        for packet in container.demux(stream):
+        for packet in itertools.chain(packets_of(container, [stream]), [None]):
             if self._closed.is_set():
                 return
             try:
@@ -170,13 +191,34 @@ def _is_camera(name: str) -> bool:
     return bool(re.fullmatch(r"/dev/(video\d+|v4l/by-(id|path)/.+)", name))
 
 
-def _connect(location: str) -> "InputContainer":
+def _arrived(response: http.client.HTTPResponse, most: int) -> bytes:
+    """It does not wait for a full buffer. A failure ends the stream, since PyAV would print its traceback."""
+    try:
+        return response.read1(most)
+    except (OSError, http.client.HTTPException):
+        return b""
+
+
+@contextmanager
+def _connect(location: str) -> Iterator["InputContainer"]:
     import av
 
-    timeouts_s = (_OPEN_TIMEOUT_S, _SILENCE_S)
-    if _is_camera(location):
-        return av.open(location, "r", format="v4l2", timeout=timeouts_s)
     scheme, _, rest = location.partition(":")
     # Over UDP, packets are lost whenever this process is busy. FFmpeg would study a stream for 5 s by default.
     options = {"rtsp_flags": "prefer_tcp", "analyzeduration": "1000000", "fpsprobesize": "0"}
-    return av.open(f"{scheme.lower()}:{rest}", "r", options=options, timeout=timeouts_s, metadata_errors="replace")
+    timeouts_s = (_OPEN_TIMEOUT_S, _SILENCE_S)
+    with ExitStack() as stack:
+        if _is_camera(location):
+            container = av.open(location, "r", format="v4l2", timeout=timeouts_s)
+        elif scheme in ("http", "https"):  # through Python, which checks certificates as it does for files
+            response = stack.enter_context(cameras.connect(location, _SILENCE_S))
+            start = response.peek(1)
+            kind = "mjpeg" if cameras.is_multipart(response) or start.startswith(b"\xff\xd8") else None
+            options |= {"format_whitelist": f"{CONTAINERS},mjpeg", **({"probesize": "32"} if kind else {})}
+            stream = SimpleNamespace(read=functools.partial(_arrived, response))
+            container = av.open(stream, "r", format=kind, options=options, metadata_errors="replace")
+        else:
+            address = f"{scheme.lower()}:{rest}"
+            container = av.open(address, "r", options=options, timeout=timeouts_s, metadata_errors="replace")
+        with container:
+            yield container

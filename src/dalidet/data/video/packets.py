@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING, TypeAlias
 
-from dalidet.data.video.frame import display_matrix
+from dalidet.data.video.frame import HLG, PQ, PixelAspect, display_matrix, shown_width
 from dalidet.data.video.units import Irregular
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ def first_picture(stream: "VideoStream", entry: "Packet[VideoStream]") -> "Video
     import av
 
     stream.thread_type = "SLICE"
+    aspect = PixelAspect(stream)
     pictures = [*stream.decode(av.Packet(bytes(entry))), *stream.decode(None)]
     if len(pictures) != 1 or (picture := pictures[0]).is_corrupt:
         raise Irregular("its first picture is not whole")
@@ -51,6 +52,10 @@ def first_picture(stream: "VideoStream", entry: "Packet[VideoStream]") -> "Video
         raise Irregular(f"its pixels are {picture.format.name}")
     if picture.interlaced_frame:
         raise Irregular("it is interlaced")
+    if shown_width(picture.width, aspect.latest()) != picture.width:
+        raise Irregular("its pixels are not square")
+    if picture.color_trc in (PQ, HLG):
+        raise Irregular("it is HDR")
     if picture.colorspace not in LUMA_SHARES:
         raise Irregular("its colours are not BT.601, BT.709 or BT.2020")
     # NVDEC rounds the coded size up, and DALI's cache of decoders then misses, or gives one of another size.

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from dalidet.data.addresses import shown
-from dalidet.data.video.file import Keyframe, demuxed, frames_in, opened, whole_packets
+from dalidet.data.video.decoding import Keyframe
+from dalidet.data.video.demuxing import Fault, Read, demuxed, marked_packets
+from dalidet.data.video.file import Reading, frames_in, read_streams
 from dalidet.data.video.frame import Converter, Frame, Orientation
 from dalidet.data.video.packets import MAX_FRAMES, as_mp4, check_codec, check_references, first_picture, places_of
 from dalidet.data.video.units import Irregular, Units
@@ -36,6 +37,7 @@ class Piece:
     file: bytes
     size_hw: tuple[int, int]  # upright
     wanted: list[Wanted]
+    stream: int = 0  # as in `Frame`
 
     def decoded(self) -> Iterator[Frame]:
         """The wanted frames, for where the server has failed. Raises `InputError` after the good ones."""
@@ -51,7 +53,7 @@ class Piece:
                 for picture in (one for one in pictures if place_at[one.pts] >= wanted.place):
                     if picture.is_corrupt or place_at[picture.pts] > wanted.place:
                         break
-                    yield Frame(wanted.number, wanted.time_s, Converter(picture).rgb(picture))
+                    yield Frame(wanted.number, wanted.time_s, Converter(picture, "a piece").rgb(picture), self.stream)
                     if (following := next(due, None)) is None:
                         return
                     wanted = following
@@ -64,34 +66,38 @@ def pieces(
     location: str | Path, codecs: Collection[str], max_bytes: int, every: int = 1, start: int = 0
 ) -> Iterator[Piece | Frame]:
     """The same frames as `frames` gives: in pieces as far as the video allows, and from there on decoded."""
-    name = shown(str(location))
-    with opened(location) as file:
-        import av
+    return read_streams(location, every, start, lambda reading: _pieces_in(reading, codecs, max_bytes))
 
-        with demuxed(file, name) as (container, stream):
-            cutter = _Cutter(stream, max_bytes, every, start)
-            try:
-                check_codec(stream, codecs)
-                yield from cutter.cut(whole_packets(container, stream, file))
-                return
-            except (Irregular, av.FFmpegError, OSError) as cause:
-                number = cutter.keyframe.number if cutter.keyframe else 0
-                log.info("%s is decoded by the client from frame %d on: %s", name, number, cause)
-        yield from frames_in(file, name, every, start, cutter.keyframe)
+
+def _pieces_in(reading: Reading, codecs: Collection[str], max_bytes: int) -> Iterator[Piece | Frame]:
+    import av
+
+    with demuxed(reading.file, reading.name, reading.track) as (container, stream):
+        cutter = _Cutter(stream, max_bytes, reading)
+        try:
+            check_codec(stream, codecs)
+            yield from cutter.cut(marked_packets(container, stream, reading.file))
+            return
+        except (Irregular, av.FFmpegError, OSError) as cause:
+            number = cutter.keyframe.number if cutter.keyframe else 0
+            log.info("%s is decoded by the client from frame %d on: %s", reading.name, number, cause)
+    yield from frames_in(reading, cutter.keyframe)
 
 
 class _Cutter:
     """In an open GOP some frames before a keyframe depend on it, so a piece ends with that keyframe and them."""
 
-    def __init__(self, stream: "VideoStream", max_bytes: int, every: int, start: int) -> None:
+    def __init__(self, stream: "VideoStream", max_bytes: int, reading: Reading) -> None:
         self.keyframe: Keyframe | None = None  # at which the next piece begins, after the first
-        self._stream, self._max_bytes, self._every, self._start = stream, max_bytes, every, start
+        self._stream, self._max_bytes, self._reading = stream, max_bytes, reading
         self._held: list[Packet[VideoStream]] = []
         self._is_reordered = False
 
-    def cut(self, packets: Iterator["Packet[VideoStream]"]) -> Iterator[Piece]:
+    def cut(self, packets: Iterator[Read]) -> Iterator[Piece]:
         units, size, end = Units(self._stream), 0, 0
         for packet in packets:
+            if isinstance(packet, Fault):
+                raise Irregular("it is cut short or damaged")
             is_entry = units.is_entry(packet)
             if not self._held:
                 self._begin(packet, is_entry)
@@ -126,17 +132,17 @@ class _Cutter:
         packets = [packet for packet, place in zip(held[: last + 1], places, strict=False) if place >= places[0]]
         own = sorted(zip(places_of(packets), packets, strict=True))[: limit - places[0]]
         shown_ones = [(place, packet) for place, packet in own if not packet.is_discard]  # by an edit list
-        passed, first_number = self.keyframe[:2] if self.keyframe else (0, 0)
+        passed, first_number = self.keyframe or (0, 0)
         wanted = [
             Wanted(place, number, float((packet.pts or 0) * packet.time_base))
             for number, (place, packet) in enumerate(shown_ones, first_number)
-            if number >= self._start and number % self._every == 0
+            if number >= self._reading.start and number % self._reading.every == 0
         ]
         if wanted:
             size_hw = Orientation.of(self._first).upright((self._first.height, self._first.width))
-            yield Piece(as_mp4(self._stream, packets, self._first), size_hw, wanted)
+            yield Piece(as_mp4(self._stream, packets, self._first), size_hw, wanted, self._reading.stream)
         if end < len(held):
-            self.keyframe = Keyframe(passed + end, first_number + len(shown_ones), held[end].pts or 0)
+            self.keyframe = Keyframe(passed + end, first_number + len(shown_ones))
         self._held = held[end:]
 
     def _check_order(self, places: list[int]) -> None:

@@ -1,6 +1,7 @@
 """Writes frames to an H.264 file, each at its own time."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -14,10 +15,14 @@ from dalidet.errors import InputError
 from dalidet.interfaces import Resource
 
 if TYPE_CHECKING:
+    from av import VideoFrame
     from av.container import OutputContainer
     from av.video.stream import VideoStream
 
 _TICK_S = Fraction(1, 90_000)
+_LEAST_TICKS = 90  # Matroska counts milliseconds
+_USUAL_STEP_S = Fraction(1, 25)
+_MAX_PAUSE_S = 3600  # an MP4 file cannot hold one of seven hours
 _BT709, _LIMITED_RANGE = 1, 1  # as H.264 and FFmpeg number them
 _CONTAINERS = {".mov": "mov", ".mkv": "matroska"}
 _FRAGMENTS = {"movflags": "empty_moov+default_base_moof", "frag_duration": "1000000", "flush_packets": "1"}
@@ -26,7 +31,8 @@ _FRAGMENTS = {"movflags": "empty_moov+default_base_moof", "frag_duration": "1000
 class VideoWriter(Resource):
     """MOV or MKV by the suffix of `path`, and otherwise MP4. With no frame there is no file.
 
-    Every frame is scaled to the size of the first. A time that does not rise becomes the next possible one.
+    Times count from the first frame, to whose size the others are scaled. A time that does not rise becomes the next
+    possible one, and a pause of over an hour lasts a second.
     With `is_live` an MP4 is written in fragments, so that it plays up to its last second if it is never closed.
     """
 
@@ -37,7 +43,8 @@ class VideoWriter(Resource):
         self._path, self._is_live = Path(path), is_live
         self._reformatter = VideoReformatter()
         self._open: tuple[OutputContainer, VideoStream] | None = None
-        self._next_tick = 0
+        self._origin_s, self._last_s = 0.0, -math.inf
+        self._last_tick, self._step_ticks = -_LEAST_TICKS, round(_USUAL_STEP_S / _TICK_S)
 
     def write(self, rgb: NDArray[np.uint8], time_s: float) -> None:
         import av
@@ -54,15 +61,28 @@ class VideoWriter(Resource):
                 dst_colorspace=_BT709,
                 dst_color_range=_LIMITED_RANGE,
             )
-            picture.pts, picture.time_base = max(round(time_s / _TICK_S), self._next_tick), _TICK_S
-            self._next_tick = picture.pts + 90  # Matroska counts milliseconds
-            container.mux(stream.encode(picture))
+            picture.pts, picture.time_base = self._tick_at(time_s), _TICK_S
+            self._encode(container, stream, picture)
 
     def close(self) -> None:
         if self._open:
             (container, stream), self._open = self._open, None
             with self._faults_named(), container:
-                container.mux(stream.encode(None))
+                self._encode(container, stream, None)
+
+    def _tick_at(self, time_s: float) -> int:
+        is_first = self._last_tick < 0
+        if time_s - self._last_s > _MAX_PAUSE_S:
+            self._origin_s = time_s - (0 if is_first else float(self._last_tick * _TICK_S) + 1)
+        tick = max(round((time_s - self._origin_s) / _TICK_S), self._last_tick + _LEAST_TICKS)
+        self._step_ticks = self._step_ticks if is_first else tick - self._last_tick
+        self._last_s, self._last_tick = time_s, tick
+        return tick
+
+    def _encode(self, container: "OutputContainer", stream: "VideoStream", picture: "VideoFrame | None") -> None:
+        for packet in stream.encode(picture):
+            packet.duration = self._step_ticks  # which counts only for the last frame
+            container.mux(packet)
 
     def _start(self, height: int, width: int) -> "tuple[OutputContainer, VideoStream]":
         import av
