@@ -20,7 +20,7 @@ from dalidet.builds.card import Card, Limits
 from dalidet.client.gateway.meters import Meters
 from dalidet.client.gateway.uploads import Uploads
 from dalidet.client.gateway.upstream import Unavailable, Upstream
-from dalidet.data.documents.single import only_picture
+from dalidet.data.documents.single import only_picture, several_in
 from dalidet.data.picture_size import plain_jpeg_size, upright_size
 from dalidet.detections import Detections
 from dalidet.errors import DalidetError, InputError
@@ -97,7 +97,8 @@ def make_app(upstream: Upstream, token: str | None, max_bytes: int | None, chose
             if not file:
                 raise InputError("the body is empty; post an image file")
             size_hw = plain_jpeg_size(file)
-            picture = file if size_hw else await asyncio.to_thread(_only_picture, file, limits)
+            is_usual = size_hw and not several_in(file)  # which is spared the wait for a thread
+            picture = file if is_usual else await asyncio.to_thread(_only_picture, file, limits)
             found, card = await upstream.detect(picture)
             height, width = size_hw or await asyncio.to_thread(upright_size, picture)
         usual = found.above(thresholds_of(card))

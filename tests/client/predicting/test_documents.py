@@ -19,7 +19,7 @@ from tests.data.remote.test_object_stores import s3, upload  # noqa: F401
 from tests.data.shards.test_shards import web_server
 from tests.support.data.documents import PROTECTED, animation, fax, pdf, pdf_page, scanned_page, tiff
 from tests.support.gateways import call, gateway_for
-from tests.support.samples import NO_BOXES, encode, picture, write_tar
+from tests.support.samples import NO_BOXES, encode, jpeg, picture, write_tar
 from tests.support.servers import DALIDET, dalidet, wait_for
 
 PRINTED = [picture(110, 80, 1), picture(70, 100, 2)]
@@ -218,7 +218,7 @@ def test_python_gives_each_page_with_its_detections(server, detector, folder):
 
 
 def test_one_answer_is_never_for_a_part_of_the_file(server, detector):
-    several = [FILES["report.pdf"], *map(animation, ["TIFF", "GIF", "WEBP", "PNG"])]
+    several = [FILES["report.pdf"], *map(animation, ["TIFF", "GIF", "WEBP", "PNG"]), jpeg() + jpeg(seed=1)]
     assert all("detect_pages" in str(answer) for answer in detector.detect_many(several))
     with pytest.raises(InputError, match="several pages"):
         detector.evaluate(several[1], NO_BOXES)

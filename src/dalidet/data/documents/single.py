@@ -3,13 +3,11 @@
 import io
 
 from dalidet.admit import Refusal
-from dalidet.admit.images import opened
 from dalidet.admit.kinds import kind_of
 from dalidet.builds.card import Limits
 from dalidet.data.documents.pdf import is_pdf
 from dalidet.data.documents.tiff import Tiff, first_pages, is_stretched
-from dalidet.data.large_images import at_any_size
-from dalidet.data.video.animation import is_mjpeg
+from dalidet.data.video.animation import is_animated, is_mjpeg
 from dalidet.errors import InputError
 
 _START_BYTES = 1024
@@ -27,7 +25,7 @@ def several_in(file: bytes) -> str | None:
             return "a TIFF of several pages" if pages[1] else "a TIFF that is cut short or damaged after its first page"
         if kind == "JPEG" and is_mjpeg(file):
             return "an MJPEG video"
-        if _may_be_animated(kind, file) and at_any_size(lambda: _is_animated(file)):
+        if kind in _ANIMATIONS and is_animated(io.BytesIO(file)):
             return f"an animated {_ANIMATIONS[kind]}"
     except Refusal:  # whoever reads the file says why
         return "a PDF" if is_pdf(file[:_START_BYTES]) else None
@@ -44,17 +42,3 @@ def only_picture(file: bytes, limits: Limits, advice: str) -> bytes:
     if any(page and is_stretched(page) for page in first_pages(io.BytesIO(file))):
         return Tiff(io.BytesIO(file), limits).file_of(1)
     return file
-
-
-def _may_be_animated(kind: str, file: bytes) -> bool:
-    """Spares the usual still a call to Pillow."""
-    if kind == "PNG":
-        return file.find(b"acTL", 0, file.find(b"IDAT")) >= 0
-    if kind == "WEBP":
-        return file.startswith(b"VP8X", 12) and any(flags & 2 for flags in file[20:21])
-    return kind in _ANIMATIONS
-
-
-def _is_animated(file: bytes) -> bool:
-    with opened(file, float("inf")) as image:
-        return bool(getattr(image, "is_animated", False))
