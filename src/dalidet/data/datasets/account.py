@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dalidet.builds.card import TaskName
 from dalidet.data.datasets.dataset import REPEATED, Omission
 
 
@@ -13,6 +14,7 @@ class Account:
     images: int = 0  # packed
     boxes: int = 0
     shards: list[Path] = field(default_factory=list)
+    tasks: list[TaskName] = field(default_factory=list)  # whose shapes were packed beside the boxes
 
     @property
     def lost_anything(self) -> bool:

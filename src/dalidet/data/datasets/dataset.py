@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -23,12 +23,24 @@ REPEATED = "an exact repeat"  # the one reason for which nothing is lost
 MODEL_LABELLED = "these labels are model-labelled, so an AP on them shows agreement, not accuracy"
 
 
+class RowRuns(NamedTuple):
+    """CVAT's mask: runs that go along the rows of its box, and start outside the mask."""
+
+    box_xywh: list[int]
+    runs: list[int]
+
+
 @dataclass(frozen=True)
 class Box:
+    """An object. Its mask and keypoints are as the file gave them, and are checked when they are packed."""
+
     xyxy: Corners
     category_id: int
     ignored: bool = False  # COCO's iscrowd, VOC's difficult
     area: float | None = None
+    mask: Any = None  # COCO's segmentation, or `RowRuns`
+    keypoints: Any = None  # x, y and visibility of each point in turn
+    turned: list[float] | None = None  # x and y of each of an oriented box's corners
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,7 @@ class Dataset:
     remarks: list[str] = field(default_factory=list)  # which split or file was read, and which not
     doubts: list[str] = field(default_factory=list)  # what was packed, but may not be what its owner meant
     model_labelled: bool = False
+    sigmas: Sequence[Any] = ()  # of the keypoints, as they were given
 
     def name_classes(self, numbers: dict[str, int]) -> None:
         self.categories = {number: name for name, number in numbers.items()}
@@ -113,15 +126,15 @@ def enclosing(points_xy: Sequence[float]) -> Corners:
     return min(points_xy[::2]), min(points_xy[1::2]), max(points_xy[::2]), max(points_xy[1::2])
 
 
-def rotated(box: Corners, degrees: float, pivot: complex | None = None) -> Corners:
-    """The box around one that is turned clockwise about `pivot`, by default its centre. In pixels."""
+def rotated(box: Corners, degrees: float, pivot: complex | None = None) -> list[float] | None:
+    """The corners of a box in pixels that is turned clockwise about `pivot`, by default its centre. None if upright."""
     if not degrees:
-        return box
+        return None
     x1, y1, x2, y2 = box
     pivot = complex(x1 + x2, y1 + y2) / 2 if pivot is None else pivot
     turn = complex(math.cos(math.radians(degrees)), math.sin(math.radians(degrees)))
-    points = [pivot + (complex(x, y) - pivot) * turn for x in (x1, x2) for y in (y1, y2)]
-    return enclosing([round(value, 9) for point in points for value in (point.real, point.imag)])
+    points = [pivot + (complex(x, y) - pivot) * turn for x, y in ((x1, y1), (x2, y1), (x2, y2), (x1, y2))]
+    return [round(value, 9) for point in points for value in (point.real, point.imag)]
 
 
 def numbered(names: Iterable[str]) -> dict[str, int]:

@@ -4,7 +4,7 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +17,15 @@ from dalidet.data.classes import folded
 from dalidet.data.datasets.account import Account
 from dalidet.data.datasets.dataset import MODEL_LABELLED, NO_PICTURE, ODD_LABELS, Dataset, Picture
 from dalidet.data.datasets.formats import read_dataset
-from dalidet.data.datasets.frames import upright_boxes
+from dalidet.data.datasets.frames import LabelFrame
 from dalidet.data.datasets.pack_folder import replacing_pack
+from dalidet.data.datasets.shapes import ShapePacker
 from dalidet.data.datasets.source import PackSource
 from dalidet.data.documents.single import several_in
 from dalidet.data.large_images import at_any_size
 from dalidet.data.shards.keys import extension, is_image
 from dalidet.data.shards.sample import SHARD_VERSION
+from dalidet.data.shards.shapes import tasks_among
 from dalidet.data.shards.shard import Members, write_shard
 from dalidet.errors import InputError, validating
 from dalidet.interfaces import Progress
@@ -44,6 +46,7 @@ def pack(
     split: str | None = None,
     box_format: str | None = None,
     shard_size: int = 1000,
+    sigmas: Sequence[float] = (),
     on_progress: Progress | None = None,
 ) -> list[Path]:
     """Writes `out/shard-000000.tar` and so on, each with an `.idx`, and returns their paths.
@@ -51,7 +54,7 @@ def pack(
     `source` is an annotation file or a data set's folder; docs/data.md has the formats. An earlier pack in `out` is
     replaced, once the new one is whole. Image files are stored as they are. What is left out is logged as a warning.
     """
-    return pack_with_account(source, out, images, split, box_format, shard_size, on_progress).shards
+    return pack_with_account(source, out, images, split, box_format, shard_size, on_progress, sigmas).shards
 
 
 def pack_with_account(
@@ -62,6 +65,7 @@ def pack_with_account(
     box_format: str | None,
     shard_size: int,
     on_progress: Progress | None,
+    sigmas: Sequence[float | str] = (),
 ) -> Account:
     if shard_size < 1:
         raise InputError(f"a shard holds at least 1 sample, not {shard_size}")
@@ -69,6 +73,7 @@ def pack_with_account(
         stated = TypeAdapter[BoxFormat](BoxFormat).validate_python(box_format) if box_format else None
     asked = PackSource(Path(source), Path(images) if images else None, split, stated)
     dataset = read_dataset(asked)
+    dataset.sigmas = sigmas if len(sigmas) else dataset.sigmas
     _check_units(asked, dataset)
     _doubt_class_names(dataset)
     if dataset.model_labelled:
@@ -127,10 +132,12 @@ def _why_empty(source: PackSource, dataset: Dataset) -> str:
 
 def _samples(dataset: Dataset, account: Account, on_progress: Progress) -> Iterator[tuple[str, Members]]:
     oddities: dict[str, list[Path]] = {}
+    shapes = ShapePacker(dataset)
     for done, (key, picture) in enumerate(zip(_keys(dataset.pictures), dataset.pictures, strict=True), 1):
-        if members := _members(picture, dataset, oddities):
+        if members := _members(picture, dataset, shapes, oddities):
             account.images += 1
             account.boxes += len(picture.boxes)
+            account.tasks = tasks_among(members)
             yield key, members
         on_progress(done, len(dataset.pictures))
     dataset.doubts += [f"images {what}: {len(paths)}, as {paths[0]}" for what, paths in oddities.items()]
@@ -147,7 +154,9 @@ def _keys(pictures: list[Picture]) -> Iterator[str]:
         yield key
 
 
-def _members(picture: Picture, dataset: Dataset, oddities: dict[str, list[Path]]) -> Members | None:
+def _members(
+    picture: Picture, dataset: Dataset, shapes: ShapePacker, oddities: dict[str, list[Path]]
+) -> Members | None:
     """None for a picture that is left out."""
     lost = {"images": 1, "boxes": len(picture.boxes)}
     with dataset.leaving_out(
@@ -158,13 +167,16 @@ def _members(picture: Picture, dataset: Dataset, oddities: dict[str, list[Path]]
         is_sideways = picture.declared_hw == size_hw[::-1] != size_hw
         orientation = at_any_size(lambda: _orientation(data)) if is_sideways else 1
         with dataset.leaving_out(ODD_LABELS, picture.path, **lost):
-            boxes = upright_boxes(picture, size_hw, orientation)
+            frame, faults = LabelFrame.of(picture, size_hw, orientation), list[str]()
+            boxes = frame.boxes(picture)
+            members = dict(shapes.members(picture.boxes, boxes, frame, faults))
             distinct = {(box.xyxy, box.category_id) for box in picture.boxes}
             signs = {
                 "with several pages or frames, of which only the first is scored": bool(several_in(data)),
                 "whose boxes were turned with their EXIF orientation": orientation >= 5,
                 "with a box twice, which counts twice as in their format": len(distinct) < len(boxes),
                 "with a box far past their edge": (np.abs(boxes / (size_hw[::-1] * 2) - 0.5) > 0.5 + _FAR).any(),
+                **{f"in which an object keeps only its box, since {fault}": True for fault in faults[:1]},
             }
             for what in filter(signs.get, signs):
                 oddities.setdefault(what, []).append(picture.path)
@@ -182,7 +194,8 @@ def _members(picture: Picture, dataset: Dataset, oddities: dict[str, list[Path]]
                 notes["model_labelled"] = True
             rows = np.column_stack([boxes, [box.category_id for box in picture.boxes]]).astype(np.float32)
             suffix = extension(picture.path.name) if is_image(picture.path.name) else "jpg"
-            return {suffix: data, "label.npy": encode_npy(rows), "json": json.dumps(notes | picture.federated).encode()}
+            text = json.dumps(notes | picture.federated).encode()
+            return {suffix: data, "label.npy": encode_npy(rows), "json": text, **members}
     return None
 
 

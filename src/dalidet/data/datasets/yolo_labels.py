@@ -1,10 +1,11 @@
 """YOLO's label files, which Ultralytics, Darknet and Label Studio share: a row of fractions for each object."""
 
 import functools
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dalidet.data.datasets.dataset import NO_PICTURE, ODD_LABELS, REPEATED, Box, Dataset, corners, enclosing, image_ids
@@ -22,7 +23,7 @@ class Labelled:
     """Gathers a split's images into `dataset`, whose categories are known."""
 
     dataset: Dataset
-    keypoint_values: int | None = None  # in a row, after its box
+    keypoint_shape: tuple[int, int] | None = None  # of the values that follow the box in a row
     _labels: dict[Path, list[Path]] = field(default_factory=dict)  # for each image, its label files
     _label_folders: list[Path] = field(default_factory=list)
 
@@ -81,15 +82,24 @@ class Labelled:
         for number, line in enumerate(read_text(path).split("\n"), 1):
             try:
                 if row := [float(value) for value in line.split()]:
-                    row = row[:5] if len(row) - 5 == self.keypoint_values else row
                     repeats += tuple(row) in rows
-                    rows[tuple(row)] = self._box(row)
+                    rows[tuple(row)] = self._pose(row) or self._box(row)
             except ValueError as error:
                 raise InputError(f"{path}, line {number}: {error}") from None
         if repeats:
             self.dataset.leave_out(REPEATED, f"{path} repeats a row, which Ultralytics counts once", boxes=repeats)
-        long_rows += [list(row) for row in rows if len(row) > 5]
+        long_rows += [list(row) for row, box in rows.items() if box.mask]
         return list(rows.values())
+
+    def _pose(self, row: list[float]) -> Box | None:
+        """Without a visibility, a point is labelled unless it is below 0, as in Ultralytics."""
+        if not self.keypoint_shape or len(row) - 5 != math.prod(self.keypoint_shape):
+            return None
+        points = row[5:]
+        if self.keypoint_shape[1] == 2:
+            pairs = zip(points[::2], points[1::2], strict=True)
+            points = [value for x, y in pairs for value in (x, y, 2 * (min(x, y) >= 0))]
+        return replace(self._box(row[:5]), keypoints=points)
 
     def _box(self, row: list[float]) -> Box:
         category, *values = row
@@ -97,7 +107,7 @@ class Labelled:
         if len(values) == 5:
             raise ValueError("expected a class and 4 box values, not 6 values; remove the confidence or track id")
         if len(values) % 3 == 1 and flags and set(flags) <= {0, 1, 2} and min(values[2:4]) > 0:
-            raise ValueError(_KEYPOINTS if self.keypoint_values is None else "its keypoints do not fit kpt_shape")
+            raise ValueError(_KEYPOINTS if self.keypoint_shape is None else "its keypoints do not fit kpt_shape")
         if len(values) != 4 and (len(values) < 6 or len(values) % 2):
             raise ValueError(f"expected a class and 4 box values or a polygon's points, not {len(row)} values")
         if category not in self.dataset.categories:
@@ -107,7 +117,7 @@ class Labelled:
         x1, y1, x2, y2 = box = corners(values, "cxcywh") if len(values) == 4 else enclosing(values)
         if not all(-_SLACK <= value <= 1 + _SLACK for value in ((x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1)):
             raise ValueError("coordinates must be fractions of the image, from 0 to 1")
-        return Box(box, int(category))
+        return Box(box, int(category), mask=[values] if len(values) > 4 else None)
 
     def _account_for_the_rest(self) -> None:
         if bare := [image for image, files in self._labels.items() if not files]:

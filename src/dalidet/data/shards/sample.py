@@ -11,10 +11,12 @@ from typing import Any, TypedDict, TypeGuard
 from dalidet.admit import Refusal
 from dalidet.admit.labels import encode_npy, read_npy
 from dalidet.boxes import layout_of
+from dalidet.builds.card import TaskName
 from dalidet.builds.sample_settings import SampleSettings
 from dalidet.data.shards.keys import extension, is_image
 from dalidet.data.shards.label_members import MAX_LABEL_BYTES, PREFERRED_LABELS, find_objects
 from dalidet.data.shards.objects import Convention, Objects
+from dalidet.data.shards.shapes import MAX_SHAPE_BYTES, ShapeLabels, member_of, read_shapes, tasks_among
 from dalidet.errors import InputError
 
 SHARD_VERSION = 1
@@ -124,6 +126,15 @@ class Sample:
         if self.packed:
             raise InputError(f"{self.key}.json is damaged: it does not hold what pack wrote")
         return {}
+
+    @property
+    def tasks(self) -> list[TaskName]:
+        """Those for which `pack` kept shapes beside the boxes."""
+        return tasks_among(self.members) if "json" in self.members else []
+
+    def shapes(self, task: TaskName, boxes: int) -> ShapeLabels:
+        """For one of `tasks`, and a sample with so many `boxes`."""
+        return read_shapes(self.read(member_of(task), MAX_SHAPE_BYTES), self.key, task, boxes)
 
     @functools.cached_property
     def _objects(self) -> Objects | None:

@@ -1,12 +1,14 @@
 """COCO JSON, also as LVIS, Roboflow, CVAT, Label Studio and FiftyOne write it."""
 
+import math
 from collections import Counter
 from typing import Annotated, Any
 
+import hotcoco
 from pydantic import BaseModel, Field, FiniteFloat
 
 from dalidet.boxes import BoxFormat, layout_of
-from dalidet.data.datasets.dataset import ODD_BOX, ODD_LABELS, Box, Dataset, corners, enclosing, rotated
+from dalidet.data.datasets.dataset import ODD_BOX, ODD_LABELS, Box, Corners, Dataset, corners, enclosing, rotated
 from dalidet.data.datasets.formats import Format
 from dalidet.data.datasets.source import PackSource
 from dalidet.errors import InputError, validating
@@ -30,6 +32,8 @@ class _Annotation(BaseModel):
     category_id: int
     bbox: list[float] | None = None
     segmentation: Any = None
+    keypoints: Any = None
+    obb: tuple[FiniteFloat, ...] | None = None  # hotcoco's: centre, width, height and radians
     iscrowd: bool | None = None
     area: FiniteFloat | None = None
     attributes: Annotated[_Attributes | Any, Field(union_mode="left_to_right")] = None
@@ -38,10 +42,17 @@ class _Annotation(BaseModel):
 class _Category(BaseModel, coerce_numbers_to_str=True):
     id: Annotated[int, Field(ge=0, le=2**24)]
     name: str
+    sigmas: list[Any] | None = None
 
 
-class _Polygons(BaseModel):
-    segmentation: list[list[float]]
+class _RunLengths(BaseModel):
+    size: tuple[int, int]
+    counts: str | list[Annotated[int, Field(ge=0, lt=2**32)]]
+
+
+class _Shapes(BaseModel):
+    segmentation: list[list[float]] | _RunLengths | None
+    keypoints: list[float] | None
 
 
 class _CocoFile(BaseModel):
@@ -59,6 +70,10 @@ def read_coco(source: PackSource) -> Dataset:
         raise InputError(f"{path}: the category id {twice[0]} is used more than once")
     if isinstance(info := source.document.get("info"), dict) and info.get("model_labelled"):
         dataset.model_labelled = True
+    if sigmas := [one.sigmas for one in file.categories if one.sigmas]:
+        dataset.sigmas = max(sigmas, key=len)
+        if any(one != dataset.sigmas[: len(one)] for one in sigmas):
+            raise InputError(f"{path}: its categories have different sigmas, and one list must serve them all")
     boxes: dict[str, list[Box]] = {_key(image.get("id")): [] for image in file.images}
     for index, entry in enumerate(file.annotations):
         with dataset.leaving_out(ODD_BOX, f"{path}, annotation {entry.get('id', index)}", boxes=1):
@@ -101,17 +116,33 @@ def _key(image_id: Any) -> str:
 def _box(annotation: _Annotation, box_format: BoxFormat, dataset: Dataset) -> Box:
     if annotation.category_id not in dataset.categories:
         raise ValueError(f"it has the unlisted category {annotation.category_id}")
-    if annotation.bbox:
-        box = corners(annotation.bbox, box_format)
-    elif annotation.segmentation and isinstance(annotation.segmentation, list):
-        polygons = _Polygons.model_validate({"segmentation": annotation.segmentation}).segmentation
-        box = enclosing([value for polygon in polygons for value in polygon])
-    else:
-        raise ValueError("it has neither a bbox nor a polygon")
-    if isinstance(annotation.attributes, _Attributes):
-        box = rotated(box, annotation.attributes.rotation)
+    turned = _corners_of(annotation.obb) if annotation.obb else None
+    box = corners(annotation.bbox, box_format) if annotation.bbox else _box_around(annotation, turned)
+    if not turned and isinstance(annotation.attributes, _Attributes):
+        turned = rotated(box, annotation.attributes.rotation)
+        box = enclosing(turned) if turned else box
     area = None if layout_of(box_format)[1] else annotation.area
-    return Box(box, annotation.category_id, bool(annotation.iscrowd), area)
+    shapes = annotation.segmentation, annotation.keypoints, turned
+    return Box(box, annotation.category_id, bool(annotation.iscrowd), area, *shapes)
+
+
+def _corners_of(obb: tuple[float, ...]) -> list[float]:
+    if len(obb) != 5:
+        raise ValueError(f"an obb is a centre, a width, a height and an angle, not {len(obb)} numbers")
+    x1, y1, x2, y2 = box = corners(obb[:4], "cxcywh")
+    return rotated(box, math.degrees(obb[4])) or [x1, y1, x2, y1, x2, y2, x1, y2]
+
+
+def _box_around(annotation: _Annotation, turned: list[float] | None) -> Corners:
+    shapes = _Shapes.model_validate({"segmentation": annotation.segmentation, "keypoints": annotation.keypoints})
+    if isinstance(shapes.segmentation, _RunLengths):
+        return corners(hotcoco.mask.to_bbox(shapes.segmentation.model_dump(mode="json")).tolist(), "xywh")
+    outline = [value for polygon in shapes.segmentation or () for value in polygon]
+    points = shapes.keypoints or []
+    labelled = [value for x, y, seen in zip(*[iter(points)] * 3, strict=False) if seen > 0 for value in (x, y)]
+    if not (turned or outline or labelled):
+        raise ValueError("it has neither a bbox nor a polygon")
+    return enclosing(turned or outline or labelled)
 
 
 def _federated(image: _Image) -> dict[str, list[int]]:

@@ -13,7 +13,6 @@ from dalidet.data.datasets.dataset import (
     ODD_BOX,
     ODD_LABELS,
     Box,
-    Corners,
     Dataset,
     corners,
     enclosing,
@@ -84,7 +83,7 @@ def read_label_studio(source: PackSource) -> Dataset:
                 with dataset.leaving_out(ODD_BOX, where, boxes=1):
                     if len(labels := _labels(region)) != 1:
                         raise ValueError(f"a region has {len(labels)} labels")
-                    boxes.append(Box(_box(_Shape.model_validate(region)), numbers[labels[0]]))
+                    boxes.append(_box(_Shape.model_validate(region), numbers[labels[0]]))
             dataset.add(place, number, boxes, normalised=True)
     return dataset
 
@@ -132,17 +131,19 @@ def _files(source: PackSource, names: list[str]) -> dict[str, Path | str]:
     return found | {name: again[short] for name, short in plain.items() if uses[short] == 1}
 
 
-def _box(shape: _Shape) -> Corners:
+def _box(shape: _Shape, category: int) -> Box:
     if shape.points:
-        return enclosing([value / 100 for point in shape.points for value in point])
+        polygon = [value / 100 for point in shape.points for value in point]
+        return Box(enclosing(polygon), category, mask=[polygon])
     if shape.height is None or shape.width is None:
         raise ValueError("a region is neither a rectangle nor a polygon")
     if shape.rotation and not (shape.original_width and shape.original_height):
         raise ValueError("a turned rectangle lacks original_width and original_height")
     across, down = (shape.original_width or 1) / 100, (shape.original_height or 1) / 100
     box = corners([shape.x * across, shape.y * down, shape.width * across, shape.height * down], "xywh")
-    x1, y1, x2, y2 = rotated(box, shape.rotation, complex(*box[:2]))
-    return x1 / across / 100, y1 / down / 100, x2 / across / 100, y2 / down / 100
+    turned = rotated(box, shape.rotation, complex(*box[:2]))
+    fractions = [value / (across, down)[index % 2] / 100 for index, value in enumerate(turned or box)]
+    return Box(enclosing(fractions), category, turned=turned and fractions)
 
 
 def _is_label_studio(source: PackSource) -> bool:

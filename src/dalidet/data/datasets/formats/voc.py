@@ -13,6 +13,7 @@ from dalidet.data.datasets.dataset import (
     Box,
     Dataset,
     corners,
+    enclosing,
     image_ids,
     numbered,
     rotated,
@@ -187,7 +188,8 @@ def _box(item: Element, numbers: dict[str, int], origin: Origin) -> Box:
         raise ValueError(f"<difficult> of {name} must be 0 or 1, not {difficult}")
     box = origin.from_zero(corners([float(text) for text in texts]))
     degrees = float(_text(item, "attributes/attribute[name='rotation']/value") or 0)  # CVAT's
-    return Box(rotated(box, degrees), numbers[name], _FLAGS[difficult])
+    turned = rotated(box, degrees)
+    return Box(enclosing(turned) if turned else box, numbers[name], _FLAGS[difficult], turned=turned)
 
 
 def _are_voc(files: list[Path]) -> bool:

@@ -1,6 +1,5 @@
 """Ultralytics' `data.yaml`, also as Roboflow, CVAT and FiftyOne write it. Its `download` is never run."""
 
-import math
 import os
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -27,7 +26,8 @@ def read_yolo(source: PackSource) -> Dataset:
     dataset = Dataset(_class_names(path, settings))
     if isinstance(info := settings.get("info"), dict) and info.get("model_labelled") == "true":
         dataset.model_labelled = True
-    labelled = Labelled(dataset, _keypoint_values(path, settings))
+    labelled = Labelled(dataset, _keypoint_shape(path, settings))
+    dataset.sigmas = sigmas if isinstance(sigmas := settings.get("kpt_oks_sigmas", []), list) else [sigmas]
     splits = [key for key, value in settings.items() if _is_split(key, value) or key == source.split]
     if source.images and not splits:
         splits, settings = [source.split or "images"], {source.split or "images": "."}
@@ -104,11 +104,13 @@ def _class_names(path: Path, settings: dict[str, Any]) -> Names:
     return {int(number): name for number, name in by_number.items()}
 
 
-def _keypoint_values(path: Path, settings: dict[str, Any]) -> int | None:
+def _keypoint_shape(path: Path, settings: dict[str, Any]) -> tuple[int, int] | None:
     shape = settings.get("kpt_shape")
-    if shape and not (isinstance(shape, list) and len(shape) == 2 and all(str(one).isdecimal() for one in shape)):
-        raise InputError(f"{path}: kpt_shape must be two whole numbers, such as [17, 3]")
-    return math.prod(map(int, shape)) if shape else None
+    if not shape:
+        return None
+    if not (isinstance(shape, list) and shape[1:] in (["2"], ["3"]) and str(shape[0]).isdecimal()):
+        raise InputError(f"{path}: kpt_shape must be two whole numbers, the second 2 or 3, such as [17, 3]")
+    return int(shape[0]), int(shape[1])
 
 
 def _locate(path: Path, root: PurePosixPath, entry: PurePosixPath) -> Path | None:
