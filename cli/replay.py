@@ -14,6 +14,7 @@ from dalidet.client.metrics.summary import Failure, Metrics
 from dalidet.client.report.wording import gate_lines, percent, points, threshold_lines
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
+from dalidet.data.shards.shapes import called
 from dalidet.thresholds import THRESHOLDS_NAME
 
 _THRESHOLDS_SHOWN = (0.1, 0.25, 0.5, 0.75, 0.9)
@@ -70,9 +71,8 @@ def merge(
 def _conclude(document: dict[str, Any], out: Path) -> None:
     """Prints what `metrics.json` holds, and exits 1 unless it passed."""
     metrics = Metrics.from_json(document)
-    accuracy, speed, conditions = metrics.accuracy, metrics.speed, metrics.conditions
-    figures = (accuracy.ap, accuracy.ap50, accuracy.ap75, accuracy.ap_small, accuracy.ap_medium, accuracy.ap_large)
-    print_table(("AP", "AP50", "AP75", "small", "medium", "large"), [[*map(points, figures)]], text_columns=0)
+    speed, conditions = metrics.speed, metrics.conditions
+    _print_accuracy(metrics)
     if metrics.thresholds:
         _print_thresholds(metrics.thresholds, out)
     if conditions.steps:
@@ -91,6 +91,19 @@ def _conclude(document: dict[str, Any], out: Path) -> None:
         print_failures((Failure(**json.loads(line)) for line in lines), metrics.failed, out / "failures.jsonl")
     if not metrics.passed:
         raise Exit(1)
+
+
+def _print_accuracy(metrics: Metrics) -> None:
+    headers = ("AP", "AP50", "AP75", "small", "medium", "large")
+    rows = [
+        [*map(points, (one.ap, one.ap50, one.ap75, one.ap_small, one.ap_medium, one.ap_large))]
+        for one in (metrics.task_accuracy, metrics.accuracy)
+        if one
+    ]
+    if metrics.task_accuracy:
+        print_table(("", *headers), [[called([metrics.scored_by]), *rows[0]], ["boxes", *rows[1]]])
+    else:
+        print_table(headers, rows, text_columns=0)
 
 
 def _print_thresholds(thresholds: Operating, out: Path) -> None:

@@ -23,6 +23,7 @@ from dalidet.client.report.cases import Cases, worst_cases
 from dalidet.client.report.explanation import mark_of
 from dalidet.client.report.figures import Figure, Gallery, Mark, Panel
 from dalidet.data.classes import Names, category_by_class
+from dalidet.data.shards.shapes import called
 from dalidet.errors import InputError
 from dalidet.thresholds import classes_called
 
@@ -96,11 +97,14 @@ def compare_replays(
     by_class.sort(key=lambda one: (one.outcome != "failed", one.outcome is None, one.difference * one.objects))
     gates = [changes.overall, *(one for one in by_class if one.outcome)]
     failures, doubts = (
-        [reason_for(one, max_drop, one is gates[0]) for one in gates if one.outcome == outcome]
+        [reason_for(one, max_drop, one is gates[0], tables[0].measure.title) for one in gates if one.outcome == outcome]
         for outcome in ("failed", "not settled")
     )
     if unfair := base.failed_keys ^ new.failed_keys:
         doubts.append(f"{len(unfair)} samples failed in only one of the replays, where their objects count as missed")
+    if (task := base.run.card.task) != tables[0].measure.task:
+        cause = "are not scored in both replays" if new.run.card.task == task else "are missing from the new model"
+        doubts.append(f"the base's {called([task])} {cause}, so only the boxes are compared")
     at_fault = [one.id for one in by_class if one.outcome == "failed"]
     galleries, unpictured = _galleries(before, after, lost, gained, at_fault, shards)
     result = Result(
@@ -113,6 +117,7 @@ def compare_replays(
         max_drop=max_drop,
         equal_answers=equal_answers,
         model_labelled=base.metrics.model_labelled or new.metrics.model_labelled,
+        scored_by=tables[0].measure.task,
         overall=changes.overall,
         by_size=changes.by_size,
         by_class=by_class,
@@ -177,6 +182,8 @@ def _warnings(before: _Analysed, after: _Analysed, unpictured: int) -> list[str]
         elif side.categories is None or side.categories.items() <= one.tables.categories.items():
             warnings += [f"{side.folder}: {warning}" for warning in side.metrics.warnings]
     first, second = (one.side.metrics for one in (before, after))
+    if first.build.task == "boxes" != second.build.task:
+        warnings.append(f"only the new model gives {called([second.build.task])}, so only the boxes are compared")
     if both := before.side.failed_keys & after.side.failed_keys:
         warnings.append(f"{len(both)} samples failed in both replays")
     if first.conditions.concurrency != second.conditions.concurrency:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from dalidet import __version__
-from dalidet.builds.card import Card
+from dalidet.builds.card import Card, TaskName
 from dalidet.client.metrics.summary import Latency
 from dalidet.client.metrics.verdicts.change import Change
 from dalidet.client.metrics.verdicts.judgement import Decision
@@ -64,6 +64,7 @@ class Result:
     max_drop: float | None = None
     equal_answers: bool = False
     model_labelled: bool = False
+    scored_by: TaskName = "boxes"  # whose AP all the figures are
     overall: Change | None = None
     by_size: list[Change] = field(default_factory=list)
     by_class: list[ClassChange] = field(default_factory=list)

@@ -81,7 +81,7 @@ def in_one_order(base: Side, new: Side) -> tuple[Side, Side]:
         cause = f"; the builds read them as {' and '.join(formats)}" if len(set(formats)) > 1 else ""
         raise refusal(f"the labels of {len(relabelled)} samples differ, first {relabelled[0]}{cause}")
     if base.metrics.data.fingerprint != new.metrics.data.fingerprint:
-        others = [one.name for one, other in pairs if one.checksum != other.checksum]
+        others = [one.name for one, other in pairs if one.checksum_without_shapes != other.checksum_without_shapes]
         if others:
             raise refusal(f"the images or notes of {len(others)} samples differ, first {others[0]}")
     return _with_labels_of(base, new), _with_labels_of(new, base)
@@ -98,12 +98,15 @@ def unshared(base: Counter[str], new: Counter[str], base_folder: Path, new_folde
 
 
 def _ordered_as(model: Sequence[Record], records: Sequence[Record]) -> list[Record]:
-    places = sorted(range(len(model)), key=lambda place: (model[place].name, model[place].checksum))
-    by_place = dict(zip(places, sorted(records, key=lambda one: (one.name, one.checksum)), strict=True))
+    places = sorted(range(len(model)), key=lambda place: (model[place].name, model[place].checksum_without_shapes))
+    by_place = dict(zip(places, sorted(records, key=lambda one: (one.name, one.checksum_without_shapes)), strict=True))
     return [by_place[place] for place in range(len(model))]
 
 
 def _same_labels(one: Record, other: Record) -> bool:
+    ours, theirs = (record.notes.get("shapes") for record in (one, other))
+    if ours and theirs and ours["task"] == theirs["task"] and ours != theirs:
+        return False
     return one.targets.shape == other.targets.shape and bool(
         (np.abs(one.targets - other.targets) <= _SAME_PIXELS).all()
     )
@@ -125,13 +128,17 @@ def _with_labels_of(side: Side, other: Side) -> Side:
 
 
 def in_one_numbering(base: Side, new: Side, given: Names | None) -> tuple[Tables, Tables]:
-    """Classes are matched by name with the labels'. Raises `InputError` if the two runs name those differently."""
+    """Classes are matched by name with the labels'. Raises `InputError` if the two runs name those differently.
+
+    Both go by their task's own measure if they can, and otherwise by boxes.
+    """
     named = [side.categories for side in (base, new) if side.categories is not None]
     if given is None and len(named) != 1:
         _check_same_names(base, new)
     if given is None and not named and base.class_names != new.class_names:
         given = new.class_names | base.class_names
-    tables = [tabulate(side.records, side.class_names, given or next(iter(named), None)) for side in (base, new)]
+    data, boxes_only = given or next(iter(named), None), base.metrics.scored_by != new.metrics.scored_by
+    tables = [tabulate(side.records, side.class_names, data, boxes_only=boxes_only) for side in (base, new)]
     if (
         tables[0].matching.merged != tables[1].matching.merged
     ):  # twins that one model cannot tell apart are one for both

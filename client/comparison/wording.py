@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from dalidet.client.comparison.result import Result
+from dalidet.client.metrics.measures import MEASURES
 from dalidet.client.metrics.verdicts.change import MIN_IMAGES_OF_A_SUBSET, Change
 from dalidet.client.metrics.verdicts.judgement import MIN_IMAGES
 from dalidet.client.report.wording import model_labelled_lines, percent, points, signed, span
@@ -14,11 +15,12 @@ _NAMED = 5  # classes in a sentence
 _NO_LABELS = "Without labels, agreement cannot say which model is better; compare two replays for that"
 
 
-def reason_for(gate: Change, max_drop: float, is_overall: bool) -> str:
-    """Why it failed, or is not settled."""
+def reason_for(gate: Change, max_drop: float, is_overall: bool, title: str) -> str:
+    """Why it failed, or is not settled. `title` names the kind of AP."""
     where, allowed = "overall" if is_overall else f"in {gate.name}", f"the {points(max_drop)} allowed"
     if gate.outcome == "failed":
-        return f"AP fell by {points(-gate.difference)} {where} (95%: {span(gate.interval)}), which is beyond {allowed}"
+        loss = f"{points(-gate.difference)} {where} (95%: {span(gate.interval)})"
+        return f"{title} fell by {loss}, which is beyond {allowed}"
     if not gate.interval:
         needed = MIN_IMAGES if is_overall else MIN_IMAGES_OF_A_SUBSET
         return f"{gate.images} images with objects can neither show a loss {where} nor rule one out; it takes {needed}"
@@ -67,7 +69,7 @@ def sentences(result: Result) -> list[str]:
 
 
 def table_rows(result: Result) -> list[tuple[str, ...]]:
-    named = [("AP", result.overall)] if result.overall else []
+    named = [(MEASURES[result.scored_by].title, result.overall)] if result.overall else []
     named += [(f"AP {one.name}", one) for one in result.by_size]
     named += [(f"AP of {one.name}", one) for one in result.by_class if one.outcome]
     rows: list[tuple[str, ...]] = [

@@ -7,11 +7,13 @@ import numpy as np
 
 from dalidet.builds.card import Card
 from dalidet.client.full_answers import is_cut_off
+from dalidet.client.metrics.measures import BOXES
 from dalidet.client.metrics.operating import MIN_OBJECTS, Operating
 from dalidet.client.metrics.scoring import Accuracy, FullAccuracy, Scores, class_blind_ap50, most_of_one_class
 from dalidet.client.metrics.tables import Tables
 from dalidet.client.runs.finished import Naming
 from dalidet.client.runs.records import Record
+from dalidet.data.shards.shapes import called
 from dalidet.thresholds import CONFIDENT, Thresholds
 
 _NOTABLE = 0.005  # of AP: half a point
@@ -35,12 +37,37 @@ def class_warnings(tables: Tables, scores: Scores, naming: Naming) -> list[str]:
         return [f"{problem}, so {objects} objects count as missed; {advice}"]
     ap50 = scores.accuracy.ap50
     if ap50 is None:
-        return ["the labels hold no objects, so there is no AP"] if tables.images else []
+        held = "objects" if tables.measure is BOXES else called([tables.measure.task])
+        return [f"the labels hold no {held}, so there is no AP"] if tables.images else []
     if ap50 < 0.1 and (blind := class_blind_ap50(tables)) > 3 * ap50 + 0.1:
         return [
             f"the boxes fit the labels (AP50 {100 * blind:.0f} with classes ignored) but the classes do not; {advice}"
         ]
     return []
+
+
+def shape_warnings(tables: Tables, records: Sequence[Record]) -> list[str]:
+    """What could not be scored by the model's own task, or only in part."""
+    task = tables.task
+    if tables.unscored:
+        figures = "so the figures are those of its boxes"
+        return [f"the model's {called([task.task])} are not scored, {figures}: {tables.unscored}"]
+    warnings = []
+    if task.task == "masks" and (bare := [one.name for one in records for _ in range(_boxes_alone(one))]):
+        warnings.append(
+            f"{len(bare)} of the {len(tables.truth)} labels have a box and no mask, first in {bare[0]}; "
+            "each is scored as its rectangle, which lowers the mask AP"
+        )
+    if tables.limit < BOXES.limit and (most := most_of_one_class(tables.truth[tables.objects])) > tables.limit:
+        warnings.append(
+            f"COCO's AP of {called([task.task])} scores only the best {tables.limit} detections of a class in an "
+            f"image, and one has {most} such objects, so no model can reach 100"
+        )
+    return warnings
+
+
+def _boxes_alone(record: Record) -> int:
+    return int(record.notes["shapes"]["shapes"].count(None)) if "shapes" in record.notes else 0
 
 
 def twin_warnings(tables: Tables) -> list[str]:

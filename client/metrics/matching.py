@@ -9,11 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dalidet.client.metrics.federation import is_among
+from dalidet.client.metrics.measures import BOXES
 from dalidet.client.metrics.scoring import evaluator_for
-from dalidet.client.metrics.tables import Flags, Integers, Tables
-
-SIZES = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}  # COCO's areas
-IOUS = np.linspace(0.5, 0.95, 10).tolist()
+from dalidet.client.metrics.tables import IOUS, SIZES, Flags, Integers, Tables
 
 _CELLS_AT_ONCE = 5000  # hotcoco gives a dict of lists for each
 
@@ -49,8 +47,9 @@ def match(tables: Tables, *, size: str = "all", ious: int = len(IOUS)) -> Matche
     cells, own_cells = np.unique(found[detections].cells, return_inverse=True)
     labels = np.flatnonzero(is_among(truth.cells, cells))
     label_cells = cells.searchsorted(truth.cells[labels])
-    for start in range(0, len(cells), _CELLS_AT_ONCE):
-        some, theirs = ((start <= one) & (one < start + _CELLS_AT_ONCE) for one in (own_cells, label_cells))
+    step = _CELLS_AT_ONCE * tables.measure.at_once // BOXES.at_once
+    for start in range(0, len(cells), step):
+        some, theirs = ((start <= one) & (one < start + step) for one in (own_cells, label_cells))
         _match_cells(
             tables, matches, SIZES[size], (labels[theirs], label_cells[theirs]), (detections[some], own_cells[some])
         )
@@ -85,6 +84,7 @@ def _match_cells(
         dataclasses.replace(tables.truth[label_rows], images=label_cells, categories=np.zeros_like(label_cells)),
         dataclasses.replace(tables.found[rows], images=cells, categories=np.zeros_like(cells)),
         tables.limit,
+        tables.measure,
     )
     evaluator.params.iou_thrs, evaluator.params.area_rng = IOUS[:ious], [list(areas)]
     evaluator.evaluate()

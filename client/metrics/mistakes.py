@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import partial
 from statistics import fmean
 
 import hotcoco
@@ -17,7 +16,7 @@ from dalidet.client.metrics.tables import Flags, Floats, Integers, Tables, rows_
 from dalidet.client.runs.records import Record
 from dalidet.thresholds import CONFIDENT
 
-FITS, TOUCHES = 0.5, 0.1  # IoU
+FITS, TOUCHES = 0.5, 0.1  # of the tables' overlap
 
 _LISTED = 100  # confusions, and possible missing labels
 
@@ -112,8 +111,7 @@ def analyse_errors(tables: Tables) -> ErrorAnalysis:
 def _analyse_image(tables: Tables, analysis: ErrorAnalysis, objects: Integers, rows: Integers) -> None:
     """Fills in `analysis`, where every false detection starts as background. `rows` are best first."""
     truth, found = tables.truth, tables.found
-    iou = partial(hotcoco.primitives.bbox_iou, iscrowd=[False] * len(objects))  # as the AP has it, to the last bit
-    matches = match_boxes(found.boxes_xywh[rows], truth.boxes_xywh[objects], measure=iou, least=FITS)
+    matches = match_boxes(rows, objects, measure=tables.overlap, least=FITS)
     fit, partners = matches.overlap, matches.partners()
     analysis.taken_by[objects[partners[partners >= 0]]] = rows[partners >= 0]
 

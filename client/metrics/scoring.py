@@ -10,14 +10,13 @@ import hotcoco
 import numpy as np
 
 from dalidet.client.metrics.federation import Federation
-from dalidet.client.metrics.tables import COCO_DETECTIONS, Floats, Found, Tables, Truth
+from dalidet.client.metrics.measures import BOXES, Measure
+from dalidet.client.metrics.tables import COCO_DETECTIONS, SIZES, Floats, Found, Tables, Truth
 
 _ALL, _SMALL, _MEDIUM, _LARGE = range(4)  # COCO's area ranges
 _IOU_50, _IOU_75 = 0, 5
 
-# hotcoco holds 330 bytes for each detection and 300 kB for each class, so it is given some of the classes at a time.
-_DETECTIONS_AT_ONCE = 300_000
-_CLASSES_AT_ONCE = 128
+_CLASSES_AT_ONCE = 128  # hotcoco holds 300 kB for each
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,14 @@ class FullAccuracy(_Precisions):
 
 
 @dataclass(frozen=True)
+class TaskAccuracy(_Precisions):
+    """By the overlap of masks, keypoints or oriented boxes."""
+
+    ar: float | None
+    ap_probiou: float | None = None  # of oriented boxes
+
+
+@dataclass(frozen=True)
 class ClassScore:
     id: int
     name: str
@@ -62,9 +69,10 @@ class Scores:
 
 
 def score(tables: Tables) -> Scores:
+    """By the tables' own measure."""
     numbers = tables.numbers
     precision, recall = _evaluate(tables, tables.limit)
-    objects = Counter(tables.truth.categories[~tables.truth.crowd].tolist())
+    objects = Counter(tables.truth.categories[tables.objects].tolist())
     present = {column: number for column, number in enumerate(numbers) if objects[number]}
     per_class = [
         ClassScore(
@@ -79,9 +87,9 @@ def score(tables: Tables) -> Scores:
     curves = {}
     if present:
         by_iou = precision[..., _ALL][:, :, list(present)].clip(min=0).mean(axis=2)
-        chosen = {"IoU 0.5": by_iou[_IOU_50], "IoU 0.75": by_iou[_IOU_75], "IoU 0.5 to 0.95": by_iou.mean(axis=0)}
-        curves = {name: curve.round(4).tolist() for name, curve in chosen.items()}
-    return Scores(_accuracy(precision, recall[..., 0]), per_class, curves)
+        chosen = {"0.5": by_iou[_IOU_50], "0.75": by_iou[_IOU_75], "0.5 to 0.95": by_iou.mean(axis=0)}
+        curves = {f"{tables.measure.overlap_name} {at}": curve.round(4).tolist() for at, curve in chosen.items()}
+    return Scores(_accuracy(precision, recall[..., 0 if tables.measure is BOXES else -1]), per_class, curves)
 
 
 def score_at(tables: Tables, max_detections: int, usual: Accuracy) -> FullAccuracy:
@@ -101,7 +109,7 @@ def most_of_one_class(boxes: Truth | Found) -> int:
 
 def class_blind_ap50(tables: Tables) -> float:
     """Of the first images, where there are very many."""
-    images = int(tables.found.images[_DETECTIONS_AT_ONCE]) if len(tables.found) > _DETECTIONS_AT_ONCE else tables.images
+    images = int(tables.found.images[BOXES.at_once]) if len(tables.found) > BOXES.at_once else tables.images
     truth, found = tables.truth[tables.truth.images < images], tables.found[tables.found.images < images]
     truth = dataclasses.replace(truth, categories=np.zeros_like(truth.categories))
     found = dataclasses.replace(found, categories=np.zeros_like(found.categories))
@@ -109,7 +117,9 @@ def class_blind_ap50(tables: Tables) -> float:
     return _mean(precision[_IOU_50, ..., _ALL]) or 0.0
 
 
-def evaluator_for(truth: Truth, found: Found, limit: int, federation: Federation | None = None) -> hotcoco.COCOeval:
+def evaluator_for(
+    truth: Truth, found: Found, limit: int, measure: Measure, federation: Federation | None = None
+) -> hotcoco.COCOeval:
     """For the images and categories of these boxes. Every one of `found` must be among `Tables.scored`."""
     images: dict[int, dict[str, Any]] = {
         image: {"id": image, "height": 0, "width": 0} for image in np.union1d(truth.images, found.images).tolist()
@@ -121,20 +131,44 @@ def evaluator_for(truth: Truth, found: Found, limit: int, federation: Federation
         absent = found[~np.isin(found.cells, truth.cells)]
         for image, number in set(zip(absent.images.tolist(), absent.categories.tolist(), strict=True)):
             images[image]["neg_category_ids"].append(number)
-    labels = hotcoco.COCO.from_arrays(
-        list(images.values()),
-        [{"id": number, "name": str(number)} for number in np.unique(truth.categories).tolist()],
-        truth.images,
-        truth.categories,
-        truth.boxes_xywh,
-        area=truth.areas,
-        iscrowd=truth.crowd,
-    )
-    rows = np.column_stack([found.images, found.boxes_xywh, found.scores, found.categories])
+    categories = [{"id": number, "name": str(number)} for number in np.unique(truth.categories).tolist()]
+    rows: Any
+    if measure is BOXES:
+        columns = truth.images, truth.categories, truth.boxes_xywh
+        labels = hotcoco.COCO.from_arrays(
+            list(images.values()), categories, *columns, area=truth.areas, iscrowd=truth.crowd
+        )
+        rows = np.column_stack([found.images, found.boxes_xywh, found.scores, found.categories])
+    else:
+        annotations = coco_annotations(truth, measure)
+        labels = hotcoco.COCO({"images": list(images.values()), "categories": categories, "annotations": annotations})
+        rows = _coco_results(found, measure)
     results = hotcoco.LVISResults(labels, rows, limit) if federation else labels.load_res(rows)
-    evaluator = hotcoco.COCOeval(labels, results, "bbox", lvis_style=bool(federation))
+    evaluator = hotcoco.COCOeval(labels, results, measure.iou_type, lvis_style=bool(federation))
     evaluator.params.max_dets = sorted({COCO_DETECTIONS, limit})
+    evaluator.params.area_rng = [list(ends) for ends in SIZES.values()]
+    measure.configure(evaluator.params)
     return evaluator
+
+
+def coco_annotations(truth: Truth, measure: Measure) -> list[dict[str, Any]]:
+    """Images go by their places."""
+    columns = (one.tolist() for one in (truth.images, truth.categories, truth.boxes_xywh, truth.areas, truth.crowd))
+    shapes = [{}] * len(truth) if truth.shapes is None else measure.coco_fields(truth.shapes, of_labels=True)
+    return [
+        {"id": index, "image_id": image, "category_id": category, "bbox": box, "area": area, "iscrowd": int(crowd)}
+        | own
+        for index, (image, category, box, area, crowd, own) in enumerate(zip(*columns, shapes, strict=True), 1)
+    ]
+
+
+def _coco_results(found: Found, measure: Measure) -> list[dict[str, Any]]:
+    assert found.shapes is not None
+    columns = (one.tolist() for one in (found.images, found.categories, found.boxes_xywh, found.scores))
+    shapes = measure.coco_fields(found.shapes, of_labels=False) if len(found) else []
+    for fields, image, category, box, confidence in zip(shapes, *columns, strict=True):
+        fields.update(image_id=image, category_id=category, bbox=box, score=confidence)
+    return shapes
 
 
 def _evaluate(tables: Tables, limit: int) -> tuple[Floats, Floats]:
@@ -144,7 +178,7 @@ def _evaluate(tables: Tables, limit: int) -> tuple[Floats, Floats]:
     for group in _groups_of_classes(tables):
         truth = tables.truth[np.isin(tables.truth.categories, group)]
         found = tables.found[np.flatnonzero(scored & np.isin(tables.found.categories, group))]
-        evaluator = evaluator_for(truth, found, limit, tables.federation)
+        evaluator = evaluator_for(truth, found, limit, tables.measure, tables.federation)
         evaluator.evaluate()
         evaluator.accumulate()
         figures, columns = evaluator.eval, np.searchsorted(numbers, group)
@@ -161,7 +195,7 @@ def _groups_of_classes(tables: Tables) -> Iterator[Sequence[int]]:
     detections = dict(zip(numbers.tolist(), counts.tolist(), strict=True))
     group: list[int] = []
     for number in np.unique(tables.truth.categories[tables.truth.categories >= 0]).tolist():
-        is_full = sum(detections.get(one, 0) for one in (*group, number)) > _DETECTIONS_AT_ONCE
+        is_full = sum(detections.get(one, 0) for one in (*group, number)) > tables.measure.at_once
         if group and (is_full or len(group) == _CLASSES_AT_ONCE):
             yield group
             group = []

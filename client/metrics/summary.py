@@ -12,11 +12,13 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from dalidet import __version__
-from dalidet.builds.card import Card
+from dalidet.builds.card import Card, TaskName
 from dalidet.client.metrics import caveats
+from dalidet.client.metrics.measures import BOXES, MEASURES
 from dalidet.client.metrics.mistakes import ErrorAnalysis, Mistakes, analyse_errors, explain
 from dalidet.client.metrics.operating import Goal, Operating, choose_thresholds
-from dalidet.client.metrics.scoring import Accuracy, ClassScore, FullAccuracy, Scores, score, score_at
+from dalidet.client.metrics.probiou import ap_by_probiou
+from dalidet.client.metrics.scoring import Accuracy, ClassScore, FullAccuracy, Scores, TaskAccuracy, score, score_at
 from dalidet.client.metrics.tables import COCO_DETECTIONS, Rules, Tables, tabulate
 from dalidet.client.metrics.verdicts.gates import Gate, Gates
 from dalidet.client.runs.finished import Conditions, Run
@@ -62,7 +64,7 @@ class Metrics:
     """`metrics.json`, where the fields of `accuracy`, `speed` and `conditions` stand at the top level."""
 
     passed: bool
-    accuracy: Accuracy
+    accuracy: Accuracy  # of the boxes
     samples: int
     failed: int
     speed: Speed
@@ -78,12 +80,17 @@ class Metrics:
     at_max_detections: FullAccuracy | None = None  # where the build gives more than 100
     thresholds: Operating | None = None  # these two where the labels hold objects
     mistakes: Mistakes | None = None
+    scored_by: TaskName = "boxes"  # whose overlap `per_class`, `thresholds` and `mistakes` go by
+    task_accuracy: TaskAccuracy | None = None  # unless that is the boxes'
+    labelled_tasks: list[TaskName] = dataclasses.field(default_factory=list)  # that the shards have shapes for
 
     def as_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self) | {"conditions": self.conditions.as_json()}
         document: dict[str, Any] = {"version": RESULTS_VERSION}
         for name, value in fields.items():
             document |= value if name in _INLINED else {name: value}
+            if name == "accuracy" and self.build.task != BOXES.task:
+                document[MEASURES[self.build.task].key] = self.task_accuracy and self.task_accuracy.ap
         return document | {"build": self.build.model_dump(mode="json")}
 
     @classmethod
@@ -97,7 +104,7 @@ _INLINED = ("accuracy", "speed", "conditions")
 @dataclass(frozen=True)
 class Summary:
     tables: Tables
-    scores: Scores
+    scores: Scores  # by the tables' measure
     image_ids: Sequence[int | str]
     failures: list[Failure]
     metrics: Metrics
@@ -117,29 +124,32 @@ def working_threshold(thresholds: Operating | None) -> float:
 def summarise(run: Run, gates: Gates | None = None, goal: Goal | None = None) -> Summary:
     scored = run.labelled(run.records) or run.records  # with no labels at all, the report still shows pictures
     tables = tabulate(scored, run.card.class_names, run.categories)
-    scores, speed = score(tables), _speed(run.traffic)
+    scores, speed, boxes = score(tables), _speed(run.traffic), tables.by_boxes()
+    box_scores = scores if tables.measure is BOXES else score(boxes)
     ids, id_warnings = _image_ids(scored)
     failures = [Failure(run.shards[one.place[0]], one.key, one.error.message) for one in run.records if one.error]
     changed = _version_warnings(run.traffic, run.card)
     most = run.card.max_detections
-    full = score_at(tables, most, scores.accuracy) if most > COCO_DETECTIONS and len(tables.truth) else None
+    full = score_at(boxes, most, box_scores.accuracy) if most > COCO_DETECTIONS and len(tables.truth) else None
     analysis = analyse_errors(tables)
     thresholds = choose_thresholds(tables, analysis, goal or Goal()) if tables.objects.any() else None
     warnings = [
-        *caveats.class_warnings(tables, scores, run.naming),
+        *caveats.shape_warnings(tables, scored),
+        *caveats.class_warnings(tables, box_scores if scores.per_class else scores, run.naming),
         *caveats.twin_warnings(tables),
         *caveats.repeat_warnings(tables, scored),
-        *caveats.limit_warnings(tables, scores.accuracy, full, most),
+        *caveats.limit_warnings(boxes, box_scores.accuracy, full, most),
         *caveats.full_warnings(run.records, run.card, working_threshold(thresholds)),
         *(caveats.target_warnings(thresholds) if thresholds else []),
         *id_warnings,
         *changed,
     ]
-    judged = (gates or Gates()).judge(None if changed else scores.accuracy.ap, speed.latency_ms.p99)
+    is_own_ap = tables.measure.task == run.card.task and not changed
+    judged = (gates or Gates()).judge(scores.accuracy.ap if is_own_ap else None, speed.latency_ms.p99)
     identities = json.dumps([(record.key, record.checksum) for record in run.records])
     metrics = Metrics(
         passed=not failures and not speed.failed_repeats and all(gate.passed for gate in judged),
-        accuracy=scores.accuracy,
+        accuracy=box_scores.accuracy,
         samples=len(run.records),
         failed=len(failures),
         speed=speed,
@@ -154,8 +164,16 @@ def summarise(run: Run, gates: Gates | None = None, goal: Goal | None = None) ->
         at_max_detections=full,
         thresholds=thresholds,
         mistakes=explain(tables, analysis, working_threshold(thresholds), scored) if thresholds else None,
+        scored_by=tables.measure.task,
+        task_accuracy=None if tables.measure is BOXES else _task_accuracy(tables, scores.accuracy),
+        labelled_tasks=sorted({task for record in scored for task in record.notes.get("tasks", ())}),
     )
     return Summary(tables, scores, ids, failures, metrics, scored, analysis)
+
+
+def _task_accuracy(tables: Tables, accuracy: Accuracy) -> TaskAccuracy:
+    figures = TaskAccuracy(*dataclasses.astuple(accuracy))
+    return dataclasses.replace(figures, ap_probiou=ap_by_probiou(tables)) if tables.task.task == "oriented" else figures
 
 
 def _speed(traffic: Traffic) -> Speed:

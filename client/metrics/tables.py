@@ -6,20 +6,27 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+import hotcoco
 import numpy as np
 from numpy.typing import NDArray
 
 from dalidet.client.metrics.federation import Federation, pair_keys
+from dalidet.client.metrics.measures import BOXES, MEASURES, Measure, Rows
 from dalidet.client.runs.records import Record
 from dalidet.data.classes import Matching, Names, match_classes
+from dalidet.data.shards.shapes import called
 from dalidet.detections import Detections
+from dalidet.tasks import NO_SHAPES
+from dalidet.tasks.boxes import Shapes
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 Rules = Literal["coco", "lvis"]
 
-COCO_DETECTIONS = 100  # of each class in an image
+SIZES = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}  # COCO's areas
+IOUS = np.linspace(0.5, 0.95, 10).tolist()
+COCO_DETECTIONS = BOXES.limit  # of each class in an image
 LVIS_DETECTIONS = 300  # of all classes in an image
 
 
@@ -30,12 +37,13 @@ class _Boxes:
     images: Integers  # each image's place in the list of records
     boxes_xywh: Floats
     categories: Integers
+    shapes: Rows | None = field(default=None, kw_only=True)  # as `Tables.task` holds them
 
     def __len__(self) -> int:
         return len(self.images)
 
     def __getitem__(self, chosen: Any) -> Self:
-        return type(self)(*(column[chosen] for column in vars(self).values()))
+        return type(self)(**{name: column[chosen] for name, column in vars(self).items() if column is not None})
 
     @property
     def boxes_xyxy(self) -> Floats:
@@ -80,6 +88,23 @@ class Tables:
     found: Found
     federation: Federation | None = None
     matching: Matching = field(default_factory=Matching)
+    task: Measure = BOXES  # that of the model's answers
+    measure: Measure = BOXES  # what is right and false goes by: the task's own, where the labels allow it
+    unscored: str | None = None  # why they do not
+
+    def by_boxes(self) -> Self:
+        return dataclasses.replace(self, measure=BOXES)
+
+    def shape_of(self, boxes: Truth | Found, row: int) -> Shapes:
+        return NO_SHAPES if boxes.shapes is None else self.task.shapes_of(boxes.shapes[[row]])
+
+    def overlap(self, found: Integers, labels: Integers) -> Floats:
+        """Of these rows of each, as the AP has it."""
+        if self.measure is BOXES:
+            boxes = self.found.boxes_xywh[found], self.truth.boxes_xywh[labels]
+            return hotcoco.primitives.bbox_iou(*boxes, [False] * len(labels))
+        assert self.found.shapes is not None and self.truth.shapes is not None
+        return self.measure.overlap(self.found.shapes[found], self.truth.shapes[labels], self.truth.areas[labels])
 
     @property
     def rules(self) -> Rules:
@@ -88,12 +113,14 @@ class Tables:
     @property
     def limit(self) -> int:
         """The detections that these rules score."""
-        return LVIS_DETECTIONS if self.federation else COCO_DETECTIONS
+        return LVIS_DETECTIONS if self.federation else self.measure.limit
 
     @property
     def objects(self) -> Flags:
         """Which labels are objects to be found."""
-        return ~self.truth.crowd & (self.truth.categories >= 0)
+        truth = self.truth
+        objects = ~truth.crowd & (truth.categories >= 0)
+        return objects if truth.shapes is None else objects & self.measure.are_objects(truth.shapes)
 
     @property
     def numbers(self) -> list[int]:
@@ -123,9 +150,13 @@ class Tables:
             yield self.federation.lists_of(image, numbers, set(truth.categories.tolist()))
 
 
-def tabulate(records: Sequence[Record], model: Names, data: Names | None) -> Tables:
+def tabulate(records: Sequence[Record], model: Names, data: Names | None, *, boxes_only: bool = False) -> Tables:
     """Detections of classes that the data lacks are left out, as COCO's own scoring ignores them."""
-    categories, truth, found = dict(model if data is None else data), _truth_of(records), _found_in(records)
+    task = BOXES if boxes_only else _task_of(records)
+    unscored = None if task is BOXES else _why_unscored(task, records)
+    measure = BOXES if unscored else task
+    categories = dict(model if data is None else data)
+    truth, found = _truth_of(records, measure), _found_in(records, task)
     labelled = np.unique(truth.categories).tolist()
     if data is None:
         matching = Matching({number: number for number in model})
@@ -144,7 +175,7 @@ def tabulate(records: Sequence[Record], model: Names, data: Names | None) -> Tab
     matched = frozenset(mapping.values())
     if (found.categories < 0).any():
         found = found[found.categories >= 0]
-    return Tables(len(records), categories, matched, truth, found, federation, matching)
+    return Tables(len(records), categories, matched, truth, found, federation, matching, task, measure, unscored)
 
 
 def rows_by_value(values: Integers, rows: Integers | None = None) -> dict[int, Integers]:
@@ -164,25 +195,57 @@ def _xywh(boxes_xyxy: NDArray[Any]) -> Floats:
     return boxes.round(3, out=boxes)
 
 
-def _truth_of(records: Sequence[Record]) -> Truth:
+def _task_of(records: Sequence[Record]) -> Measure:
+    """A replay keeps the labels' shapes only for its model's task, so they tell it where nothing was detected."""
+    labels = [one.notes["shapes"] for one in records if "shapes" in one.notes]
+    answers = [one.detections for one in records if len(one.detections) or one.detections.shapes is not NO_SHAPES]
+    name = answers[0].shapes.name if answers else labels[0]["task"] if labels else BOXES.task
+    return BOXES if name == BOXES.task else MEASURES[name].for_labels([one for one in labels if one["task"] == name])
+
+
+def _why_unscored(task: Measure, records: Sequence[Record]) -> str | None:
+    having = [one for one in records if _shapes_in(one, task)]
+    lacking = [one for one in records if not (one.error or _shapes_in(one, task))]
+    if lacking or not having:
+        which = f"{len(lacking)} of the {len(records)} samples" if having else "the shards"
+        return f"{which} have no {called([task.task])} (if the data set has them, pack it again)"
+    misfits = (task.misfit(one.detections.shapes, one.notes) for one in having if len(one.detections))
+    return next(filter(None, misfits), None)
+
+
+def _shapes_in(record: Record, task: Measure) -> Any:
+    """Its `ShapeLabels` for that task, if they have an entry for each of its boxes."""
+    labels = record.notes.get("shapes")
+    return labels if labels and (labels["task"], len(labels["shapes"])) == (task.task, len(record.targets)) else None
+
+
+def _truth_of(records: Sequence[Record], measure: Measure) -> Truth:
     counts = [len(record.targets) for record in records]
     corners, classes = np.split(np.concatenate([np.zeros((0, 5)), *(one.targets for one in records)]), [4], axis=1)
     boxes = _xywh(corners)
     areas, crowd = boxes[:, 2:].prod(axis=1), np.zeros(len(boxes), bool)
+    shapes = []
     for record, count, end in zip(records, counts, itertools.accumulate(counts), strict=True):
         if len(record.notes.get("iscrowd", ())) == count > 0:
             crowd[end - count : end] = record.notes["iscrowd"]
         if len(record.notes.get("area", ())) == count > 0:
             areas[end - count : end] = record.notes["area"]
-    return Truth(np.repeat(np.arange(len(records)), counts), boxes, classes.ravel().astype(np.int64), areas, crowd)
+        if measure is not BOXES:
+            own = _shapes_in(record, measure) or {"shapes": [None] * count, "areas": areas[end - count : end]}
+            areas[end - count : end] = own["areas"]
+            shapes.append(measure.truth_rows(own["shapes"], boxes[end - count : end], record.notes))
+    images, categories = np.repeat(np.arange(len(records)), counts), classes.ravel().astype(np.int64)
+    return Truth(images, boxes, categories, areas, crowd, shapes=np.concatenate(shapes) if shapes else None)
 
 
-def _found_in(records: Sequence[Record]) -> Found:
+def _found_in(records: Sequence[Record], task: Measure) -> Found:
     """In the model's class ids."""
     every = [Detections.empty(), *(record.detections for record in records)]
+    shapes = [task.found_rows(one.shapes) for one in every if len(one) and task is not BOXES]
     return Found(
         images=np.repeat(np.arange(-1, len(records)), [len(one) for one in every]),
         boxes_xywh=_xywh(np.concatenate([one.boxes_xyxy for one in every])),
         categories=np.concatenate([one.class_ids for one in every]).astype(np.int64),
         scores=np.concatenate([one.scores for one in every]).astype(np.float64).round(8),
+        shapes=None if task is BOXES else np.concatenate(shapes or [np.zeros(0)]),
     )

@@ -14,7 +14,7 @@ from dalidet.boxes import layout_of
 from dalidet.client.detector import sample_inputs
 from dalidet.client.rpc.dispatcher import Outcome
 from dalidet.client.runs.plan import Plan
-from dalidet.client.runs.records import NO_TARGETS, Error, Fault, Job, Place, Record
+from dalidet.client.runs.records import NO_TARGETS, Error, Fault, Job, Place, Record, checksum_of_shapes
 from dalidet.data.shards.sample import Notes, Sample
 from dalidet.detections import Evaluation
 from dalidet.errors import InputError
@@ -39,9 +39,11 @@ class ReplayPlan(Plan):
         sample = ticket.sample
         files: dict[str, Any] = {}
         notes: Notes = {}
+        shapes: dict[str, Any] = {}
         problem = None
         try:
             notes = sample.notes()
+            shapes = self._shapes_of(sample, notes)
             if self.ensemble == "sample":
                 files = sample_inputs(sample, self.card, zlib.crc32(sample.key.encode()), self.member)
             else:
@@ -55,8 +57,16 @@ class ReplayPlan(Plan):
         checksum = xxhash.xxh3_64(repr(notes).encode())
         for data in files.values():
             checksum.update(data)
-        signed = checksum.intdigest() >> 1  # as SQLite's integers are
-        return Job(ticket.place, sample.key, signed, notes, files, problem, ticket.is_repeat)
+        signed = (checksum.intdigest() >> 1) ^ checksum_of_shapes(shapes)  # as SQLite's integers are
+        return Job(ticket.place, sample.key, signed, {**notes, **shapes}, files, problem, ticket.is_repeat)
+
+    def _shapes_of(self, sample: Sample, notes: Notes) -> dict[str, Any]:
+        """Further notes: the `tasks` that the sample has shapes for, and the `shapes` for the model's own."""
+        if "dalidet" not in notes or not (tasks := sample.tasks):
+            return {}
+        if self.card.task not in tasks or self.ensemble != "evaluate":
+            return {"tasks": tasks}
+        return {"tasks": tasks, "shapes": sample.shapes(self.card.task, len(notes.get("iscrowd", ())))}
 
     def image_of(self, sample: Sample) -> bytes:
         limit = self.card.limits.max_file_bytes

@@ -56,10 +56,10 @@ def galleries_of(summary: Summary, pictures: Mapping[Place, Thumbnail]) -> dict[
 def marks_of(summary: Summary, image: int, classes: set[int]) -> list[Mark]:
     """In the order in which they matter: what the first threshold shows of `classes`, then of others, then the rest."""
     tables, analysis = summary.tables, summary.analysis
-    truth, found, ranked = tables.truth, tables.found, []
+    truth, found, is_object, ranked = tables.truth, tables.found, tables.objects, []
     for row in truth.rows_of(image):
         score = float(analysis.found_at[row])
-        mark = mark_of(tables, truth, row, "crowd" if truth.crowd[row] else "label", score)
+        mark = mark_of(tables, truth, row, "label" if is_object[row] else "crowd", score)
         ranked.append(((False, truth.categories[row] not in classes, score - 1), mark))
     for row in found.rows_of(image):
         number, score, kind = int(found.categories[row]), float(found.scores[row]), BoxKind(analysis.kinds[row])

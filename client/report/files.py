@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from dalidet.client.metrics.scoring import coco_annotations
 from dalidet.client.metrics.summary import Summary
-from dalidet.client.metrics.tables import Found, Tables
+from dalidet.client.metrics.tables import Tables
 from dalidet.client.report.page import write_report
 from dalidet.client.runs.finished import Run
 from dalidet.client.runs.journal import JOURNAL_NAME
@@ -34,7 +35,7 @@ _ROWS_AT_ONCE = 10_000
 def write_results(run: Run, summary: Summary, out: Outputs) -> None:
     tables, ids = summary.tables, summary.image_ids
     with out.publishing(RESULTS) as scratch:
-        _write_detections(scratch / "detections.json", tables.found, ids)
+        _write_detections(scratch / "detections.json", tables, ids)
         ground_truth = _ground_truth(tables, ids, run.records)
         if summary.metrics.model_labelled:
             ground_truth["info"]["model_labelled"] = True
@@ -64,16 +65,21 @@ def _thresholds_in(summary: Summary) -> ThresholdsFile | None:
     return ThresholdsFile.of(Thresholds(overall.min_score, by_class), summary.metrics.build, str(chosen.goal))
 
 
-def _write_detections(path: Path, found: Found, ids: Sequence[int | str]) -> None:
-    id_texts = [json.dumps(image_id) for image_id in ids]
+def _write_detections(path: Path, tables: Tables, ids: Sequence[int | str]) -> None:
+    found, id_texts = tables.found, [json.dumps(image_id) for image_id in ids]
     with path.open("w", encoding="utf-8") as file:
         file.write("[")
         for start in range(0, len(found), _ROWS_AT_ONCE):
             some = found[start : start + _ROWS_AT_ONCE]
             columns = (column.tolist() for column in (some.images, some.categories, some.boxes_xywh, some.scores))
+            shapes = [""] * len(some)
+            if some.shapes is not None:
+                fields = tables.task.coco_fields(some.shapes, of_labels=False)
+                shapes = ["," + json.dumps(one, separators=(",", ":"))[1:-1] for one in fields]
             rows = (
-                f'{{"image_id":{id_texts[image]},"category_id":{category},"bbox":[{x},{y},{w},{h}],"score":{score}}}'
-                for image, category, (x, y, w, h), score in zip(*columns, strict=True)
+                f'{{"image_id":{id_texts[image]},"category_id":{category},"bbox":[{x},{y},{w},{h}],'
+                f'"score":{score}{more}}}'
+                for image, category, (x, y, w, h), score, more in zip(*columns, shapes, strict=True)
             )
             file.write((",\n" if start else "") + ",\n".join(rows))
         file.write("]\n")
@@ -81,26 +87,19 @@ def _write_detections(path: Path, found: Found, ids: Sequence[int | str]) -> Non
 
 def _ground_truth(tables: Tables, ids: Sequence[int | str], records: Sequence[Record]) -> dict[str, Any]:
     """In COCO's format, with LVIS's additions for federated labels."""
-    truth = tables.truth
-    columns = (one.tolist() for one in (truth.images, truth.categories, truth.boxes_xywh, truth.areas, truth.crowd))
+    sides = () if tables.truth.shapes is None else ("height", "width")  # pycocotools needs them for masks
     document: dict[str, Any] = {
         "info": {"description": "The labels that dalidet replay scored"},
         "images": [
             {"id": image_id, "file_name": record.notes.get("file_name", record.key)}
+            | {side: record.notes.get(side, 1) for side in sides}
             for image_id, record in zip(ids, records, strict=True)
         ],
         "categories": [{"id": number, "name": name} for number, name in tables.categories.items() if number >= 0],
         "annotations": [
-            {
-                "id": index,
-                "image_id": ids[image],
-                "category_id": category,
-                "bbox": box,
-                "area": area,
-                "iscrowd": int(crowd),
-            }
-            for index, (image, category, box, area, crowd) in enumerate(zip(*columns, strict=True), 1)
-            if category >= 0
+            one | {"image_id": ids[one["image_id"]]}
+            for one in coco_annotations(tables.truth, tables.task)
+            if one["category_id"] >= 0
         ],
     }
     if tables.federation:

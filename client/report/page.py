@@ -61,6 +61,7 @@ def write_report(
         outcome=verdict.outcome if verdict else "passed" if metrics.passed else "failed",
         lines=wording.verdict_lines(verdict) if verdict else wording.gate_lines(metrics),
         metrics=metrics.as_json(),
+        ap_title=summary.tables.measure.title,
         level=round(100 * summary.min_score),
         counts=counts,
         by_threshold=counts and _by_threshold(counts),

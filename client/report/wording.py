@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dalidet.client.metrics.measures import MEASURES
 from dalidet.client.metrics.operating import Operating, Point
 from dalidet.client.metrics.summary import Metrics
 from dalidet.client.metrics.tables import LVIS_DETECTIONS
@@ -9,6 +10,7 @@ from dalidet.client.metrics.verdicts.equality import AgreementGate
 from dalidet.client.metrics.verdicts.gates import ApGate
 from dalidet.client.metrics.verdicts.verdict import Batching, Origin, StageFault, Verdict
 from dalidet.data.datasets.dataset import MODEL_LABELLED
+from dalidet.data.shards.shapes import called
 from dalidet.thresholds import CONFIDENT
 
 _BY_LVIS = (
@@ -67,19 +69,39 @@ def _at(point: Point) -> str:
     return f"at threshold {point.min_score:g}: {shares}, {point.false_per_image:.2f} false boxes an image"
 
 
+def task_lines(metrics: Metrics) -> list[str]:
+    """The score of the model's own task, or the labels that no answer of this model can be scored on."""
+    own, task = metrics.task_accuracy, metrics.build.task
+    if not own:
+        if others := [one for one in metrics.labelled_tasks if one != task]:
+            return [f"The labels' {called(others)} are not scored, since this model gives none"]
+        return []
+    title = MEASURES[task].title
+    lines = [f"{title} {points(own.ap)}; the thresholds, the mistakes and the AP by class also go by {called([task])}"]
+    if own.ap_probiou is not None:
+        lines.append(
+            f"By ProbIoU, which Ultralytics reports, it is {points(own.ap_probiou)}: that measure blurs each box into "
+            "a Gaussian, so it forgives small errors that the overlap of the polygons counts"
+        )
+    return lines
+
+
 def gate_lines(metrics: Metrics) -> list[str]:
     lines = [f"{metrics.samples} samples, {metrics.failed} failed", *model_labelled_lines(metrics.model_labelled)]
+    lines += task_lines(metrics)
     if metrics.rules == "lvis":
         lines.append(_BY_LVIS)
     if full := metrics.at_max_detections:
         figures = f"AP {points(full.ap)}, AP50 {points(full.ap50)}, AP75 {points(full.ap75)}, AR {points(full.ar)}"
-        lines.append(f"At the build's max_detections of {full.max_detections}: {figures}")
+        of_boxes = ", for the boxes" if metrics.task_accuracy else ""
+        lines.append(f"At the build's max_detections of {full.max_detections}{of_boxes}: {figures}")
     if metrics.speed.failed_repeats:
         lines.append(f"The server failed {metrics.speed.failed_repeats} repeated requests")
     for gate in metrics.gates:
         value, limit, outcome = gate.value, gate.limit, "met" if gate.passed else "MISSED"
         if gate.name == "min_ap":
-            lines.append(f"Gate {outcome}: AP {points(value)}, at least {points(limit)} required")
+            title = MEASURES[metrics.build.task].title
+            lines.append(f"Gate {outcome}: {title} {points(value)}, at least {points(limit)} required")
         else:
             lines.append(
                 f"Gate {outcome}: p99 {'-' if value is None else round(value, 1)} ms, at most {limit:g} allowed"

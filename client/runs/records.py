@@ -1,5 +1,6 @@
 """What passes through a run: a job for each image, a record of its answer, and a tally of the traffic."""
 
+import json
 from array import array
 from collections import Counter
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from dalidet.detections import Detections
@@ -68,6 +70,16 @@ class Record:
     def name(self) -> str:
         """The one that its user knows: a packed sample's key is made up."""
         return str(self.notes.get("file_name", self.key))
+
+    @property
+    def checksum_without_shapes(self) -> int:
+        """Equal for one sample in the replays of any two models, whatever their tasks."""
+        return self.checksum ^ checksum_of_shapes(self.notes)
+
+
+def checksum_of_shapes(notes: Mapping[str, Any]) -> int:
+    """Of the labels' shapes in a replay's notes; 0 without any."""
+    return xxhash.xxh3_64_intdigest(json.dumps(notes["shapes"]).encode()) >> 1 if "shapes" in notes else 0
 
 
 class Turn(NamedTuple):

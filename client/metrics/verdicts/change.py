@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from dalidet.client.metrics.matching import SIZES, objects_of_size
+from dalidet.client.metrics.matching import objects_of_size
 from dalidet.client.metrics.scoring import score
-from dalidet.client.metrics.tables import Floats, Integers, Tables, rows_by_value
+from dalidet.client.metrics.tables import SIZES, Floats, Integers, Tables, rows_by_value
 from dalidet.client.metrics.verdicts.bootstrap import (
     draw_weights,
     interval_around,

@@ -93,6 +93,8 @@ def judge_answers(labelled: Sequence[Pair], unlabelled: Sequence[Pair], ap: ApGa
 
 def judge_ap(served: Tables, reference: Tables, floor: float) -> ApGate | None:
     """Both sides are scored on the same resamples, so that the luck of the images cancels. None without objects."""
+    if served.measure.task != reference.measure.task:
+        served, reference = served.by_boxes(), reference.by_boxes()
     served_ap, reference_ap = (score(tables).accuracy.ap for tables in (served, reference))
     if served_ap is None or reference_ap is None:
         return None

@@ -8,8 +8,7 @@ import numpy as np
 
 from dalidet.boxes import BoxMatches, box_area
 from dalidet.client.metrics.agreement import matches_in
-from dalidet.client.metrics.matching import SIZES
-from dalidet.client.metrics.tables import Flags, Floats, Integers
+from dalidet.client.metrics.tables import SIZES, Flags, Floats, Integers
 from dalidet.detections import Detections
 from dalidet.thresholds import CONFIDENT
 

@@ -259,6 +259,6 @@ def test_federated_labels_in_replay_merge_and_verify(url, tmp_path):
 def test_scoring_some_classes_and_cells_at_a_time_changes_nothing(federated, monkeypatch):
     tables = tabulate(random_records(federated), dict(enumerate("abcd")), None)
     whole, kinds = score(tables), analyse_errors(tables).kinds
-    monkeypatch.setattr("dalidet.client.metrics.scoring._DETECTIONS_AT_ONCE", 1)
+    monkeypatch.setattr("dalidet.client.metrics.measures.Measure.at_once", 1)
     monkeypatch.setattr("dalidet.client.metrics.matching._CELLS_AT_ONCE", 2)
     assert (score(tables), analyse_errors(tables).kinds.tolist()) == (whole, kinds.tolist())

@@ -130,7 +130,7 @@ class Sample:
     @property
     def tasks(self) -> list[TaskName]:
         """Those for which `pack` kept shapes beside the boxes."""
-        return tasks_among(self.members) if "json" in self.members else []
+        return tasks_among(self.members)
 
     def shapes(self, task: TaskName, boxes: int) -> ShapeLabels:
         """For one of `tasks`, and a sample with so many `boxes`."""
