@@ -60,11 +60,11 @@ class Result:
     samples: int
     base: Contender
     new: Contender
+    scored_by: TaskName = "boxes"  # whose overlap all the figures go by
     # Of two replays:
     max_drop: float | None = None
     equal_answers: bool = False
     model_labelled: bool = False
-    scored_by: TaskName = "boxes"  # whose AP all the figures are
     overall: Change | None = None
     by_size: list[Change] = field(default_factory=list)
     by_class: list[ClassChange] = field(default_factory=list)

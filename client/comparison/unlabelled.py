@@ -79,6 +79,8 @@ def compare_predictions(base: Output, new: Output) -> tuple[Result, dict[str, Ga
     called = {new.card.class_names[number]: base.card.class_names[twin] for number, twin in same_as.items()}
     numbers: dict[str, int] = {}  # of every class that either detects, by the base's name for it if it has one
     unchecked: set[ItemName] = set()
+    kinds = {(one.card.task, one.card.skeleton and one.card.skeleton.points) for one in (base, new)}
+    scored_by = base.card.task if len(kinds) == 1 else "boxes"
 
     def pairing_of(item: ItemName) -> Pairing:
         lines = base.line(item), _at_dpi_of(base.line(item), new.line(item))
@@ -95,7 +97,7 @@ def compare_predictions(base: Output, new: Output) -> tuple[Result, dict[str, Ga
             found = Detections.from_dicts(line["detections"])
             found.class_ids[:] = [numbers.setdefault(name, len(numbers)) for name in names]
             answers.append(ShownAnswer(title, found, names))
-        return pair_answers(answers[0], answers[1])
+        return pair_answers(answers[0], answers[1], by_shapes=scored_by != "boxes")
 
     tally, events = Counter[tuple[str, int, str]](), array("q")
     for index, item in enumerate(items):
@@ -131,6 +133,7 @@ def compare_predictions(base: Output, new: Output) -> tuple[Result, dict[str, Ga
         samples=len(items),
         base=base.contender(),
         new=new.contender(),
+        scored_by=scored_by,
         agreement=Agreement.of("all", *np.sum([(0, 0, 0), *counts.values()], axis=0).tolist()),
         agreement_by_class=by_class,
     )
@@ -138,11 +141,13 @@ def compare_predictions(base: Output, new: Output) -> tuple[Result, dict[str, Ga
 
 
 def _at_dpi_of(base: dict[str, Any], line: dict[str, Any]) -> dict[str, Any]:
-    """The line of a page, with its boxes in the pixels that the base's line has."""
+    """The line of a page, with its detections in the pixels that the base's line has."""
     if not (base.get("dpi") and line.get("dpi")) or base["dpi"] == line["dpi"]:
         return line
-    scales = np.tile([base[side] / line[side] for side in ("width", "height")], 2)
-    found = [one | {"box_xyxy": (one["box_xyxy"] * scales).tolist()} for one in line["detections"]]
+    scale_xy = base["width"] / line["width"], base["height"] / line["height"]
+    found = (
+        Detections.from_dicts(line["detections"]).moved((base["height"], base["width"]), scale_xy=scale_xy).to_dicts()
+    )
     return line | {"width": base["width"], "height": base["height"], "detections": found}
 
 
@@ -174,6 +179,8 @@ def _warnings(base: Output, new: Output, unchecked: int, unpictured: int) -> lis
     ]
     if any(base.summary.get(name) != new.summary.get(name) for name in ("min_score", "min_score_by_class")):
         warnings.append("the two were predicted with different thresholds, which lowers their agreement")
+    if base.card.task != new.card.task:
+        warnings.append("the two models are for different tasks, so only their boxes are compared")
     if unchecked:
         warnings.append(f"{unchecked} items lack a checksum, so only their names and sizes are known to be the same")
     if unpictured:

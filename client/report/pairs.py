@@ -35,10 +35,12 @@ class Pairing:
         return Figure(name, [Panel(picture, *side) for side in zip(self.marks, self.titles, strict=True)], note)
 
 
-def pair_answers(first: ShownAnswer, second: ShownAnswer, min_score: float = 0.0) -> Pairing:
+def pair_answers(
+    first: ShownAnswer, second: ShownAnswer, min_score: float = 0.0, *, by_shapes: bool = False
+) -> Pairing:
     """A box is shown if it or its partner scores `min_score`, so that one near that line is no difference."""
     one, other = first.found, second.found
-    partners, theirs = partners_in(other, one), np.full(len(other), -1)
+    partners, theirs = partners_in(other, one, by_shapes=by_shapes), np.full(len(other), -1)
     paired = np.flatnonzero(partners >= 0)
     theirs[partners[paired]] = paired
     paired = paired[np.maximum(one.scores[paired], other.scores[partners[paired]]) >= min_score]

@@ -10,6 +10,7 @@ import pytest
 
 from dalidet import InputError
 from dalidet.client import Detections, compare, merge, pack
+from dalidet.client.metrics.agreement import partners_in
 from dalidet.client.metrics.measures import smallest_rectangles
 from dalidet.client.metrics.scoring import score
 from dalidet.client.metrics.summary import summarise
@@ -216,6 +217,16 @@ def test_failed_samples_count_as_missed_and_a_silent_model_scores_nothing(task, 
     assert changed("failed", range(7), **failure) == changed("empty", range(7), **nothing) < changed("whole", ())
     assert changed("unread", range(7), notes={}, **failure) > 0
     assert changed("silent", range(24), **nothing) == 0
+
+
+@pytest.mark.parametrize("task", KEYS)
+def test_two_predictions_agree_only_where_their_shapes_do(task, document):
+    def as_read(**options):
+        return Detections.from_dicts(max(answers_to(document, task, **options), key=len).to_dicts())
+
+    found, astray = as_read(), as_read(astray=5)
+    assert partners_in(as_read(), found, by_shapes=True).tolist() == list(range(len(found)))
+    assert (partners_in(astray, found).min(), partners_in(astray, found, by_shapes=True).max()) == (0, -1)
 
 
 def test_the_rectangle_around_four_corners_is_as_small_as_opencvs():
