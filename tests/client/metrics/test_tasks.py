@@ -97,7 +97,8 @@ def test_the_figures_are_pycocotools_on_our_files_and_on_the_original_labels(tas
     for truth in (document, out / "ground_truth.json"):
         evaluator = by_pycocotools(truth, out / "detections.json", **REFERENCES[task])
         names = ["ap", "ap50", "ap75", *["ap_small"] * (task != "keypoints"), "ap_medium", "ap_large"]
-        assert [metrics["task_accuracy"][name] for name in names] == pytest.approx(evaluator.stats[: len(names)])
+        figures = [metrics["task_accuracy"][name] for name in names]
+        assert [-1 if one is None else one for one in figures] == pytest.approx(evaluator.stats[: len(names)])
         assert metrics["ap"] == pytest.approx(by_pycocotools(truth, out / "detections.json", "bbox").stats[0])
     by_class = evaluator.eval["precision"][:, :, :, 0, -1].mean(axis=(0, 1))
     assert [one["ap"] for one in metrics["per_class"]] == pytest.approx(by_class)
@@ -169,7 +170,7 @@ def test_shards_without_shapes_score_boxes_and_pass_no_gate(task, run_for, repac
 def test_a_model_of_boxes_is_compared_by_boxes_and_is_no_successor_to_one_of_masks(run_for, repacked, tmp_path):
     boxes, masks = (write_replay(tmp_path / task, run_for(task)) for task in ("boxes", "masks"))
     done = dalidet("merge", boxes, "--out", tmp_path / "merged", "--min-ap", 0.1)
-    assert (done.status, "keypoints and masks and oriented boxes are not scored" in done.out) == (0, True)
+    assert (done.status, "keypoints, masks and oriented boxes are not scored" in done.out) == (0, True)
     result = compare(boxes, masks, tmp_path / "out")
     assert (result["outcome"], result["scored_by"], result["difference"]) == ("passed", "boxes", 0)
     assert "only the new model gives masks" in result["warnings"][-1]

@@ -52,7 +52,8 @@ def member_of(task: str) -> str:
 
 def called(tasks: Collection[str]) -> str:
     """In a sentence."""
-    return " and ".join("oriented boxes" if task == "oriented" else task for task in tasks)
+    *others, last = ("oriented boxes" if task == "oriented" else task for task in tasks)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def tasks_among(members: Collection[str]) -> list[TaskName]:
