@@ -173,7 +173,8 @@ class OrientedMeasure(Measure):
 
 
 BOXES = Measure()
-MEASURES: Mapping[str, type[Measure]] = {one.task: one for one in [Measure, *Measure.__subclasses__()]}
+_ALL: list[type[Measure]] = [Measure, MaskMeasure, KeypointMeasure, OrientedMeasure]
+MEASURES = {one.task: one for one in _ALL}
 
 
 def smallest_rectangles(corners: Rows) -> Rows:
