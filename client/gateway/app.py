@@ -17,6 +17,7 @@ from pydantic import BaseModel, Field
 from dalidet import __version__
 from dalidet.admit import Refusal
 from dalidet.builds.card import Card, Limits
+from dalidet.client.gateway.ledger import Ledger
 from dalidet.client.gateway.meters import Meters
 from dalidet.client.gateway.uploads import Uploads
 from dalidet.client.gateway.upstream import Unavailable, Upstream
@@ -64,8 +65,10 @@ class Problem(BaseModel):
     error: str
 
 
-def make_app(upstream: Upstream, token: str | None, max_bytes: int | None, chosen: ThresholdsFile | None) -> FastAPI:
-    meters, uploads = Meters(), Uploads()
+def make_app(
+    upstream: Upstream, ledger: Ledger, token: str | None, max_bytes: int | None, chosen: ThresholdsFile | None
+) -> FastAPI:
+    meters, uploads = Meters(ledger), Uploads(ledger)
     by_model: dict[tuple[str, int], Thresholds] = {}
     app = FastAPI(title="dalidet", version=__version__, redoc_url=None)
 

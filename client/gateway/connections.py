@@ -91,13 +91,16 @@ class _Connection(HttpToolsProtocol):
         self.transport.abort()  # `close` would wait for the caller to read
 
 
-def run_server(app: FastAPI, listener: socket.socket, *, grace_s: int) -> None:
-    """Until SIGINT or SIGTERM, after which requests in hand have `grace_s` to end."""
+def run_server(app: FastAPI, listener: socket.socket, *, grace_s: int, processes: int) -> None:
+    """Until SIGINT or SIGTERM, after which requests in hand have `grace_s` to end.
+
+    This is one of `processes`, which share the limit on connections equally.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     files = min(_MAX_FILES, hard) if hard != resource.RLIM_INFINITY else _MAX_FILES
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, files), hard))
     # The other half is for connections that are being accepted, a backlog at a time, and for those to the server.
-    _Connection.max_open = files // 2
+    _Connection.max_open = files // 2 // processes
     settings = uvicorn.Config(
         app,
         http=_Connection,

@@ -1,18 +1,31 @@
 """The gateway's Prometheus metrics. They count at its own thresholds, whatever a caller filters by."""
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from collections.abc import Iterable
+from functools import partial
 
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client.multiprocess import MultiProcessCollector
+
+from dalidet.client.gateway.ledger import Ledger
 from dalidet.detections import Detections
 from dalidet.thresholds import CONFIDENT
+
+# With this, prometheus_client counts in a file for each process. That of a dead one stays, so no sum falls.
+SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
 _SCORES = [step / 10 for step in range(1, 11)]
 _STATUSES = (400, 401, 408, 413, 422, 502, 503)
 
 
 class Meters:
-    def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
+    def __init__(self, ledger: Ledger) -> None:
+        self._shown = registry = CollectorRegistry()
+        if len(ledger) == 1:
+            ProcessCollector(registry=registry)
+        else:
+            self._shown = CollectorRegistry()
+            self._shown.register(_EachProcess(ledger))
+            MultiProcessCollector(self._shown)  # type: ignore[no-untyped-call]
         confident = f"that score {CONFIDENT} or more, or as --thresholds says"
         self._found = Counter("dalidet_detections", f"Detections {confident}", ["class"], registry=registry)
         self._empty = Counter("dalidet_empty_answers", f"Answers without any {confident}", registry=registry)
@@ -33,4 +46,19 @@ class Meters:
         self._refused.labels(status).inc()
 
     def text(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self._shown)
+
+
+class _EachProcess:
+    """CPU time, memory and open files, with the label `process`."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for row, pid in enumerate(self._ledger.pids()):
+            for one in ProcessCollector(pid=partial(int, pid), registry=None).collect():
+                family = families.setdefault(one.name, Metric(one.name, one.documentation, one.type))
+                family.samples += [sample._replace(labels={"process": str(row)}) for sample in one.samples]
+        return families.values()
