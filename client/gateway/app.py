@@ -1,18 +1,19 @@
 """The gateway's routes."""
 
 import asyncio
+import functools
 import hmac
 import time
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 import numpy as np
-from fastapi import FastAPI, HTTPException, Query, Request, Response, Security
-from fastapi.exceptions import RequestValidationError
+from fastapi import FastAPI, HTTPException, Request, Response, Security
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
+from starlette.datastructures import QueryParams
 
 from dalidet import __version__
 from dalidet.admit import Refusal
@@ -89,11 +90,17 @@ def make_app(
 
     guarded = [Security(check_token)] if token else []
     problems: dict[int | str, dict[str, Any]] = {"4XX": {"model": Problem}, "5XX": {"model": Problem}}
-    body = {"requestBody": {"required": True, "content": _BODY}}
+    options = Filter.model_json_schema()["properties"]
+    parameters = [
+        {"name": name, "in": "query", "description": schema["description"], "schema": schema}
+        for name, schema in options.items()
+    ]
+    taken = {"parameters": parameters, "requestBody": {"required": True, "content": _BODY}}
 
-    @app.post("/detect", dependencies=guarded, response_model=Answer, responses=problems, openapi_extra=body)
-    async def detect(request: Request, wanted: Annotated[Filter, Query()]) -> Response:
+    @app.post("/detect", dependencies=guarded, response_model=Answer, responses=problems, openapi_extra=taken)
+    async def detect(request: Request) -> Response:
         """Detects objects in one image file, which is the body or a multipart upload."""
+        wanted = _filter_in(request.scope["query_string"])
         began, limits = time.monotonic(), (await upstream.card()).limits
         limit = limits.max_file_bytes
         async with uploads.file_of(request, min(limit, max_bytes or limit)) as file:
@@ -132,9 +139,19 @@ def make_app(
             meters.refused(status)
         return JSONResponse({"error": cause}, status, headers)
 
-    for kind in (DalidetError, Refusal, HTTPException, RequestValidationError, 404, 405):
+    for kind in (DalidetError, Refusal, HTTPException, 404, 405):
         app.add_exception_handler(kind, refuse)
     return app
+
+
+@functools.lru_cache(maxsize=64)
+def _filter_in(query: bytes) -> Filter:
+    """Callers repeat a few queries. FastAPI would parse each again, in a sixth of the time of a whole request."""
+    given = QueryParams(query)
+    try:
+        return Filter.model_validate({**given, "class": given.getlist("class")})
+    except ValidationError as error:
+        raise HTTPException(400, "; ".join(f"{one['loc'][-1]}: {one['msg']}" for one in error.errors())) from None
 
 
 def _only_picture(file: bytes, limits: Limits) -> bytes:
@@ -143,8 +160,6 @@ def _only_picture(file: bytes, limits: Limits) -> bytes:
 
 
 def _explained(error: Any) -> tuple[int, str, Mapping[str, str] | None]:
-    if isinstance(error, RequestValidationError):
-        return 400, "; ".join(f"{one['loc'][-1]}: {one['msg']}" for one in error.errors()), None
     if isinstance(error, Unavailable):
         return 503, str(error), {"Retry-After": "1"}
     if isinstance(error, DalidetError | Refusal):

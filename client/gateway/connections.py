@@ -1,6 +1,7 @@
 """Runs the gateway's HTTP server, in which no caller can hold a connection at the cost of others."""
 
 import asyncio
+import gc
 import resource
 import socket
 from typing import Any, ClassVar
@@ -112,4 +113,5 @@ def run_server(app: FastAPI, listener: socket.socket, *, grace_s: int, processes
         log_level="warning",
         access_log=False,
     )
+    gc.freeze()  # a full collection of the imported modules would hold up every request in hand
     uvicorn.Server(settings).run([listener])

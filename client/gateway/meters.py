@@ -1,7 +1,8 @@
 """The gateway's Prometheus metrics. They count at its own thresholds, whatever a caller filters by."""
 
+import collections
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
@@ -28,6 +29,7 @@ class Meters:
             MultiProcessCollector(self._shown)  # type: ignore[no-untyped-call]
         confident = f"that score {CONFIDENT} or more, or as --thresholds says"
         self._found = Counter("dalidet_detections", f"Detections {confident}", ["class"], registry=registry)
+        self._found_of = cache(self._found.labels)
         self._empty = Counter("dalidet_empty_answers", f"Answers without any {confident}", registry=registry)
         self._best = Histogram("dalidet_best_score", "Each answer's best score", buckets=_SCORES, registry=registry)
         self._seconds = Histogram("dalidet_answer_seconds", "From a request to its answer", registry=registry)
@@ -36,9 +38,10 @@ class Meters:
             self._refused.labels(status)  # a rate needs the 0 before the first
 
     def answered(self, found: Detections, kept: Detections, seconds: float) -> None:
-        for detection in kept:
-            self._found.labels(detection.class_name).inc()
-        self._empty.inc(not kept)
+        for class_id, count in collections.Counter(kept.class_ids.tolist()).items():
+            self._found_of(kept.class_names.get(class_id, str(class_id))).inc(count)
+        if not kept:
+            self._empty.inc()
         self._best.observe(float(found.scores.max(initial=0)))
         self._seconds.observe(seconds)
 
