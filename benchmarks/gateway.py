@@ -24,6 +24,7 @@ import numpy as np
 from load import PROCESSES, caller, read_files
 from photos import Photos
 
+from dalidet.client.gateway.processes import default_processes
 from dalidet.pipelines import Recipe, build_repository
 
 
@@ -63,14 +64,16 @@ def main() -> None:
     parser.add_argument("--model", required=True)
     parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument("--lanes", type=int, default=12, help="requests in flight from each client process")
+    parser.add_argument("--processes", type=int, default=default_processes(), help="of the gateway")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results") / "gateway.json")
     options = parser.parse_args()
-    report = {"machine": machine.describe(), "model": Path(options.model).name}
+    report = {"machine": machine.describe(), "model": Path(options.model).name, "processes": options.processes}
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(PROCESSES, get_context("spawn")) as pool:
         folder = Photos(options.shards, Path(scratch), 200).folders["coco"]
         list(pool.map(read_files, [folder] * PROCESSES))
         with contenders.triton(build_repository(Recipe(model=options.model), Path(scratch) / "r")) as (target, _):
             command = [Path(sys.executable).with_name("dalidet"), "gateway", "--url", target.address, "--port", "0"]
+            command += ["--processes", str(options.processes)]
             with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as gateway:
                 try:
                     address = re.search(r"http://([^/]+)", gateway.stdout.readline())[1]

@@ -31,7 +31,7 @@ from models import MODELS, prepare
 from photos import Photos
 
 from dalidet.builds.inventory import cards_in
-from dalidet.client import replay
+from dalidet.client import capacity, replay
 from dalidet.client.runs.journal import stored_journal, unfinished_journal
 from dalidet.data.store import find_shards
 from dalidet.machine import core_count
@@ -108,6 +108,7 @@ class Bench:
                     result["1080p"] = measure(large, self.options.saturation, warm_up_s=warm_up_s, seconds=seconds)
                 if name == HEADLINE:
                     result["perf_analyzer"] = self._by_perf_analyzer(target, Path(scratch))
+                    result["capacity"] = self._at_random_times(target, result["coco"]["images_per_s"], Path(scratch))
                 result["replay"] = self._replayed(target, result["coco"]["images_per_s"], Path(scratch))
             return result | {"peak_gpu_mib": round(max(memory))}
 
@@ -128,6 +129,13 @@ class Bench:
             traffic, samples = journal.traffic(), len(journal)
         answered = len(traffic.latencies_ms)
         return {"answered": answered, "failed": samples - answered, "images_per_s": round(answered / traffic.seconds)}
+
+    def _at_random_times(self, target: Target, saturation: float, scratch: Path) -> Result:
+        """A slow server gets the time for 2,000 requests."""
+        seconds = max(6 * self.options.seconds, 2000 / saturation)
+        limits = {"p99_ms": self.options.p99_ms, "max_seconds": seconds}
+        found = capacity(self.photos.folders["coco"], scratch / "capacity", url=target.address, **limits)
+        return {key: found[key] for key in ("p99_ms", "images_per_s", "client_limited", "out_of_time", "curve")}
 
     def _by_perf_analyzer(self, target: Target, scratch: Path) -> float:
         files = read_files(self.photos.folders["coco"])
@@ -168,6 +176,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--images", type=int, default=200, help="how many of the first shard's images to use")
     parser.add_argument("--seconds", type=float, default=10.0, help="the length of a run at saturation")
     parser.add_argument("--saturation", type=int, default=256, help="requests in flight at saturation")
+    parser.add_argument("--p99-ms", type=float, default=15, help="the target of dalidet capacity")
     parser.add_argument("--scratch", type=Path, help="keep the models and their builds in this folder")
     return parser.parse_args()
 

@@ -49,7 +49,7 @@ def servers_for(rate: float, images_per_s: float, headroom: float) -> int:
 
 
 def headline(result: Capacity) -> str:
-    target = f"a p99 of {result.p99_ms:g} ms"
+    target = f"a p99 of {result.p99_ms:,.10g} ms"
     if not result.images_per_s:
         return f"No rate that was tried holds {target}"
     least = "at least " if result.client_limited or result.out_of_time else ""
@@ -60,16 +60,15 @@ def sentences(result: Capacity) -> list[str]:
     lines = []
     if result.rate and result.servers:
         each = result.rate / result.servers
-        spare = 1 - each / result.images_per_s
         lines.append(
-            f"For {shown(result.rate)} images a second, run {_counted(result.servers, 'server')}. "
-            f"{'Each' if result.servers > 1 else 'It'} then gets {shown(each)} a second, which leaves {spare:.0%} "
-            f"of its rate unused; --headroom asks for {100 * result.headroom:g}%."
+            f"For {shown(result.rate)} images a second with {100 * result.headroom:g}% headroom, run "
+            f"{_counted(result.servers, 'server')}. {'Each' if result.servers > 1 else 'It'} then gets "
+            f"{shown(each)} a second, which is {each / result.images_per_s:.0%} of what it holds."
         )
     if best := result.best:
         lines.append(f"At {shown(best.images_per_s)} a second, {_outcome(best)}.")
     if above := result.above:
-        lines.append(f"At {shown(above.images_per_s)} a second, {_outcome(above)}.")
+        lines.append(f"At {shown(above.images_per_s)} a second, {_outcome(above)}, so that rate does not hold.")
     if result.alone_p50_ms is not None:
         lines.append(
             f"One image alone takes {_ms(result.alone_p50_ms)} ms. With no limit on latency, "
@@ -103,6 +102,7 @@ def warnings(result: Capacity) -> list[str]:
 def table_rows(result: Capacity) -> list[tuple[str, ...]]:
     def row(one: Point) -> tuple[str, ...]:
         holds = "yes" if one.holds else "no (client)" if one.client_limited else "no"
+        holds += ", given up" if one.given_up else ""
         counts = f"{one.late:,}", f"{one.refused:,}"
         return shown(one.images_per_s), f"{one.requests:,}", _ms(one.p50_ms), _ms(one.p99_ms), *counts, holds
 

@@ -5,12 +5,15 @@ import functools
 import gc
 import itertools
 import math
+import os
+import queue
 import random
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 import numpy as np
@@ -106,9 +109,22 @@ class FlatOut:
         return calls.finish()
 
 
+def _until_the_parent_ends() -> Iterator[Any]:
+    """Its messages. A killed parent ends this process at once, so that no load outlasts the command."""
+    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def listen() -> None:
+        for message in read_messages(sys.stdin.buffer):
+            messages.put(message)
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    return iter(messages.get, None)
+
+
 def work() -> None:
     """Answers each order of the parent with its `Timings`."""
-    messages = read_messages(sys.stdin.buffer)
+    messages = _until_the_parent_ends()
     url, name, access, build, files = next(messages)
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     with contextlib.closing(Connection(url, name, access)) as connection, contextlib.suppress(BrokenPipeError):

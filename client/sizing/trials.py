@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Seconds = NDArray[np.float64]
 
 _BUSY_CORES = 0.9  # a Python process gets little more than one core
-_LATE_SHARE = 0.25  # of the target
+_LATE_SHARE, _NOTABLE_SHARE = 0.25, 0.1  # of the target
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,8 @@ class Point:
     def of(cls, images_per_s: float, timings: Timings, target_s: float) -> Self:
         latencies_s, delays_s = timings.latencies_s, timings.delays_s
         holds = percentile(latencies_s, 99) <= target_s and not timings.was_given_up
-        server_held = percentile(latencies_s - delays_s, 99) <= target_s
+        # Near the best rate any delay tips the scale, so the server must have held with some room.
+        server_held = percentile(latencies_s - delays_s, 99) <= (1 - _NOTABLE_SHARE) * target_s
         # A client that falls behind then sends in bursts, which slow the server's answers too.
         fell_behind = percentile(delays_s, 99) > _LATE_SHARE * target_s
         alone_too_slow = latencies_s.size and (latencies_s - delays_s).min() > target_s

@@ -7,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
-from prometheus_client.parser import text_string_to_metric_families
 
 from dalidet.machine import free_ports
 from dalidet.pipelines import Recipe, build_repository
-from tests.support.gateways import call, gateway_for
+from tests.support.gateways import call, gateway_for, meters
 from tests.support.models.onnx_models import save_onnx
 from tests.support.samples import UNDECODABLE, encode, jpeg, picture, png
 from tests.support.servers import ROOT, plain_call, run, started, wait_for
@@ -21,11 +20,6 @@ from tests.support.servers import ROOT, plain_call, run, started, wait_for
 def gateway(server):
     with gateway_for(server.grpc_url, "--max-bytes", "100000") as address:
         yield address
-
-
-def meters(address):
-    families = text_string_to_metric_families(call(address, "/metrics")[1])
-    return {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
 
 
 def test_the_documented_curl_lines_give_tritons_own_answer(gateway, server, detector, tmp_path):

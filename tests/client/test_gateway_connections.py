@@ -8,14 +8,14 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 
-from tests.support.gateways import call, gateway_for
+from tests.support.gateways import answer_on, call, gateway_for, upload_of
 from tests.support.samples import jpeg
 from tests.support.servers import wait_for
 
 
 @pytest.fixture(scope="module")
 def gateway(server):
-    with gateway_for(server.grpc_url, max_files=1024) as address:
+    with gateway_for(server.grpc_url, "--processes", "1", max_files=1024) as address:
         yield address
 
 
@@ -34,16 +34,6 @@ def connect(gateway):
             return connection
 
         yield opened
-
-
-def upload_of(length, route="/detect"):
-    return f"POST {route} HTTP/1.1\r\nHost: a\r\nContent-Length: {length}\r\n\r\n".encode()
-
-
-def answer_on(connection):
-    with closing(http.client.HTTPResponse(connection)) as answer:
-        answer.begin()
-        return answer.status, answer.read()
 
 
 def has_ended(connection):

@@ -52,7 +52,7 @@ def test_the_command_its_file_and_its_page(measure, photos, shards, tmp_path):
     with chromium() as browser, opened(browser, out / "report.html", width=390) as page:
         assert page.inner_text("h1") in done.out
         assert page.locator(".chart path").count() == 2 * len(result["curve"])
-        assert {"0", "20,000", "target: 60000 ms"} <= set(page.locator(".chart text").all_text_contents())
+        assert {"0", "20,000", "target: 60,000 ms"} <= set(page.locator(".chart text").all_text_contents())
         assert "<b>cut.jpg" in page.inner_text("body")
 
     done = measure(photos, "--p99-ms", 0.001, "--rate", 5, "--out", out)

@@ -82,6 +82,12 @@ def test_one_in_a_hundred_may_miss(misses, holds, miss_s):
     assert (point.holds, point.late + point.refused, point.client_limited) == (holds, misses, False)
 
 
+@pytest.mark.parametrize(("delay_s", "is_named"), [(0.002, False), (0.02, True)])
+def test_a_trifling_delay_does_not_blame_the_client(delay_s, is_named):
+    point = Point.of(10, Timings(np.full(300, 0.101), np.full(300, delay_s), 30), 0.1)
+    assert (point.holds, point.client_limited) == (False, is_named)
+
+
 def test_percentiles_are_numpys():
     for count in (1, 99, 100, 101, 1234):
         values = np.random.default_rng(count).random(count)
