@@ -81,7 +81,8 @@ def detect(
                 advice = f"{_shown(result)}: {sentence}"
             found = answer.above(least)
             result["detections"] = found.to_dicts()
-            if draw and (problem := _try_to_draw(page or image, found, pictures.get((index, where.get("page", 1))))):
+            path = pictures.get((index, where.get("page", 1)))
+            if draw and (problem := _try_to_draw(page or image, found, path, detector.card)):
                 print_error(f"{_shown(result)}: {problem}")
                 result["error"] = problem
     if as_json:
@@ -166,12 +167,12 @@ def _advice(picture: Path | Page, found: Detections, card: Card) -> str | None:
     return None
 
 
-def _try_to_draw(picture: Path | Page, found: Detections, path: Path | None) -> str | None:
+def _try_to_draw(picture: Path | Page, found: Detections, path: Path | None, card: Card) -> str | None:
     """Returns why it could not, since one picture must not cost the detections of all."""
     if path is None:
         return "cannot draw it: the document has changed since its pages were counted"
     try:
-        save_drawn(picture.file if isinstance(picture, Page) else picture.read_bytes(), found, path)
+        save_drawn(picture.file if isinstance(picture, Page) else picture.read_bytes(), found, path, card.skeleton)
     except (OSError, ValueError, SyntaxError) as error:
         return f"cannot draw it as {path.name}: {getattr(error, 'strerror', None) or error}"
     return None

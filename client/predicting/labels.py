@@ -14,6 +14,7 @@ import yaml
 from dalidet.admit.images import read_rgb
 from dalidet.admit.kinds import kind_of
 from dalidet.client.predicting.items import Item
+from dalidet.client.predicting.label_shapes import LABEL_SHAPES
 from dalidet.client.predicting.plan import PredictionPlan
 from dalidet.data.documents.document import as_png
 from dalidet.data.large_images import at_any_size
@@ -72,7 +73,8 @@ def _provenance(plan: PredictionPlan) -> dict[str, Any]:
 
 
 def _write_coco(pictures: Pictures, plan: PredictionPlan, folder: Path) -> None:
-    categories = [{"id": number, "name": name} for number, name in plan.card.class_names.items()]
+    shapes = LABEL_SHAPES[plan.card.task](plan.card)
+    categories = [{"id": number, "name": name, **shapes.category()} for number, name in plan.card.class_names.items()]
     with (folder / "annotations.json").open("w") as file, tempfile.TemporaryFile("w+", dir=folder) as annotations:
         file.write(f'{{"info": {json.dumps(_provenance(plan))},\n"categories": {json.dumps(categories)},\n"images": [')
         count = 0
@@ -87,6 +89,7 @@ def _write_coco(pictures: Pictures, plan: PredictionPlan, folder: Path) -> None:
                 x1, y1, x2, y2 = found["box_xyxy"]
                 width, height = round(x2 - x1, 2), round(y2 - y1, 2)
                 box = {"bbox": [x1, y1, width, height], "area": round(width * height, 2), "iscrowd": 0}
+                box |= shapes.annotation(found)
                 ids = {"id": count, "image_id": image_id, "category_id": found["class_id"]}
                 annotations.write(("," if count > 1 else "") + "\n" + json.dumps(ids | box | {"score": found["score"]}))
         file.write('],\n"annotations": [')
@@ -97,24 +100,24 @@ def _write_coco(pictures: Pictures, plan: PredictionPlan, folder: Path) -> None:
 
 def _write_yolo(pictures: Pictures, plan: PredictionPlan, folder: Path) -> None:
     (folder / "labels").mkdir()
+    shapes = LABEL_SHAPES[plan.card.task](plan.card)
     for path, line in pictures:
-        rows, (width, height) = [], (line["width"], line["height"])
+        rows, size_xy = [], (line["width"], line["height"])
         for found in _labels_in(line, plan):
-            x1, y1, x2, y2 = found["box_xyxy"]
-            box = (x1 + x2) / 2 / width, (y1 + y2) / 2 / height, (x2 - x1) / width, (y2 - y1) / height
-            rows.append(f"{found['class_id']} {' '.join(f'{value:.6f}' for value in box)}\n")
+            rows.append(f"{found['class_id']} {' '.join(f'{value:.6f}' for value in shapes.row(found, size_xy))}\n")
         (folder / "labels" / f"{path.stem}.txt").write_text("".join(dict.fromkeys(rows)))
     known = plan.card.class_names
     names = {number: known.get(number, f"class_{number}") for number in range(max(known, default=0) + 1)}  # no gaps
-    settings = {"info": _provenance(plan), "train": "images", "val": "images", "names": names}
+    settings = {"info": _provenance(plan), "train": "images", "val": "images", "names": names, **shapes.settings()}
     (folder / "data.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
 
 
 def _labels_in(line: dict[str, Any], plan: PredictionPlan) -> Iterator[dict[str, Any]]:
-    """A box without an area, or of a class without a name, is no label."""
+    """A box or a mask without an area, or of a class without a name, is no label."""
+    shapes = LABEL_SHAPES[plan.card.task](plan.card)
     for found in line["detections"]:
         x1, y1, x2, y2 = found["box_xyxy"]
-        if x2 > x1 and y2 > y1 and found["class_id"] in plan.card.class_names:
+        if x2 > x1 and y2 > y1 and found["class_id"] in plan.card.class_names and shapes.has_area(found):
             yield found
 
 

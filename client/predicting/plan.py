@@ -86,5 +86,5 @@ class PredictionPlan(Plan):
         if not self.draws or job.item.frame is not None:
             return None
         file = io.BytesIO()
-        save_drawn(job.files["IMAGE"], found.above(self.thresholds), file)
+        save_drawn(job.files["IMAGE"], found.above(self.thresholds), file, self.card.skeleton)
         return f"{job.item.stem}.boxes.jpg", file.getvalue()

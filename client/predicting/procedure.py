@@ -123,7 +123,7 @@ def predict(
             seconds, sent = time.monotonic() - began, len(lines) - earlier
             for entry in own_entries(Kind.VIDEO) if draw else ():
                 log.info("Drawing %s", entry.name)
-                draw_video(entry, lines, every)
+                draw_video(entry, lines, every, plan.card)
             if labels:
                 pictures = functools.partial(placed_pictures, own_entries(), every, lines, plan)
                 write_labels(labels, pictures, plan, lines.staging / LABELS)
@@ -177,7 +177,7 @@ def _record(
         nonlocal first_time_s
         if writer and "detections" in recording.last_line:
             first_time_s = frame.time_s if first_time_s is None else first_time_s
-            draw_frame(writer, frame._replace(time_s=frame.time_s - first_time_s), recording.last_line)
+            draw_frame(writer, frame._replace(time_s=frame.time_s - first_time_s), recording.last_line, plan.card)
 
     video, began = LiveFrames(entry.location, every), time.monotonic()
     with ExitStack() as stack:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from dalidet.builds.card import Card
 from dalidet.client.predicting.catalogue import Entry
 from dalidet.client.predicting.items import (
     NOT_DRAWN,
@@ -30,12 +31,12 @@ from dalidet.errors import InputError
 _CHANGED = "it has changed since it was sent"
 
 
-def draw_frame(writer: VideoWriter, frame: Frame, line: Mapping[str, Any]) -> None:
-    picture = draw_on(Image.fromarray(frame.rgb), Detections.from_dicts(line["detections"]))
+def draw_frame(writer: VideoWriter, frame: Frame, line: Mapping[str, Any], card: Card) -> None:
+    picture = draw_on(Image.fromarray(frame.rgb), Detections.from_dicts(line["detections"]), card.skeleton)
     writer.write(np.asarray(picture), frame.time_s)
 
 
-def draw_video(entry: Entry, lines: Lines, every: int) -> None:
+def draw_video(entry: Entry, lines: Lines, every: int, card: Card) -> None:
     """Decodes the file again, so that it does not matter where or in how many attempts its frames were sent."""
     lacking, causes = lines.journal.count_of(entry.name), list[str]()
     for stream, own in itertools.groupby(
@@ -44,7 +45,7 @@ def draw_video(entry: Entry, lines: Lines, every: int) -> None:
         with VideoWriter(lines.staging / DRAWN / f"{stream_stem(entry, stream)}.boxes.mp4") as writer:
             for frame in own:
                 if line := lines.journal.notes_at(entry.name, frame_position(stream, frame.number)):
-                    draw_frame(writer, frame, line)
+                    draw_frame(writer, frame, line, card)
                     lacking -= 1
     _note_lack(entry, lines, NOT_DRAWN, "the drawn video", lacking, causes)
 

@@ -9,13 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from dalidet.builds.card import Skeleton
+from dalidet.client.report.paths import paths_of
 from dalidet.client.runs.thumbnails import Thumbnail
+from dalidet.tasks import NO_SHAPES
+from dalidet.tasks.boxes import Shapes
 
 LEVELS = np.arange(101) / 100  # the slider's thresholds
 
-# These two keep a page under 10 MB.
+# These three keep a page under 10 MB.
 _PICTURE_BYTES = 4_500_000
 _MARKS = 40_000
+_SHAPE_BYTES = 1_000_000
 _PROMINENCE = 8  # times the bytes and marks of a figure that is seen only when its class is chosen
 _MIN_SIDE = 96
 _QUALITY = 60
@@ -27,6 +32,7 @@ class Mark(NamedTuple):
     box_xywh: Sequence[float]
     score: float | None = None  # for a "label", that of the detection that finds it
     remark: str = ""
+    shape: Shapes = NO_SHAPES  # of this one object
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ def level_of(scores: Any) -> Any:
     return LEVELS.searchsorted(scores, "right") - 1
 
 
-def pack(galleries: Mapping[str, Gallery]) -> dict[str, Any]:
+def pack(galleries: Mapping[str, Gallery], skeleton: Skeleton | None = None) -> dict[str, Any]:
     """Each figure, picture and word stands once, and is referred to by its index."""
     weights = {one: 1 for gallery in galleries.values() for some in gallery.by_class.values() for one in some}
     weights |= {one: _PROMINENCE for gallery in galleries.values() for one in gallery.figures}
@@ -74,14 +80,17 @@ def pack(galleries: Mapping[str, Gallery]) -> dict[str, Any]:
 
     def packed(panel: Panel, most: int) -> dict[str, Any]:
         left_out = [100 if one.kind == "label" else level_of(one.score or 1) for one in panel.marks[most:]]
+        size = (panel.picture.width, panel.picture.height) if panel.picture else _extent(panel.marks)
+        shapes = [one.shape for one in panel.marks[:most]]
         return {
             "title": panel.title,
             "picture": picture_index[panel.picture] if panel.picture else None,
-            "size": (panel.picture.width, panel.picture.height) if panel.picture else _extent(panel.marks),
+            "size": size,
             "marks": [
                 [word(kind), word(name), word(remark), -1 if score is None else int(level_of(score)), *map(round, box)]
-                for kind, name, box, score, remark in panel.marks[:most]
+                for kind, name, box, score, remark, _ in panel.marks[:most]
             ],
+            "shapes": paths_of(shapes, skeleton, size, most_bytes=most * _SHAPE_BYTES // _MARKS),
             "leftOutFrom": int(max(left_out, default=-1)),
         }
 

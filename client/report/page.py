@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from dalidet.builds.card import Skeleton
 from dalidet.client.metrics.operating import MIN_OBJECTS
 from dalidet.client.metrics.summary import Summary
 from dalidet.client.metrics.verdicts.verdict import Verdict
@@ -23,7 +24,9 @@ _MAX_FAILURES = 200
 _BINS = 40
 
 
-def write_page(path: Path, template: str, galleries: Mapping[str, Gallery], **values: Any) -> None:
+def write_page(
+    path: Path, template: str, galleries: Mapping[str, Gallery], skeleton: Skeleton | None = None, **values: Any
+) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("dalidet.client.report", "web"),
         autoescape=True,
@@ -38,7 +41,7 @@ def write_page(path: Path, template: str, galleries: Mapping[str, Gallery], **va
     script = "".join((files("dalidet.client.report") / "web" / name).read_text(encoding="utf-8") for name in _SCRIPTS)
     page = environment.get_template(template).render(
         galleries=galleries,
-        packed=pack(galleries),
+        packed=pack(galleries, skeleton),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         **values,
@@ -56,6 +59,7 @@ def write_report(
         path,
         "run.html",
         {**differences, **galleries_of(summary, run.pictures)},
+        run.card.skeleton,
         command="verify" if verdict else "replay",
         result=verdict or metrics,
         outcome=verdict.outcome if verdict else "passed" if metrics.passed else "failed",

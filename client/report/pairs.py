@@ -59,7 +59,7 @@ def _marks(answer: ShownAnswer, alone: Flags, paired: Integers, min_score: float
     boxes = np.hstack([found.boxes_xyxy[:, :2], found.boxes_xyxy[:, 2:] - found.boxes_xyxy[:, :2]]).tolist()
     kinds = {"only": np.flatnonzero(alone & (found.scores >= min_score)), "shared": paired}
     return [
-        Mark(kind, answer.class_names[row], boxes[row], float(found.scores[row]))
+        Mark(kind, answer.class_names[row], boxes[row], float(found.scores[row]), shape=found.shapes[[row]])
         for kind, rows in kinds.items()
         for row in rows
     ]

@@ -30,6 +30,8 @@ const KINDS = {
 const QUIET = new Set(["label", "crowd", "ignored", "known", "right", "shared", "false"]);
 const FALSE = new Set(["wrong_class", "poor_box", "wrong_class_and_box", "duplicate", "background"]);
 const CAPTIONS = 6; // on a small picture
+const GRID = 1000; // the steps of a shape's path along the picture's longer side
+const PARTS = ["rings", "lines", "dots", "white dots"];
 
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -41,6 +43,13 @@ function styled(made, kind) {
   const [, colour, isDashed] = KINDS[kind];
   made.style.setProperty("--colour", colour);
   made.classList.toggle("dashed", Boolean(isDashed));
+  return made;
+}
+
+function drawn(tag, attributes, ...children) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.append(...children);
   return made;
 }
 
@@ -97,7 +106,7 @@ class Gallery {
     const caption = element("figcaption");
     const draw = () => {
       const marks = figure.panels.map((panel) => this.marksOf(panel));
-      figure.panels.forEach((panel, index) => layers[index].replaceChildren(...this.boxes(marks[index], panel.size, open)));
+      figure.panels.forEach((panel, index) => layers[index].replaceChildren(...this.layer(marks[index], panel.size, open)));
       caption.textContent = `${figure.name}${this.noteOn(figure, marks[0])}`;
     };
     return { node: element("figure", {}, holder, caption), draw };
@@ -105,8 +114,9 @@ class Gallery {
 
   // Those at the slider's threshold. A label is missed once its detection falls below it.
   marksOf(panel) {
-    const marks = panel.marks.map(([kind, name, remark, score, ...box]) => ({
+    const marks = panel.marks.map(([kind, name, remark, score, ...box], index) => ({
       kind: packed.words[kind], name: packed.words[name], remark: packed.words[remark], score, box,
+      paths: panel.shapes[index] ?? [],
     }));
     if (!this.followsSlider) return marks;
     const atLevel = (mark) => ({ ...mark, kind: mark.score < level() ? "missed" : "label", score: -1 });
@@ -119,8 +129,23 @@ class Gallery {
     return !this.chosen || mark.name === this.chosen.name || mark.remark === `labelled ${this.chosen.name}`;
   }
 
-  boxes(marks, [width, height], isSmall) {
+  layer(marks, size, isSmall) {
     const visible = marks.filter((mark) => !this.hidden.has(mark.kind));
+    return [this.shapes(visible, size), ...this.boxes(visible, size, isSmall)];
+  }
+
+  shapes(visible, size) {
+    const groups = visible.filter((mark) => mark.paths.length).reverse().map((mark) => {
+      const paths = mark.paths.map((d, part) => drawn("path", { d, class: PARTS[part] }));
+      const group = styled(drawn("g", { "data-shape": mark.kind }, ...paths), mark.kind);
+      group.classList.toggle("faint", !this.isChosen(mark));
+      return group;
+    });
+    const [across, down] = size.map((side) => (GRID * side) / Math.max(...size));
+    return drawn("svg", { viewBox: `0 0 ${across} ${down}`, preserveAspectRatio: "none" }, ...groups);
+  }
+
+  boxes(visible, [width, height], isSmall) {
     const area = (mark) => mark.box[2] * mark.box[3];
     const telling = visible.filter((mark) => this.isChosen(mark) && mark.kind !== "label" && !(isSmall && mark.kind === "known"));
     telling.sort((one, other) => QUIET.has(one.kind) - QUIET.has(other.kind) || area(other) - area(one));
@@ -133,6 +158,8 @@ class Gallery {
       Object.assign(box.style, { left: `${x}%`, top: `${y}%`, width: `${across}%`, height: `${down}%` });
       box.dataset.kind = mark.kind;
       box.classList.toggle("faint", !this.isChosen(mark));
+      box.classList.toggle("outlined", Boolean(mark.paths[0]));
+      box.classList.toggle("posed", mark.paths.length > 1);
       // A caption stays inside the picture; a label's goes below, clear of its detection's.
       const isBelow = KINDS[mark.kind][2];
       box.classList.toggle("inside", isBelow ? y + down > 90 : y < 10);

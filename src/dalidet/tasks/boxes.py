@@ -1,18 +1,29 @@
 """The first task, boxes alone. Its class also says what every other task must give."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from dalidet.boxes import Boxes, box_iou
-from dalidet.builds.card import Card, TaskName
+from dalidet.builds.card import Card, Skeleton, TaskName
+from dalidet.tasks.outlines import Points
+from dalidet.tasks.run_lengths import Patch
 
 Arrays = Mapping[str, NDArray[Any]]
 Pair = tuple[float, float]
 TensorTypes = Mapping[str, tuple[str, tuple[int, ...]]]  # by name: NumPy's type, and the shape for one image
+
+
+class Sketch(NamedTuple):
+    """What a picture shows of one shape, in its pixels. Without rings, the box is shown too."""
+
+    rings: Sequence[Points] = ()
+    lines: Sequence[Points] = ()
+    dots: Sequence[Sequence[float]] = ()
+    white_dots: Sequence[Sequence[float]] = ()
+    tinted: Patch | None = None
 
 
 class Shapes:
@@ -69,8 +80,9 @@ class Shapes:
         """The task's (n, m) measure, from 0 for unrelated objects to 1 for equal ones."""
         return box_iou(boxes, other_boxes)
 
-    def draw(self, picture: Image.Image, colours: Sequence[tuple[int, int, int]]) -> None:
-        """Paints each row's shape on an RGB picture of the shapes' size. Boxes and labels are drawn for all tasks."""
+    def sketches(self, skeleton: Skeleton | None, tolerance_px: float) -> Iterator[Sketch]:
+        """One for each row, or none at all. Detail that is finer than `tolerance_px` may be left out."""
+        return iter(())
 
 
 def plain(column: NDArray[Any], *, decimals: int) -> Any:

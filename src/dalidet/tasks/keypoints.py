@@ -1,6 +1,6 @@
 """Keypoints: the same points for each object, as x, y and a score."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dalidet.boxes import Boxes, box_area
 from dalidet.builds.card import Card, Skeleton
-from dalidet.tasks.boxes import Arrays, Pair, Shapes, TensorTypes, plain
+from dalidet.tasks.boxes import Arrays, Pair, Shapes, Sketch, TensorTypes, plain
 
 _PAIRED = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
 _FACE = ((0, 1), (0, 2), (1, 2), (1, 3), (2, 4), (3, 5), (4, 6))
@@ -21,6 +21,7 @@ COCO_SKELETON = Skeleton(
     edges=(*_FACE, *_TRUNK, *_LIMBS),
 )
 COCO_SIGMAS = (0.026, *np.repeat([0.025, 0.035, 0.079, 0.072, 0.062, 0.107, 0.087, 0.089], 2).tolist())
+VISIBLE = 0.5  # the score from which a point is drawn, or becomes a label
 AREA_PER_BOX = 0.53  # the share of its box that a person fills in COCO, for objects whose own area is unknown
 
 
@@ -74,6 +75,21 @@ class Keypoints(Shapes):
 
     def overlap(self, others: Self, boxes: Boxes, other_boxes: Boxes) -> NDArray[Any]:
         return similarity(self.points, others.points, AREA_PER_BOX * box_area(other_boxes))
+
+    def sketches(self, skeleton: Skeleton | None, tolerance_px: float) -> Iterator[Sketch]:
+        """Every second point is white, so that swapped sides show. In COCO those are a person's left."""
+        edges = np.array(skeleton.edges if skeleton and skeleton.points == self.points.shape[1] else (), int)
+        for points in self.points:
+            places, is_shown = points[:, :2], points[:, 2] >= VISIBLE
+            even, odd = (places[first::2][is_shown[first::2]].tolist() for first in (0, 1))
+            yield Sketch(lines=[places[edge] for edge in edges if is_shown[edge].all()], dots=even, white_dots=odd)
+
+
+def mirror_of(skeleton: Skeleton) -> list[int]:
+    """For each point, the one that takes its place in a mirror, going by `left` and `right` in their names."""
+    names = [name.lower() for name in skeleton.names] or list(map(str, range(skeleton.points)))
+    twins = (name.replace("left", "right") if "left" in name else name.replace("right", "left") for name in names)
+    return [names.index(twin) if twin != names[own] and twin in names else own for own, twin in enumerate(twins)]
 
 
 def default_sigmas(points: int) -> tuple[float, ...]:

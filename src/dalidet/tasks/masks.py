@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dalidet.boxes import Boxes
-from dalidet.builds.card import Card
-from dalidet.tasks.boxes import Arrays, Pair, Shapes, TensorTypes
+from dalidet.builds.card import Card, Skeleton
+from dalidet.tasks.boxes import Arrays, Pair, Shapes, Sketch, TensorTypes
 from dalidet.tasks.mask_grids import GRID_FIELDS, Grids
+from dalidet.tasks.outlines import rings_of
 from dalidet.tasks.run_lengths import Patch, decode, encode
 
 
@@ -125,6 +126,9 @@ class Masks(Shapes):
         if self.size_hw != others.size_hw:
             raise ValueError(f"masks of height and width {self.size_hw} and {others.size_hw} cannot be compared")
         return hotcoco.primitives.mask_iou(self.run_lengths(), others.run_lengths(), [False] * len(others.held))
+
+    def sketches(self, skeleton: Skeleton | None, tolerance_px: float) -> Iterator[Sketch]:
+        return (Sketch(rings_of(patch, tolerance_px), tinted=patch) for patch in self.patches())
 
 
 def _text_of(mask: Mapping[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """Oriented boxes: centre, width, height, and the radians by which the width turns from x towards y."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dalidet.boxes import Boxes, box_iou
-from dalidet.builds.card import Card
-from dalidet.tasks.boxes import Arrays, Pair, Shapes, TensorTypes, plain
+from dalidet.builds.card import Card, Skeleton
+from dalidet.tasks.boxes import Arrays, Pair, Shapes, Sketch, TensorTypes, plain
 
 _CORNERS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2  # clockwise on the screen
 _TINY = 1e-9
@@ -70,6 +70,9 @@ class OrientedBoxes(Shapes):
 
     def overlap(self, others: Self, boxes: Boxes, other_boxes: Boxes) -> NDArray[Any]:
         return polygon_iou(self.boxes, others.boxes)
+
+    def sketches(self, skeleton: Skeleton | None, tolerance_px: float) -> Iterator[Sketch]:
+        return (Sketch([polygon]) for polygon in self.polygons)
 
 
 def polygons_of(boxes: NDArray[Any]) -> NDArray[Any]:
