@@ -1,7 +1,7 @@
-"""Joins what overlapping views of one picture have found, so that each object has one box.
+"""Joins what overlapping views of one picture have found, so that each object has one box and one shape.
 
-Two views' boxes show one object if they agree within the region of the picture that both views hold. The views then
-vote on its sides and its score, each with a weight for how well it could see the object.
+Two views show one object if they agree, by the task's own overlap, within the region of the picture that both hold.
+The views then vote on its sides, shape and score, each with a weight for how well it could see the object.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dalidet.boxes import box_area, intersection, match_boxes
+from dalidet.boxes import box_area, box_iou, intersection
 from dalidet.detections import Detections
+from dalidet.tasks import NO_SHAPES
+from dalidet.tasks.boxes import Shapes, Sightings
 
 Window = tuple[int, int, int, int]  # x1, y1, x2, y2 in the picture
 Reals = NDArray[np.floating[Any]]
@@ -39,36 +41,63 @@ def join(whole: View, tiles: Sequence[View]) -> Detections:
     An object has the further columns of its view with the most say, as that view gave them.
     """
     views = [whole, *tiles]
-    found = Detections.concatenate([view.found for view in views])
+    found = Detections.concatenate([_with_shapes_moved(view, whole.window) for view in views])
     if not found:
         return found
     windows = np.array([view.window for view in views], np.float64)
     owners = np.repeat(np.arange(len(views)), [len(view.found) for view in views])
     boxes, scores = found.boxes_xyxy + np.tile(windows[owners, :2], 2), found.scores.astype(np.float64)
 
-    objects = _grouped(_matches(boxes, scores, found.class_ids, owners, windows), owners)
+    objects = _grouped(_matches(boxes, scores, found, owners, windows), owners)
     hulls = _hulls(boxes, objects)
     say = scores * _weights(hulls[objects], windows[owners], windows[0])
-    joined = _voted_sides(boxes, say[:, None] * ~_cut_sides(boxes, windows[owners], windows[0]), objects, hulls)
+    is_cut = _cut_sides(boxes, windows[owners], windows[0])
+    joined = _voted_sides(boxes, say[:, None] * ~is_cut, objects, hulls)
     # A view that holds the object and did not report it votes for a score of 0.
     votes = np.bincount(objects, scores * _weights(joined[objects], windows[owners], windows[0]))
     voted = votes / np.maximum(_turnout(joined, windows), _TINY)
     by_say = np.argsort(-say, kind="stable")
     _, firsts = np.unique(objects[by_say], return_index=True)
     best = replace(found[by_say[firsts]], boxes_xyxy=joined.astype(np.float32), scores=voted.astype(np.float32))
+    if found.shapes.name != NO_SHAPES.name:
+        shown = _without_seams(windows, windows[0])[owners]
+        rows_of = np.split(by_say[np.argsort(objects[by_say], kind="stable")], np.bincount(objects).cumsum()[:-1])
+        each = (
+            Sightings(say[rows], is_cut[rows].any(axis=1), shown[rows], hull)
+            for rows, hull in zip(rows_of, hulls, strict=True)
+        )
+        shapes = found.shapes.concatenate(list(map(_joined_shape, (found.shapes[rows] for rows in rows_of), each)))
+        around = shapes.boxes_around(joined).clip(0, np.tile(windows[0, 2:], 2))
+        best = replace(best, boxes_xyxy=around.astype(np.float32), shapes=shapes)
     return best[np.argsort(-voted, kind="stable")]
 
 
-def _matches(
-    boxes: Reals, scores: Reals, class_ids: NDArray[np.int32], owners: Indices, windows: Reals
-) -> list[list[int]]:
+def _with_shapes_moved(view: View, picture: Window) -> Detections:
+    shapes = view.found.shapes.moved((1, 1), view.window[:2], (picture[3], picture[2]))
+    return replace(view.found, shapes=shapes.compact())
+
+
+def _joined_shape(shapes: Shapes, sightings: Sightings) -> Shapes:
+    return shapes.joined(sightings) if len(sightings.say) > 1 else shapes
+
+
+def _matches(boxes: Reals, scores: Reals, found: Detections, owners: Indices, windows: Reals) -> list[list[int]]:
     """Pairs of rows that may show one object, the surest first."""
     pairs, strengths = [np.zeros((0, 2), np.intp)], [np.zeros(0)]
     rows = np.split(np.arange(len(owners)), np.searchsorted(owners, np.arange(1, len(windows))))
     for first, second, shared in _overlaps(windows):
         ones, others = (some[box_area(intersection(boxes[some], shared)) > 0] for some in (rows[first], rows[second]))
-        seen = intersection(boxes[ones], shared), intersection(boxes[others], shared)
-        iou, fits = match_boxes(*seen, allowed=class_ids[ones, None] == class_ids[others], least=_SAME_OBJECT_IOU)
+        iou = box_iou(intersection(boxes[ones], shared), intersection(boxes[others], shared))
+        is_near = (iou > 0) & (found.class_ids[ones, None] == found.class_ids[others])
+        if not is_near.any():
+            continue
+        ones, others, near = (
+            ones[is_near.any(axis=1)],
+            others[is_near.any(axis=0)],
+            np.ix_(is_near.any(1), is_near.any(0)),
+        )
+        iou = found.shapes[ones].overlap_within(found.shapes[others], shared, iou[near])
+        fits = is_near[near] & (iou >= _SAME_OBJECT_IOU)
         left, right = np.nonzero(fits)
         pairs.append(np.column_stack([ones[left], others[right]]))
         strengths.append(iou[fits] * np.sqrt(scores[pairs[-1]].prod(axis=1)))
@@ -127,6 +156,11 @@ def _weights(boxes: Reals, windows: Reals, picture: Reals) -> Reals:
     of_tile = share**_SHARE_POWER * np.where(_cut_sides(boxes, windows, picture).any(axis=1), _CUT_WEIGHT, 1)
     of_whole = ((boxes[:, 2:] - boxes[:, :2]).min(axis=1) / (_CLEAR_SIDE * picture.max())).clip(0, 1) ** 2
     return np.where((windows == picture).all(axis=1), of_whole, of_tile)
+
+
+def _without_seams(windows: Reals, picture: Reals) -> Reals:
+    margins = _AT_THE_EDGE * np.tile(windows[:, 2:] - windows[:, :2], 2) * (windows != picture)
+    return np.asarray(windows + margins * [1, 1, -1, -1])
 
 
 def _cut_sides(boxes: Reals, windows: Reals, picture: Reals) -> NDArray[np.bool_]:

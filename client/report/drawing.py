@@ -20,8 +20,8 @@ from dalidet.tasks.boxes import Sketch
 _QUALITY = 92
 _TOLERANCE_PX = 0.8
 _TINT = 80  # of 255
-_CROWD = 20  # small shapes
-_CAPTION_AREA = 1500  # in squares of a line's width: a shape is small under about three captions
+_CROWD = 10  # small shapes
+_CAPTION_AREA = 1000  # in squares of a line's width: a shape is small under about two captions
 
 
 def save_drawn(
@@ -67,23 +67,25 @@ def _tint(picture: Image.Image, sketch: Sketch, colour: tuple[int, ...]) -> Sket
 
 def _stroke(pen: ImageDraw.ImageDraw, one: Detection, sketch: Sketch, unit: int) -> None:
     colour, is_pose = _colour(one.class_id), bool(sketch.dots or sketch.white_dots)
+    side = float((one.box_xyxy[2:] - one.box_xyxy[:2]).max())
     if not sketch.rings:
         pen.rectangle(one.box_xyxy.tolist(), outline=colour, width=unit // 2 if is_pose else unit)
     for line in (*(np.vstack([ring, ring[:2]]) for ring in sketch.rings), *sketch.lines):
-        pen.line(line.ravel().tolist(), colour, unit, "curve")
-    radius = float(np.clip((one.box_xyxy[2:] - one.box_xyxy[:2]).max() / 60, 0.75 * unit, 1.75 * unit))
+        pen.line(line.ravel().tolist(), colour, min(unit, 1 + int(side / 60)) if is_pose else unit, "curve")
+    radius = min(1 + side / 100, 1.75 * unit)
     for dots, fill in ((sketch.dots, colour), (sketch.white_dots, (255, 255, 255))):
         for x, y in dots:
             pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill, "black" if radius > 2 else None)
 
 
 def _captioned(detections: Detections, unit: int) -> NDArray[np.bool_]:
-    """All, unless captions would hide a crowd of small shapes. Then each class has one, which names its colour."""
+    """All, but of a crowd of small shapes of one class only the best, since their captions would hide them."""
+    is_captioned = np.ones(len(detections), bool)
     is_small = box_area(detections.boxes_xyxy) < _CAPTION_AREA * unit**2
-    if detections.shapes.name == NO_SHAPES.name or is_small.sum() <= _CROWD:
-        return np.ones(len(detections), bool)
-    is_small[np.unique(detections.class_ids, return_index=True)[1]] = False
-    return np.asarray(~is_small)
+    for class_id in set(detections.class_ids.tolist()) if detections.shapes.name != NO_SHAPES.name else ():
+        small = np.flatnonzero(is_small & (detections.class_ids == class_id))
+        is_captioned[small[1:]] = len(small) <= _CROWD
+    return is_captioned
 
 
 def _anchor(one: Detection, sketch: Sketch, caption_width: float) -> tuple[float, float]:

@@ -11,6 +11,7 @@ from dalidet.client.metrics.tables import Flags, Integers
 from dalidet.client.report.figures import Figure, Mark, Panel
 from dalidet.client.runs.thumbnails import Thumbnail
 from dalidet.detections import Detections
+from dalidet.tasks import NO_SHAPES
 
 
 class ShownAnswer(NamedTuple):
@@ -27,11 +28,14 @@ class Pairing:
     # The most by which two boxes that match differ:
     pixels_apart: float
     scores_apart: float
+    shapes_apart: float  # 1 less the task's own overlap; 0 for boxes
 
     def figure(self, name: str, picture: Thumbnail | None) -> Figure:
         note = f"{self.unmatched} on one side only"
         if self.unmatched < sum(map(len, self.marks)):
             note += f"; the others differ by up to {self.pixels_apart:.1f} pixels, and {self.scores_apart:.3f} in score"
+        if self.shapes_apart:
+            note += f"; their shapes overlap by {1 - self.shapes_apart:.1%} or more"
         return Figure(name, [Panel(picture, *side) for side in zip(self.marks, self.titles, strict=True)], note)
 
 
@@ -51,7 +55,14 @@ def pair_answers(
         unmatched=sum(map(len, marks)) - 2 * len(paired),
         pixels_apart=float(np.abs(one.boxes_xyxy[paired] - other.boxes_xyxy[partners[paired]]).max(initial=0)),
         scores_apart=float(np.abs(one.scores[paired] - other.scores[partners[paired]]).max(initial=0)),
+        shapes_apart=_shapes_apart(one[paired], other[partners[paired]]),
     )
+
+
+def _shapes_apart(one: Detections, other: Detections) -> float:
+    if not one or one.shapes.name != other.shapes.name or one.shapes.name == NO_SHAPES.name:
+        return 0.0
+    return float(1 - np.nan_to_num(one.overlap(other).diagonal()).min())
 
 
 def _marks(answer: ShownAnswer, alone: Flags, paired: Integers, min_score: float) -> list[Mark]:

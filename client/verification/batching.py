@@ -21,6 +21,7 @@ from dalidet.client.runs.records import Fault, Job, Place, Record
 from dalidet.client.runs.send import numbered, send
 from dalidet.client.verification.rounding import Rounding
 from dalidet.detections import Detections
+from dalidet.tasks import TASKS
 
 FiniteAnswer = Detections | None  # None for NaN or infinity
 
@@ -129,7 +130,8 @@ def _send_together(files: Sequence[bytes], connection: Connection, plan: ReplayP
     if call.exception():
         return []
     result = InferResult(call.result())
-    outputs = {name: result.as_numpy(name) for name in ("BOXES", "SCORES", "CLASSES", "COUNT")}
+    names = "BOXES", "SCORES", "CLASSES", "COUNT", *TASKS[plan.card.task].tensors(plan.card)
+    outputs = {name: result.as_numpy(name) for name in names}
     answers: list[FiniteAnswer] = []
     for row in range(len(files)):
         one = {name: values[row] for name, values in outputs.items()}

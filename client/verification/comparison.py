@@ -19,12 +19,14 @@ from dalidet.client.verification.detection_stages import check_detections, clipp
 from dalidet.client.verification.differences import Differences
 from dalidet.client.verification.pixel_stages import Finding, PixelCheck, framed_by_server, probe_image
 from dalidet.client.verification.references.reference import Framed, Reference, decode
+from dalidet.client.verification.shape_stages import check_shapes
 from dalidet.data.classes import Names, category_by_class
 from dalidet.detections import Detections
 from dalidet.errors import InputError
+from dalidet.tasks import TASKS
 
 _PIXEL_STAGES = ("decoding", "resize", "normalisation")
-STAGES = (*_PIXEL_STAGES, "batching", "network", "box_mapping", "classes")
+STAGES = (*_PIXEL_STAGES, "batching", "network", "box_mapping", "classes", *TASKS)
 
 _PROBE = "a generated test picture"
 _TRACED = 8  # samples whose served pixels also go through the reference, which doubles their cost
@@ -83,6 +85,10 @@ class Comparison:
             found.append(("two test photos", Finding("box_mapping", doubt)))
         if late := check_detections(self._traced, self._card.precision):
             found.append((f"the first {len(self._traced)} samples", late))
+        # On another canvas, only the traced samples give the two sides the same pixels.
+        alike = self._traced if self.other_sizes else list(self.pairs.values())
+        if all(one.stage == "box_mapping" for _, one in found) and (apart := check_shapes(alike, self._card)):
+            found.append((f"{len(alike)} samples", apart))
         counts = Counter(finding.stage for _, finding in found)
         first = {finding.stage: (finding.message, key) for key, finding in reversed(found)}
         faults = [StageFault(stage, *first[stage], counts[stage]) for stage in STAGES if stage in counts]

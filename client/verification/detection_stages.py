@@ -13,6 +13,7 @@ from dalidet.client.metrics.tables import Flags
 from dalidet.client.metrics.verdicts.twins import MIN_BEST, Pair, best_of
 from dalidet.client.verification.pixel_stages import Finding
 from dalidet.detections import Detections
+from dalidet.tasks.keypoints import Keypoints
 from dalidet.thresholds import CONFIDENT
 
 _MIN_SHARE = 0.8
@@ -68,3 +69,10 @@ def _served(pair: Pair, precision: Precision) -> _Served:
 
 def clipped(found: Detections, size_hw: tuple[int, int]) -> Detections:
     return replace(found, boxes_xyxy=found.boxes_xyxy.clip(0, np.array(size_hw[::-1] * 2, np.float32)))
+
+
+def all_inside(found: Detections, size_hw: tuple[int, int]) -> Detections:
+    """A reference's answer as the server must give it: keypoints, too, are moved onto the picture."""
+    if found.keypoints is not None:
+        found = replace(found, shapes=Keypoints(found.keypoints.clip(0, np.array([*size_hw[::-1], 1], np.float32))))
+    return clipped(found, size_hw)

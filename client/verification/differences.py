@@ -14,7 +14,7 @@ from dalidet.thresholds import CONFIDENT
 
 _SHOWN = 6
 _FAINT_BOXES = 5  # shown of an image in which neither side is confident
-_PIXELS_PER_SCORE = 100  # a pixel counts as much as 0.01 of score
+_PIXELS_PER_SCORE = 100  # a pixel counts as much as 0.01 of score, or of the shapes' overlap
 
 
 class Differences:
@@ -56,7 +56,7 @@ class Differences:
 
 def _width(entry: tuple[Record, Pairing]) -> tuple[int, float]:
     pairing = entry[1]
-    return pairing.unmatched, pairing.pixels_apart + _PIXELS_PER_SCORE * pairing.scores_apart
+    return pairing.unmatched, pairing.pixels_apart + _PIXELS_PER_SCORE * (pairing.scores_apart + pairing.shapes_apart)
 
 
 def _picture(levels: Pixels) -> Thumbnail:

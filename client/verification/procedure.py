@@ -76,6 +76,11 @@ def verify(
     ):
         card = fleet.card
         original = open_reference(card, reference)
+        if original.task != card.task:
+            raise InputError(
+                f"the task of the served model is {card.task}, and that of {original.origin.model} is {original.task}; "
+                "name a --reference of the same task"
+            )
         plan = ReplayPlan(card, Pace(fleet.concurrencies()[0], timeout_s), member=member)
         samples = Samples(plan, dict(enumerate(locations)), shard_set, Selection(limit=limit, labels_optional=True))
         # The server goes first and alone, so that the reference does not slow it down.

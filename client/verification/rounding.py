@@ -7,11 +7,12 @@ from numpy.typing import NDArray
 
 from dalidet.boxes import match_boxes
 from dalidet.builds.card import Card
-from dalidet.client.metrics.verdicts.twins import best_of
+from dalidet.client.metrics.verdicts.twins import best_of, shape_errors
 from dalidet.client.verification.detection_stages import BOX_TOLERANCE, SCORE_TOLERANCE, alike
 from dalidet.detections import Detections
 
 _EXACT_SCORE_TOLERANCE = 0.002
+_EXACT_SHAPE_ERROR, _SHAPE_ERROR = 0.05, 0.3
 _RIVAL_IOU = 0.45  # boxes that overlap so much compete in NMS
 
 
@@ -43,6 +44,10 @@ class Rounding:
         best = best_of(one)
         in_place, in_class = alike(best, other, self._score_tolerance, self._box_tolerance * max(size_hw))
         rivals = match_boxes(best.boxes_xyxy, other.boxes_xyxy, allowed=in_class, least=_RIVAL_IOU).fits
-        kept = (in_place & in_class if self._exact else in_place | rivals).any(axis=1)
+        fits = in_place & in_class if self._exact else in_place | rivals
+        rows, columns = np.nonzero(fits)
+        errors = shape_errors(best[rows], other[columns], size_hw)
+        fits[rows, columns] = errors <= (_EXACT_SHAPE_ERROR if self._exact else _SHAPE_ERROR)
+        kept = fits.any(axis=1)
         cut_off = other.scores.min() if len(other) == self._max_detections else self._threshold
         return np.asarray(kept[kept | (best.scores > cut_off + self._score_tolerance)])

@@ -29,6 +29,8 @@ LIMITS = {
     "box_error": (0.005, "the boxes lie apart"),
     "box_error_p90": (0.03, "some of the boxes lie far apart"),
     "score_error": (0.03, "the scores differ"),
+    "shape_error": (0.03, "the shapes differ"),
+    "shape_error_p90": (0.15, "some of the shapes differ much"),
 }
 
 CLEAR = 0.25  # a score at which users commonly show a detection
@@ -79,7 +81,9 @@ def judge_agreement(pairs: Sequence[Pair]) -> AgreementGate:
     errors = _image_errors(twins[twins.best])
     spoiled = int((errors > _SPOILED).sum())
     measures = {"spoiled_images": spoiled / max(1, images), **_measure_matches(twins, images), **_measure_errors(twins)}
-    margins = {name: Margin(measures[name], limit) for name, (limit, _) in LIMITS.items()}
+    if any(pair.served.shapes.name != "boxes" for pair in pairs):
+        measures |= _measure_shapes(twins)
+    margins = {name: Margin(measures[name], limit) for name, (limit, _) in LIMITS.items() if name in measures}
     needed = MIN_IMAGES if (~twins.served).sum() >= _ENOUGH_DETECTIONS else _ENOUGH_IMAGES
     needed = max(needed, math.ceil(images * _MIN_WITH_DETECTIONS / max(1, len(errors))))
 
@@ -123,7 +127,7 @@ def _image_errors(best: Twins) -> Floats:
         return np.zeros(0)
     _, images = np.unique(best.images, return_inverse=True)
     totals = np.bincount(images, best.scores)
-    closeness = (1 - np.abs(best.shifts).mean(axis=1) / _FAR).clip(0)
+    closeness = (1 - np.maximum(np.abs(best.shifts).mean(axis=1) / _FAR, best.shape_errors)).clip(0)
     shared = np.bincount(images, np.minimum(best.scores, best.twin_scores) * closeness)
     tied = best.has_trace & ~best.has_twin & (best.scores < _MAX_TIED_SCORE)
     excused = np.zeros((len(totals), 2))
@@ -182,6 +186,12 @@ def _measure_errors(twins: Twins) -> dict[str, float]:
         "box_error_p90": _quantile(box_errors, best, 0.9),
         "score_error": _quantile(np.abs(best.scores - best.twin_scores), best, 0.5),
     }
+
+
+def _measure_shapes(twins: Twins) -> dict[str, float]:
+    best = twins[twins.best & twins.has_twin & ~twins.served]
+    errors = best.shape_errors
+    return {"shape_error": _quantile(errors, best, 0.5), "shape_error_p90": _quantile(errors, best, 0.9)}
 
 
 def _quantile(values: Floats, twins: Twins, share: float) -> float:

@@ -17,6 +17,7 @@ _RIVAL_IOU = 0.3  # a box that overlaps so much may have won a near tie, in NMS 
 _SAME_BOX_IOU = 0.7  # with another class, after a near tie between the two
 _TRACE_SCORE = 1 / 3  # of a detection's own
 _SIZE_CUSHION = 0.05  # of the image's long side, added to a box's size: rounding is no finer for a tiny box
+_SHAPE_CUSHION = 0.02  # likewise, for its mask, keypoints or oriented box
 
 
 class Pair(NamedTuple):
@@ -41,6 +42,7 @@ class Twins:
     has_trace: Flags  # the other side has a twin or a rival, with a score of the same order
     twin_scores: Floats  # 0 without a twin
     shifts: Floats  # (n, 4): from each edge to its twin's, as a share of the box's size
+    shape_errors: Floats  # by `shape_errors`, of the best that have a twin; else 0
 
     def __len__(self) -> int:
         return len(self.images)
@@ -52,6 +54,15 @@ class Twins:
 def best_of(found: Detections) -> Detections:
     """The confident detections of an image, or else its few best."""
     return found[: max(MIN_BEST, int((found.scores >= CONFIDENT).sum()))]
+
+
+def shape_errors(one: Detections, other: Detections, size_hw: tuple[int, int]) -> Floats:
+    """How far the shape of each row is from that of the other's same row, from 0 to 1. Boxes alone have none."""
+    if not one:
+        return np.zeros(0)
+    if one.shapes.name != other.shapes.name:
+        return np.ones(len(one))
+    return np.nan_to_num(one.shapes.errors_against(other.shapes, one.boxes_xyxy, _SHAPE_CUSHION * max(size_hw)), nan=1)
 
 
 def find_twins(pairs: Sequence[Pair]) -> Twins:
@@ -74,6 +85,8 @@ def _one_side(image: int, pair: Pair, *, served: bool) -> Twins:
     twin_scores[rows] = twins.scores
     sizes = boxes[rows, 2:] - boxes[rows, :2] + _SIZE_CUSHION * max(pair.size_hw)
     shifts[rows] = (twins.boxes_xyxy - boxes[rows]) / np.tile(sizes, 2)
+    errors, best = np.zeros(len(one)), rows[rows < len(best_of(one))]
+    errors[best] = shape_errors(one[best], twins[: len(best)], pair.size_hw)
 
     near = overlap >= np.where(same_class, _RIVAL_IOU, _SAME_BOX_IOU)
     return Twins(
@@ -87,4 +100,5 @@ def _one_side(image: int, pair: Pair, *, served: bool) -> Twins:
         has_trace=(near & (other.scores >= _TRACE_SCORE * one.scores[:, None])).any(axis=1),
         twin_scores=twin_scores,
         shifts=shifts,
+        shape_errors=errors,
     )

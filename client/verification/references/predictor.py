@@ -1,5 +1,6 @@
 """The reference for an Ultralytics model: that package's own `predict`."""
 
+import math
 import os
 import tempfile
 from dataclasses import dataclass
@@ -9,16 +10,23 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
-from dalidet.builds.card import OnnxSettings
+from dalidet.builds.card import OnnxSettings, TaskName
 from dalidet.client.metrics.verdicts.verdict import Origin
-from dalidet.client.verification.detection_stages import clipped
-from dalidet.client.verification.references.reference import Framed, Pixels, Reference
+from dalidet.client.verification.detection_stages import all_inside
+from dalidet.client.verification.references.reference import Framed, Pixels, Reference, keypoints_of
 from dalidet.detections import Detections
 from dalidet.errors import InputError
 from dalidet.hub import hash_files
 from dalidet.machine import core_count
 from dalidet.pipelines.models.onnx.file import USUAL_DETECTIONS, OnnxFile
+from dalidet.tasks import NO_SHAPES
+from dalidet.tasks.boxes import Shapes
+from dalidet.tasks.masks import Masks
+from dalidet.tasks.oriented import OrientedBoxes
 from dalidet.ultralytics_package import OFFLINE
+
+_TASKS: dict[str, TaskName] = {"detect": "boxes", "segment": "masks", "pose": "keypoints", "obb": "oriented"}
+_MAX_MASK_PIXELS = 2_500_000  # `predict` holds a byte for each pixel and mask, so a larger picture goes as its canvas
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,15 +44,17 @@ class UltralyticsReference(Reference):
         self._batch = batch
         # On the whole canvas, as the server does: by default it pads only up to the next stride.
         self._options = options | {"conf": settings.min_score, "iou": settings.iou, "rect": False, "verbose": False}
+        self._options["retina_masks"] = True
         try:
             with tempfile.TemporaryDirectory() as folder:  # it drops the apostrophes from a path
                 (link := Path(folder, f"model{path.suffix.lower()}")).symlink_to(path.resolve())
                 self._model = getattr(ultralytics, kind)(str(link))
-                self._predict(np.zeros((32, 32, 3), np.uint8))
+                self._model.predict([np.zeros((32, 32, 3), np.uint8)] * batch, **self._options)
         except Exception as error:  # its errors share no base class
             raise InputError(f"Ultralytics cannot run {path}: {str(error).strip().partition(chr(10))[0]}") from None
-        if self._model.task != "detect":
-            raise InputError(f"the task of {path} is {self._model.task}, not detect")
+        if self._model.task not in _TASKS:
+            raise InputError(f"the task of {path} is {self._model.task}, not {' or '.join(_TASKS)}")
+        self.task = _TASKS[self._model.task]
         self.class_names = dict(self._model.predictor.model.names)
         self.padding = np.full(3, 114 / 255, np.float32)
         is_export = path.suffix.lower() == ".onnx"
@@ -96,18 +106,28 @@ class UltralyticsReference(Reference):
         return _as_pixels(cv2.resize(np.asarray(image), size_hw[::-1], interpolation=cv2.INTER_LINEAR))
 
     def detect(self, framed: Framed) -> Detections:
-        if isinstance(framed, _Prepared):
-            rows = self._predict(framed.bgr)
+        is_too_large = self.task == "masks" and math.prod(framed.original_hw) > _MAX_MASK_PIXELS
+        if isinstance(framed, _Prepared) and not is_too_large:
+            found = self._predict(framed.bgr)
         else:
             canvas = (framed.pixels[::-1].transpose(1, 2, 0) * 255).round().clip(0, 255)
-            rows = self._predict(np.ascontiguousarray(canvas, np.uint8))
-            rows[:, :4] = framed.to_original(rows[:, :4])
-        found = Detections(rows[:, :4], rows[:, 4], rows[:, 5].astype(np.int32), self.class_names)
-        return clipped(found[np.argsort(-found.scores, kind="stable")], framed.original_hw)
+            found, (scale, shift) = self._predict(np.ascontiguousarray(canvas, np.uint8)), framed.way_back
+            found = found.moved(framed.original_hw, scale_xy=scale, shift_xy=shift)
+        return all_inside(found[np.argsort(-found.scores, kind="stable")], framed.original_hw)
 
-    def _predict(self, bgr: Any) -> Any:
-        """Rows of corners, score and class."""
-        return self._model.predict([bgr] * self._batch, **self._options)[0].boxes.data.float().cpu().numpy().copy()
+    def _predict(self, bgr: Any) -> Detections:
+        result = self._model.predict([bgr] * self._batch, **self._options)[0].cpu().numpy()
+        rows = result.boxes if result.obb is None else result.obb
+        boxes, scores = (np.array(column, np.float32) for column in (rows.xyxy, rows.conf))
+        return Detections(boxes, scores, rows.cls.astype(np.int32), self.class_names, shapes=_shapes_in(result))
+
+
+def _shapes_in(result: Any) -> Shapes:
+    if result.obb is not None:
+        return OrientedBoxes(np.array(result.obb.xywhr, np.float32))
+    if result.keypoints is not None and len(result):
+        return keypoints_of(result.keypoints.data)
+    return NO_SHAPES if result.masks is None else Masks.from_pixels(result.masks.data)
 
 
 def _as_pixels(rgb: Any) -> Pixels:

@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from dalidet.admit.images import read_rgb
+from dalidet.builds.card import TaskName
 from dalidet.client.metrics.verdicts.verdict import Origin
 from dalidet.data.classes import Names
 from dalidet.data.large_images import at_any_size
 from dalidet.detections import Detections
+from dalidet.tasks.keypoints import Keypoints
 
 Pixels = NDArray[np.float32]  # CHW
 
@@ -34,8 +36,15 @@ class Framed:
         scale_xy = np.divide(self.content_hw, self.original_hw)[::-1]
         return np.asarray((canvas_boxes - np.tile(self.offset_xy, 2)) / np.tile(scale_xy, 2), np.float32)
 
+    @property
+    def way_back(self) -> tuple[tuple[float, float], tuple[float, float]]:
+        """The scale and then the shift, each as x and y, that take a point from the canvas to the original."""
+        (height, width), (left, top) = np.divide(self.original_hw, self.content_hw), self.offset_xy
+        return (width, height), (-left * width, -top * height)
+
 
 class Reference(ABC):
+    task: TaskName = "boxes"
     class_names: Names
     origin: Origin
     padding: Pixels  # (3,): the value outside the image
@@ -52,6 +61,13 @@ class Reference(ABC):
     @abstractmethod
     def detect(self, framed: Framed) -> Detections:
         """The network and its own post-processing. Best first, in the original image."""
+
+
+def keypoints_of(values: NDArray[np.float32]) -> Keypoints:
+    """From (n, points, 2 or 3). Where a model gives no scores, each is 1."""
+    points = np.ones((*values.shape[:2], 3), np.float32)
+    points[..., : values.shape[2]] = values
+    return Keypoints(points)
 
 
 def decode(file: bytes) -> Image.Image:

@@ -26,6 +26,15 @@ class Sketch(NamedTuple):
     tinted: Patch | None = None
 
 
+class Sightings(NamedTuple):
+    """How the views of a tiled picture saw one object. Each has a row, and the one with the most say is first."""
+
+    say: NDArray[Any]
+    is_cut: NDArray[np.bool_]  # by a seam
+    windows: Boxes  # what each view shows, less a margin at its seams
+    hull: Boxes  # (4,): the box around all their boxes
+
+
 class Shapes:
     """What the rows of one `Detections` have beside their boxes, in the picture's pixels. For boxes that is nothing."""
 
@@ -79,6 +88,22 @@ class Shapes:
     def overlap(self, others: Self, boxes: Boxes, other_boxes: Boxes) -> NDArray[Any]:
         """The task's (n, m) measure, from 0 for unrelated objects to 1 for equal ones."""
         return box_iou(boxes, other_boxes)
+
+    def errors_against(self, others: Self, boxes: Boxes, cushion_px: float) -> NDArray[Any]:
+        """How far each row is from the same row of `others`, from 0 to 1. An object counts as `cushion_px` larger."""
+        return np.zeros(len(boxes))
+
+    def overlap_within(self, others: Self, window: Boxes, of_boxes: NDArray[Any]) -> NDArray[Any]:
+        """As `overlap`, of the parts inside the window that two tiles share. `of_boxes` is the boxes' IoU there."""
+        return of_boxes
+
+    def joined(self, sightings: Sightings) -> Self:
+        """One row, from these shapes of one object."""
+        return self[:1]
+
+    def boxes_around(self, voted: Boxes) -> Boxes:
+        """The boxes of joined objects, where the shapes decide them."""
+        return voted
 
     def sketches(self, skeleton: Skeleton | None, tolerance_px: float) -> Iterator[Sketch]:
         """One for each row, or none at all. Detail that is finer than `tolerance_px` may be left out."""

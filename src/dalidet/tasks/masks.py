@@ -8,9 +8,9 @@ import hotcoco
 import numpy as np
 from numpy.typing import NDArray
 
-from dalidet.boxes import Boxes
+from dalidet.boxes import Boxes, box_area, corners_of, intersection
 from dalidet.builds.card import Card, Skeleton
-from dalidet.tasks.boxes import Arrays, Pair, Shapes, Sketch, TensorTypes
+from dalidet.tasks.boxes import Arrays, Pair, Shapes, Sightings, Sketch, TensorTypes
 from dalidet.tasks.mask_grids import GRID_FIELDS, Grids
 from dalidet.tasks.outlines import rings_of
 from dalidet.tasks.run_lengths import Patch, decode, encode
@@ -127,8 +127,49 @@ class Masks(Shapes):
             raise ValueError(f"masks of height and width {self.size_hw} and {others.size_hw} cannot be compared")
         return hotcoco.primitives.mask_iou(self.run_lengths(), others.run_lengths(), [False] * len(others.held))
 
+    def errors_against(self, others: Self, boxes: Boxes, cushion_px: float) -> NDArray[Any]:
+        """The share of their pixels that only one of the two masks has."""
+        pairs = [list(pair) for pair in zip(self.run_lengths(), others.run_lengths(), strict=True)]
+        both, either = (
+            np.array([hotcoco.mask.area(hotcoco.mask.merge(one, is_cut)) for one in pairs], float)
+            for is_cut in (True, False)
+        )
+        return np.asarray((either - both) / (either + cushion_px**2))
+
+    def overlap_within(self, others: Self, window: Boxes, of_boxes: NDArray[Any]) -> NDArray[Any]:
+        frame = hotcoco.mask.frPyObjects([window[[0, 1, 2, 1, 2, 3, 0, 3]].tolist()], *self.size_hw)
+        first, second = (
+            [hotcoco.mask.merge([one, *frame], True) for one in some.run_lengths()] for some in (self, others)
+        )
+        return hotcoco.primitives.mask_iou(first, second, [False] * len(second))
+
+    def joined(self, sightings: Sightings) -> Self:
+        """The views that show a pixel vote on it. Only the box around the pieces is made as pixels."""
+        hull = np.ceil(sightings.hull).clip(0, self.size_hw[::-1] * 2).astype(int)
+        left, top, right, bottom = hull.tolist()
+        votes = np.zeros((bottom - top, right - left), np.float32)
+        for patch, say, window in zip(self.patches(), sightings.say.tolist(), sightings.windows, strict=True):
+            rows, columns = patch.region
+            shown, held = intersection(
+                np.array([window.round(), [columns.start, rows.start, columns.stop, rows.stop]], int), hull
+            )
+            votes[_region(shown, left, top)] -= say
+            votes[_region(held, left, top)][patch.pixels[_region(held, patch.left, patch.top)]] += 2 * say
+        return self.from_patches([Patch(left, top, votes > 0)], self.size_hw)
+
+    def boxes_around(self, voted: Boxes) -> Boxes:
+        """A side moves out to its mask's, where that lies more than a pixel beyond it."""
+        own = corners_of(np.array([hotcoco.mask.to_bbox(one) for one in self.run_lengths()]), "xywh", self.size_hw)
+        return np.where(((own - voted) * [-1, -1, 1, 1] > 1) & (box_area(own) > 0)[:, None], own, voted)
+
     def sketches(self, skeleton: Skeleton | None, tolerance_px: float) -> Iterator[Sketch]:
         return (Sketch(rings_of(patch, tolerance_px), tinted=patch) for patch in self.patches())
+
+
+def _region(box: NDArray[Any], left: int, top: int) -> tuple[slice, slice]:
+    """The rows and columns of a box, in an array that starts at `left` and `top`."""
+    x1, y1, x2, y2 = (box - [left, top, left, top]).tolist()
+    return slice(y1, max(y1, y2)), slice(x1, max(x1, x2))
 
 
 def _text_of(mask: Mapping[str, Any]) -> str:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dalidet.boxes import Boxes, box_iou
 from dalidet.builds.card import Card, Skeleton
-from dalidet.tasks.boxes import Arrays, Pair, Shapes, Sketch, TensorTypes, plain
+from dalidet.tasks.boxes import Arrays, Pair, Shapes, Sightings, Sketch, TensorTypes, plain
 
 _CORNERS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2  # clockwise on the screen
 _TINY = 1e-9
@@ -71,6 +71,29 @@ class OrientedBoxes(Shapes):
     def overlap(self, others: Self, boxes: Boxes, other_boxes: Boxes) -> NDArray[Any]:
         return polygon_iou(self.boxes, others.boxes)
 
+    def errors_against(self, others: Self, boxes: Boxes, cushion_px: float) -> NDArray[Any]:
+        """The share of their area that only one of the two boxes has."""
+        both = _area_in(self.polygons, others.boxes.astype(float))
+        either = _area(self.polygons) + _area(others.polygons) - both
+        return np.asarray((either - both) / (either + cushion_px**2)).clip(0, 1)
+
+    def overlap_within(self, others: Self, window: Boxes, of_boxes: NDArray[Any]) -> NDArray[Any]:
+        centre, reach = (window[:2] + window[2:]) / 2, (window[2:] - window[:2]) / 2
+        first, second = (_pressed(one.polygons - centre, reach) + centre for one in (self, others))
+        table, (rows, columns) = np.zeros(of_boxes.shape), np.nonzero(of_boxes)
+        shared = _area_in(first[rows], others.boxes[columns].astype(float))
+        table[rows, columns] = shared / np.maximum(_area(first)[rows] + _area(second)[columns] - shared, _TINY)
+        return table
+
+    def joined(self, sightings: Sightings) -> Self:
+        """That of the best view that holds the whole object, or else the smallest box around the pieces."""
+        if sightings.is_cut.all():
+            return type(self)(_around(self.polygons.reshape(-1, 2), self.boxes))
+        return self[[sightings.is_cut.argmin()]]
+
+    def boxes_around(self, voted: Boxes) -> Boxes:
+        return hulls_of(self.boxes)
+
     def sketches(self, skeleton: Skeleton | None, tolerance_px: float) -> Iterator[Sketch]:
         return (Sketch([polygon]) for polygon in self.polygons)
 
@@ -98,8 +121,7 @@ def polygon_iou(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
     table = np.zeros((len(first), len(second)))
     near = np.nonzero(box_iou(hulls_of(first), hulls_of(second)))
     ones, others = first[near[0]].astype(float), second[near[1]].astype(float)
-    corners = (polygons_of(ones) - others[:, None, :2]) @ _axes(others).swapaxes(1, 2)
-    shared = _area_within(corners, others[:, None, 2:4] / 2)
+    shared = _area_in(polygons_of(ones), others)
     table[near] = shared / np.maximum(ones[:, 2:4].prod(axis=1) + others[:, 2:4].prod(axis=1) - shared, _TINY)
     return table
 
@@ -110,14 +132,32 @@ def _axes(boxes: NDArray[Any]) -> NDArray[Any]:
     return np.column_stack([cos, sin, -sin, cos]).reshape(-1, 2, 2)
 
 
-def _area_within(corners: NDArray[Any], reach: NDArray[Any]) -> NDArray[Any]:
-    """Of (k, 4, 2) polygons, inside the upright rectangles from `-reach` to `reach`, which is (k, 1, 2).
+def _around(points: NDArray[Any], pieces: NDArray[Any]) -> NDArray[np.float32]:
+    """(1, 5): the smallest box that holds the points, at the angle of one of the pieces."""
+    axes = _axes(pieces)
+    turned = points @ axes.swapaxes(1, 2)
+    low, high = turned.min(axis=1), turned.max(axis=1)
+    best = (high - low).prod(axis=1).argmin()
+    return np.array([[*(low + high)[best] / 2 @ axes[best], *(high - low)[best], pieces[best, 4]]], np.float32)
 
-    The outline is pressed into the rectangle. It then bends only where it crossed the line of a side.
+
+def _area_in(polygons: NDArray[Any], boxes: NDArray[Any]) -> NDArray[Any]:
+    """Of each of (k, corners, 2) polygons, inside its own row of the oriented boxes."""
+    return _area(_pressed((polygons - boxes[:, None, :2]) @ _axes(boxes).swapaxes(1, 2), boxes[:, None, 2:4] / 2))
+
+
+def _pressed(corners: NDArray[Any], reach: NDArray[Any]) -> NDArray[Any]:
+    """The outlines of (k, corners, 2) polygons, pressed into the upright rectangles from `-reach` to `reach`.
+
+    An outline then bends only where it crossed the line of a side, and encloses the area that was inside.
     """
     edges = np.roll(corners, -1, axis=1) - corners
     crossings = [(side - corners) / np.where(edges == 0, _TINY, edges) for side in (-reach, reach)]
     shares = np.sort(np.dstack([np.zeros_like(corners[..., :1]), *crossings]).clip(0, 1), axis=2)
-    outline = (corners[:, :, None] + shares[..., None] * edges[:, :, None]).reshape(-1, 20, 2).clip(-reach, reach)
+    outline = corners[:, :, None] + shares[..., None] * edges[:, :, None]
+    return np.asarray(outline.reshape(-1, 5 * corners.shape[1], 2).clip(-reach, reach))
+
+
+def _area(outline: NDArray[Any]) -> NDArray[Any]:
     following = np.roll(outline, -1, axis=1)
     return np.asarray(np.abs((outline[..., 0] * following[..., 1] - outline[..., 1] * following[..., 0]).sum(1)) / 2)
