@@ -167,7 +167,12 @@ def _galleries(
 
     intro = "Each model at the threshold of its own best F1."
     galleries = {
-        "cases": losses.gallery(f"Objects that the new model lost: {lost.sum():,}", figure, intro=intro),
+        "cases": losses.gallery(
+            f"Objects that the new model lost: {lost.sum():,}",
+            figure,
+            intro=intro,
+            skeleton=before.side.run.card.skeleton,
+        ),
         "gains": gains.gallery(f"Objects that the new model gained: {gained.sum():,}", figure),
     }
     return galleries, len(images - pictures.keys())

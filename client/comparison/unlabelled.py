@@ -137,7 +137,7 @@ def compare_predictions(base: Output, new: Output) -> tuple[Result, dict[str, Ga
         agreement=Agreement.of("all", *np.sum([(0, 0, 0), *counts.values()], axis=0).tolist()),
         agreement_by_class=by_class,
     )
-    return result, {"cases": cases.gallery("Where the two disagree most", figure)}
+    return result, {"cases": cases.gallery("Where the two disagree most", figure, skeleton=base.card.skeleton)}
 
 
 def _at_dpi_of(base: dict[str, Any], line: dict[str, Any]) -> dict[str, Any]:

@@ -56,6 +56,7 @@ class Gallery:
     intro: str = ""
     by_class: Mapping[int, Sequence[Figure]] = field(default_factory=dict)  # shown in place of `figures`
     follows_slider: bool = False
+    skeleton: Skeleton | None = None  # of a page's keypoints
 
 
 def level_of(scores: Any) -> Any:
@@ -63,7 +64,7 @@ def level_of(scores: Any) -> Any:
     return LEVELS.searchsorted(scores, "right") - 1
 
 
-def pack(galleries: Mapping[str, Gallery], skeleton: Skeleton | None = None) -> dict[str, Any]:
+def pack(galleries: Mapping[str, Gallery]) -> dict[str, Any]:
     """Each figure, picture and word stands once, and is referred to by its index."""
     weights = {one: 1 for gallery in galleries.values() for some in gallery.by_class.values() for one in some}
     weights |= {one: _PROMINENCE for gallery in galleries.values() for one in gallery.figures}
@@ -73,7 +74,7 @@ def pack(galleries: Mapping[str, Gallery], skeleton: Skeleton | None = None) -> 
     )
     marks_each = _MARKS / max(1, sum(weight for _, weight in panels))
     figure_index, picture_index = ({one: index for index, one in enumerate(some)} for some in (weights, pictures))
-    words = {"": 0}
+    words, skeleton = {"": 0}, next((one.skeleton for one in galleries.values() if one.skeleton), None)
 
     def word(text: str) -> int:
         return words.setdefault(text, len(words))

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,6 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from dalidet.builds.card import Skeleton
 from dalidet.client.metrics.operating import MIN_OBJECTS
 from dalidet.client.metrics.summary import Summary
 from dalidet.client.metrics.verdicts.verdict import Verdict
@@ -24,9 +24,7 @@ _MAX_FAILURES = 200
 _BINS = 40
 
 
-def write_page(
-    path: Path, template: str, galleries: Mapping[str, Gallery], skeleton: Skeleton | None = None, **values: Any
-) -> None:
+def write_page(path: Path, template: str, galleries: Mapping[str, Gallery], **values: Any) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("dalidet.client.report", "web"),
         autoescape=True,
@@ -41,7 +39,7 @@ def write_page(
     script = "".join((files("dalidet.client.report") / "web" / name).read_text(encoding="utf-8") for name in _SCRIPTS)
     page = environment.get_template(template).render(
         galleries=galleries,
-        packed=pack(galleries, skeleton),
+        packed=pack(galleries),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         **values,
@@ -55,11 +53,11 @@ def write_report(
     """Writes the page of a replay or, given its `verdict` and `differences`, of a verification."""
     metrics = summary.metrics
     counts = counts_of(summary) if metrics.thresholds else None
+    galleries = {**differences, **galleries_of(summary, run.pictures)}
     write_page(
         path,
         "run.html",
-        {**differences, **galleries_of(summary, run.pictures)},
-        run.card.skeleton,
+        {name: replace(gallery, skeleton=run.card.skeleton) for name, gallery in galleries.items()},
         command="verify" if verdict else "replay",
         result=verdict or metrics,
         outcome=verdict.outcome if verdict else "passed" if metrics.passed else "failed",
