@@ -73,7 +73,8 @@ def marks_of(summary: Summary, image: int, classes: set[int]) -> list[Mark]:
 
 
 def mark_of(tables: Tables, boxes: Truth | Found, row: int, kind: str, score: float, remark: str = "") -> Mark:
-    return Mark(kind, tables.categories[boxes.categories[row]], boxes.boxes_xywh[row].tolist(), float(score), remark)
+    name, box = tables.categories[boxes.categories[row]], boxes.boxes_xywh[row].tolist()
+    return Mark(kind, name, box, float(score), remark, tables.shape_of(boxes, row))
 
 
 def counts_of(summary: Summary) -> dict[str, Any]:

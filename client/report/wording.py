@@ -120,6 +120,7 @@ def verdict_lines(verdict: Verdict) -> list[str]:
         _ap_line(verdict.ap, decides=bool(verdict.agreement.differences)),
         *model_labelled_lines(verdict.model_labelled),
         _agreement_line(verdict.agreement),
+        *_shape_lines(verdict),
     ]
     if verdict.rules == "lvis":
         lines.append(_BY_LVIS)
@@ -144,7 +145,7 @@ def _passing_line(agreement: AgreementGate) -> str:
 def _ap_line(ap: ApGate | None, *, decides: bool) -> str:
     if ap is None:
         return "There are no labelled objects, so there is no AP"
-    line = f"AP {points(ap.served)} served, {points(ap.reference)} for the reference"
+    line = f"{MEASURES[ap.scored_by].title} {points(ap.served)} served, {points(ap.reference)} for the reference"
     interval = ap.difference_interval
     if not (interval and decides):
         return line
@@ -157,6 +158,16 @@ def _agreement_line(agreement: AgreementGate) -> str:
     if agreement.share is None:
         return f"Neither side has a detection that scores {CONFIDENT} or more"
     return f"{agreement.share:.1%} of the two sides' {agreement.detections} confident detections match"
+
+
+def _shape_lines(verdict: Verdict) -> list[str]:
+    margins = verdict.agreement.margins
+    if "shape_error" not in margins:
+        return []
+    median, most = (percent(margins[name].value) for name in ("shape_error", "shape_error_p90"))
+    return [
+        f"Half of their {called([verdict.build.task])} differ by {median} or less, and nine in ten by {most} or less"
+    ]
 
 
 def _batching_line(batching: Batching, max_batch_size: int) -> str:

@@ -18,6 +18,8 @@ from dalidet.client.runs.finished import Run
 from dalidet.client.runs.records import Record
 from dalidet.client.verification.comparison import Comparison
 from dalidet.client.verification.references.reference import Reference
+from dalidet.client.verification.shape_labels import check_against_labels
+from dalidet.data.shards.shapes import called
 from dalidet.thresholds import CONFIDENT
 
 _MODEL_CHECKS = "head, box_format, channels, mean and std, and resize"
@@ -47,6 +49,7 @@ def conclude(
     findings = (
         comparison.findings()
         or _misread(misreading)
+        or check_against_labels(summary.tables, sizes_hw, run.card)
         or _deadness(run, comparison.reference_records, liveness)
         or _loss(answers, comparison, run.card)
     )
@@ -151,6 +154,8 @@ def _loss(answers: AnswersGate, comparison: Comparison, card: Card) -> list[Stag
     if answers.outcome != "failed":
         return []
     loss = "AP is below its floor" if answers.ap and answers.ap.outcome == "failed" else _differ(answers.agreement)
+    if all(name.startswith("shape_") for name in answers.agreement.differences):
+        return [StageFault(card.task, f"{loss}: the boxes are the reference's, but not the shapes", "all samples", 1)]
     precision = "" if card.precision == "fp32" else "--precision fp32 or "
     stage, cause = "network", f"the pixels are the reference's, so try {precision}a higher --max-detections"
     if comparison.other_sizes:
@@ -181,16 +186,18 @@ def _doubts(
     if misreading:
         doubts.append(f"{_fits_better(misreading)}. More {misreading.shape} pictures would settle it")
     if answers.outcome == "not settled":
-        doubts.append(_answers_doubt(answers.agreement, answers.ap))
+        doubts.append(_answers_doubt(answers.agreement, answers.ap, run.card))
     if run.card.scheduling.max_batch_size > 1 and not batching.formed:
         doubts.append("no batch could be formed, so answers in a batch were not compared with answers alone")
     return doubts
 
 
-def _answers_doubt(agreement: AgreementGate, ap: ApGate | None) -> str:
+def _answers_doubt(agreement: AgreementGate, ap: ApGate | None, card: Card) -> str:
     if not agreement.differences:
         few = f"{agreement.images} images, {agreement.images_with_detections} of them with detections, are too few"
         return f"the answers are the reference's, but {few} to pass; use at least {agreement.samples_to_settle}"
+    if card.task != "boxes" and (ap is None or ap.scored_by != card.task):
+        return f"{_differ(agreement)}; only labels with {called([card.task])} can show whether that costs accuracy"
     if ap is None or ap.passed:
         return f"{_differ(agreement)}; only labels for these images can show whether that costs accuracy"
     if not ap.difference_interval:

@@ -35,15 +35,21 @@ def check_shapes(pairs: Sequence[Pair], card: Card) -> Finding | None:
     apart = int((errors > _APART[card.precision]).sum())
     if apart < max(_AT_LEAST, _MANY * len(errors)):
         return None
-    cause = likely_cause(matched[:_DIAGNOSED], card)
+    cause = _likely_cause(matched[:_DIAGNOSED], card)
     message = f"the scores and classes agree, but {apart} of the {len(errors)} best shapes are not the reference's"
     return Finding(card.task, f"{message}: {cause}" if cause else message)
 
 
-def likely_cause(matched: Sequence[Pair], card: Card) -> str | None:
+def suspicions_of(card: Card) -> Suspicions:
+    """The usual faults of the build's task whose repair needs no look at the right answer."""
+    own = {"masks": _of_masks, "keypoints": _of_keypoints, "oriented": _of_oriented}.get(card.task)
+    return own(card) if own else iter(())
+
+
+def _likely_cause(matched: Sequence[Pair], card: Card) -> str | None:
     """The fault whose repair helps most, if it removes much of the error."""
-    suspicions = {"masks": _of_masks, "keypoints": _of_keypoints, "oriented": _of_oriented}.get(card.task)
-    left = {cause: _errors(matched, repair).mean() for cause, repair in suspicions(card)} if suspicions else {}
+    repairs = dict(suspicions_of(card)) | _FITTED.get(card.task, {})
+    left = {cause: _errors(matched, repair).mean() for cause, repair in repairs.items()}
     best = min(left, key=left.__getitem__, default=None)
     return best if best and left[best] < _EXPLAINS * _errors(matched, lambda pair: pair.served.shapes).mean() else None
 
@@ -72,7 +78,6 @@ def _nearness(first: Boxes, second: Boxes) -> Boxes:
 
 def _of_masks(card: Card) -> Suspicions:
     yield "they are not cropped to their boxes", _cropped
-    yield "they are shifted; check how the padding is taken off", _centred
 
 
 def _patches(found: Detections) -> Iterator[Patch]:
@@ -106,8 +111,6 @@ def _of_keypoints(card: Card) -> Suspicions:
     mirrored = mirror_of(card.skeleton)
     yield "left and right are swapped", lambda pair: Keypoints(_points(pair.served)[:, mirrored])
     yield "x and y are swapped", lambda pair: Keypoints(_points(pair.served)[..., [1, 0, 2]])
-    yield "the points come in another order", _reordered
-    yield "the points are scaled or shifted, as if they were not mapped back from the canvas", _mapped
 
 
 def _points(found: Detections) -> NDArray[np.float32]:
@@ -142,3 +145,12 @@ def _of_oriented(card: Card) -> Suspicions:
     yield "the angle is in degrees, not radians", turned(np.radians)
     yield "the angle was in radians already, and has been converted again", turned(np.degrees)
     yield "width and height are swapped", turned(lambda angles: angles + np.pi / 2)
+
+
+_FITTED: dict[str, dict[str, Repair]] = {
+    "masks": {"they are shifted; check how the padding is taken off": _centred},
+    "keypoints": {
+        "the points come in another order": _reordered,
+        "the points are scaled or shifted, as if they were not mapped back from the canvas": _mapped,
+    },
+}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dalidet.builds.card import TaskName
 from dalidet.client.metrics.scoring import score
 from dalidet.client.metrics.tables import Tables
 from dalidet.client.metrics.verdicts.bootstrap import draw_weights, interval_around, resampled_ap, unseen_loss
@@ -62,6 +63,7 @@ class ApGate:
     smallest_detectable_drop: float | None = None
     outcome: Decision = "not settled"
     samples_to_settle: int | None = None
+    scored_by: TaskName = "boxes"
 
     @property
     def allowed_loss(self) -> float:
@@ -78,12 +80,17 @@ class AnswersGate:
 
 
 def judge_answers(labelled: Sequence[Pair], unlabelled: Sequence[Pair], ap: ApGate | None) -> AnswersGate:
-    """Equal answers pass. Where they differ, the AP decides, but only for the samples that have labels."""
+    """Equal answers pass. Where they differ, the AP decides, but only for the samples that have labels.
+
+    The AP of boxes cannot pass a model that also gives shapes.
+    """
     agreement = judge_agreement([*labelled, *unlabelled])
     if ap is None:
         return AnswersGate(agreement.outcome, agreement, None)
     if not agreement.differences:
         ap = dataclasses.replace(ap, passed=agreement.passed, outcome=agreement.outcome, samples_to_settle=None)
+    elif ap.outcome != "failed" and ap.scored_by == "boxes" and "shape_error" in agreement.margins:
+        ap = dataclasses.replace(ap, passed=False, outcome=agreement.outcome, samples_to_settle=None)
     elif unlabelled and ap.outcome != "failed":
         rest = judge_agreement(unlabelled)
         if rest.outcome == "failed" or (ap.passed and rest.differences):
@@ -98,7 +105,7 @@ def judge_ap(served: Tables, reference: Tables, floor: float) -> ApGate | None:
     served_ap, reference_ap = (score(tables).accuracy.ap for tables in (served, reference))
     if served_ap is None or reference_ap is None:
         return None
-    gate = ApGate(served_ap, reference_ap, floor)
+    gate = ApGate(served_ap, reference_ap, floor, scored_by=served.measure.task)
     if served.images < MIN_IMAGES:
         return gate
     weights, difference = draw_weights(served.images), served_ap - reference_ap
