@@ -10,6 +10,7 @@ from dalidet.builds.card import Card, Device, Limits, Precision, Preprocessing, 
 from dalidet.builds.engines import ENGINES, Engine
 from dalidet.errors import InputError
 from dalidet.pipelines.models import STRIDE, ModelSource, NoProgram, in_whole_cells
+from dalidet.pipelines.models.onnx.tasks.masks import logits_for
 from dalidet.pipelines.recipe import MOST_DETECTIONS, Recipe
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,9 @@ def plan(recipe: Recipe, source: ModelSource, no_program: NoProgram | None = Non
         scheduling=_scheduling(recipe, device, ENGINES[engine], precision, source, shapes_hw),
         class_names=source.class_names,
         columns=source.columns,
+        task=source.task,
+        skeleton=source.skeleton,
+        mask_logits=logits_for(source.preprocessing.largest_hw(), max_detections) if source.task == "masks" else 0,
         onnx=source.onnx,
         sample=recipe.sample,
         recipe=recipe.model_dump(mode="json", exclude_unset=True, exclude_none=True),

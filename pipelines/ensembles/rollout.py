@@ -52,6 +52,8 @@ def check_same_interface(repository: Path, name: str, card: Card) -> None:
         changes.append("label_format")
     if live.sample is not None and card.sample != live.sample:
         changes.append("[sample] table")
+    if live.task not in ("boxes", card.task) or live.skeleton not in (None, card.skeleton):
+        changes.append("task" if card.task != live.task else "set of keypoints")
     if not set(live.columns) <= set(card.columns):
         changes.append("set of columns")
     if changes:

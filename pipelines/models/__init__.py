@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dalidet.builds.card import Card, Column, OnnxSettings, Precision, Preprocessing
+from dalidet.builds.card import Card, Column, OnnxSettings, Precision, Preprocessing, Skeleton, TaskName
 from dalidet.pipelines.recipe import Recipe
 from dalidet.plugins import definitions
 
@@ -41,6 +41,8 @@ class ModelSource(ABC):
     definition: str = ""  # whatever else it depends on, such as a config file
     onnx: OnnxSettings | None = None
     columns: tuple[Column, ...] = ()
+    task: TaskName = "boxes"
+    skeleton: Skeleton | None = None
     masks_padding: bool = False  # so that any amount of it will do
     own_precision: Precision | None = None  # of a file's input, where the ONNX engine cannot change it
 

@@ -22,6 +22,7 @@ from dalidet.pipelines.models.onnx.metadata import Metadata
 from dalidet.pipelines.models.onnx.photos import photo_pixels
 from dalidet.pipelines.models.onnx.probes import Probe
 from dalidet.pipelines.models.onnx.session import SessionRunner, operators_of
+from dalidet.pipelines.models.onnx.tasks.ultralytics import FileTask, split_rows, task_of
 from dalidet.pipelines.models.onnx.versions import settle_ir_version, settle_opset
 from dalidet.pipelines.recipe import Recipe
 
@@ -42,6 +43,10 @@ class OnnxFile:
     @property
     def outputs(self) -> Readout:
         return self.reading.outputs
+
+    @property
+    def task(self) -> FileTask:
+        return self.outputs.task
 
     @property
     def inputs(self) -> Inputs:
@@ -116,17 +121,21 @@ def _load(path: Path, recipe: Recipe) -> tuple[onnx.ModelProto, str, Chooser]:
     settle_opset(model)
     settle_ir_version(model)
     inputs = read_inputs(model, recipe, metadata)
+    class_names = _class_names(settings, metadata)
+    split_rows(model, metadata, len(class_names))
     run = SessionRunner(model, inputs.feed)
     arrays, batch = _first_run(run, inputs)
+    task = task_of(metadata, {name: array.shape for name, array in arrays.items()}, class_names)
     outputs = Readout(
-        arrays=arrays,
+        arrays={name: array for name, array in arrays.items() if name not in task.outputs},
         batch=batch,
         integers=frozenset(one.name for one in model.graph.output if one.type.tensor_type.elem_type not in _FLOATS),
         operators=operators_of(model),
         inputs=inputs,
-        class_names=_class_names(settings, metadata),
+        class_names=class_names,
         metadata=metadata,
         settings=settings,
+        task=task,
     )
     return model, sha256, Chooser(outputs, run)
 

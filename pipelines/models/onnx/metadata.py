@@ -6,15 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from dalidet.builds.card import TaskName
 from dalidet.errors import InputError
 
-_TASKS = {
-    "segment": "segmentation",
-    "semantic": "semantic segmentation",
-    "pose": "pose",
-    "obb": "oriented boxes, OBB",
-    "classify": "classification",
-}
+_SERVED: dict[str, TaskName] = {"segment": "masks", "pose": "keypoints", "obb": "oriented"}
+_OTHERS = {"semantic": "semantic segmentation", "classify": "classification"}
 
 
 @dataclass(frozen=True)
@@ -30,9 +26,15 @@ class Metadata:
 
     def require_detector(self) -> None:
         task = self.entries.get("task", "detect")
-        if not task.lower().startswith(("detect", "object")):
-            named = f"{task} ({_TASKS[task]})" if task in _TASKS else task[:40]
-            raise InputError(f"its task is {named}; dalidet serves only detectors of upright boxes")
+        if task not in _SERVED and not task.lower().startswith(("detect", "object")):
+            named = f"{task} ({_OTHERS[task]})" if task in _OTHERS else task[:40]
+            raise InputError(
+                f"its task is {named}; dalidet serves only detectors, of boxes, masks, keypoints or oriented boxes"
+            )
+
+    @property
+    def task(self) -> TaskName:
+        return _SERVED.get(self.entries.get("task", ""), "boxes")
 
     @property
     def by_ultralytics(self) -> bool:

@@ -87,6 +87,8 @@ def source_of(file: OnnxFile, recipe: Recipe, path: Path) -> OnnxSource:
         libraries=("onnx",),
         onnx=file.settings,
         columns=columns_of(file),
+        task=file.task.name,
+        skeleton=file.task.skeleton,
         own_precision="fp16" if file.inputs.dtype == np.float16 else "fp32",
         file=file,
     )

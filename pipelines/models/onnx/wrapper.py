@@ -14,6 +14,9 @@ from dalidet.pipelines.models.onnx.heads import Candidates
 from dalidet.pipelines.models.onnx.heads.in_graph import Output, write_candidates, write_corners
 from dalidet.pipelines.models.onnx.photos import photo_pixels
 from dalidet.pipelines.models.onnx.session import open_session, opset_of
+from dalidet.pipelines.models.onnx.tasks import EXTRAS, PROTOTYPES, Chosen
+from dalidet.pipelines.models.onnx.tasks.oriented import write_rotated_nms
+from dalidet.pipelines.models.onnx.tasks.symbols import Symbol, SymbolFunctions
 from dalidet.pipelines.models.onnx.writer import FLOAT, INT32, Value, Writer
 
 _PREFIX = "model/"
@@ -27,11 +30,12 @@ def wrap(file: OnnxFile, card: Card) -> onnx.ModelProto:
         pixels = op("Gather", pixels, op("Mod", np.arange(file.fixed_batch), op.pick(op("Shape", pixels), 0, axis=0)))
     model, values = _up_to_candidates(op, file, pixels)
     if file.reading.needs_nms:
-        values["SCORES"] = _suppress(op, values, file, card.max_detections)
+        suppress = _suppress_rotated if card.task == "oriented" else _suppress
+        values["SCORES"] = suppress(op, values, file, card.max_detections)
     if file.fixed_batch:
         images = op.cut(op("Shape", "PIXELS"), 0, 1, axis=0)
         values = {name: op("Slice", rows, [0], images, [0]) for name, rows in values.items()}
-    _finish(op, values, card)
+    _finish(op, values, file, card)
     inputs, outputs = named(card, *DETECTOR_INPUTS), named(card, *detector_outputs(card))
     return _with_graph(model, op, [*map(_declare, inputs)], [*map(_declare, outputs)])
 
@@ -66,7 +70,7 @@ def columns_of(file: OnnxFile) -> tuple[Column, ...]:
 
 
 def _up_to_candidates(op: Writer, file: OnnxFile, pixels: Value) -> tuple[onnx.ModelProto, dict[str, Value]]:
-    """Every candidate's BOXES, as corners on the canvas, SCORES and CLASSES, and then the recipe's columns.
+    """Every candidate's BOXES, as corners on the canvas, SCORES and CLASSES, and then the task's and the columns.
 
     The columns have a row for each of the model's own boxes. Where candidates are others, ORIGINS leads there.
     """
@@ -80,6 +84,9 @@ def _up_to_candidates(op: Writer, file: OnnxFile, pixels: Value) -> tuple[onnx.M
     columns = {name: _PREFIX + output for name, output in file.settings.columns.items()}
     if columns and found.origins:
         values["ORIGINS"] = found.origins
+    values |= {name: _PREFIX + name for name in file.task.outputs}
+    if EXTRAS in values and found.origins:
+        values[EXTRAS] = op.rows_at(values[EXTRAS], found.origins, [file.task.extras])
     return model, values | columns
 
 
@@ -126,7 +133,12 @@ def _suppress(op: Writer, values: dict[str, Value], file: OnnxFile, limit: int) 
     return op("Mul", scores, op("ScatterND", dropped, places, ones))
 
 
-def _finish(op: Writer, values: dict[str, Value], card: Card) -> None:
+def _suppress_rotated(op: Writer, values: dict[str, Value], file: OnnxFile, limit: int) -> Value:
+    candidates, settings = (values[name] for name in (EXTRAS, "SCORES", "CLASSES")), file.settings
+    return write_rotated_nms(op, *candidates, iou=settings.iou, min_score=settings.min_score, limit=limit)
+
+
+def _finish(op: Writer, values: dict[str, Value], file: OnnxFile, card: Card) -> None:
     """Writes the detector's outputs: the best candidates, mapped back to the original image and clipped to it."""
     rows = card.max_detections
     boxes = op("Pad", values["BOXES"], [0, 0, 0, 0, rows, 0])  # so that there are enough to choose from
@@ -141,6 +153,13 @@ def _finish(op: Writer, values: dict[str, Value], card: Card) -> None:
     op("Where", real, op.rows_at(scores, chosen), 0.0, name="SCORES")
     op("Cast", op("Where", real, op.rows_at(classes, chosen), -1.0), to=INT32, name="CLASSES")
     op("Cast", op("MatMul", op("Cast", real, to=FLOAT), np.ones((rows, 1), np.float32)), to=INT32, name="COUNT")
+    if EXTRAS in values:
+        extras = op.rows_at(values[EXTRAS], op("Where", real, chosen, 0), [file.task.extras])
+        given = Chosen(
+            *(Symbol(op, one) for one in ("BOXES", "SCORES", extras, "GEOMETRY", values.get(PROTOTYPES, "")))
+        )
+        for name, output in file.task.finish(SymbolFunctions(op), given, card).items():
+            op("Identity", output.name, name=name)
     if "ORIGINS" in values:
         chosen = op.rows_at(values["ORIGINS"], op("Where", real, chosen, 0))
     for column in card.columns:

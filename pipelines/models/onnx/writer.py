@@ -21,13 +21,20 @@ class Writer:
     def __call__(self, operator: str, *operands: Operand, name: str = "", **attributes: Any) -> Value:
         """Adds one node and returns its output. Plain numbers become int64 or float32 constants."""
         inputs = [operand if isinstance(operand, str) else self._constant(operand) for operand in operands]
-        name = name or f"{self._prefix}{len(self.nodes)}"
+        name = name or self.new_name()
         self.nodes.append(onnx.helper.make_node(operator, inputs, [name], **attributes))
         return name
 
-    def top_indices(self, values: Value, count: int) -> Value:
+    def new_name(self) -> Value:
+        return f"{self._prefix}{len(self.nodes)}"
+
+    def inner(self) -> "Writer":
+        """For the subgraph of a node that is about to be added."""
+        return Writer(self._opset, f"{self.new_name()}/inner/")
+
+    def top_indices(self, values: Value, count: int | Value) -> Value:
         """Along the last axis, largest first."""
-        indices = f"{self('TopK', values, [count])}/indices"
+        indices = f"{self('TopK', values, [count] if isinstance(count, int) else count)}/indices"
         self.nodes[-1].output.append(indices)
         return indices
 
@@ -47,6 +54,9 @@ class Writer:
         """The axes stay, with a length of 1."""
         takes_input = self._opset >= (13 if operator == "ReduceSum" else 18)
         return self(operator, values, axes) if takes_input else self(operator, values, axes=axes)
+
+    def unsqueezed(self, values: Value, axis: int) -> Value:
+        return self("Unsqueeze", values, [axis]) if self._opset >= 13 else self("Unsqueeze", values, axes=[axis])
 
     def totals(self, values: Value, rank: int) -> Value:
         """(B, 1): the sum of each image's values."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-import dalidet.nms  # noqa: F401 - a program may call it
+import dalidet.nms.rotated  # noqa: F401 - a program may call either NMS
 from dalidet.migrations.repository import output_names
 
 ShapeHw = tuple[int, int]

@@ -94,14 +94,10 @@ def test_rt_detr_gives_ultralytics_own_boxes(unlabelled, tmp_path):
     assert verdict["reference"]["runner"] == "Ultralytics' own predict"
 
 
-@pytest.mark.parametrize(
-    ("architecture", "task"),
-    [("yolov8n-seg", "segmentation"), ("yolov8n-pose", "pose"), ("yolov8n-cls", "classification")],
-)
-def test_another_task_is_refused_by_its_name(architecture, task, tmp_path):
-    path = export(ultralytics.YOLO(f"{architecture}.yaml"), tmp_path / "a.onnx", imgsz=64, simplify=False)
+def test_a_classifier_is_refused_by_its_name(tmp_path):
+    path = export(ultralytics.YOLO("yolov8n-cls.yaml"), tmp_path / "a.onnx", imgsz=64, simplify=False)
     done = dalidet("build", "--model", path, "--out", tmp_path / "out")
-    assert (done.status, f"({task}); dalidet serves only detectors" in done.err) == (2, True), done.err
+    assert (done.status, "(classification); dalidet serves only detectors" in done.err) == (2, True), done.err
 
 
 def test_two_classes_of_oriented_boxes_are_not_taken_for_upright_ones(unlabelled, tmp_path):
@@ -109,8 +105,7 @@ def test_two_classes_of_oriented_boxes_are_not_taken_for_upright_ones(unlabelled
     path = export(yolo, tmp_path / "a.onnx", imgsz=160, nms=False)
     model = onnx.load(path)
     assert [dim.dim_value for dim in model.graph.output[0].type.tensor_type.shape.dim] == [1, 300, 7]
-    done = dalidet("build", "--model", path, "--out", tmp_path / "out")
-    assert (done.status, "its task is obb" in done.err) == (2, True)
+    assert cards_in(build_repository(Recipe(model=str(path), engine="onnx"), tmp_path / "own"))[""].task == "oriented"
 
     onnx.helper.set_model_props(model, {"names": "['a', 'b']"})
     onnx.save(model, path)

@@ -16,6 +16,7 @@ from dalidet.builds.card import Activation, OnnxSettings
 from dalidet.errors import InputError
 from dalidet.pipelines.models.onnx.inputs import Inputs
 from dalidet.pipelines.models.onnx.metadata import Metadata
+from dalidet.pipelines.models.onnx.tasks.ultralytics import FileTask
 from dalidet.pipelines.models.onnx.writer import Value
 
 Array = NDArray[Any]
@@ -34,6 +35,7 @@ class Readout:
     class_names: dict[int, str]
     metadata: Metadata
     settings: OnnxSettings  # as the recipe gives them
+    task: FileTask = field(default_factory=FileTask)  # whose own outputs are not among `arrays`
 
     @property
     def canvas_hw(self) -> tuple[int, int]:

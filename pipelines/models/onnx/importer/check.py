@@ -86,7 +86,7 @@ def _chosen(graph: Graph) -> set[str]:
 def _before(chosen: set[str], graph: Graph) -> set[str]:
     """The last tensors that hold every candidate in its own place."""
     read = {name for node in graph.nodes if chosen.intersection(node.outputs) for name in node.inputs}
-    return read.union(graph.outputs[:3]).intersection(graph.shapes) - chosen
+    return read.union(graph.outputs).intersection(graph.shapes) - chosen
 
 
 def _spread(found: Array, expected: Array) -> float:

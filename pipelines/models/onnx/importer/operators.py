@@ -223,6 +223,7 @@ OPERATORS = {
     "Split": Operator(indexing.split, rowwise=True, moves=True, ignores=("num_outputs", "split")),
     "Slice": Operator(indexing.sliced, rowwise=True, moves=True),
     "Pad": Operator(indexing.pad, rowwise=True, moves=True),
+    "Trilu": Operator(lambda call, x: (x.triu if call.get("upper") else x.tril)(call.number(1, default=0)), moves=True),
     "Transpose": Operator(_transpose, moves=True),
     "Expand": Operator(lambda call, x: x.expand(-1, *call.result), broadcasts=True, moves=True),
     "Tile": Operator(lambda call, x: x.repeat(1, *call.operand(1)), moves=True),

@@ -6,12 +6,15 @@ from torch import Tensor, nn
 
 from dalidet.builds.card import Card
 from dalidet.nms import nms
+from dalidet.nms.rotated import rotated_nms
 from dalidet.pipelines.models.onnx.file import OnnxFile
 from dalidet.pipelines.models.onnx.importer.analysis import analyse
 from dalidet.pipelines.models.onnx.importer.check import Check
 from dalidet.pipelines.models.onnx.importer.imported import Imported
 from dalidet.pipelines.models.onnx.importer.operators import OPERATORS
 from dalidet.pipelines.models.onnx.photos import photo_pixels
+from dalidet.pipelines.models.onnx.tasks import EXTRAS, PROTOTYPES, Chosen
+from dalidet.pipelines.models.onnx.tasks.tensors import TensorFunctions
 from dalidet.pipelines.models.onnx.wrapper import candidates_model
 from dalidet.pipelines.tracing import export_program, finish, rows_at
 
@@ -35,13 +38,15 @@ class _Detector(nn.Module):
         super().__init__()
         self.network, self.names = network, names
         self.settings, self.needs_nms, self.rows = file.settings, file.reading.needs_nms, card.max_detections
+        self.task, self.card = file.task, card
         self.column_types = {column.name: getattr(torch, column.dtype) for column in card.columns}
 
     def forward(self, pixels: Tensor, geometry: Tensor) -> dict[str, Tensor]:
         values = dict(zip(self.names, self.network(pixels), strict=True))
         boxes, scores, classes = (values[name].float() for name in ("BOXES", "SCORES", "CLASSES"))
         if self.needs_nms:
-            chosen = nms(boxes, scores, classes, self.settings.iou, self.settings.min_score, self.rows)
+            suppress, shapes = (rotated_nms, values[EXTRAS].float()) if self.task.name == "oriented" else (nms, boxes)
+            chosen = suppress(shapes, scores, classes, self.settings.iou, self.settings.min_score, self.rows)
             real, chosen = chosen >= 0, chosen.clamp(min=0)
         else:
             best, chosen = scores.topk(min(self.rows, scores.shape[1]))  # a NaN comes first, and so shows
@@ -49,4 +54,10 @@ class _Detector(nn.Module):
         boxes, scores, classes = (rows_at(rows, chosen) for rows in (boxes, scores, classes))
         origins = rows_at(values["ORIGINS"], chosen) if "ORIGINS" in values else chosen
         columns = {name: rows_at(values[name], origins).to(dtype) for name, dtype in self.column_types.items()}
-        return finish(boxes, scores, classes, geometry, self.rows, real, columns)
+        if EXTRAS not in values:
+            return finish(boxes, scores, classes, geometry, self.rows, real, columns)
+        columns[EXTRAS] = rows_at(values[EXTRAS], chosen).float()
+        outputs = finish(boxes, scores, classes, geometry, self.rows, real, columns)
+        prototypes = values[PROTOTYPES].float() if PROTOTYPES in values else None
+        given = Chosen(outputs["BOXES"], outputs["SCORES"], outputs.pop(EXTRAS), geometry, prototypes)
+        return {**outputs, **self.task.finish(TensorFunctions(), given, self.card)}

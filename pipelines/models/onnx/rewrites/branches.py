@@ -28,7 +28,9 @@ def with_branches(
 
     It is cut down to the first of `shapes_hw`, if there are any, that holds all of them.
     """
-    inner = onnx.compose.add_prefix(model, _INNER, rename_nodes=False, rename_functions=False)
+    inner = onnx.compose.add_prefix(model, _INNER, rename_functions=False)  # only with the nodes does it do subgraphs
+    for node in inner.graph.node:
+        node.name = node.name.removeprefix(_INNER)  # the guard's is a message
     weights = _take_weights(inner.graph)
     op = Writer(opset_of(model), "batch/")
     images = op.cut(op("Shape", model.graph.input[0].name), 0, 1, axis=0)

@@ -1,0 +1,139 @@
+"""Models of each task through the live server, on both engines, against Ultralytics' own `predict`."""
+
+import io
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from dalidet.boxes import box_iou
+from dalidet.builds.inventory import cards_in
+from dalidet.client import Detections, Detector, predict
+from tests.support.data.large_videos import SERVED, write_large_video
+from tests.support.gateways import call, gateway_for
+from tests.support.models.task_models import OWN_NAMES, SIDE, build_tasks, predicted, red_cells
+from tests.support.samples import encode
+from tests.support.servers import SPARING, blocks, dalidet, plain_call, started
+
+# Each with the number of objects that it must at least have.
+PICTURES = {
+    "usual": (red_cells(96, 160, 0.1), 15),
+    "large": (red_cells(1440, 1152, 0.05), 10),
+    "very wide": (red_cells(160, 1600, 0.3), 8),
+    "empty": (red_cells(128, 160, 0), 0),
+    "300 objects": (red_cells(SIDE, SIDE, 0.95), 300),
+}
+COMPILED = pytest.param("compiled", marks=pytest.mark.slow)
+on_one_engine = pytest.mark.parametrize("served", ["onnx"], indirect=True)
+for_each_task = pytest.mark.parametrize("task", OWN_NAMES)
+
+
+@pytest.fixture(scope="module", params=["onnx", COMPILED])
+def served(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tasks")
+    video = ["masks_detect_video"] if request.param == "compiled" else []
+    repository = build_tasks(folder, engine=request.param, device=SPARING)
+    with started(repository, only=[*(f"{task}_detect" for task in OWN_NAMES), *video]) as server:
+        yield server, folder
+
+
+def detected(server, task, file):
+    with Detector(server.grpc_url, name=task) as detector:
+        return detector.detect(file)
+
+
+def assert_same(found, expected, side):
+    """DALI and OpenCV may resize a pixel one level apart, which moves a shape by a little of a canvas pixel."""
+    assert (len(found), found.shapes.name) == (len(expected), expected.shapes.name)
+    if not len(found):
+        return
+    found, near = found[box_iou(expected.boxes_xyxy, found.boxes_xyxy).argmax(axis=1)], 0.05 * side / SIDE
+    np.testing.assert_allclose(found.boxes_xyxy, expected.boxes_xyxy, atol=near)
+    np.testing.assert_allclose(found.scores, expected.scores, atol=0.01)
+    np.testing.assert_array_equal(found.class_ids, expected.class_ids)
+    if found.keypoints is not None:
+        assert (np.abs(found.keypoints - expected.keypoints) <= [near, near, 0.01]).all()
+    elif found.oriented_boxes is not None:
+        assert (np.abs(found.oriented_boxes - expected.oriented_boxes) <= [*[near] * 4, 0.01]).all()
+    else:  # int8 turns a few pixels of these small, ragged masks
+        iou = found.overlap(expected).diagonal()
+        assert iou.mean() > 0.98 and iou.min() > 0.9
+
+
+@for_each_task
+@pytest.mark.parametrize("name", PICTURES)
+def test_the_answer_is_that_of_ultralytics(served, task, name):
+    (server, folder), (image, least) = served, PICTURES[name]
+    expected = predicted(folder / f"{task}.onnx", image)
+    assert len(expected) >= least if least else not len(expected)
+    found = detected(server, task, encode(image))
+    assert_same(found, expected, max(image.size))
+    assert task != "masks" or found[:2].masks.shape == (min(least, 2), image.height, image.width)
+
+
+@for_each_task
+def test_a_picture_turned_by_exif_is_answered_upright(served, task):
+    (server, folder), (image, _), exif = served, PICTURES["usual"], Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    file = encode(image.rotate(90, expand=True), "JPEG", quality=100, subsampling=0, exif=exif)
+    upright = Image.fromarray(np.rot90(np.asarray(Image.open(io.BytesIO(file))), -1))
+    assert_same(detected(server, task, file), predicted(folder / f"{task}.onnx", upright), SIDE)
+
+
+@for_each_task
+def test_a_batch_answers_each_picture_as_it_does_alone(served, task):
+    files = [encode(image) for image, _ in PICTURES.values()]
+    alone = [plain_call(served[0], f"{task}_detect", IMAGE=file) for file in files]
+    assert len({sum(tensor.nbytes for tensor in answer.values()) for answer in alone}) == 1
+    with ThreadPoolExecutor(10) as callers:
+        together = list(callers.map(lambda file: plain_call(served[0], f"{task}_detect", IMAGE=file), files * 2))
+    for answer, expected in zip(together, alone * 2, strict=True):
+        for name, tensor in answer.items():
+            np.testing.assert_allclose(tensor, expected[name], atol=1 if name == "MASK_LOGITS" else 0.01)
+            assert (
+                name not in ("KEYPOINTS", "ORIENTED_BOXES", "MASK_GRIDS")
+                or not tensor[0, answer["COUNT"].item() :].any()
+            )
+
+
+@on_one_engine
+def test_the_manuals_examples_give_the_same_mask(served, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    PICTURES["large"][0].save("photo.jpg")
+    names = {}
+    for code in blocks("tasks.md", "python")[:2]:
+        own = code.replace("Detector()", 'Detector("127.0.0.1:8001", name="masks")').replace(
+            '"detect"', '"masks_detect"'
+        )
+        exec(own.replace("127.0.0.1:8001", served[0].grpc_url), names)
+    assert names["mask"].sum() > 1000
+    assert (names["mask"] != names["found"].masks[0]).sum() <= 2  # where a logit is 0 but for rounding
+
+
+@pytest.mark.parametrize("served", [COMPILED], indirect=True)
+def test_each_frame_of_a_video_has_its_masks(served, tmp_path):
+    file = write_large_video(tmp_path / "a.mkv", SERVED[0], 20).read_bytes()
+    answer = plain_call(served[0], "masks_detect_video", VIDEO=file, FRAMES=np.int32([[0, 19]]))
+    frames = [{name.removeprefix("FRAME_"): rows[0, frame] for name, rows in answer.items()} for frame in (0, 1)]
+    first, last = (Detections.from_outputs(frame, {}) for frame in frames)
+    assert first[:1].masks.any() and last[:1].masks.any()
+    assert first[:1].to_dicts() != last[:1].to_dicts()
+
+
+@on_one_engine
+@for_each_task
+def test_detect_predict_and_the_gateway_carry_the_shapes(served, task, tmp_path):
+    (server, folder), photo = served, tmp_path / "photo.png"
+    PICTURES["usual"][0].save(photo)
+    found = detected(server, task, photo).above(0.5)
+    rows = json.loads(json.dumps(found.to_dicts()))
+    assert rows[0][found.shapes.json_key] and cards_in(folder / "repository")[task].task == task
+    done = dalidet("detect", photo, "--json", "--url", server.grpc_url, "--name", task)
+    assert json.loads(done.out)[0]["detections"] == rows
+    predict([photo], tmp_path / "out", url=server.grpc_url, name=task)
+    assert json.loads((tmp_path / "out/predictions.jsonl").read_text())["detections"] == rows
+    if task == "masks":
+        with gateway_for(server.grpc_url, "--name", task) as address:
+            assert call(address, "/detect", photo.read_bytes())[1]["detections"] == rows
