@@ -53,6 +53,7 @@ def _idle_keys(file: OnnxFile, recipe: Recipe) -> dict[str, str]:
         (not file.reading.needs_nms, "iou min_score val", "no NMS is added to this file (nms = true adds one)"),
         (bool(layout.classes), "val", "the file gives each box one class"),
         (has_one, "boxes scores classes", f"the file is read from the one output {layout.outputs[0]}"),
+        (layout.scores[0].output != file.settings.scores, "scores", f"they lie in {layout.scores[0].output}"),
         (not has_one, "output row", f"the file is read from the outputs {', '.join(layout.outputs)}"),
         (not layout.classes, "classes count", "the file gives a score for each class"),
         (not layout.has_batch_axis, "count", "every row of the file is a detection"),

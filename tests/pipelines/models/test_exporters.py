@@ -170,6 +170,12 @@ def test_where_nothing_settles_the_axes_both_orders_are_offered(recipe_of):
         assert open_source(with_keys(recipe, keys)).onnx.box_format == keys["box_format"]
 
 
+def test_a_box_that_stays_where_it_is_says_nothing_of_the_axes(recipe_of):
+    """Turned upside down it would be the same, as if y had followed the mirror."""
+    form = Form(lambda image: torch.tensor([[[0, 32, 30, 96, 0.9, 0]]]) + 0 * image.mean())
+    assert open_source(recipe_of(form)).file.reading.axes_agree is None
+
+
 def test_tensorflows_names_speak_against_x_first(recipe_of, warned):
     open_source(recipe_of(blind("TensorFlow"), {"head": "boxes", "box_format": "xyxy_normalised"}))
     assert 'probably swaps the axes; set box_format = "yxyx_normalised"' in warned()
@@ -203,6 +209,7 @@ def test_rows_before_nms_get_it_though_the_pictures_show_no_heap(recipe_of):
     ("form", "settings", "options", "key"),
     [
         ("MMDeploy", {"iou": 0.5}, {}, "iou"),
+        ("MMDeploy", {"scores": "labels"}, {}, "scores"),
         ("DeepStream", {"nms": False, "min_score": 0.1}, {}, "min_score"),
         ("DeepStream", {"val": True}, {}, "val"),
         ("transposed YOLOv8", {"head": "yolo", "boxes": "output"}, {}, "boxes"),

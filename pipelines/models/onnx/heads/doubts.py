@@ -47,7 +47,7 @@ def _misread_columns(layout: Layout, outputs: Readout, runs: Runs) -> str | None
         np.vstack([values_at(layout.scores, layout, one) for one in runs])
     ):
         return ALREADY_PROBABILITIES
-    if layout.image and any(values_at(layout.image, layout, arrays).any() for arrays in runs):
+    if layout.image and any((values_at(layout.image, layout, arrays) > 0).any() for arrays in runs):
         return "its rows do not begin with the index of their image"
     if layout.classes or len(layout.outputs) > 1 or layout.boxes[0].transposed or layout.coding:
         return None
@@ -137,12 +137,13 @@ def axes_agree(layout: Layout, canvas_hw: tuple[int, int], runs: Runs, mirrored:
         along_x = np.column_stack([width - right, top, width - left, bottom])
         along_y = np.column_stack([left, swapped_width - bottom, right, swapped_width - top])
         same_class = before.classes[:, None] == after.classes
-        fits.append([(box_iou(one, moved) * same_class).max(axis=1, initial=0) for one in (along_x, along_y)])
+        fits.append([(box_iou(one, moved) * same_class).max(axis=1, initial=0) for one in (along_x, along_y, boxes)])
         weights.append(before.scores)
     if not (weights and np.concatenate(weights).size):
         return None
-    fit_x, fit_y = np.average(np.concatenate(fits, axis=1), axis=1, weights=np.concatenate(weights) ** 2)
-    return bool(fit_x > fit_y) if max(fit_x, fit_y) > 0.65 and abs(fit_x - fit_y) > 0.25 else None
+    fit_x, fit_y, fit_still = np.average(np.concatenate(fits, axis=1), axis=1, weights=np.concatenate(weights) ** 2)
+    has_moved = max(fit_x, fit_y) > max(0.65, fit_still + 0.15)  # some boxes stay where they are, whatever is shown
+    return bool(fit_x > fit_y) if has_moved and abs(fit_x - fit_y) > 0.25 else None
 
 
 def _best(found: Candidates[Array], most: int, least_score: float) -> Candidates[Array]:
