@@ -65,7 +65,7 @@ class OnnxFile:
     def max_detections(self) -> int:
         """The model's own limit: all of its rows if it chooses its boxes itself, and otherwise the usual one."""
         if self.reading.needs_nms:
-            return USUAL_DETECTIONS
+            return self.reading.exporter.max_detections or USUAL_DETECTIONS
         return max(self.probe.rows, USUAL_DETECTIONS) if self.reading.rows_may_vary else self.probe.rows
 
     @property

@@ -27,6 +27,7 @@ class Exporter:
     cell_offset: float = 0.0  # of the point that coded boxes are measured from, in strides from the cell's corner
     settings: Mapping[str, Any] = field(default_factory=dict)  # under [onnx], unless the recipe says otherwise
     val_pairs: int = 30_000  # of a box and a class, that go into NMS with `val`. The default is Ultralytics'
+    max_detections: int | None = None  # that its own NMS keeps, if not the usual number
     fixes_colours: bool = True  # if not, its models differ in their channels, mean and std
     must_be_named: bool = False  # by the recipe, since nothing shows that its preprocessing is the file's
 
@@ -105,6 +106,7 @@ _PICODET = Exporter(
     cell_offset=0.5,
     settings={"iou": 0.6, "min_score": 0.025, "val": True},
     val_pairs=1000,
+    max_detections=100,
 )
 _NANODET = replace(_PICODET, name="NanoDet", holds="scores box", preprocessing=_IMAGENET_BGR)
 _THREE = "box, score, class"
