@@ -26,8 +26,7 @@ def doubt_of(layout: Layout, outputs: Readout, runs: Runs) -> str | None:
     """Why the outputs cannot mean what the layout takes them to mean."""
     found = [compute_candidates(layout, arrays) for arrays in runs]
     boxes, scores, classes = (np.concatenate([one[field] for one in found]) for field in range(3))
-    if not (np.isfinite(scores).all() and np.isfinite(boxes).any()):  # the build says so, and such requests fail
-        return None
+    scores = np.where(np.isfinite(scores), scores, 0)  # the build warns of the others, and such requests fail
     if doubt := _misread_columns(layout, outputs, runs):
         return doubt
     real = scores > 0
@@ -51,12 +50,11 @@ def _misread_columns(layout: Layout, outputs: Readout, runs: Runs) -> str | None
         return "its rows do not begin with the index of their image"
     if layout.classes or len(layout.outputs) > 1 or layout.boxes[0].transposed or layout.coding:
         return None
-    rest = values_at((*layout.objectness, *layout.scores)[:1], layout, runs[0])
-    fifth, is_long = rest[:, 0], bool(layout.objectness) or rest.shape[1] > 1
-    is_ranked = len(fifth) >= 20 and (np.diff(fifth) <= 0).all() and np.ptp(fifth) > 0
-    if layout.objectness and len(fifth) >= 20 and not outputs.arrays[layout.outputs[0]].any():
-        is_ranked = True
-    if is_long and is_ranked and not signs.has_queries(outputs, layout):
+    after_box = [values_at((*layout.objectness, *layout.scores)[:1], layout, arrays) for arrays in runs]
+    rest, fifth = after_box[0], after_box[0][:, 0]
+    is_ranked = (np.diff(fifth) <= 0).all() and (np.diff(fifth) < 0).any()
+    is_padding = layout.objectness and not any(map(np.any, after_box)) and not signs.is_dense(outputs, layout)
+    if len(fifth) >= 20 and (layout.objectness or rest.shape[1] > 1) and (is_ranked or is_padding):
         return "its rows are already ranked, with more than a box, a score and a class, as OBB's are"
     if rest.shape[1] > 1 and 0 <= np.median(fifth) < 0.01 and np.median(rest[:, 1:].max(axis=1)) > 0.1:
         return "its rows hold an objectness, so there is one class fewer than in names"
