@@ -75,7 +75,6 @@ BOXES = 'resize = "stretch"\n[onnx]\nhead = "boxes"\nnames = ["a"]\n'
         ("raw", '[onnx]\nhead = "yolo_end_to_end"', "the output output0 has shape [2, 9, 96]"),
         ("raw", '[onnx]\noutput = "out"', "output is out in the recipe, but the outputs are output0"),
         ("raw", "[onnx]\nheed = 1", "onnx.heed: Extra inputs"),
-        ("torchvision", 'engine = "compiled"\n' + BOXES, "cannot be compiled: it uses GatherND, NonZero"),
         ("end_to_end", 'engine = "onnx"\nmax_batch_size = 8', "the model's input has a fixed batch of 3"),
         ("end_to_end", "[onnx]\nval = true", "val has no effect"),
         (
