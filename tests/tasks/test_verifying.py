@@ -166,7 +166,11 @@ def test_masks_that_are_not_cropped_are_named(workbench, tmp_path, monkeypatch):
 
 def test_labels_show_a_fault_that_the_reference_shares(workbench, tmp_path):
     verdict = verify(workbench.shards("oriented"), tmp_path, url=workbench.url, name="mirrored", limit=6)
-    assert (verdict["outcome"], verdict["stage"], verdict["agreement"]["worst_image"] < 0.05) == ("failed", "oriented", True)
+    assert (verdict["outcome"], verdict["stage"], verdict["agreement"]["worst_image"] < 0.05) == (
+        "failed",
+        "oriented",
+        True,
+    )
     assert "the wrong sign" in verdict["findings"][0]["message"]
 
 

@@ -1,5 +1,6 @@
 """The reference for an ONNX file: the file as it is, with NumPy and Pillow around it."""
 
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from PIL import Image
 from dalidet.boxes import box_iou
 from dalidet.builds.card import Preprocessing
 from dalidet.client.metrics.verdicts.verdict import Origin
-from dalidet.client.verification.detection_stages import clipped
+from dalidet.client.verification.detection_stages import all_inside, clipped
+from dalidet.client.verification.references.exported_shapes import shapes_of, suppress_rotated
 from dalidet.client.verification.references.reference import Framed, Pixels, Reference
+from dalidet.data.shards.shapes import called
 from dalidet.detections import Detections
 from dalidet.pipelines.models.onnx.file import OnnxFile
 
@@ -39,6 +42,9 @@ class OnnxReference(Reference):
             pairs = own_names.items() if isinstance(own_names, dict) else enumerate(own_names)
             self.class_names = {int(number): str(name) for number, name in pairs}
         shared = "a wrong reading of the outputs" if usual else "a wrong head, resize or normalisation in the recipe"
+        self.task = file.task.name
+        if self.task != "boxes":
+            shared = f"that Ultralytics would read its {called([self.task])} in another way"
         self.origin = Origin(
             str(path),
             file.sha256,
@@ -71,13 +77,18 @@ class OnnxReference(Reference):
 
     def detect(self, framed: Framed) -> Detections:
         file = self._file
-        boxes, scores, classes, _ = file.candidates(framed.pixels)
+        arrays = file.run(framed.pixels)
+        boxes, scores, classes, origins = file.candidates(arrays)
         order = np.argsort(-scores, kind="stable")
         order = order[scores[order] > (file.settings.min_score if file.reading.needs_nms else 0)]
-        if file.reading.needs_nms:
+        if file.reading.needs_nms and self.task == "oriented":
+            order = suppress_rotated(arrays, classes, order, file.settings.iou, self._limit)
+        elif file.reading.needs_nms:
             order = _suppress(boxes, classes, order, file.settings.iou, self._limit)
         found = Detections(framed.to_original(boxes), scores, classes.astype(np.int32), self.class_names)
-        return clipped(found[order], framed.original_hw)
+        found, rows = clipped(found[order], framed.original_hw), order if origins is None else origins[order]
+        shapes = shapes_of(file.task, arrays, rows, found.boxes_xyxy, framed)
+        return all_inside(replace(found, shapes=shapes), framed.original_hw)
 
     def _normalise(self, rgb: Array) -> Pixels:
         settings = self._settings

@@ -72,10 +72,14 @@ class OnnxFile:
     def misreading(self) -> str | None:
         return self.reading.misreading
 
-    def candidates(self, pixels: Array) -> Candidates[Array]:
-        """For one image of (3, H, W), before any NMS, with the boxes as corners on the canvas."""
+    def run(self, pixels: Array) -> dict[str, Array]:
+        """Every output, for one image of (3, H, W)."""
+        return self.chooser.run(np.stack([pixels] * (self.fixed_batch or 1)))
+
+    def candidates(self, arrays: dict[str, Array]) -> Candidates[Array]:
+        """Before any NMS, with the boxes as corners on the canvas."""
         layout = self.reading.layout
-        found = compute_candidates(layout, self.chooser.run(np.stack([pixels] * (self.fixed_batch or 1))))
+        found = compute_candidates(layout, arrays)
         return found._replace(boxes=corners_of(found.boxes, layout.box_format, self.inputs.canvas_hw))
 
 
