@@ -164,10 +164,9 @@ def _shape_lines(verdict: Verdict) -> list[str]:
     margins = verdict.agreement.margins
     if "shape_error" not in margins:
         return []
-    median, most = (percent(margins[name].value) for name in ("shape_error", "shape_error_p90"))
-    return [
-        f"Half of their {called([verdict.build.task])} differ by {median} or less, and nine in ten by {most} or less"
-    ]
+    median, most = margins["shape_error"].value, margins["shape_error_p90"].value
+    shapes = called([verdict.build.task])
+    return [f"Their {shapes} differ by {median:.2%} at the median, and by {most:.2%} at the 90th percentile"]
 
 
 def _batching_line(batching: Batching, max_batch_size: int) -> str:

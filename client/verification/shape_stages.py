@@ -1,5 +1,6 @@
 """Checks masks, keypoints and oriented boxes, on the detections whose class, score and place both sides agree on."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,7 @@ _APART = {"fp32": 0.05, "fp16": 0.1}  # an error of one shape; docs/verify.md ha
 _MANY, _AT_LEAST = 0.2, 3  # of the shapes
 _EXPLAINS = 0.5  # a repair that leaves less than this share of the error names the fault
 _DIAGNOSED = 20  # images
+_ALIGNED_SIDE = 1000  # pixels
 
 
 def check_shapes(pairs: Sequence[Pair], card: Card) -> Finding | None:
@@ -93,17 +95,24 @@ def _cropped(pair: Pair) -> Masks:
     return Masks.from_patches(map(cropped, _patches(pair.served), pair.served.boxes_xyxy), pair.size_hw)
 
 
-def _centred(pair: Pair) -> Masks:
-    """Each mask at the reference's centre of mass."""
-
-    def centre(patch: Patch) -> Floats:
-        rows, columns = np.nonzero(patch.pixels)
-        return np.array([patch.left + columns.mean(), patch.top + rows.mean()]) if len(rows) else np.zeros(2)
-
-    masks = pair.served.shapes
+def _aligned(pair: Pair) -> Masks:
+    """Each mask where it covers most of the reference's."""
+    masks, step = pair.served.shapes, math.ceil(max(pair.size_hw) / _ALIGNED_SIDE)
     assert isinstance(masks, Masks)
-    shifts = (centre(other) - centre(one) for one, other in zip(masks.patches(), _patches(pair.expected), strict=True))
-    return Masks.concatenate([masks[[row]].moved((1, 1), (x, y), pair.size_hw) for row, (x, y) in enumerate(shifts)])
+    shifts = (_best_shift(*both, step) for both in zip(masks.patches(), _patches(pair.expected), strict=True))
+    moved = Masks.concatenate([masks[[row]].moved((1, 1), shift, pair.size_hw) for row, shift in enumerate(shifts)])
+    return _cropped(pair._replace(served=replace(pair.served, shapes=moved)))
+
+
+def _best_shift(one: Patch, other: Patch, step: int) -> tuple[int, int]:
+    """The peak of the cross-correlation of every `step`th pixel."""
+    first, second = one.pixels[::step, ::step], other.pixels[::step, ::step]
+    if not first.size or not second.size:
+        return 0, 0
+    size = np.add(first.shape, second.shape).tolist()
+    shared = np.fft.irfft2(np.fft.rfft2(first[::-1, ::-1], size) * np.fft.rfft2(second, size), size)
+    down, across = (step * (np.array(divmod(shared.argmax(), size[1])) + 1 - first.shape)).tolist()
+    return other.left - one.left + across, other.top - one.top + down
 
 
 def _of_keypoints(card: Card) -> Suspicions:
@@ -148,7 +157,7 @@ def _of_oriented(card: Card) -> Suspicions:
 
 
 _FITTED: dict[str, dict[str, Repair]] = {
-    "masks": {"they are shifted; check how the padding is taken off": _centred},
+    "masks": {"they are shifted; check how the padding is taken off": _aligned},
     "keypoints": {
         "the points come in another order": _reordered,
         "the points are scaled or shifted, as if they were not mapped back from the canvas": _mapped,

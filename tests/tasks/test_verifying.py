@@ -26,6 +26,7 @@ from tests.support.models.task_models import OWN_NAMES, red_cells, save_task_mod
 from tests.support.servers import copy_of, dalidet, started
 
 POINT_NAMES = {"kpt_names": {1: ["left_wing", "right_wing", "nose", "tail"]}}
+SIDES = "left", "top", "right", "bottom"
 for_each_task = pytest.mark.parametrize("task", OWN_NAMES)
 
 
@@ -125,8 +126,12 @@ def test_a_sound_build_passes_by_its_own_ap_and_its_page_shows_the_shapes(workbe
         for gallery, kind in (("differences", "shared"), ("cases", "right"), ("cases", "label")):
             assert page.locator(f'[data-gallery="{gallery}"] [data-shape="{kind}"]').count() > 10
         figure = page.locator('[data-gallery="cases"] figure').first
-        shape, box = (figure.locator(f'[data-{what}="right"]').last.bounding_box() for what in ("shape", "kind"))
-        assert task != "oriented" or shape == pytest.approx(box, abs=4)
+        shapes, boxes = (
+            figure.locator(f'[data-{what}="right"]').evaluate_all("all => all.map(one => one.getBoundingClientRect())")
+            for what in ("shape", "kind")
+        )
+        apart = [max(abs(one[side] - box[side]) for side in SIDES) for one, box in zip(shapes, boxes, strict=True)]
+        assert task != "oriented" or np.median(apart) < 2  # each lies in its own upright box
 
 
 @for_each_task
@@ -174,9 +179,10 @@ def test_labels_show_a_fault_that_the_reference_shares(workbench, tmp_path):
     assert "the wrong sign" in verdict["findings"][0]["message"]
 
 
-def test_the_masks_of_a_very_large_picture_are_made_on_the_canvas(workbench, tmp_path, monkeypatch):
-    monkeypatch.setattr(predictor, "_MAX_MASK_PIXELS", 100)
-    assert workbench.verify("masks", tmp_path, limit=4)["stage"] is None
+def test_only_the_best_masks_of_a_very_large_picture_are_made_in_full(workbench, tmp_path, monkeypatch):
+    monkeypatch.setattr(predictor, "_MASK_BYTES", 8 * 320 * 256)
+    verdict = workbench.verify("masks", tmp_path, limit=4)
+    assert (verdict["agreement"]["share"], verdict["agreement"]["margins"]["shape_error"]["value"] < 0.03) == (1, True)
 
 
 def test_a_reference_of_another_task_is_refused(workbench, tmp_path):

@@ -26,7 +26,7 @@ from dalidet.tasks.oriented import OrientedBoxes
 from dalidet.ultralytics_package import OFFLINE
 
 _TASKS: dict[str, TaskName] = {"detect": "boxes", "segment": "masks", "pose": "keypoints", "obb": "oriented"}
-_MAX_MASK_PIXELS = 2_500_000  # `predict` holds a byte for each pixel and mask, so a larger picture goes as its canvas
+_MASK_BYTES = 800_000_000  # `predict` holds a byte for each pixel and mask. Further masks are made on the canvas
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,17 +106,23 @@ class UltralyticsReference(Reference):
         return _as_pixels(cv2.resize(np.asarray(image), size_hw[::-1], interpolation=cv2.INTER_LINEAR))
 
     def detect(self, framed: Framed) -> Detections:
-        is_too_large = self.task == "masks" and math.prod(framed.original_hw) > _MAX_MASK_PIXELS
-        if isinstance(framed, _Prepared) and not is_too_large:
-            found = self._predict(framed.bgr)
+        masks_that_fit = max(1, _MASK_BYTES // (self._batch * math.prod(framed.original_hw)))
+        if not isinstance(framed, _Prepared):
+            found = self._on_canvas(framed)
+        elif self.task == "masks" and masks_that_fit < self._options["max_det"]:
+            best, rest = self._predict(framed.bgr, max_det=masks_that_fit), self._on_canvas(framed)
+            found = Detections.concatenate([best, rest[rest.scores < best.scores.min(initial=np.inf)]])
         else:
-            canvas = (framed.pixels[::-1].transpose(1, 2, 0) * 255).round().clip(0, 255)
-            found, (scale, shift) = self._predict(np.ascontiguousarray(canvas, np.uint8)), framed.way_back
-            found = found.moved(framed.original_hw, scale_xy=scale, shift_xy=shift)
+            found = self._predict(framed.bgr)
         return all_inside(found[np.argsort(-found.scores, kind="stable")], framed.original_hw)
 
-    def _predict(self, bgr: Any) -> Detections:
-        result = self._model.predict([bgr] * self._batch, **self._options)[0].cpu().numpy()
+    def _on_canvas(self, framed: Framed) -> Detections:
+        canvas = (framed.pixels[::-1].transpose(1, 2, 0) * 255).round().clip(0, 255)
+        found, (scale, shift) = self._predict(np.ascontiguousarray(canvas, np.uint8)), framed.way_back
+        return found.moved(framed.original_hw, scale_xy=scale, shift_xy=shift)
+
+    def _predict(self, bgr: Any, **options: Any) -> Detections:
+        result = self._model.predict([bgr] * self._batch, **self._options | options)[0].cpu().numpy()
         rows = result.boxes if result.obb is None else result.obb
         boxes, scores = (np.array(column, np.float32) for column in (rows.xyxy, rows.conf))
         return Detections(boxes, scores, rows.cls.astype(np.int32), self.class_names, shapes=_shapes_in(result))
