@@ -44,7 +44,7 @@ def suppress_rotated(arrays: Mapping[str, Array], classes: Array, order: Array, 
         if len(kept) == limit:
             break
         better = gaussians[:, :rank][:, classes[:rank] == classes[rank]]
-        if not (distance_between(gaussians[:, rank], better, np.log) < distance_at(iou)).any():
+        if not (distance_between(list(gaussians[:, rank]), list(better), np.log) < distance_at(iou)).any():
             kept.append(row)
     return np.array(kept, int)
 
