@@ -21,6 +21,7 @@ from dalidet.client.frames import ArrayOrImage, as_file
 from dalidet.client.rpc.connection import DEFAULT_URL, Access, Connection, Inputs
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S, Dispatcher, Outcome, Pace, default_concurrency
 from dalidet.client.tiles import Tiler
+from dalidet.data.addresses import is_address, shown
 from dalidet.data.documents import PAGES_IN_FLIGHT, Document, Page, check_dpi, open_document
 from dalidet.data.documents.single import only_picture, several_in
 from dalidet.data.shards.sample import Sample
@@ -357,6 +358,8 @@ def sample_inputs(sample: Sample, card: Card, seed: int, member: str | None = No
 
 def _bytes_of(name: str, file: File | ArrayOrImage, limit: int) -> bytes:
     if isinstance(file, str | os.PathLike):
+        if is_address(address := os.fspath(file)):
+            raise InputError(f"{shown(address)} is an address, and a file is expected; predict reads addresses")
         _check_length(name, Path(file).stat().st_size, limit)
         return Path(file).read_bytes()
     if isinstance(file, bytes | bytearray | memoryview):

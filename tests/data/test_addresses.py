@@ -186,3 +186,8 @@ def test_an_address_in_the_wrong_place_is_refused_without_its_secrets(command, c
     monkeypatch.chdir(tmp_path)
     done = dalidet(*(word.format(f"rtsp://me:SECRET@127.0.0.1:{closed_port}/a?u=b@c&t=SECRET") for word in command))
     assert (done.status, "SECRET" in done.out + done.err) == (2, False), done.err
+
+
+def test_a_detector_refuses_an_address_without_its_secrets(detector):
+    with pytest.raises(InputError, match=r"^https://host/a\.jpg is an address"):
+        detector.detect("https://me:SECRET@host/a.jpg?token=SECRET")

@@ -47,6 +47,10 @@ def shown(address: str) -> str:
     return prefix + (f"{_HIDDEN}@" if doubtful else "") + host[0] + path(rest[host.end() :])
 
 
+def is_address(text: str) -> bool:
+    return bool(re.match(rf"\s*{_SCHEME}", text, re.IGNORECASE))
+
+
 def without_secrets(text: str) -> str:
     """A library's message, with each address in it as `shown` gives it."""
     return re.sub(rf"(?i)\b{_SCHEME}\S*[^\s'\",.:;)]", lambda found: shown(found[0]), text)

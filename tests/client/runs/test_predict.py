@@ -360,6 +360,8 @@ def test_the_list_of_files_is_not_held_in_memory(tmp_path):
         (tmp_path / f"{index}.jpg").touch()
     script = """import sys, tracemalloc
 from dalidet.client.predicting.catalogue import Catalogue
+with Catalogue([sys.argv[1] + "/0.jpg"]) as first:  # compiles the regular expressions, once for any number of files
+    list(first.entries())
 tracemalloc.start()
 with Catalogue(sys.argv[1:]) as catalogue:
     print(sum(1 for _ in catalogue.entries()), tracemalloc.get_traced_memory()[1])
