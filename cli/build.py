@@ -8,6 +8,7 @@ from typer import Context, Option
 
 from dalidet.cli import options
 from dalidet.cli.console import print_lines, progress_log
+from dalidet.errors import InputError
 from dalidet.thresholds import ThresholdsFile
 
 
@@ -38,13 +39,18 @@ def build(
     max_boxes: Annotated[int | None, Option(metavar="N", help="Labels for one image (default 300).")] = None,
     max_pixels: Annotated[int | None, Option(metavar="N", help="Pixels in one image (default 2^28).")] = None,
     max_file_bytes: Annotated[int | None, Option(metavar="N", help="Bytes in one file (default 2^27).")] = None,
+    check: Annotated[
+        list[str] | None,
+        Option(metavar="SHARDS", help="Labelled images, on which an .onnx file's colours, scale and resize are found."),
+    ] = None,
+    classes: options.Classes = None,
     thresholds: options.ThresholdsToStore = None,
     new_version: Annotated[
         bool, Option("--new-version", help="Add the build beside the live one, for dalidet rollout.")
     ] = False,
 ) -> None:
     """Write a Triton model repository for a detector."""
-    from dalidet.pipelines import Recipe, repository
+    from dalidet.pipelines import Recipe, check_recipe, repository
     from dalidet.pipelines.ensembles.rollout import live_recipe
 
     chosen = {key: value for key, value in context.params.items() if key in Recipe.model_fields and value is not None}
@@ -52,6 +58,12 @@ def build(
         chosen = live_recipe(out.resolve(), name or "") | chosen
     settings = Recipe.from_toml(recipe, **chosen) if recipe else Recipe(**chosen)
     file = ThresholdsFile.read(thresholds) if thresholds else None
+    if check:
+        with progress_log("Checking"):
+            settings = check_recipe(settings, check, classes=classes)
+        print_lines("# The recipe after the check. Save it, and build with --recipe FILE.", settings.to_toml())
+    elif classes:
+        raise InputError("--classes describes the labels of --check, which was not given")
     with progress_log("Building"):
         card = repository.build(settings, out.resolve(), new_version=new_version, thresholds=file)
     canvas_hw = card.preprocessing.canvas_hw

@@ -1,5 +1,6 @@
 """The recipe: what a user may choose. Whatever is left out comes from the checkpoint or the machine."""
 
+import json
 import re
 import tomllib
 from pathlib import Path
@@ -19,6 +20,15 @@ SideLength = Annotated[int, Field(ge=32, le=8192)]
 
 def is_file(model: str) -> bool:
     return model.lower().endswith((".onnx", ".pt"))
+
+
+def toml_value(value: Any) -> str:
+    """A number, text, list or table, on one line."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{toml_value(str(key))} = {toml_value(one)}" for key, one in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(toml_value, value))}]"
+    return json.dumps(value, ensure_ascii=False)
 
 
 class Recipe(BaseModel):
@@ -61,6 +71,15 @@ class Recipe(BaseModel):
         if isinstance(model := options.get("model"), str) and (is_file(model) or (path.parent / model).exists()):
             options["model"] = str(path.parent / Path(model).expanduser())
         return cls(**(options | overrides))
+
+    def to_toml(self) -> str:
+        """The keys that were set, as a file for `from_toml`."""
+        options = self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        tables = {f"\n[{name}]\n": options.pop(name) for name in ("onnx", "sample") if name in options}
+        return "".join(
+            title + "".join(f"{key} = {toml_value(value)}\n" for key, value in table.items())
+            for title, table in ({"": options} | tables).items()
+        )
 
     @field_validator("canvas", mode="before")
     @classmethod

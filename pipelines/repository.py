@@ -10,8 +10,10 @@ from pathlib import Path
 from dalidet.builds.card import Card
 from dalidet.builds.engines import ENGINES
 from dalidet.builds.inventory import cards_in, models_of_build
+from dalidet.data.store import Shards
 from dalidet.errors import InputError
 from dalidet.files import folder_lock, scratch_beside, swap_in
+from dalidet.pipelines.checking import check_recipe
 from dalidet.pipelines.ensembles import ownership, rollout
 from dalidet.pipelines.recipe import Recipe
 from dalidet.thresholds import ThresholdsFile
@@ -19,15 +21,18 @@ from dalidet.thresholds import ThresholdsFile
 log = logging.getLogger(__name__)
 
 
-def build_repository(recipe: Recipe, out: str | Path, *, new_version: bool = False) -> Path:
+def build_repository(
+    recipe: Recipe, out: str | Path, *, new_version: bool = False, check: Shards | None = None
+) -> Path:
     """Writes the models of `recipe` to the folder `out` and returns its absolute path.
 
     An earlier build of the same name is replaced or, with `new_version`, stays live with this one beside it.
     Everything else in `out` stays, and a file that was added to or changed in the earlier build raises `InputError`.
     So does a server on `out`, unless this is a new version. If this raises or is interrupted, `out` is as it was.
+    With `check`, the recipe first goes through `check_recipe`.
     """
     out = Path(out).resolve()
-    build(recipe, out, new_version=new_version)
+    build(recipe if check is None else check_recipe(recipe, check), out, new_version=new_version)
     return out
 
 

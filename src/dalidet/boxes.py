@@ -50,6 +50,16 @@ def box_iou(first: Boxes, second: Boxes) -> Boxes:
     return np.asarray(shared / np.maximum(box_area(first)[:, None] + box_area(second) - shared, 1e-9))
 
 
+def suppress(boxes: Boxes, classes: NDArray[Any], order: NDArray[Any], iou: float, limit: int) -> NDArray[np.int64]:
+    """Greedy NMS by class: the indices that are kept of those in `order`, which has the best first."""
+    kept: list[int] = []
+    while len(order) and len(kept) < limit:
+        best, order = order[0], order[1:]
+        kept.append(best)
+        order = order[(classes[order] != classes[best]) | (box_iou(boxes[[best]], boxes[order])[0] <= iou)]
+    return np.array(kept, int)
+
+
 class BoxMatches(NamedTuple):
     overlap: NDArray[Any]  # (n, m), by the measure
     fits: NDArray[np.bool_]  # (n, m): which pairs may show one object

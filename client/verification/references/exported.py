@@ -10,7 +10,7 @@ import onnxruntime
 from numpy.typing import NDArray
 from PIL import Image
 
-from dalidet.boxes import box_iou
+from dalidet.boxes import suppress
 from dalidet.builds.card import Preprocessing
 from dalidet.client.metrics.verdicts.verdict import Origin
 from dalidet.client.verification.detection_stages import all_inside, clipped
@@ -84,7 +84,7 @@ class OnnxReference(Reference):
         if file.reading.needs_nms and self.task == "oriented":
             order = suppress_rotated(arrays, classes, order, file.settings.iou, self._limit)
         elif file.reading.needs_nms:
-            order = _suppress(boxes, classes, order, file.settings.iou, self._limit)
+            order = suppress(boxes, classes, order, file.settings.iou, self._limit)
         found = Detections(framed.to_original(boxes), scores, classes.astype(np.int32), self.class_names)
         found, rows = clipped(found[order], framed.original_hw), order if origins is None else origins[order]
         shapes = shapes_of(file.task, arrays, rows, found.boxes_xyxy, framed)
@@ -101,12 +101,3 @@ def _two_taps(pixels: Array, size: int) -> Array:
     at = ((np.arange(size) + 0.5) * len(pixels) / size - 0.5).clip(0, len(pixels) - 1)
     below, share = at.astype(int), (at % 1)[:, None, None]
     return np.asarray(pixels[below] * (1 - share) + pixels[np.minimum(below + 1, len(pixels) - 1)] * share)
-
-
-def _suppress(boxes: Array, classes: Array, order: Array, iou: float, limit: int) -> Array:
-    kept: list[int] = []
-    while len(order) and len(kept) < limit:
-        best, order = order[0], order[1:]
-        kept.append(best)
-        order = order[(classes[order] != classes[best]) | (box_iou(boxes[[best]], boxes[order])[0] <= iou)]
-    return np.array(kept, int)

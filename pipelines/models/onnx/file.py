@@ -94,6 +94,12 @@ def open_onnx(path: Path, recipe: Recipe, *, name: Path | None = None) -> OnnxFi
         )
 
 
+def chooser_of(path: Path, recipe: Recipe) -> Chooser:
+    """The ways to read a file. This works where `open_onnx` would ask for a choice or for `resize`."""
+    with _naming(path):
+        return _load(path, recipe)[2]
+
+
 def readings_left(path: Path, recipe: Recipe) -> list[dict[str, Any]]:
     """For each reading that the recipe allows and the file does not contradict, the keys under [onnx] that choose it.
 
