@@ -52,13 +52,17 @@ def read_examples(shards: Shards, recipe: Recipe, model: Names, numbering: Names
             try:
                 example = _example(sample, recipe, known)
             except (InputError, Refusal) as fault:
-                faults.append(f"sample {sample.key}: {fault}")
+                faults.append(f"{sample.key}: {fault}")
                 continue
             found += [example] if len(example.category_ids) else []
             if len(found) == limit:
                 break
     if faults:
-        log.warning("the check leaves out %d that cannot be read, such as %s", len(faults), faults[0])
+        log.warning(
+            "the check leaves out %d of the samples, which cannot be read; the first is %s", len(faults), faults[0]
+        )
+    if not found:
+        raise InputError("the shards of the check hold no labelled object of the model's classes")
     matching = match_classes(model, classes.categories or numbering or model, labelled=known)
     merged = np.vectorize(lambda category: matching.merged.get(category, category))
     return Examples(

@@ -21,5 +21,7 @@ def prepared(images: Sequence[AdmittedImage], settings: Preprocessing) -> Iterat
         file = fn.external_source(name="file", dtype=types.UINT8, ndim=1)
         pipeline.set_outputs(*decode_image(card, file, fn.external_source(name="size", dtype=types.INT32, ndim=1)))
     for image in images:
-        pixels, geometry = pipeline.run(file=[np.frombuffer(image.data, np.uint8)], size=np.int32([image.size_hw]))
+        pixels, geometry = pipeline.run(
+            file=[np.frombuffer(image.data, np.uint8)], size=np.array([image.size_hw], np.int32)
+        )
         yield np.array(pixels[0]), np.array(geometry[0])

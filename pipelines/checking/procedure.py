@@ -53,7 +53,7 @@ def _search(board: Scoreboard, questions: list[Question], usual: Setting) -> Set
 def _favourite(board: Scoreboard, question: Question, values: list[Any], others: Setting) -> Any:
     """The value that scores best, unless the first is known and not clearly worse."""
     settings = [others.with_value(question, value) for value in values]
-    if len({(board.preprocessing(setting), setting.reading) for setting in settings}) == 1:
+    if not any(board.differ(settings[0], setting) for setting in settings):
         return values[0]
     best = board.best_of(settings)
     stays = question.is_known and not board.beats(best, settings[0], question.clear_lead)
@@ -64,12 +64,8 @@ def _conclude(board: Scoreboard, question: Question, best: Setting) -> Any:
     """Returns the value to build with, and says how it did against its closest rival."""
     value = _favourite(board, question, question.allowed, best)
     ours = best.with_value(question, value)
-    rivals = [best.with_value(question, other) for other in question.values if other != value]
-    rivals = [
-        one
-        for one in rivals
-        if one.reading != ours.reading or one.pixel_keys() != ours.pixel_keys() or one.resize != ours.resize
-    ]
+    others = (best.with_value(question, other) for other in question.values)
+    rivals = [other for other in others if board.differ(ours, other)]
     if not rivals:
         return value
     board.best_of([ours, *rivals])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dalidet.boxes import OutputBoxFormat
 from dalidet.builds.card import Preprocessing, Triple
 from dalidet.errors import InputError
 from dalidet.pipelines.models.onnx.heads.choice import Chooser
@@ -29,7 +30,7 @@ _SCALES = {
     Scale(_IMAGENET_MEAN, (0.229, 0.224, 0.225)): "ImageNet's mean and std",
     Scale(_IMAGENET_MEAN, _LEVELS.std): "values from 0 to 255 less ImageNet's mean",
 }
-_OTHER_AXES = {"xyxy": "yxyx", "xyxy_normalised": "yxyx_normalised"}
+_OTHER_AXES: dict[OutputBoxFormat, OutputBoxFormat] = {"xyxy": "yxyx", "xyxy_normalised": "yxyx_normalised"}
 _OTHER_AXES |= {swapped: plain for plain, swapped in _OTHER_AXES.items()}
 
 

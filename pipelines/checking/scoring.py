@@ -68,6 +68,10 @@ class Scoreboard:
         scores = self._scores[self.preprocessing(setting), setting.reading]
         return np.asarray(scores * self._weights[: len(scores)])
 
+    def differ(self, first: Setting, second: Setting) -> bool:
+        """The padding of a stretched image makes no difference."""
+        return (self.preprocessing(first), first.reading) != (self.preprocessing(second), second.reading)
+
     def _fill(self, settings: Sequence[Setting], images: int) -> None:
         """The readings of the same pixels share each run of the file."""
         readings: dict[Preprocessing, list[Reading]] = defaultdict(list)

@@ -71,6 +71,7 @@ VALUES = np.float32([[-1, 3, -2, 5, 4, -7, -8, -9], [-5, -1, -1, -1, -1, -1, -1,
     "body",
     [
         "y = Slice(kept, start, two)",
+        "both = Concat<axis = 0>(kept, more) y = Slice(both, start, two)",
         "y = ReduceSum(kept)",
         "y = ReduceMin(kept)",
         "less = Neg(kept) y = ReduceMax(less)",
@@ -88,7 +89,6 @@ def test_padding_takes_no_part(body):
     [
         ("y = Gather(kept, flat)", "Gather"),
         ("y = Slice(kept, start, flat)", "Slice"),
-        ("both = Concat<axis = 0>(kept, more) y = Slice(both, start, two)", "Slice"),
         ("y = ReduceMean(kept)", "ReduceMean"),
         ("y = Softmax(kept)", "Softmax"),
     ],

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dalidet.pipelines.models import NoProgram
 from dalidet.pipelines.models.onnx.importer import indexing
-from dalidet.pipelines.models.onnx.importer.analysis import SELECTIONS, Graph
+from dalidet.pipelines.models.onnx.importer.analysis import SELECTIONS
 from dalidet.pipelines.models.onnx.importer.call import Call
 from dalidet.pipelines.models.onnx.importer.operators import OPERATORS
 from dalidet.pipelines.models.onnx.importer.selection import LOWEST
@@ -41,32 +41,20 @@ def _refusal(call: Call) -> NoProgram:
 
 
 def _picks_by_place(call: Call) -> bool:
-    """Padding may stand in such a place. But the first rows may be taken while the real ones all come first."""
+    """Padding may stand in such a place. Only the first rows may be taken."""
     node, rank = call.node, len(call.shape())
-    padded = call.graph.padded_axes.get(node.inputs[0], set())
     if node.operator == "Split" or (node.operator == "Gather" and node.inputs[1] in call.graph.constants):
-        return call.axis % rank in padded
-    if node.operator != "Slice":
-        return False
-    cuts = [cut for cut in indexing.cuts_of(call) if cut[0] % rank in padded]
-    shortens = any(end < call.shape()[axis] for axis, _, end, _ in cuts)
-    is_prefix = all((start, step) == (0, 1) and end >= 0 for _, start, end, step in cuts)
-    return not is_prefix or (shortens and _has_gaps(call.graph, node.inputs[0]))
+        return call.axis % rank in _padded_axes(call)
+    cuts = (
+        [cut for cut in indexing.cuts_of(call) if cut[0] % rank in _padded_axes(call)]
+        if node.operator == "Slice"
+        else []
+    )
+    return any((start, step) != (0, 1) or end < 0 for _, start, end, step in cuts)
 
 
-def _has_gaps(graph: Graph, name: str) -> bool:
-    """Whether real rows may follow padding, as they do once two tensors have been joined into a longer one."""
-
-    def lengths(tensor: str) -> set[int]:
-        return {graph.shapes[tensor][axis] for axis in graph.padded_axes[tensor]}
-
-    node = next(node for node in graph.nodes if name in node.outputs)
-    if node.operator in ("TopK", *SELECTIONS):
-        return False
-    sources = [one for one in node.inputs if one in graph.padded_axes]
-    if node.operator.startswith("Gather"):
-        sources = sources[-1:]  # its rows are in the order of its indices
-    return any(not lengths(name) <= lengths(source) or _has_gaps(graph, source) for source in sources)
+def _padded_axes(call: Call) -> set[int]:
+    return call.graph.padded_axes.get(call.node.inputs[0], set())
 
 
 def _run(call: Call, *tensors: Tensor) -> list[Tensor]:
@@ -101,6 +89,20 @@ def _first_only(call: Call, tensors: Sequence[Any], masks: Masks) -> tuple[list[
 
 def _moved(call: Call, tensors: Sequence[Any], masks: Masks) -> tuple[list[Tensor], list[Tensor]]:
     return _run(call, *tensors), _run(call, *map(_whole, tensors, masks))
+
+
+def _cut(call: Call, tensors: Sequence[Any], masks: Masks) -> tuple[list[Tensor], list[Tensor]]:
+    """Where tensors have been joined, real rows follow padding. They move up before the rest is cut off."""
+    values, real = tensors[0], _whole(tensors[0], masks[0])
+    for axis in _padded_axes(call):
+        if call.result[axis] < call.shape()[axis]:
+            if len(_padded_axes(call)) > 1:
+                raise _refusal(call)
+            others = [other for other in range(1, real.ndim) if other != axis + 1]
+            rows = real.all(others, keepdim=True) if others else real
+            order = rows.int().sort(dim=axis + 1, descending=True, stable=True).indices.expand_as(real)
+            values, real = values.gather(axis + 1, order), real.gather(axis + 1, order)
+    return _moved(call, [values], [real])
 
 
 def _extended(call: Call, tensors: Sequence[Any], masks: Masks) -> tuple[list[Tensor], list[Tensor]]:
@@ -153,7 +155,7 @@ def _selected(call: Call, tensors: Sequence[Any], masks: Masks) -> tuple[list[Te
 
 _RULES: dict[str, _Rule] = {
     **dict.fromkeys(("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"), _moved),
-    **dict.fromkeys(("Concat", "Expand", "Slice", "Split", "Tile", "Transpose"), _moved),
+    **dict.fromkeys(("Concat", "Expand", "Split", "Tile", "Transpose"), _moved),
     **dict.fromkeys(("Gather", "GatherElements", "GatherND"), _gathered),
     **dict.fromkeys(SELECTIONS, _selected),
     **dict.fromkeys(("ArgMax", "ReduceMax"), _reduced(-math.inf)),
@@ -162,5 +164,6 @@ _RULES: dict[str, _Rule] = {
     "CastLike": _first_only,
     "Pad": _extended,
     "ScatterND": _scattered,
+    "Slice": _cut,
     "TopK": _ranked,
 }
