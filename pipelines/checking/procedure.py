@@ -45,7 +45,7 @@ def _search(board: Scoreboard, questions: list[Question], usual: Setting) -> Set
     grave = {one.name: one.values for one in questions if one.name in ("reading", "scale", "channels")}
     combinations = (dict(zip(grave, values, strict=True)) for values in itertools.product(*grave.values()))
     best = board.best_of([replace(usual, **values) for values in combinations])
-    for question in questions:
+    for question in questions * 2:  # the first were asked before the last had changed
         best = best.with_value(question, _favourite(board, question, question.values, best))
     return best
 

@@ -68,7 +68,7 @@ class Question:
     # The lead, in standard errors, at which one value is clearly better. Wrong colours always cost something, so a
     # small lead shows the right ones. Many a model does not mind another resize, and a small lead is then luck.
     clear_lead: float = 1.65
-    is_detail: bool = False  # it matters too little to be reported as open
+    is_detail: bool = False  # it matters little, so it changes only on a clear lead, and a tie is not reported
 
     def describe(self, value: Any) -> str:
         if isinstance(value, Scale):
@@ -92,9 +92,8 @@ def questions_of(chooser: Chooser, recipe: Recipe) -> list[Question]:
         return Question(name, values, values[:1] if is_given else values, is_known or is_given, **more)
 
     def detail(name: str, *others: Any) -> Question:
-        is_stated = is_known and name in exporter.preprocessing
         options = {"clear_lead": 3.0, "is_detail": True}
-        return question(name, getattr(usual, name), [*others], is_given=name in given, is_known=is_stated, **options)
+        return question(name, getattr(usual, name), [*others], is_given=name in given, is_known=True, **options)
 
     own_scale, knows_colours = _scale_of(usual), is_known and exporter.fixes_colours
     knows_resize = is_known and "resize" in exporter.preprocessing

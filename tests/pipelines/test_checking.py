@@ -75,7 +75,9 @@ BGR_IMAGENET = Form(minding_its_shape, "a b", as_rgb=lambda pixels: imagenet(pix
 def test_the_printed_recipe_is_the_one_that_is_built(shard, tmp_path):
     (tmp_path / "a.toml").write_text(saved(tmp_path, BGR_IMAGENET).to_toml())
     done = dalidet("build", "--recipe", tmp_path / "a.toml", "--check", shard, "--out", tmp_path / "out")
-    assert (done.status, "warning" in done.err, done.err.count("Clearly best")) == (0, False, 4), done.err
+    assert (done.status, "warning" in done.err) == (0, False), done.err
+    for value in ('resize = "letterbox"', "ImageNet's mean and std", 'channels = "bgr"'):
+        assert f"Clearly best: {value}, which scores" in done.err
     card = cards_in(tmp_path / "out")[""]
     settings = card.preprocessing
     assert (settings.resize, settings.channels) == ("letterbox", "bgr")
