@@ -25,6 +25,12 @@ class Grids:
     def __getitem__(self, rows: Any) -> Self:
         return type(self)(self.logits, self.table[rows], self.crops[rows])
 
+    @property
+    def used_logits(self) -> NDArray[np.int8]:
+        """Without those after the last grid."""
+        starts, rows, columns = self.table[:, :3].astype(int).T
+        return self.logits[: (starts + rows * columns).max(initial=0)]
+
     @classmethod
     def concatenate(cls, several: Sequence[Self]) -> Self:
         """The result holds only the logits that its rows use."""

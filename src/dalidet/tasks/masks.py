@@ -81,8 +81,12 @@ class Masks(Shapes):
         size = {"MASK_SIZE": np.array(self.size_hw, np.int32)}
         if not isinstance(self.held, Grids):
             return {**size, "MASK_RUNS": np.frombuffer(" ".join(self.held).encode(), np.uint8)}
-        used = Grids.concatenate([self.held])
-        return {**size, "MASK_GRIDS": used.table, "MASK_LOGITS": used.logits, "MASK_CROPS": used.crops}
+        return {
+            **size,
+            "MASK_GRIDS": self.held.table,
+            "MASK_LOGITS": self.held.used_logits,
+            "MASK_CROPS": self.held.crops,
+        }
 
     @classmethod
     def from_json(cls, values: Sequence[Any]) -> Self:
