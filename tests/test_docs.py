@@ -71,7 +71,8 @@ def test_links_and_flags_exist(page):
         assert target.exists(), name
         if anchor:
             assert anchor in [
-                title.lower().replace(".", "").replace(" ", "-") for title in re.findall(r"## (.*)", target.read_text())
+                re.sub("[.,]", "", title.lower()).replace(" ", "-")
+                for title in re.findall(r"## (.*)", target.read_text())
             ]
     for command, rest in re.findall(
         r"^dalidet (\w+)([^#\n]*)", "".join(re.findall(r"```sh\n(.*?)```", text, re.S)), re.M
