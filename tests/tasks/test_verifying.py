@@ -26,7 +26,7 @@ from tests.support.models.task_models import OWN_NAMES, red_cells, save_task_mod
 from tests.support.servers import copy_of, dalidet, started
 
 POINT_NAMES = {"kpt_names": {1: ["left_wing", "right_wing", "nose", "tail"]}}
-SIDES = "left", "top", "right", "bottom"
+SIDES = "all => all.map(one => one.getBoundingClientRect()).map(box => [box.left, box.top, box.right, box.bottom])"
 for_each_task = pytest.mark.parametrize("task", OWN_NAMES)
 
 
@@ -126,12 +126,12 @@ def test_a_sound_build_passes_by_its_own_ap_and_its_page_shows_the_shapes(workbe
         for gallery, kind in (("differences", "shared"), ("cases", "right"), ("cases", "label")):
             assert page.locator(f'[data-gallery="{gallery}"] [data-shape="{kind}"]').count() > 10
         figure = page.locator('[data-gallery="cases"] figure').first
-        shapes, boxes = (
-            figure.locator(f'[data-{what}="right"]').evaluate_all("all => all.map(one => one.getBoundingClientRect())")
-            for what in ("shape", "kind")
+        shapes, boxes, [photo] = (
+            np.array(figure.locator(what).evaluate_all(SIDES))
+            for what in ('[data-shape="right"]', '[data-kind="right"]', ".photo")
         )
-        apart = [max(abs(one[side] - box[side]) for side in SIDES) for one, box in zip(shapes, boxes, strict=True)]
-        assert task != "oriented" or np.median(apart) < 2  # each lies in its own upright box
+        if task == "oriented":  # each fills its upright box, which ends at the picture's edge
+            np.testing.assert_allclose(shapes.clip(np.tile(photo[:2], 2), np.tile(photo[2:], 2)), boxes, atol=2)
 
 
 @for_each_task
