@@ -110,6 +110,9 @@ def limit_warnings(tables: Tables, usual: Accuracy, full: FullAccuracy | None, m
             f"the build gives at most {max_detections} detections an image, and {beyond} of the images hold more "
             f"objects, up to {counts.max()}, so the rest count as missed; build with a higher --max-detections"
         )
+    if tables.measure.limit > BOXES.limit and not tables.federation:  # the model's own AP counts every detection
+        return warnings
+    name, tables = "AP" if tables.measure is BOXES else "the boxes' AP", tables.by_boxes()
     if tables.federation:
         crowded, cap = counts.max(), f"LVIS's AP scores only the best {tables.limit} detections of an image"
     else:
@@ -118,7 +121,7 @@ def limit_warnings(tables: Tables, usual: Accuracy, full: FullAccuracy | None, m
     if crowded > tables.limit:
         cap += f", and one has {crowded} such objects"
     if full and full.ap is not None and usual.ap is not None and abs(full.ap - usual.ap) >= _NOTABLE:
-        figures = f"AP is {100 * usual.ap:.2f}, and {100 * full.ap:.2f} at the build's max_detections"
+        figures = f"{name} is {100 * usual.ap:.2f}, and {100 * full.ap:.2f} at the build's max_detections"
         warnings.append(f"{cap}: {figures} of {max_detections}")
     elif crowded > tables.limit:
         warnings.append(f"{cap}, so no model can reach 100")

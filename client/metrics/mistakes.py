@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from dalidet.boxes import match_boxes
 from dalidet.client.metrics.matching import match
+from dalidet.client.metrics.measures import BOXES
 from dalidet.client.metrics.tables import Flags, Floats, Integers, Tables, rows_by_value
 from dalidet.client.runs.records import Record
 from dalidet.thresholds import CONFIDENT
@@ -114,6 +115,8 @@ def _analyse_image(tables: Tables, analysis: ErrorAnalysis, objects: Integers, r
     matches = match_boxes(rows, objects, measure=tables.overlap, least=FITS)
     fit, partners = matches.overlap, matches.partners()
     analysis.taken_by[objects[partners[partners >= 0]]] = rows[partners >= 0]
+    if tables.measure is not BOXES:  # a bad shape in a box that touches a label is a mistake about that label
+        fit = np.maximum(fit, tables.by_boxes().overlap(rows, objects).clip(max=(TOUCHES + FITS) / 2))
 
     astray = (analysis.kinds[rows] == BoxKind.BACKGROUND) & (fit.max(axis=1) >= TOUCHES)
     rows, fit = rows[astray], fit[astray]

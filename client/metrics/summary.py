@@ -138,7 +138,7 @@ def summarise(run: Run, gates: Gates | None = None, goal: Goal | None = None) ->
         *caveats.class_warnings(tables, box_scores if scores.per_class else scores, run.naming),
         *caveats.twin_warnings(tables),
         *caveats.repeat_warnings(tables, scored),
-        *caveats.limit_warnings(boxes, box_scores.accuracy, full, most),
+        *caveats.limit_warnings(tables, box_scores.accuracy, full, most),
         *caveats.full_warnings(run.records, run.card, working_threshold(thresholds)),
         *(caveats.target_warnings(thresholds) if thresholds else []),
         *id_warnings,

@@ -81,6 +81,8 @@ def _mask(box: Box, frame: LabelFrame, xyxy: NDArray[np.float64]) -> Shape:
 
 def _polygons(mask: Any) -> list[Any]:
     """Those with three corners or more. Some tools leave out the list around a single one."""
+    if mask and not isinstance(mask, list):
+        raise TypeError(mask)
     several = [mask] if mask and not isinstance(mask[0], list) else mask or []
     return [one for one in several if len(one) >= 6]
 
