@@ -11,6 +11,8 @@ from dalidet.client import merge, pack, replay
 from tests.support.models.task_models import OWN_NAMES, build_tasks, predicted, red_cells
 from tests.support.servers import SPARING, started
 
+pytestmark = pytest.mark.slow
+
 KEYS = {"masks": "ap_mask", "keypoints": "ap_keypoints", "oriented": "ap_oriented"}
 PICTURES = [(96, 160, 0.05, 1), (320, 192, 0.05, 6), (160, 1600, 0.3, 1), (128, 160, 0, 1)]  # the last is EXIF's turn
 

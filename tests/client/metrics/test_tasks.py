@@ -151,7 +151,8 @@ def test_compare_fails_a_model_whose_boxes_are_the_same_and_whose_shapes_are_ast
     before, after = (json.loads((one / "metrics.json").read_text()) for one in (base, astray))
     assert (result["outcome"], result["equal_answers"], before["ap"]) == ("failed", False, after["ap"])
     assert (result["ap_base"], result["ap_new"]) == (before[KEYS[task]], after[KEYS[task]])
-    assert after["mistakes"]["counts"]["poor_box"] > before["mistakes"]["counts"]["poor_box"]
+    assert after["mistakes"]["ap50_lost"]["poor_box"] > before["mistakes"]["ap50_lost"]["poor_box"]
+    assert after["mistakes"]["ap50_lost"]["background"] == 0  # every box is on an object
 
 
 @pytest.mark.parametrize("task", KEYS)
