@@ -22,6 +22,8 @@ _PICTURE_BYTES = 4_500_000
 _MARKS = 40_000
 _SHAPE_BYTES = 1_000_000
 _PROMINENCE = 8  # times the bytes and marks of a figure that is seen only when its class is chosen
+_FAINT = 0.05  # a score
+_ALWAYS_OUTLINED = 10  # marks of a picture
 _MIN_SIDE = 96
 _QUALITY = 60
 
@@ -82,7 +84,7 @@ def pack(galleries: Mapping[str, Gallery]) -> dict[str, Any]:
     def packed(panel: Panel, most: int) -> dict[str, Any]:
         left_out = [100 if one.kind == "label" else level_of(one.score or 1) for one in panel.marks[most:]]
         size = (panel.picture.width, panel.picture.height) if panel.picture else _extent(panel.marks)
-        shapes = [one.shape for one in panel.marks[:most]]
+        shapes = [one.shape if _is_outlined(one, rank) else NO_SHAPES for rank, one in enumerate(panel.marks[:most])]
         return {
             "title": panel.title,
             "picture": picture_index[panel.picture] if panel.picture else None,
@@ -112,6 +114,11 @@ def pack(galleries: Mapping[str, Gallery]) -> dict[str, Any]:
         for name, gallery in galleries.items()
     }
     return {"galleries": shown, "figures": figures, "pictures": list(pictures.values()), "words": list(words)}
+
+
+def _is_outlined(mark: Mark, rank: int) -> bool:
+    """Most detections are faint and never looked at, and an outline takes time."""
+    return rank < _ALWAYS_OUTLINED or mark.score is None or mark.kind == "label" or not 0 <= mark.score < _FAINT
 
 
 def _extent(marks: Sequence[Mark]) -> tuple[int, int]:

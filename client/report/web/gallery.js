@@ -30,6 +30,7 @@ const KINDS = {
 const QUIET = new Set(["label", "crowd", "ignored", "known", "right", "shared", "false"]);
 const FALSE = new Set(["wrong_class", "poor_box", "wrong_class_and_box", "duplicate", "background"]);
 const CAPTIONS = 6; // on a small picture
+const SHAPE_CAPTIONS = 10; // on a large one, where more would hide the shapes
 const GRID = 1000; // the steps of a shape's path along the picture's longer side
 const PARTS = ["rings", "lines", "dots", "white dots"];
 
@@ -149,7 +150,8 @@ class Gallery {
     const area = (mark) => mark.box[2] * mark.box[3];
     const telling = visible.filter((mark) => this.isChosen(mark) && mark.kind !== "label" && !(isSmall && mark.kind === "known"));
     telling.sort((one, other) => QUIET.has(one.kind) - QUIET.has(other.kind) || area(other) - area(one));
-    const captioned = new Set(isSmall ? telling.slice(0, CAPTIONS) : telling);
+    const most = isSmall ? CAPTIONS : telling.some((mark) => mark.paths.length) ? SHAPE_CAPTIONS : Infinity;
+    const captioned = new Set(telling.slice(0, most));
     return visible.reverse().map((mark) => {
       const [x, y, across, down] = mark.box.map((value, index) => (100 * value) / (index % 2 ? height : width));
       const score = mark.score < 0 ? "" : ` ${(mark.score / 100).toFixed(2)}`;

@@ -82,12 +82,13 @@ class OnnxReference(Reference):
         order = np.argsort(-scores, kind="stable")
         order = order[scores[order] > (file.settings.min_score if file.reading.needs_nms else 0)]
         if file.reading.needs_nms and self.task == "oriented":
-            order = suppress_rotated(arrays, classes, order, file.settings.iou, self._limit)
+            [oriented] = file.task.outputs
+            order = suppress_rotated(arrays[oriented][0], classes, order, file.settings.iou, self._limit)
         elif file.reading.needs_nms:
             order = suppress(boxes, classes, order, file.settings.iou, self._limit)
         found = Detections(framed.to_original(boxes), scores, classes.astype(np.int32), self.class_names)
         found, rows = clipped(found[order], framed.original_hw), order if origins is None else origins[order]
-        shapes = shapes_of(file.task, arrays, rows, found.boxes_xyxy, framed)
+        shapes = shapes_of(file, arrays, rows, found.boxes_xyxy, framed)
         return all_inside(replace(found, shapes=shapes), framed.original_hw)
 
     def _normalise(self, rgb: Array) -> Pixels:

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from dalidet.boxes import Boxes
 from dalidet.client.verification.references.reference import Framed, keypoints_of
-from dalidet.pipelines.models.onnx.tasks import EXTRAS, PROTOTYPES
-from dalidet.pipelines.models.onnx.tasks.ultralytics import FileTask
+from dalidet.pipelines.models.onnx.file import OnnxFile
 from dalidet.tasks import NO_SHAPES
 from dalidet.tasks.boxes import Shapes
 from dalidet.tasks.gaussians import distance_at, distance_between, gaussian_of
@@ -20,13 +19,14 @@ from dalidet.tasks.run_lengths import Patch
 Array = NDArray[Any]
 
 
-def shapes_of(task: FileTask, arrays: Mapping[str, Array], rows: Array, boxes: Boxes, framed: Framed) -> Shapes:
+def shapes_of(file: OnnxFile, arrays: Mapping[str, Array], rows: Array, boxes: Boxes, framed: Framed) -> Shapes:
     """Of these `rows` of the first image, whose `boxes` are in the original picture already."""
-    if task.name == "boxes":
+    if (task := file.task).name == "boxes":
         return NO_SHAPES
-    extras = arrays[EXTRAS][0, rows]
+    every_rows_extras, *prototypes = (arrays[name][0] for name in task.outputs)
+    extras = every_rows_extras[rows]
     if task.name == "masks":
-        logits = (np.tensordot(weights, arrays[PROTOTYPES][0], 1) for weights in extras)
+        logits = (np.tensordot(weights, prototypes[0], 1) for weights in extras)
         return Masks.from_patches((_patch(*one, framed) for one in zip(logits, boxes, strict=True)), framed.original_hw)
     if task.name == "oriented":
         return OrientedBoxes(extras).moved(*framed.way_back, framed.original_hw)
@@ -35,9 +35,9 @@ def shapes_of(task: FileTask, arrays: Mapping[str, Array], rows: Array, boxes: B
     return on_canvas.moved(*framed.way_back, framed.original_hw)
 
 
-def suppress_rotated(arrays: Mapping[str, Array], classes: Array, order: Array, iou: float, limit: int) -> Array:
+def suppress_rotated(boxes: Array, classes: Array, order: Array, iou: float, limit: int) -> Array:
     """As in Ultralytics, a box that is dropped still drops the worse ones that it overlaps."""
-    x, y, width, height, angle = arrays[EXTRAS][0, order].T
+    x, y, width, height, angle = boxes[order].T
     gaussians, classes = np.array(gaussian_of(x, y, width, height, np.cos(angle), np.sin(angle))), classes[order]
     kept: list[int] = []
     for rank, row in enumerate(order):
