@@ -36,7 +36,7 @@ def build(
     max_detections: Annotated[
         int | None, Option(metavar="N", help="Detections for one image. Default: the model's own limit.")
     ] = None,
-    max_boxes: Annotated[int | None, Option(metavar="N", help="Labels for one image (default 300).")] = None,
+    max_boxes: Annotated[int | None, Option(metavar="N", help="Most labels for one image.")] = None,
     max_pixels: Annotated[int | None, Option(metavar="N", help="Pixels in one image (default 2^28).")] = None,
     max_file_bytes: Annotated[int | None, Option(metavar="N", help="Bytes in one file (default 2^27).")] = None,
     check: Annotated[

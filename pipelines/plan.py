@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _CPU_BATCH_SIZE = 4
 _FEWEST_DETECTIONS = 100  # by default, so that the tensors of small models share one shape
+_AERIAL_BOXES = 3000  # labels of one picture: a harbour or a car park has many more than the usual limit
 _GPU_BYTES_PER_PIXEL = {"fp16": 220, "fp32": 440}  # of the canvas, for each image of a batch: DETR's, the largest
 _SHORT_SIDES = (9 / 16, 2 / 3, 3 / 4)  # of video, of a camera's photo and of a phone's
 _PHOTOS_HW = ((1200, 1200), (1200, 1600), (1200, 1800), (1600, 1200))
@@ -36,6 +37,8 @@ def plan(recipe: Recipe, source: ModelSource, no_program: NoProgram | None = Non
     max_detections = recipe.max_detections or min(max(source.max_detections, _FEWEST_DETECTIONS), MOST_DETECTIONS)
     keeps_all = max_detections >= source.max_detections and not source.finds_more
     shapes_hw = _shapes(source, engine, device)
+    is_aerial = source.task == "oriented" and "max_boxes" not in recipe.model_fields_set
+    max_boxes = _AERIAL_BOXES if is_aerial else recipe.max_boxes
     return Card(
         name=recipe.name,
         model=source.name,
@@ -49,7 +52,7 @@ def plan(recipe: Recipe, source: ModelSource, no_program: NoProgram | None = Non
         label_format=recipe.label_format,
         max_detections=max_detections,
         own_max_detections=None if keeps_all else source.max_detections,
-        limits=Limits(max_file_bytes=recipe.max_file_bytes, max_pixels=recipe.max_pixels, max_boxes=recipe.max_boxes),
+        limits=Limits(max_file_bytes=recipe.max_file_bytes, max_pixels=recipe.max_pixels, max_boxes=max_boxes),
         scheduling=_scheduling(recipe, device, ENGINES[engine], precision, source, shapes_hw),
         class_names=source.class_names,
         columns=source.columns,

@@ -137,3 +137,10 @@ def test_detect_predict_and_the_gateway_carry_the_shapes(served, task, tmp_path)
     if task == "masks":
         with gateway_for(server.grpc_url, "--name", task) as address:
             assert call(address, "/detect", photo.read_bytes())[1]["detections"] == rows
+
+
+@on_one_engine
+def test_an_oriented_build_takes_the_labels_of_an_aerial_picture(served):
+    for task, limit in (("oriented", 3000), ("masks", 300)):
+        with Detector(served[0].grpc_url, name=task) as detector:
+            assert detector.card.limits.max_boxes == limit
