@@ -112,6 +112,7 @@ def variants(recipe, tmp_path_factory):
         yield server.grpc_url
 
 
+@pytest.mark.slow
 def test_own_sizes_are_those_of_the_checkpoints_processor(variants, checkpoint):
     processor = references.library_model(checkpoint)[1]
     sizes = np.random.default_rng(0).integers(20, 400, (60, 2)).tolist()

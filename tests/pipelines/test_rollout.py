@@ -115,6 +115,7 @@ def test_a_version_that_the_server_has_not_loaded_does_not_go_live(repository, s
     assert live == {"detect", "evaluate", "preprocess", *video}
 
 
+@pytest.mark.slow
 def test_deploy_mds_lines_run_as_a_script_and_thresholds_switch_with_the_version(
     checkpoint, recipe, shards, tmp_path, monkeypatch
 ):

@@ -69,6 +69,7 @@ def yolo(tmp_path_factory):
     return build_repository(recipe, folder / "r")
 
 
+@pytest.mark.slow
 def test_a_replay_runs_through_a_dead_worker_a_stopped_one_and_a_crash(repository, shards, baseline, tmp_path):
     faults = {
         5: lambda pid: os.kill(process_of(pid, "/detector/"), signal.SIGKILL),

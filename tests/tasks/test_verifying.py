@@ -25,6 +25,8 @@ from tests.support import pages
 from tests.support.models.task_models import OWN_NAMES, red_cells, save_task_model
 from tests.support.servers import copy_of, dalidet, started
 
+pytestmark = pytest.mark.slow
+
 POINT_NAMES = {"kpt_names": {1: ["left_wing", "right_wing", "nose", "tail"]}}
 SIDES = "all => all.map(one => one.getBoundingClientRect()).map(box => [box.left, box.top, box.right, box.bottom])"
 for_each_task = pytest.mark.parametrize("task", OWN_NAMES)

@@ -119,6 +119,7 @@ def test_a_server_that_fails_every_request_costs_no_sample(server, shards, basel
         sick.stop(0)
 
 
+@pytest.mark.slow
 def test_a_two_node_ray_cluster_with_a_worker_killed(server, shards, baseline, tmp_path):
     done = run(sys.executable, "-m", "tests.support.programs.ray_cluster", shards, server.grpc_url, tmp_path, cwd=ROOT)
     assert done.status == 0, done.out + done.err

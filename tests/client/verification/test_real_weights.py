@@ -63,6 +63,7 @@ def share_matched(first, second):
     return matched / total
 
 
+@pytest.mark.slow
 def test_the_default_build_scores_as_the_checkpoint_does(data, replayed):
     metrics, detections = replayed
     assert (metrics["samples"], metrics["failed"]) == (16, 0)

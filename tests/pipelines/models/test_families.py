@@ -18,10 +18,12 @@ from tests.support.samples import picture, png
 from tests.support.servers import plain_call, started
 
 LATER_KINDS = ["rf_detr", "lw_detr", "deimv2_dinov3", "deformable_detr_two_stage", "dab_detr", "table_transformer"]
-SLOW_KINDS = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("rt_detr", "d_fine")]
+SLOW_KINDS = [
+    pytest.param(kind, marks=pytest.mark.slow) for kind in ("conditional_detr", "rt_detr", "rt_detr_v2", "d_fine")
+]
 
 
-@pytest.mark.parametrize("kind", ["conditional_detr", "rt_detr_v2", "yolos", *SLOW_KINDS])
+@pytest.mark.parametrize("kind", ["yolos", *SLOW_KINDS])
 def test_a_family_matches_its_library(kind, tmp_path):
     folder = save_tiny(kind, tmp_path / "checkpoint")
     processor = references.library_model(folder)[1]

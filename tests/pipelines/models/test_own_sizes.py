@@ -56,6 +56,7 @@ def test_the_default_build_answers_as_the_library_does_with_no_padding(engine, c
 
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
+@pytest.mark.slow
 def test_onnx_batches_of_any_mix_answer_as_the_library_does(device, checkpoint, tmp_path):
     recipe = Recipe(model=str(checkpoint), device=device, engine="onnx", precision="fp32", max_batch_size=2)
     repository = build_repository(recipe, tmp_path / "out")
@@ -127,6 +128,7 @@ def fine_tuned(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_boxes_that_were_learned_on_the_padded_canvas_are_served_as_labelled(fine_tuned, tmp_path):
     for name, frame in (("read", None), ("told", "image")):
         recipe = Recipe(model=str(fine_tuned), name=name, precision="fp32", boxes_relative_to=frame)

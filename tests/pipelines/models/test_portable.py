@@ -63,6 +63,7 @@ def nodes_run(session, operators):
 
 
 @pytest.mark.parametrize("form", ["detr-family", "raw", "val", "sized", "softmax"])
+@pytest.mark.slow
 def test_every_batch_size_gets_the_same_answers_from_one_of_the_warmed_branches(form, checkpoint, tmp_path):
     if form in CASES:
         exporting, options = CASES[form]
