@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import socket
 import subprocess
 import sys
 import threading
@@ -184,7 +185,10 @@ def test_a_camera_that_never_gave_a_frame_is_an_error_without_its_password():
 
     with camera() as port:
         assert "401 Unauthorized" in failure("locked")
-    assert failure("door") == "Connection refused"
+    with socket.socket() as held:  # bound, so that no other test's server takes the port
+        held.bind(("127.0.0.1", 0))
+        port = held.getsockname()[1]
+        assert failure("door") == "Connection refused"
 
 
 def test_names_tell_files_from_live_sources():
