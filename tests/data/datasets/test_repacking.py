@@ -12,6 +12,7 @@ import pytest
 
 from dalidet import DalidetError, InputError
 from dalidet.client import pack, replay, verify
+from dalidet.data.shards import shard_set
 from dalidet.loader import Loader
 from tests.support.samples import jpeg
 from tests.support.servers import run
@@ -117,6 +118,14 @@ def test_packing_again_stops_a_live_run(server, tmp_path, read, options):
     with pytest.raises(DalidetError, match="was changed or removed"):
         read(tmp_path / "shards", tmp_path / "out", url=server.grpc_url, on_progress=repack, **options)
     assert not list((tmp_path / "out").glob("*.json"))
+
+
+def test_a_shard_that_goes_just_as_it_is_opened_counts_as_changed(tmp_path, monkeypatch):
+    [shard] = pack(data_set(tmp_path, 10), tmp_path / "shards")
+    shards, open_tar = shard_set.ShardSet.of(shard), shard_set.open_plain_tar
+    monkeypatch.setattr(shard_set, "open_plain_tar", lambda *given: shard.unlink() or open_tar(*given))
+    with pytest.raises(DalidetError, match="was changed or removed"):
+        shards.open(str(shard))
 
 
 def test_a_cut_shard_is_named_and_can_be_deleted_and_packed_again(repository, tmp_path):

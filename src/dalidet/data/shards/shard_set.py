@@ -19,6 +19,7 @@ from dalidet.data.shards.fetch import check_compression, open_plain_tar
 from dalidet.data.shards.shard import Shard
 from dalidet.data.stamp import DataChanged, Stamp
 from dalidet.data.store import Shards, find_shards, is_url
+from dalidet.errors import InputError
 from dalidet.interfaces import Resource
 
 MAX_OPEN_FILES = 256  # a process may often have only 1,024
@@ -59,7 +60,11 @@ class ShardSet(Resource):
                 return Shard(location, _duplicate(copy))
             self._check_file(location)
             stored = self._objects.get(location)  # whose every read checks its version
-            shard = Shard(location, file := open_plain_tar(location, stored))
+            try:
+                shard = Shard(location, file := open_plain_tar(location, stored))
+            except InputError:
+                self._check_file(location)  # it may have gone just after the first check
+                raise
             try:
                 self._check_file(location)
                 if self._keep_copies and not isinstance(file, RemoteTar) and file.name != location:
