@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -98,17 +97,6 @@ def chooser_of(path: Path, recipe: Recipe) -> Chooser:
     """The ways to read a file. This works where `open_onnx` would ask for a choice or for `resize`."""
     with _naming(path):
         return _load(path, recipe)[2]
-
-
-def readings_left(path: Path, recipe: Recipe) -> list[dict[str, Any]]:
-    """For each reading that the recipe allows and the file does not contradict, the keys under [onnx] that choose it.
-
-    The likeliest comes first. It includes the other order of the axes where the test pictures do not settle that, and
-    it works where `open_onnx` would ask for a choice or for `resize`.
-    """
-    with _naming(path):
-        _, _, chooser = _load(path, recipe)
-        return [reading.keys for reading in chooser.left()]
 
 
 @contextmanager

@@ -18,12 +18,16 @@ from dalidet.client import Detector
 from dalidet.client.verification.references.exported import OnnxReference
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.pipelines.models import open_source
-from dalidet.pipelines.models.onnx.file import readings_left
+from dalidet.pipelines.models.onnx.file import chooser_of
 from dalidet.pipelines.plan import plan
 from tests.support.models import exported_forms as forms
 from tests.support.models.exported_forms import BLUE, CANVAS_HW, FORMS, RED, Form, save_form, two_rectangles
 from tests.support.samples import encode
 from tests.support.servers import ROOT, started
+
+
+def readings_left(recipe):
+    return [reading.keys for reading in chooser_of(Path(recipe.model), recipe).left()]
 
 
 @pytest.fixture
@@ -84,7 +88,7 @@ def test_a_form_is_read_with_only_its_names_and_perhaps_its_resize(name, recipe_
     recipe = recipe_of(name)
     source = assert_finds_the_rectangles(recipe, FORMS[name].class_ids)
     assert not re.search("wrong|heaps|no name|every box|assumed", warned())
-    stated = open_source(with_keys(recipe, readings_left(Path(recipe.model), recipe)[0]))
+    stated = open_source(with_keys(recipe, readings_left(recipe)[0]))
     assert (stated.file.reading.layout, stated.preprocessing) == (source.file.reading.layout, source.preprocessing)
 
 
@@ -165,7 +169,7 @@ def test_where_nothing_settles_the_axes_both_orders_are_offered(recipe_of):
         open_source(recipe)
     choices = offered(refusal.value)
     assert [keys["box_format"] for keys in choices] == ["xyxy_normalised", "yxyx_normalised"]
-    assert choices == readings_left(Path(recipe.model), recipe)[:2]
+    assert choices == readings_left(recipe)[:2]
     for keys in choices:
         assert open_source(with_keys(recipe, keys)).onnx.box_format == keys["box_format"]
 
