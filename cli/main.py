@@ -11,7 +11,7 @@ from PIL import Image
 from typer import Exit, Option, Typer
 
 from dalidet import __version__
-from dalidet.cli import build, capacity, compare, detect, pack, predict, replay, rollout, serve, verify
+from dalidet.cli.commands import build, capacity, compare, detect, pack, predict, replay, rollout, serve, verify
 from dalidet.cli.console import print_error, show_library_messages
 from dalidet.errors import DalidetError
 

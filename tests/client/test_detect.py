@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dalidet.cli import detect
+from dalidet.cli.commands import detect
 from dalidet.client.report.drawing import draw
 from tests.support.samples import jpeg, png
 from tests.support.servers import dalidet
