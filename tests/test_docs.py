@@ -1,5 +1,6 @@
-"""The manual's Python examples run, and its links and flags exist."""
+"""The manual's Python examples run, and its links, flags and quoted messages exist."""
 
+import ast
 import re
 
 import numpy as np
@@ -12,7 +13,8 @@ from tests.support.data.documents import pdf, pdf_page
 from tests.support.samples import jpeg, png
 from tests.support.servers import ROOT, blocks, dalidet, started
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = ROOT / "docs/README.md"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def run_examples(page, url=""):
@@ -63,7 +65,7 @@ def test_richer_samples(checkpoint, tmp_path, monkeypatch, capsys):
     assert "'PIXELS_LWIR': (3, 160, 160)" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_and_flags_exist(page):
     text, commands = page.read_text(), typer.main.get_command(app).commands
     for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
@@ -71,7 +73,7 @@ def test_links_and_flags_exist(page):
         assert target.exists(), name
         if anchor:
             assert anchor in [
-                re.sub("[.,]", "", title.lower()).replace(" ", "-")
+                re.sub("[.,':]", "", title.lower()).replace(" ", "-")
                 for title in re.findall(r"## (.*)", target.read_text())
             ]
     for command, rest in re.findall(
@@ -79,3 +81,19 @@ def test_links_and_flags_exist(page):
     ):
         known = {flag for parameter in commands[command].params for flag in parameter.opts}
         assert set(re.findall(r"--[\w-]+", rest.partition(" -- ")[0])) <= known
+
+
+def test_the_way_in_leads_to_every_page():
+    linked = {(ROOT / "docs" / name).resolve() for name in re.findall(r"\]\(([^)#]+)", MANUAL.read_text())}
+    assert set(PAGES) - linked == {ROOT / "README.md", MANUAL}
+
+
+def test_troubleshooting_quotes_real_messages():
+    """A quotation is code of three words or more in a table's first column."""
+    files = [file for part in ("cli", "client", "pipelines", "server", "src") for file in (ROOT / part).rglob("*.py")]
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
+    texts = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    cells = re.findall(r"(?m)^\| (.*?) \|", (ROOT / "docs/troubleshooting.md").read_text())
+    quotations = [code for cell in cells for code in re.findall("`(.*?)`", cell) if code.count(" ") >= 2]
+    assert len(quotations) > 30
+    assert [one for one in quotations if any(part.strip() not in texts for part in one.split("..."))] == []
