@@ -19,6 +19,7 @@ from dalidet.thresholds import ByClass, Thresholds
 Arrays = Mapping[str, NDArray[Any]]
 
 _NOT_COLUMNS = {"BOXES", "SCORES", "CLASSES", "COUNT", "TARGETS", "TARGET_COUNT", *TASK_TENSORS}
+NO_TRACK = -1  # in `track_ids`, for a box that belongs to no track
 
 
 class Detection(NamedTuple):
@@ -30,6 +31,7 @@ class Detection(NamedTuple):
     box_xyxy: NDArray[np.float32]
     columns: Mapping[str, Any]
     shapes: Shapes = NO_SHAPES  # of this row alone
+    track_id: int | None = None
 
     @property
     def mask(self) -> NDArray[np.bool_] | None:
@@ -57,6 +59,7 @@ class Detections:
     class_names: Mapping[int, str] = field(default_factory=dict, repr=False)  # by id, as `Detector.class_names`
     columns: Arrays = field(default_factory=dict)  # whatever else the model gives, each of shape (n, ...)
     shapes: Shapes = field(default=NO_SHAPES, repr=False)  # the masks, keypoints or oriented boxes
+    track_ids: NDArray[np.int64] | None = None  # (n,), in a video that is tracked
 
     def __post_init__(self) -> None:
         count = len(self)
@@ -65,6 +68,8 @@ class Detections:
             raise ValueError(f"expected the shapes (n, 4), (n,) and (n,), not {shapes}")
         if not self.shapes.has_rows(count):
             raise ValueError(f"the {self.shapes.name} do not have a row for each of {count} boxes")
+        if self.track_ids is not None and self.track_ids.shape != (count,):
+            raise ValueError(f"track_ids has shape {self.track_ids.shape}, not an id for each of {count} boxes")
         for name, column in self.columns.items():
             if name in RESERVED_NAMES:
                 raise ValueError(f"a column cannot be called {name}, since detections have that field")
@@ -95,9 +100,11 @@ class Detections:
         return self._rebuilt([self], lambda arrays: arrays[0][chosen], self.shapes[chosen])
 
     def __iter__(self) -> Iterator[Detection]:
+        track_ids = self._plain_track_ids()
         for row, (class_id, score) in enumerate(zip(self.class_ids.tolist(), self.scores.tolist(), strict=True)):
             columns = {name: column[row] for name, column in self.columns.items()}
-            yield Detection(class_id, self._name_of(class_id), score, self.boxes_xyxy[row], columns, self.shapes[[row]])
+            name, box = self._name_of(class_id), self.boxes_xyxy[row]
+            yield Detection(class_id, name, score, box, columns, self.shapes[[row]], track_ids[row])
 
     @classmethod
     def empty(cls) -> Self:
@@ -150,6 +157,8 @@ class Detections:
     def from_dicts(cls, rows: Sequence[Mapping[str, Any]]) -> Self:
         """From what `to_dicts` gives, such as the `detections` of a line of `predictions.jsonl`."""
         further = [name for name in rows[0] if name not in RESERVED_NAMES] if rows else []
+        is_tracked = bool(rows) and "track_id" in rows[0]
+        track_ids = [NO_TRACK if row.get("track_id") is None else row["track_id"] for row in rows]
         return cls(
             boxes_xyxy=np.array([row["box_xyxy"] for row in rows], np.float32).reshape(-1, 4),
             scores=np.array([row["score"] for row in rows], np.float32),
@@ -157,6 +166,7 @@ class Detections:
             class_names={row["class_id"]: row["class_name"] for row in rows},
             columns={name: np.array([row[name] for row in rows]) for name in further},
             shapes=shapes_in_dicts(rows),
+            track_ids=np.array(track_ids, np.int64) if is_tracked else None,
         )
 
     def to_dicts(self) -> list[dict[str, Any]]:
@@ -167,6 +177,7 @@ class Detections:
             "class_name": list(map(self._name_of, class_ids)),
             "score": plain(self.scores, decimals=5),
             "box_xyxy": plain(self.boxes_xyxy, decimals=2),
+            **({} if self.track_ids is None else {"track_id": self._plain_track_ids()}),
             **({self.shapes.json_key: self.shapes.to_json()} if self.shapes.json_key else {}),
             **{name: plain(column, decimals=5) for name, column in self.columns.items()},
         }
@@ -181,6 +192,7 @@ class Detections:
             xyxy=self.boxes_xyxy.copy(),
             confidence=self.scores.copy(),
             class_id=self.class_ids.astype(int),
+            tracker_id=None if self.track_ids is None else self.track_ids.copy(),
             data={"class_name": names, **{name: column.copy() for name, column in self.columns.items()}},
         )
         self.shapes.add_to_supervision(converted)
@@ -189,8 +201,17 @@ class Detections:
     def _name_of(self, class_id: int) -> str:
         return self.class_names.get(class_id, str(class_id))
 
+    def _plain_track_ids(self) -> list[int | None]:
+        track_ids = [NO_TRACK] * len(self) if self.track_ids is None else self.track_ids.tolist()
+        return [None if track_id == NO_TRACK else track_id for track_id in track_ids]
+
     @classmethod
     def _rebuilt(cls, several: Sequence[Self], combine: Callable[[list[Any]], Any], shapes: Shapes) -> Self:
+        track_ids = None
+        if any(one.track_ids is not None for one in several):
+            track_ids = combine(
+                [np.full(len(one), NO_TRACK) if one.track_ids is None else one.track_ids for one in several]
+            )
         return cls(
             boxes_xyxy=combine([one.boxes_xyxy for one in several]),
             scores=combine([one.scores for one in several]),
@@ -198,6 +219,7 @@ class Detections:
             class_names=several[0].class_names,
             columns={name: combine([one.columns[name] for one in several]) for name in several[0].columns},
             shapes=shapes,
+            track_ids=track_ids,
         )
 
 

@@ -1,0 +1,94 @@
+"""The lines and zones at which objects are counted, in the picture's pixels: their checks and geometry."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator
+
+Point = tuple[float, float]
+
+_FARTHEST_PX = 1_000_000
+
+
+def _points(given: Any, example: str) -> tuple[Point, ...]:
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(given, list | tuple) or not all(map(_is_point, given)):
+        raise ValueError(f"expected points of x and y in pixels, such as {example}")
+    points = tuple((float(x), float(y)) for x, y in given)
+    if len(set(points)) > 1 and all(0 <= value <= 1 for point in points for value in point):
+        raise ValueError(f"the points are in pixels and not fractions of the picture, such as {example}")
+    return points
+
+
+def _is_point(given: Any) -> bool:
+    is_pair = isinstance(given, list | tuple) and len(given) == 2
+    return is_pair and all(
+        isinstance(one, int | float) and type(one) is not bool and abs(one) <= _FARTHEST_PX for one in given
+    )
+
+
+def _line(given: Any) -> tuple[Point, ...]:
+    points = _points(given, "[[0, 300], [960, 300]]")
+    if len(points) != 2:
+        raise ValueError(f"a line has two points, not {len(points)}")
+    if points[0] == points[1]:
+        raise ValueError("the two ends of the line are the same point")
+    return points
+
+
+def _zone(given: Any) -> tuple[Point, ...]:
+    points = _points(given, "[[100, 100], [400, 100], [400, 280]]")
+    corners = tuple(start for start, end in edges(points) if start != end)  # some tools repeat the first at the end
+    if len(corners) < 3:
+        raise ValueError(f"a zone has at least three corners, not {len(set(points))}; a rectangle needs all four")
+    if not any(side(corners[0], corners[1], corner) for corner in corners):
+        raise ValueError("the corners of the zone lie on one line")
+    if any(cuts(*one, *other) for one in edges(corners) for other in edges(corners) if not set(one) & set(other)):
+        raise ValueError("the edges of the zone cross each other; give its corners in order around it")
+    return corners
+
+
+Line = Annotated[tuple[Point, Point], BeforeValidator(_line)]
+Zone = Annotated[tuple[Point, ...], BeforeValidator(_zone)]
+
+
+class Regions(BaseModel, extra="forbid", frozen=True):
+    """By their names."""
+
+    lines: dict[str, Line] = {}
+    zones: dict[str, Zone] = {}
+
+
+def edges(corners: Sequence[Point]) -> Iterator[tuple[Point, Point]]:
+    return zip(corners, (*corners[1:], *corners[:1]), strict=True)
+
+
+def side(start: Point, end: Point, point: Point) -> float:
+    """The point's distance from a line, times the line's length. It is positive below a line that runs to the right."""
+    return (end[0] - start[0]) * (point[1] - start[1]) - (end[1] - start[1]) * (point[0] - start[0])
+
+
+def cuts(start: Point, end: Point, before: Point, after: Point) -> bool:
+    """Whether the step from `before` to `after` goes over the line, between its ends."""
+    changes_side = (side(start, end, before) > 0) != (side(start, end, after) > 0)
+    return changes_side and side(before, after, start) * side(before, after, end) <= 0
+
+
+def contains(corners: Sequence[Point], point: Point) -> bool:
+    x, y = point
+    is_inside, (x1, y1) = False, corners[-1]
+    for x2, y2 in corners:
+        if (y1 > y) != (y2 > y) and x < x1 + (y - y1) * (x2 - x1) / (y2 - y1):
+            is_inside = not is_inside
+        x1, y1 = x2, y2
+    return is_inside
+
+
+def distance_to_edge(corners: Sequence[Point], point: Point) -> float:
+    def to(start: Point, end: Point) -> float:
+        dx, dy = end[0] - start[0], end[1] - start[1]
+        share = min(max(((point[0] - start[0]) * dx + (point[1] - start[1]) * dy) / (dx * dx + dy * dy), 0), 1)
+        return math.dist(point, (start[0] + share * dx, start[1] + share * dy))
+
+    return min(to(start, end) for start, end in edges(corners))
