@@ -105,6 +105,11 @@ def windows_of(size_hw: tuple[int, int], tile_hw: tuple[int, int]) -> list[Windo
     return [(left, top, right, bottom) for (top, bottom), (left, right) in itertools.product(rows, columns)]
 
 
+def tile_count(size_hw: tuple[int, int], tile_hw: tuple[int, int]) -> int:
+    """How many tiles `windows_of` gives, without making them."""
+    return math.prod(map(_span_count, size_hw, tile_hw))
+
+
 def advice_to_tile(size_hw: tuple[int, int], card: Card, found: Detections, *, is_page: bool = False) -> str | None:
     """A sentence for a picture that the server shrinks very far, if what it `found` there says that tiles may help.
 
@@ -134,8 +139,12 @@ def _shrinkage(size_hw: tuple[int, int], card: Card) -> float:
 
 
 def _spans(side: int, tile: int) -> list[tuple[int, int]]:
-    count = 1 + math.ceil((side - tile) / (tile * (1 - _OVERLAP)))
-    return [(start, start + tile) for start in np.linspace(0, side - tile, count).round().astype(int).tolist()]
+    starts = np.linspace(0, side - tile, _span_count(side, tile))
+    return [(start, start + tile) for start in starts.round().astype(int).tolist()]
+
+
+def _span_count(side: int, tile: int) -> int:
+    return 1 + math.ceil(max(0, side - tile) / (tile * (1 - _OVERLAP)))
 
 
 def _joined(picture: _Picture[Tag]) -> Outcome[Tag]:

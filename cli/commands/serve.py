@@ -98,12 +98,17 @@ def gateway(
     processes: Annotated[
         int | None, Option(min=1, max=64, metavar="N", help="Default: one for every 4 cores, up to 4.")
     ] = None,
+    cors: Annotated[
+        list[str] | None,
+        Option(metavar="ORIGIN", help="Let pages of this origin call it, such as https://app.example.com. Repeatable."),
+    ] = None,
     thresholds: options.ThresholdsPath = None,
-    name: options.Name = "",
+    name: Annotated[str, Option("--name", metavar="NAME", help="The model for requests without ?model=.")] = "",
     timeout: options.Timeout = 10.0,
     access: options.Access | None = None,
 ) -> None:
     """Serve plain HTTP in front of a server: post a file, get JSON."""
+    from dalidet.client.gateway.cors import origin_in
     from dalidet.client.gateway.processes import Settings, default_processes, run_gateway
 
     token = read_text(token_file).strip() if token_file else None
@@ -111,7 +116,14 @@ def gateway(
         raise InputError(f"{token_file} must hold one token: ASCII, without spaces")
     chosen = ThresholdsFile.read(thresholds) if thresholds else None
     settings = Settings(
-        url=url, name=name, access=access, timeout_s=timeout, token=token, max_bytes=max_bytes, thresholds=chosen
+        url=url,
+        name=name,
+        access=access,
+        timeout_s=timeout,
+        token=token,
+        max_bytes=max_bytes,
+        thresholds=chosen,
+        origins=[origin_in(text) for text in cors or []],
     )
     host = host.strip("[]")
 

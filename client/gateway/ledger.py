@@ -5,7 +5,7 @@ import mmap
 from pathlib import Path
 from typing import Self
 
-_COLUMNS = 3
+_COLUMNS = 4
 
 
 class Ledger:
@@ -13,7 +13,8 @@ class Ledger:
 
     def __init__(self, memory: mmap.mmap, row: int) -> None:
         cells, self._row = memoryview(memory).cast("d"), row
-        self._pids, self._held_bytes, self._stalled_since = (cells[first::_COLUMNS] for first in range(_COLUMNS))
+        columns = (cells[first::_COLUMNS] for first in range(_COLUMNS))
+        self._pids, self._held_bytes, self._stalled_since, self._tiled_pixels = columns
 
     @classmethod
     def alone(cls) -> Self:
@@ -35,13 +36,18 @@ class Ledger:
         return list(map(int, self._pids))
 
     def hand_to(self, pid: int) -> None:
-        """Gives the row to a new process, which holds no uploads."""
-        self._pids[self._row] = float(pid)
+        """Gives the row to a new process, which holds no uploads and no pictures."""
+        self._pids[self._row], self._tiled_pixels[self._row] = float(pid), 0.0
         self.note(0, math.inf)
 
     def note(self, held_bytes: int, stalled_since: float) -> None:
         """`stalled_since` is when the slowest upload that is still arriving last made progress; infinite for none."""
         self._held_bytes[self._row], self._stalled_since[self._row] = float(held_bytes), stalled_since
+
+    def add_tiled(self, pixels: int) -> float:
+        """Counts pixels that this process decodes for tiles, or has let go of. Returns those of all processes."""
+        self._tiled_pixels[self._row] += pixels
+        return sum(self._tiled_pixels)
 
     def held_by_all(self) -> float:
         return sum(self._held_bytes)

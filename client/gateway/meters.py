@@ -15,11 +15,11 @@ from dalidet.thresholds import CONFIDENT
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
 _SCORES = [step / 10 for step in range(1, 11)]
-_STATUSES = (400, 401, 408, 413, 422, 502, 503)
+_STATUSES = (400, 401, 404, 408, 413, 422, 502, 503)
 
 
 class Meters:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, usual_model: str) -> None:
         self._shown = registry = CollectorRegistry()
         if len(ledger) == 1:
             ProcessCollector(registry=registry)
@@ -27,23 +27,27 @@ class Meters:
             self._shown = CollectorRegistry()
             self._shown.register(_EachProcess(ledger))
             MultiProcessCollector(self._shown)  # type: ignore[no-untyped-call]
-        confident = f"that score {CONFIDENT} or more, or as --thresholds says"
-        self._found = Counter("dalidet_detections", f"Detections {confident}", ["class"], registry=registry)
-        self._found_of = cache(self._found.labels)
-        self._empty = Counter("dalidet_empty_answers", f"Answers without any {confident}", registry=registry)
-        self._best = Histogram("dalidet_best_score", "Each answer's best score", buckets=_SCORES, registry=registry)
-        self._seconds = Histogram("dalidet_answer_seconds", "From a request to its answer", registry=registry)
+        confident, model = f"that score {CONFIDENT} or more, or as the thresholds say", ["model"]
+        found = Counter("dalidet_detections", f"Detections {confident}", ["class", *model], registry=registry)
+        empty = Counter("dalidet_empty_answers", f"Answers without any {confident}", model, registry=registry)
+        best = Histogram("dalidet_best_score", "Each answer's best score", model, buckets=_SCORES, registry=registry)
+        seconds = Histogram("dalidet_answer_seconds", "From a request to its answer", model, registry=registry)
+        self._found_of = cache(found.labels)
+        self._of_model = cache(lambda name: (empty.labels(name), best.labels(name), seconds.labels(name)))
+        self._of_model(usual_model)
         self._refused = Counter("dalidet_refusals", "Requests that got an error", ["status"], registry=registry)
         for status in _STATUSES:
             self._refused.labels(status)  # a rate needs the 0 before the first
 
-    def answered(self, found: Detections, kept: Detections, seconds: float) -> None:
+    def answered(self, model: str, found: Detections, kept: Detections, seconds: float) -> None:
+        """`model` is the server's own name for it, never a caller's text, so the labels are few."""
+        empty, best, durations = self._of_model(model)
         for class_id, count in collections.Counter(kept.class_ids.tolist()).items():
-            self._found_of(kept.class_names.get(class_id, str(class_id))).inc(count)
+            self._found_of(kept.class_names.get(class_id, str(class_id)), model).inc(count)
         if not kept:
-            self._empty.inc()
-        self._best.observe(float(found.scores.max(initial=0)))
-        self._seconds.observe(seconds)
+            empty.inc()
+        best.observe(float(found.scores.max(initial=0)))
+        durations.observe(seconds)
 
     def refused(self, status: int) -> None:
         self._refused.labels(status).inc()

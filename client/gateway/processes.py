@@ -20,9 +20,10 @@ from PIL import Image
 from dalidet.client.children import Child, kill_child, read_messages, start_child, write_message
 from dalidet.client.gateway.app import make_app
 from dalidet.client.gateway.connections import run_server
+from dalidet.client.gateway.cors import allow_origins
 from dalidet.client.gateway.ledger import Ledger
 from dalidet.client.gateway.meters import SHARED_FOLDER_VARIABLE
-from dalidet.client.gateway.upstream import Upstream
+from dalidet.client.gateway.models import Models
 from dalidet.client.rpc.connection import Access, Connection
 from dalidet.client.rpc.dispatcher import Pace
 from dalidet.errors import InputError, ServerError
@@ -50,6 +51,7 @@ class Settings:
     token: str | None
     max_bytes: int | None
     thresholds: ThresholdsFile | None
+    origins: list[str]
 
     def __post_init__(self) -> None:
         """Raises `InputError` here, rather than in each process."""
@@ -157,8 +159,9 @@ class _Workers:
 
 
 def _serve(settings: Settings, listener: socket.socket, ledger: Ledger, on_ready: Callable[[], object]) -> None:
-    upstream = Upstream(settings.url, settings.name, settings.access, settings.timeout_s)
-    app = make_app(upstream, ledger, settings.token, settings.max_bytes, settings.thresholds)
+    models = Models(Connection(settings.url, settings.name, settings.access), settings.timeout_s, settings.thresholds)
+    app = make_app(models, ledger, token=settings.token, max_bytes=settings.max_bytes, timeout_s=settings.timeout_s)
+    allow_origins(app, settings.origins)
     on_ready()
     run_server(app, listener, grace_s=settings.grace_s, processes=len(ledger))
 

@@ -1,5 +1,6 @@
 """One gRPC channel to one server. It uses `tritonclient`'s messages directly, which saves two copies a request."""
 
+import copy
 import functools
 import math
 import re
@@ -8,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import grpc
 import numpy as np
@@ -20,13 +21,14 @@ from dalidet.admit import BUILD_PARAMETER
 from dalidet.builds.card import CARD_PARAMETER, TRIAL_NOTICE, Card, prefixed
 from dalidet.client.rpc.failures import FailureKind, classify
 from dalidet.data.addresses import shown
-from dalidet.errors import InputError, ServerError
+from dalidet.errors import DalidetError, InputError, ServerError
 
 DEFAULT_URL = "127.0.0.1:8001"
 Inputs = Mapping[str, bytes | NDArray[Any]]  # one sample, without the batch axis
 
 ENSEMBLES = ("detect", "evaluate", "sample", "preprocess")
 VIDEO_ENSEMBLE = "detect_video"  # which only some builds have
+VERSION_NAME = re.compile(r"(.+_)?v\d+")
 _QUESTION_TIMEOUT_S = 10.0
 _CLOSE_WAIT_S = 1.0
 _CHANNEL_OPTIONS = [
@@ -86,6 +88,12 @@ class Connection:
             closing.start()
             closing.join(_CLOSE_WAIT_S)
 
+    def for_build(self, name: str) -> Self:
+        """A connection to another build of the same server. It shares this one's channel, and is closed with it."""
+        other = copy.copy(self)
+        other.name, other.heard_at = name, -math.inf
+        return other
+
     def infer(
         self, role: str, inputs: Inputs, timeout_s: float, *, batched: bool = False, build: str = "", copies: int = 1
     ) -> grpc.Future:
@@ -134,8 +142,24 @@ class Connection:
             if error is None:
                 return card_in(answer.result().config)
             if classify(error) is not FailureKind.UNKNOWN_MODEL:
-                break
-        raise ServerError(self.describe(error))
+                raise ServerError(self.describe(error))
+        raise ServerError(self._describe_absence())
+
+    def cards(self, timeout_s: float = _QUESTION_TIMEOUT_S) -> list[Card]:
+        """The card of each build whose `detect` ensemble is loaded, in the order of their names.
+
+        The statistics name the models, since Triton's own list is closed where it loads them on request.
+        """
+        models = {model.name for model in self.statistics(timeout_s)}
+        names = sorted(match[1] or "" for model in models if (match := re.fullmatch(r"(?:(.+)_)?detect", model)))
+        cards = []
+        for answer in [self.for_build(name).ask_config("detect", timeout_s) for name in names]:
+            if (error := answer.exception()) is None:
+                with suppress(DalidetError):  # someone else's model
+                    cards.append(card_in(answer.result().config))
+            elif classify(error) is not FailureKind.UNKNOWN_MODEL:
+                raise ServerError(self.describe(error))
+        return cards
 
     def gpu_count(self, card: Card) -> int:
         """The GPUs that run the build's detector, and 1 where the server does not tell."""
@@ -154,8 +178,8 @@ class Connection:
         models = self._ask(self._stub.RepositoryIndex, service_pb2.RepositoryIndexRequest()).models
         return any(one.state == "LOADING" or (one.name, one.state) == (TRIAL_NOTICE, "READY") for one in models)
 
-    def statistics(self) -> list[Any]:
-        return list(self._ask(self._stub.ModelStatistics, service_pb2.ModelStatisticsRequest()).model_stats)
+    def statistics(self, timeout_s: float = _QUESTION_TIMEOUT_S) -> list[Any]:
+        return list(self._ask(self._stub.ModelStatistics, service_pb2.ModelStatisticsRequest(), timeout_s).model_stats)
 
     def describe(self, error: grpc.RpcError, role: str = "detect") -> str:
         kind, details = classify(error), self.details(error)
@@ -182,9 +206,25 @@ class Connection:
             details = details.replace(secret, "***") if len(secret) > 3 else details
         return details
 
-    def _ask(self, method: Any, request: Any) -> Any:
+    def _describe_absence(self) -> str:
+        """Says that the server lacks this build, and lists those that it has."""
+        absent = f"{self.url} serves no model " + (
+            f"called {self.name}" if self.name else "that was built without a name"
+        )
         try:
-            return method(request, timeout=_QUESTION_TIMEOUT_S, metadata=self._metadata)
+            names = [card.name or "one without a name" for card in self.cards()]
+        except ServerError:
+            return f"{absent}, and does not list its models; check --name"
+        if not names:
+            return f"{absent}, nor any other that dalidet built; check its --model-repository"
+        advice = "Choose one with --name, or with name= in Python"
+        if VERSION_NAME.fullmatch(self.name):
+            advice += ". A new version is loaded only by dalidet serve --watch"
+        return f"{absent}; its models are: {', '.join(names)}. {advice}"
+
+    def _ask(self, method: Any, request: Any, timeout_s: float = _QUESTION_TIMEOUT_S) -> Any:
+        try:
+            return method(request, timeout=min(timeout_s, _QUESTION_TIMEOUT_S), metadata=self._metadata)
         except grpc.RpcError as error:
             raise ServerError(self.describe(error)) from None
 

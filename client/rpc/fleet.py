@@ -1,20 +1,18 @@
 """Several servers, which must all serve the same model."""
 
 import logging
-import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 
 from dalidet.builds.card import Card
-from dalidet.client.rpc.connection import ENSEMBLES, Access, Connection, card_in
+from dalidet.client.rpc.connection import ENSEMBLES, VERSION_NAME, Access, Connection, card_in
 from dalidet.client.rpc.dispatcher import default_concurrency
 from dalidet.errors import InputError, ServerError
 
 log = logging.getLogger(__name__)
 
-_VERSION_NAME = re.compile(r"(.+_)?v\d+")
 _NOTICING_S = 10.0  # in which a watching server begins on a version that has just been built
 _LOADING_S = 1800.0  # a GPU may compile it first
 _ASKING_S = 0.2
@@ -58,7 +56,7 @@ def open_fleet(urls: Sequence[str], name: str, access: Access | None) -> Iterato
         errors: dict[Connection, ServerError] = {}
         for connection in connections:
             try:
-                if _VERSION_NAME.fullmatch(name):
+                if VERSION_NAME.fullmatch(name):
                     _wait_while_loading(connection)
                 cards[connection] = connection.card()
             except ServerError as error:

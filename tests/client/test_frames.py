@@ -108,7 +108,7 @@ def test_asyncio_gives_the_same_answers_and_errors(server, detector, tmp_path):
     np.testing.assert_allclose(tiled.scores, detector.detect(png(100, 200), tile=True).scores, atol=1e-4)
     expected = detector.detect_many([b"oops", tmp_path / "absent.jpg", None])
     assert [(type(one), str(one)) for one in errors] == [(InputError, str(one)) for one in expected]
-    with pytest.raises(ServerError, match="serves no model called other_detect"):
+    with pytest.raises(ServerError, match="serves no model called other; its models are: one without a name"):
         using(server.grpc_url, calls, name="other")
 
 

@@ -26,13 +26,13 @@ def test_the_documented_curl_lines_give_tritons_own_answer(gateway, server, dete
     (tmp_path / "photo.jpg").write_bytes(jpeg())
     raw = {name: values[0] for name, values in plain_call(server, "detect", IMAGE=jpeg()).items()}
     text = (ROOT / "docs/gateway.md").read_text() + (ROOT / "README.md").read_text()
-    lines = re.findall(r"(?m)^curl .*", text)
+    lines = re.findall(r"(?m)^curl .*photo.jpg.*", text)
     assert len(lines) == 3
     for line in lines:
         answer = json.loads(run("sh", "-c", line.replace("127.0.0.1:8080", gateway), cwd=tmp_path).out)
         keep = raw["SCORES"] >= (0.8 if "0.8" in line else 0.5)
         keep &= raw["CLASSES"] < (2 if "class=" in line else 99)
-        assert (answer["width"], answer["height"]) == (120, 90)
+        assert [answer[key] for key in ("model", "version", "width", "height")] == ["default", 1, 120, 90]
         assert [one["class_id"] for one in answer["detections"]] == raw["CLASSES"][keep].tolist()
     found = call(gateway, "/detect?min_score=0", jpeg())[1]["detections"]
     count = raw["COUNT"].item()
@@ -65,12 +65,19 @@ FORM = {"Content-Type": "multipart/form-data; boundary=x"}
         ("?min_score=nan", jpeg(), {}, 400, "min_score"),
         ("?minscore=0.2", jpeg(), {}, 400, "minscore"),
         ("?class=zebra", jpeg(), {}, 400, "no class zebra"),
+        ("?tile=perhaps", jpeg(), {}, 400, "tile"),
+        ("?tile=true", b"no picture", {}, 422, "not an image"),
+        ("?tile=true", UNDECODABLE, {}, 422, "damaged"),
+        ("?tile=true", encode(Image.new("1", (10_001, 10_000))), {}, 413, "100,010,000 pixels"),
+        ("?tile=true", encode(Image.new("1", (300_000, 1))), {}, 413, "3,125 tiles"),
+        ("?model=zebra", jpeg(), {}, 404, "no model called zebra; its models are: default"),
+        ("?model=../detect%00", jpeg(), {}, 404, "its models are: default"),
         ("", b"--x--\r\n", FORM, 400, "0 files"),
         ("", jpeg(), FORM, 400, "multipart"),
         ("", b"", {"Content-Length": str(10**12)}, 413, "100,000 bytes"),  # answered with nothing sent
         ("", [bytes(60_000)] * 2, {}, 413, "100,000 bytes"),  # in chunks, with no length
     ],
-    ids=range(12),
+    ids=range(19),
 )
 def test_bad_input_is_named_and_counted(gateway, query, body, headers, status, cause):
     before, (found, answer) = meters(gateway), call(gateway, f"/detect{query}", body, **headers)
@@ -87,15 +94,24 @@ def test_the_metrics_count_what_was_found_whatever_the_filter(gateway, detector)
     names = [detector.class_names[number] for found in answers for number in found.above(0.5).class_ids]
     counted = {key[1]: value for key, value in rise.items() if key[0] == "dalidet_detections_total" and value}
     assert counted == {name: names.count(name) for name in names} != {}
-    assert rise["dalidet_empty_answers_total",] == sum(not len(found.above(0.5)) for found in answers)
-    assert rise["dalidet_best_score_sum",] == pytest.approx(sum(found.scores[0] for found in answers), abs=1e-3)
+    assert rise["dalidet_empty_answers_total", "default"] == sum(not len(found.above(0.5)) for found in answers)
+    assert rise["dalidet_best_score_sum", "default"] == pytest.approx(sum(one.scores[0] for one in answers), abs=1e-3)
+
+
+def test_tiles_give_what_the_python_client_gives(gateway, detector):
+    file = jpeg(200, 300)
+    tiled, whole = (detector.detect(file, tile=tile) for tile in (True, False))
+    status, answer = call(gateway, "/detect?tile=true&min_score=0&model=default", file)
+    assert (status, answer["width"], answer["height"]) == (200, 300, 200)
+    assert len(answer["detections"]) == len(tiled) != len(whole)
+    np.testing.assert_allclose([one["score"] for one in answer["detections"]], tiled.scores, atol=1e-3)
 
 
 def test_the_schema_describes_the_upload_and_allows_further_columns(gateway):
     schema = call(gateway, "/openapi.json")[1]
     operation = schema["paths"]["/detect"]["post"]
     assert schema["components"]["schemas"]["Detection"]["additionalProperties"] is True
-    assert [one["name"] for one in operation["parameters"]] == ["min_score", "class"]
+    assert [one["name"] for one in operation["parameters"]] == ["model", "tile", "min_score", "class"]
     assert "multipart/form-data" in operation["requestBody"]["content"]
 
 
@@ -107,7 +123,7 @@ def test_it_tells_of_a_lost_or_full_server_follows_a_new_model_and_asks_for_its_
     key, answers = {"Authorization": "Bearer secret"}, []
     with gateway_for(f"127.0.0.1:{port}", "--token-file", tmp_path / "token") as address:
         assert [call(address, "/detect", jpeg(), **one)[0] for one in ({}, {"Authorization": "Bearer é"})] == [401] * 2
-        assert call(address, "/metrics")[0] == 401
+        assert (call(address, "/metrics")[0], call(address, "/models")[0]) == (401, 401)
         for served in (repository, small):
             assert (call(address, "/health")[0], call(address, "/detect", jpeg(), **key)[0]) == (503, 503)
             with started(served, only=["detect"], grpc_port=port) as server, ThreadPoolExecutor(48) as callers:

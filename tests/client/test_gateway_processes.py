@@ -13,7 +13,7 @@ from tests.support.gateways import answer_on, gateway_process, meters, upload_of
 from tests.support.samples import jpeg
 from tests.support.servers import dalidet, descendants, is_listening, is_running, proc_text, wait_for
 
-ANSWERS = ("dalidet_best_score_count",)
+ANSWERS = ("dalidet_best_score_count", "default")
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,7 @@ def test_the_metrics_are_sums_and_outlast_a_process_which_is_replaced(gateway, d
     wait_for(lambda: not is_running(dead))
     found = Counter(one.class_name for one in detector.detect(file).above(0.5))
     expected = {ANSWERS: 2, ("dalidet_refusals_total", "422"): 2}
-    expected |= {("dalidet_detections_total", name): 2 * count for name, count in found.items()}
+    expected |= {("dalidet_detections_total", name, "default"): 2 * count for name, count in found.items()}
     for _ in range(12):  # some of these wait for the new process
         now = meters(address)
         assert {key: now[key] - before.get(key, 0) for key in expected} == expected

@@ -45,6 +45,12 @@ def test_forward_and_back_during_a_replay(recipe, tmp_path):
         while not stop.wait(0.005):
             answers.append(answer(server))  # it never retries
 
+    def call_the_gateway(query):
+        heard = []
+        while not stop.wait(0.005):
+            heard.append(call(gateway, f"/detect?min_score=0{query}", jpeg(130, 170) if query else IMAGE))
+        return heard
+
     def replay_until_stopped():
         results = []
         while not stop.is_set():
@@ -62,10 +68,12 @@ def test_forward_and_back_during_a_replay(recipe, tmp_path):
 
     with (
         serve(repository, grpc_port=0, http_port=0, metrics_port=0, watch=True) as server,
+        gateway_for(server.grpc_url, "--timeout", "30") as gateway,
         ThreadPoolExecutor() as pool,
     ):
         old, client = answer(server), Detector(server.grpc_url)
         caller, replayer = pool.submit(call_plainly), pool.submit(replay_until_stopped)
+        applications = [pool.submit(call_the_gateway, query) for query in ("", "&tile=true")]
         try:
             assert "a server is serving" in dalidet("build", *second).err
             assert "version 2, not yet live" in dalidet("build", *second, "--new-version").out
@@ -73,6 +81,9 @@ def test_forward_and_back_during_a_replay(recipe, tmp_path):
             new, cards = answer(server, "v2_detect"), cards_in(repository)
             client.detect(IMAGE)
             assert client.class_names == cards["v2"].class_names != cards["v1"].class_names
+            listed = [(one["name"], one["version"], one["version_of"]) for one in call(gateway, "/models")[1]["models"]]
+            assert listed == [("default", 2, None), ("v1", 1, "default"), ("v2", 2, "default")]
+            assert [call(gateway, f"/detect?model=v{number}", IMAGE)[1]["version"] for number in (1, 2)] == [1, 2]
             assert cards["v2"].scheduling.max_batch_size == recipe.max_batch_size  # inherited
             assert "version 2 is live" in roll(2, "--remove").err
             assert "1 live" in roll(1).out
@@ -84,6 +95,12 @@ def test_forward_and_back_during_a_replay(recipe, tmp_path):
         caller.result()
         results = replayer.result()
 
+    for heard in (application.result() for application in applications):
+        assert {(status, one.get("version")) for status, one in heard} == {(200, 1), (200, 2)}
+        for version in (1, 2):
+            found = [one["detections"] for _, one in heard if one["version"] == version]
+            assert np.ptp([rows[0]["score"] for rows in found]) < 1e-3
+            assert {row["class_name"] for rows in found for row in rows} <= {*cards[f"v{version}"].class_names.values()}
     versions = [1 if is_same(one, old) else 2 if is_same(one, new) else 0 for one in answers]
     assert (old.shape, new.shape) == ((1, 100), (1, 300))  # which needed no --force
     assert [version for index, version in enumerate(versions) if not index or version != versions[index - 1]] == [
@@ -189,7 +206,7 @@ def test_a_build_stores_thresholds_of_its_own_weights_only(tmp_path):
 def test_a_name_that_is_not_loading_fails(server, shards, tmp_path, monkeypatch, name):
     monkeypatch.setattr("dalidet.client.rpc.fleet._NOTICING_S", 0.3)
     done = dalidet("replay", shards, "--url", server.grpc_url, "--name", name, "--out", tmp_path)
-    assert (done.status, f"serves no model called {name}_detect" in done.err) == (2, True)
+    assert (done.status, f"serves no model called {name}; its models are" in done.err) == (2, True)
     assert "Waiting for" not in done.err
 
 

@@ -12,7 +12,7 @@ from dalidet.boxes import box_iou
 from dalidet.builds.inventory import cards_in
 from dalidet.client import Detections, Detector, predict
 from tests.support.data.large_videos import SERVED, write_large_video
-from tests.support.gateways import call, gateway_for
+from tests.support.gateways import call, gateway_for, meters
 from tests.support.models.task_models import OWN_NAMES, SIDE, build_tasks, predicted, red_cells
 from tests.support.samples import encode
 from tests.support.servers import SPARING, blocks, dalidet, plain_call, started
@@ -37,6 +37,12 @@ def served(request, tmp_path_factory):
     repository = build_tasks(folder, engine=request.param, device=SPARING)
     with started(repository, only=[*(f"{task}_detect" for task in OWN_NAMES), *video]) as server:
         yield server, folder
+
+
+@pytest.fixture(scope="module")
+def gateway(served):
+    with gateway_for(served[0].grpc_url, "--processes", "2") as address:
+        yield address
 
 
 def detected(server, task, file):
@@ -124,7 +130,7 @@ def test_each_frame_of_a_video_has_its_masks(served, tmp_path):
 
 @on_one_engine
 @for_each_task
-def test_detect_predict_and_the_gateway_carry_the_shapes(served, task, tmp_path):
+def test_detect_predict_and_the_gateway_carry_the_shapes(served, gateway, task, tmp_path):
     (server, folder), photo = served, tmp_path / "photo.png"
     PICTURES["usual"][0].save(photo)
     found = detected(server, task, photo).above(0.5)
@@ -134,9 +140,39 @@ def test_detect_predict_and_the_gateway_carry_the_shapes(served, task, tmp_path)
     assert json.loads(done.out)[0]["detections"] == rows
     predict([photo], tmp_path / "out", url=server.grpc_url, name=task)
     assert json.loads((tmp_path / "out/predictions.jsonl").read_text())["detections"] == rows
-    if task == "masks":
-        with gateway_for(server.grpc_url, "--name", task) as address:
-            assert call(address, "/detect", photo.read_bytes())[1]["detections"] == rows
+    answer = call(gateway, f"/detect?model={task}", photo.read_bytes())[1]
+    assert (answer["model"], answer["version"], answer["detections"]) == (task, 1, rows)
+    with Detector(server.grpc_url, name=task) as detector:
+        large = encode(red_cells(200, 300, 0.05))
+        tiled = detector.detect(large, tile=True).above(0.5)
+    assert len(call(gateway, f"/detect?model={task}&tile=true", large)[1]["detections"]) == len(tiled) > 0
+
+
+@on_one_engine
+def test_a_gateway_lists_the_models_of_a_server_that_has_no_default(served, gateway):
+    listed, file = call(gateway, "/models")[1]["models"], encode(PICTURES["usual"][0])
+    assert [(one["name"], one["task"], one["is_default"]) for one in listed] == [
+        (task, task, False) for task in sorted(OWN_NAMES)
+    ]
+    assert call(gateway, "/health")[0] == 200
+    for query in ("", "?model=mask", "?model=default"):
+        status, answer = call(gateway, f"/detect{query}", file)
+        assert (status, "its models are: keypoints, masks, oriented" in answer["error"]) == (404, True)
+    assert call(gateway, "/detect?model=masks", file)[0] == 200
+    counted = {key[1] for key, count in meters(gateway).items() if key[0] == "dalidet_best_score_count"}
+    assert {"masks"} <= counted <= {"default", *OWN_NAMES}
+    done = dalidet("detect", __file__, "--url", served[0].grpc_url, "--name", "mask")
+    assert (done.status, "its models are: keypoints, masks, oriented" in done.err) == (2, True)
+
+
+@on_one_engine
+def test_a_gateways_name_and_thresholds_are_for_requests_that_name_no_other_model(served, tmp_path):
+    (tmp_path / "none.json").write_text('{"min_score": 1}')
+    file = encode(PICTURES["usual"][0])
+    with gateway_for(served[0].grpc_url, "--name", "masks", "--thresholds", tmp_path / "none.json") as address:
+        answers = [call(address, f"/detect{query}", file)[1] for query in ("", "?model=masks", "?model=oriented")]
+    found = [(one["model"], bool(one["detections"])) for one in answers]
+    assert found == [("masks", False), ("masks", False), ("oriented", True)]
 
 
 @on_one_engine

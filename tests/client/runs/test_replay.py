@@ -100,7 +100,7 @@ def test_a_wrong_address_or_name_is_explained(server, shards, tmp_path):
         replay(shards, tmp_path, url=f"127.0.0.1:{free_ports('127.0.0.1', 1)[0]}")
     with pytest.raises(ServerError, match="gRPC port is 8001, not 8000"):
         replay(shards, tmp_path, url=server.http_url)
-    with pytest.raises(ServerError, match="serves no model called other_detect"):
+    with pytest.raises(ServerError, match="serves no model called other; its models are: one without a name"):
         replay(shards, tmp_path, url=server.grpc_url, name="other")
     with pytest.raises(InputError, match="HOST:PORT"):
         replay(shards, tmp_path, url=f"http://{server.grpc_url}")
