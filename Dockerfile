@@ -1,4 +1,4 @@
-# Three targets: gpu and cpu (the pip route) and production (NVIDIA's image and its native backends). See docs/deploy.md.
+# Three targets: gpu and cpu (Triton from pip) and production (NVIDIA's image and its native backends). See docs/deploy.md.
 ARG TRITON_IMAGE=nvcr.io/nvidia/tritonserver:26.06-py3
 ARG PYTHON_IMAGE=python:3.12-slim-bookworm
 # Each either copies the built repository at REPOSITORY or, without one, exports MODEL.

@@ -1,4 +1,4 @@
-"""The `dali` backend for the pip route: real DALI runs the serialized pipeline."""
+"""The `dali` backend for Triton from pip: real DALI runs the serialized pipeline."""
 
 from typing import Any
 

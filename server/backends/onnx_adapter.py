@@ -1,4 +1,4 @@
-"""The `onnxruntime` backend for the pip route. Like the native one, it has one session and pads nothing."""
+"""The `onnxruntime` backend for Triton from pip. Like the native one, it has one session and pads nothing."""
 
 import os
 from typing import Any

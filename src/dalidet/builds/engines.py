@@ -8,7 +8,7 @@ PROGRESS_MARK = "[dalidet] "  # starts a line of Triton's log that is meant for 
 @dataclass(frozen=True)
 class Engine:
     backend: str  # Triton's name for it
-    adapter: str  # the module of `server/backends` that is this backend on the pip route
+    adapter: str  # the module of `server/backends` that is this backend for Triton from pip
     model_file: str
     gpu_batch_size: int  # see docs/performance.md
     runs_program: bool = False  # takes a PyTorch program, whose precision, batch and shapes are ours to choose
