@@ -15,6 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from dalidet.client.metrics.summary import Failure
+from dalidet.client.report.statement import Statement
 from dalidet.data.addresses import without_secrets
 
 _FAILURES_SHOWN = 5
@@ -31,6 +32,12 @@ def printable(text: str) -> str:
 
 def print_lines(*lines: str) -> None:
     out.print(printable("\n".join(lines)))
+
+
+def print_statement(statement: Statement, *, first_line: str | None = None) -> None:
+    """Prints all but its details, which belong after the command's tables."""
+    recipe = [f"    {line}" for line in statement.recipe.splitlines()]
+    print_lines(first_line or statement.headline, *statement.lead, *recipe, "")
 
 
 def print_error(message: object) -> None:

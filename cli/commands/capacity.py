@@ -33,10 +33,11 @@ def capacity(
     processes: options.Processes = None,
     access: options.Access | None = None,
 ) -> None:
-    """Find the highest rate that one server holds within a latency, and the servers that you need."""
+    """Find how many images a second one server can answer in time, and how many servers you need."""
     result = TypeAdapter(Capacity).validate_python(client.capacity(**locals()))
+    print_lines(f"{headline(result)}.", *sentences(result), *warnings(result), "")
     print_table(TABLE_HEADERS, table_rows(result), text_columns=0)
-    print_lines("", f"{headline(result)}.", *sentences(result), *warnings(result), f"The report is {out / PAGE}")
+    print_lines("", f"The report is {out / PAGE}")
     failures = (f"{failure.source}: {failure.error}" for failure in result.failures)
     print_failures(failures, len(result.failures), out / SUMMARY)
     if result.failures or not result.images_per_s:

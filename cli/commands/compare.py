@@ -9,10 +9,10 @@ from typer import Argument, Context, Exit, Option
 from typer.core import TyperCommand
 
 from dalidet.cli import options
-from dalidet.cli.console import print_lines, print_table, progress_log
+from dalidet.cli.console import print_lines, print_statement, print_table, progress_log
 from dalidet.client.comparison import procedure
 from dalidet.client.comparison.result import Result
-from dalidet.client.comparison.wording import TABLE_HEADERS, headline, sentences, table_rows
+from dalidet.client.comparison.wording import TABLE_HEADERS, TRADE_HEADERS, statement_of, table_rows, trade_rows
 
 
 class CompareCommand(TyperCommand):
@@ -66,7 +66,12 @@ def compare(
             shards=shards or (),
         )
     result = TypeAdapter(Result).validate_python(document)
-    print_table(TABLE_HEADERS, table_rows(result))
-    print_lines("", headline(result), *sentences(result), f"The report is {out / 'report.html'}")
+    statement = statement_of(result)
+    print_statement(statement)
+    for headers, rows in ((TABLE_HEADERS, table_rows(result)), (TRADE_HEADERS, trade_rows(result))):
+        if rows:
+            print_table(headers, rows)
+            print_lines()
+    print_lines(*statement.details, f"The report is {out / 'report.html'}")
     if result.outcome == "failed" or (strict and result.outcome == "not settled"):
         raise Exit(1)

@@ -8,10 +8,10 @@ from typer import Argument, Exit, Option
 
 from dalidet import client
 from dalidet.cli import options
-from dalidet.cli.console import print_failures, print_lines, print_table, progress_bar
+from dalidet.cli.console import print_failures, print_lines, print_statement, print_table, progress_bar
 from dalidet.client.metrics.operating import Operating
 from dalidet.client.metrics.summary import Failure, Metrics
-from dalidet.client.report.wording import gate_lines, percent, points, threshold_lines
+from dalidet.client.report.wording import counted, percent, points, replay_statement, threshold_lines
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
 from dalidet.data.shards.shapes import called
@@ -72,7 +72,10 @@ def _conclude(document: dict[str, Any], out: Path) -> None:
     """Prints what `metrics.json` holds, and exits 1 unless it passed."""
     metrics = Metrics.from_json(document)
     speed, conditions = metrics.speed, metrics.conditions
-    _print_accuracy(metrics)
+    statement = replay_statement(metrics)
+    print_statement(statement)
+    if metrics.accuracy.ap is not None:
+        _print_accuracy(metrics)
     if metrics.thresholds:
         _print_thresholds(metrics.thresholds, out)
     if conditions.steps:
@@ -85,8 +88,9 @@ def _conclude(document: dict[str, Any], out: Path) -> None:
     print_lines()
     if speed.answered:
         latency = ", ".join(f"{name} {value:.1f} ms" for name, value in vars(speed.latency_ms).items())
-        print_lines(f"{speed.images_per_s:.1f} images/s with {conditions.concurrency} in flight; {latency}")
-    print_lines(*gate_lines(metrics), f"Results are in {out}; open {out / 'report.html'}")
+        load = f"{speed.images_per_s:.1f} images a second, with {counted(conditions.concurrency, 'request')} at a time"
+        print_lines(f"The server answered {load}. Latency: {latency}.")
+    print_lines(*statement.details, f"The report is {out / 'report.html'}")
     with (out / "failures.jsonl").open(encoding="utf-8") as lines:
         print_failures((Failure(**json.loads(line)) for line in lines), metrics.failed, out / "failures.jsonl")
     if not metrics.passed:
@@ -94,7 +98,7 @@ def _conclude(document: dict[str, Any], out: Path) -> None:
 
 
 def _print_accuracy(metrics: Metrics) -> None:
-    headers = ("AP", "AP50", "AP75", "small", "medium", "large")
+    headers = ("AP", "AP50", "AP75", "AP small", "AP medium", "AP large")
     rows = [
         [*map(points, (one.ap, one.ap50, one.ap75, one.ap_small, one.ap_medium, one.ap_large))]
         for one in (metrics.task_accuracy, metrics.accuracy)
@@ -117,4 +121,4 @@ def _print_thresholds(thresholds: Operating, out: Path) -> None:
     print_lines("", *threshold_lines(thresholds))
     if shipped := thresholds.shipped:
         shares = f"precision {percent(shipped.precision)} and recall {percent(shipped.recall)}"
-        print_lines(f"{out / THRESHOLDS_NAME} has thresholds by class, for {thresholds.goal}; they give {shares}")
+        print_lines(f"{out / THRESHOLDS_NAME} has a threshold for each class. Together they give {shares}.")

@@ -6,11 +6,12 @@ from typer import Argument, Exit, Option
 
 from dalidet import client
 from dalidet.cli import options
-from dalidet.cli.console import print_failures, print_lines, progress_bar
+from dalidet.cli.console import print_failures, print_lines, print_statement, progress_bar
 from dalidet.client.metrics.verdicts.verdict import Verdict
-from dalidet.client.report.wording import verdict_lines
+from dalidet.client.report.wording import sentence
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S
+from dalidet.client.verification.wording import statement_of
 
 
 @options.with_access
@@ -40,7 +41,11 @@ def verify(
     with progress_bar("Verifying") as show:
         document = client.verify(**arguments, on_progress=show)
     verdict = Verdict.from_json(document)
-    print_lines(verdict.outcome.upper() + (f" at {verdict.stage}" if verdict.stage else ""))
-    print_lines(*verdict_lines(verdict), f"The report is {out / 'report.html'}")
+    statement = statement_of(verdict)
+    outcome = verdict.outcome.upper() + (f" at {verdict.stage}" if verdict.stage else "")
+    print_statement(statement, first_line=f"{outcome}\n{sentence(statement.finding)}")
+    print_lines(
+        "What was compared:", *(f"- {line}" for line in statement.details), "", f"The report is {out / 'report.html'}"
+    )
     print_failures(verdict.failures, verdict.failed, out / "verify.json")
     raise Exit(verdict.exit_status)

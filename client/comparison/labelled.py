@@ -4,24 +4,23 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
-from dalidet.client.comparison.equality import have_equal_answers
 from dalidet.client.comparison.pictures import sample_pictures
 from dalidet.client.comparison.result import ClassChange, Contender, Result
 from dalidet.client.comparison.sides import Side, in_one_numbering, in_one_order
+from dalidet.client.comparison.trade import measure_trade
 from dalidet.client.comparison.wording import reason_for
 from dalidet.client.metrics.caveats import listed
 from dalidet.client.metrics.mistakes import BoxKind, ErrorAnalysis, analyse_errors
-from dalidet.client.metrics.operating import Goal, choose_thresholds
-from dalidet.client.metrics.summary import working_threshold
 from dalidet.client.metrics.tables import Flags, Floats, Tables
 from dalidet.client.metrics.verdicts.change import measure_changes
+from dalidet.client.metrics.verdicts.equality import have_equal_answers
 from dalidet.client.report.cases import Cases, worst_cases
 from dalidet.client.report.explanation import mark_of
 from dalidet.client.report.figures import Figure, Gallery, Mark, Panel
+from dalidet.client.report.wording import counted
 from dalidet.data.classes import Names, category_by_class
 from dalidet.data.shards.shapes import called
 from dalidet.errors import InputError
@@ -30,17 +29,12 @@ from dalidet.thresholds import classes_called
 
 @dataclass(frozen=True, eq=False)
 class _Analysed:
-    """One side, at the threshold of its own best F1: two models' scores do not mean the same."""
+    """One side, at the threshold that gives it as many false boxes as the other."""
 
     side: Side
     tables: Tables
     analysis: ErrorAnalysis
     min_score: float
-
-    @classmethod
-    def of(cls, side: Side, tables: Tables) -> Self:
-        analysis = analyse_errors(tables)
-        return cls(side, tables, analysis, working_threshold(choose_thresholds(tables, analysis, Goal())))
 
     @property
     def finds(self) -> Flags:
@@ -87,7 +81,10 @@ def compare_replays(
         )
     equal_answers = have_equal_answers(*tables, max(side.run.card.max_detections for side in (base, new)))
     changes = measure_changes(*tables, max_drop, _categories_called(gated, tables[0]), equal_answers=equal_answers)
-    before, after = _Analysed.of(base, tables[0]), _Analysed.of(new, tables[1])
+    analyses = analyse_errors(tables[0]), analyse_errors(tables[1])
+    trade = measure_trade(tables, analyses)
+    before = _Analysed(base, tables[0], analyses[0], trade.base.min_score)
+    after = _Analysed(new, tables[1], analyses[1], trade.new_at_equal_false_boxes.min_score)
     lost, gained = before.finds & ~after.finds, after.finds & ~before.finds
     counts = [Counter(tables[0].truth.categories[one].tolist()) for one in (lost, gained)]
     by_class = [
@@ -101,7 +98,10 @@ def compare_replays(
         for outcome in ("failed", "not settled")
     )
     if unfair := base.failed_keys ^ new.failed_keys:
-        doubts.append(f"{len(unfair)} samples failed in only one of the replays, where their objects count as missed")
+        failed = (
+            f"{counted(len(unfair), 'sample')} failed in only one of the replays, where the objects count as missed"
+        )
+        doubts.append(f"{failed}. Run that replay again")
     if (task := base.run.card.task) != tables[0].measure.task:
         cause = "are not scored in both replays" if new.run.card.task == task else "are missing from the new model"
         doubts.append(f"the base's {called([task])} {cause}, so only the boxes are compared")
@@ -121,6 +121,7 @@ def compare_replays(
         overall=changes.overall,
         by_size=changes.by_size,
         by_class=by_class,
+        trade=trade,
     )
     return result, galleries
 
@@ -159,13 +160,15 @@ def _galleries(
 
     def figure(image: int, classes: set[int]) -> Figure:
         panels = [
-            Panel(pictures.get(image), one.marks(image, lost, gained, classes), f"{title}, from {one.min_score:g}")
+            Panel(
+                pictures.get(image), one.marks(image, lost, gained, classes), f"{title}, at threshold {one.min_score:g}"
+            )
             for title, one in (("Base", before), ("New", after))
         ]
         here = truth.images == image
         return Figure(before.side.records[image].name, panels, f"{lost[here].sum()} lost, {gained[here].sum()} gained")
 
-    intro = "Each model at the threshold of its own best F1."
+    intro = "The base is at the threshold of its best F1, and the new model at one that gives no more false boxes."
     galleries = {
         "cases": losses.gallery(
             f"Objects that the new model lost: {lost.sum():,}",

@@ -8,7 +8,7 @@ from typing import Any
 from dalidet.client.comparison.labelled import compare_replays
 from dalidet.client.comparison.sides import Side
 from dalidet.client.comparison.unlabelled import Output, compare_predictions
-from dalidet.client.comparison.wording import TABLE_HEADERS, headline, markdown, sentences, table_rows
+from dalidet.client.comparison.wording import TABLE_HEADERS, markdown, statement_of, table_rows
 from dalidet.client.predicting.sink import SUMMARY
 from dalidet.client.report.files import write_json
 from dalidet.client.report.page import write_page
@@ -72,7 +72,7 @@ def compare(
                 shards=moved,
             )
         with results.publishing(_RESULTS) as scratch:
-            words = {"headline": headline(result), "lines": sentences(result), "headers": TABLE_HEADERS}
+            words = {"statement": statement_of(result), "headers": TABLE_HEADERS}
             write_page(
                 scratch / "report.html", "compare.html", galleries, result=result, rows=table_rows(result), **words
             )

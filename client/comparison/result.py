@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from dalidet import __version__
 from dalidet.builds.card import Card, TaskName
+from dalidet.client.comparison.trade import Trade
 from dalidet.client.metrics.summary import Latency
 from dalidet.client.metrics.verdicts.change import Change
 from dalidet.client.metrics.verdicts.judgement import Decision
@@ -68,6 +69,7 @@ class Result:
     overall: Change | None = None
     by_size: list[Change] = field(default_factory=list)
     by_class: list[ClassChange] = field(default_factory=list)
+    trade: Trade | None = None
     # Of two predictions:
     agreement: Agreement | None = None
     agreement_by_class: list[Agreement] = field(default_factory=list)

@@ -208,7 +208,7 @@ class _Ranking:
             [float(end) for end in share_interval(right / likeness, total / likeness)]
             for likeness, total in zip(self._likeness(count), (count, len(self._labels)), strict=True)
         )
-        min_score = _shortest_between(float(below), float(self._scores[count - 1]))
+        min_score = shortest_between(float(below), float(self._scores[count - 1]))
         return Point(
             **vars(self.rates(count)), min_score=min_score, precision_interval=precision, recall_interval=recall
         )
@@ -232,7 +232,7 @@ def _design_effect(hits: Integers, totals: Integers) -> float:
     return max(1.0, float(spread / (totals.sum() * share * (1 - share))))
 
 
-def _shortest_between(below: float, score: float) -> float:
+def shortest_between(below: float, score: float) -> float:
     """A threshold that keeps `score` and not `below`, in as few digits as will do, but at least two."""
     shortened = (math.floor(score * 10**digits) / 10**digits for digits in range(2, 8))
     return next((one for one in shortened if below < one <= score), score)

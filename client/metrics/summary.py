@@ -6,6 +6,7 @@ import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, Self
 
 import numpy as np
@@ -83,6 +84,7 @@ class Metrics:
     scored_by: TaskName = "boxes"  # whose overlap `per_class`, `thresholds` and `mistakes` go by
     task_accuracy: TaskAccuracy | None = None  # unless that is the boxes'
     labelled_tasks: list[TaskName] = dataclasses.field(default_factory=list)  # that the shards have shapes for
+    ended: str | None = None  # in UTC, as ISO 8601
 
     def as_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self) | {"conditions": self.conditions.as_json()}
@@ -167,6 +169,7 @@ def summarise(run: Run, gates: Gates | None = None, goal: Goal | None = None) ->
         scored_by=tables.measure.task,
         task_accuracy=None if tables.measure is BOXES else _task_accuracy(tables, scores.accuracy),
         labelled_tasks=sorted({task for record in scored for task in record.notes.get("tasks", ())}),
+        ended=datetime.fromtimestamp(run.ended, UTC).isoformat(timespec="seconds") if run.ended else None,
     )
     return Summary(tables, scores, ids, failures, metrics, scored, analysis)
 

@@ -12,6 +12,7 @@ from dalidet.client.metrics.scoring import coco_annotations
 from dalidet.client.metrics.summary import Summary
 from dalidet.client.metrics.tables import Tables
 from dalidet.client.report.page import write_report
+from dalidet.client.report.wording import replay_statement
 from dalidet.client.runs.finished import Run
 from dalidet.client.runs.journal import JOURNAL_NAME
 from dalidet.client.runs.records import Record
@@ -44,7 +45,7 @@ def write_results(run: Run, summary: Summary, out: Outputs) -> None:
         (scratch / "failures.jsonl").write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
         if thresholds := _thresholds_in(summary):
             write_json(scratch / THRESHOLDS_NAME, thresholds.model_dump())
-        write_report(scratch / "report.html", run, summary)
+        write_report(scratch / "report.html", run, summary, replay_statement(summary.metrics))
         run.save(scratch)
         write_json(scratch / "metrics.json", summary.metrics.as_json())
     for warning in summary.metrics.warnings:

@@ -17,6 +17,7 @@ from dalidet.client.metrics.verdicts.verdict import Verdict
 from dalidet.client.report import wording
 from dalidet.client.report.explanation import counts_of, galleries_of
 from dalidet.client.report.figures import LEVELS, Gallery, pack
+from dalidet.client.report.statement import Statement
 from dalidet.client.runs.finished import Run
 
 _SCRIPTS = ("gallery.js", "classes.js", "slider.js")
@@ -48,7 +49,12 @@ def write_page(path: Path, template: str, galleries: Mapping[str, Gallery], **va
 
 
 def write_report(
-    path: Path, run: Run, summary: Summary, verdict: Verdict | None = None, differences: Mapping[str, Gallery] = {}
+    path: Path,
+    run: Run,
+    summary: Summary,
+    statement: Statement,
+    verdict: Verdict | None = None,
+    differences: Mapping[str, Gallery] = {},
 ) -> None:
     """Writes the page of a replay or, given its `verdict` and `differences`, of a verification."""
     metrics = summary.metrics
@@ -60,8 +66,7 @@ def write_report(
         {name: replace(gallery, skeleton=run.card.skeleton) for name, gallery in galleries.items()},
         command="verify" if verdict else "replay",
         result=verdict or metrics,
-        outcome=verdict.outcome if verdict else "passed" if metrics.passed else "failed",
-        lines=wording.verdict_lines(verdict) if verdict else wording.gate_lines(metrics),
+        statement=statement,
         metrics=metrics.as_json(),
         ap_title=summary.tables.measure.title,
         level=round(100 * summary.min_score),

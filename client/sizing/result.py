@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from dalidet.client.report.wording import counted
 from dalidet.client.sizing.files import FailedImage
 from dalidet.client.sizing.search import shown
 from dalidet.client.sizing.trials import Point
 
 CAPACITY_VERSION = 1
-TABLE_HEADERS = ("images/s", "requests", "p50 ms", "p99 ms", "late", "refused", "holds")
+TABLE_HEADERS = ("images/s", "requests", "p50 ms", "p99 ms", "late", "refused", "meets the target")
 _FIRM_REQUESTS = 1000
 
 
@@ -49,11 +50,11 @@ def servers_for(rate: float, images_per_s: float, headroom: float) -> int:
 
 
 def headline(result: Capacity) -> str:
-    target = f"a p99 of {result.p99_ms:,.10g} ms"
+    target = f"99% of the requests within {result.p99_ms:,.10g} ms"
     if not result.images_per_s:
-        return f"No rate that was tried holds {target}"
+        return f"At no rate that was tried does the server answer {target}"
     least = "at least " if result.client_limited or result.out_of_time else ""
-    return f"One server holds {least}{shown(result.images_per_s)} images a second within {target}"
+    return f"One server can take {least}{shown(result.images_per_s)} images a second, and answer {target}"
 
 
 def sentences(result: Capacity) -> list[str]:
@@ -61,14 +62,15 @@ def sentences(result: Capacity) -> list[str]:
     if result.rate and result.servers:
         each = result.rate / result.servers
         lines.append(
-            f"For {shown(result.rate)} images a second with {100 * result.headroom:g}% headroom, run "
-            f"{_counted(result.servers, 'server')}. {'Each' if result.servers > 1 else 'It'} then gets "
-            f"{shown(each)} a second, which is {each / result.images_per_s:.0%} of what it holds."
+            f"For {shown(result.rate)} images a second, run {counted(result.servers, 'server')}. "
+            f"{'Each' if result.servers > 1 else 'It'} then gets {shown(each)} a second, which is "
+            f"{each / result.images_per_s:.0%} of what it can take; --headroom keeps at least "
+            f"{100 * result.headroom:g}% spare."
         )
     if best := result.best:
         lines.append(f"At {shown(best.images_per_s)} a second, {_outcome(best)}.")
     if above := result.above:
-        lines.append(f"At {shown(above.images_per_s)} a second, {_outcome(above)}, so that rate does not hold.")
+        lines.append(f"At {shown(above.images_per_s)} a second, {_outcome(above)}, which misses the target.")
     if result.alone_p50_ms is not None:
         lines.append(
             f"One image alone takes {_ms(result.alone_p50_ms)} ms. With no limit on latency, "
@@ -85,24 +87,28 @@ def warnings(result: Capacity) -> list[str]:
         delay_ms = result.above and result.above.client_delay_p99_ms
         how = f": it sent 1% of the requests {_ms(delay_ms)} ms late or more" if delay_ms else ""
         lines.append(
-            f"The client was the limit{how}. The server may hold more. "
-            f"Run it on a machine with idle cores, and with more than --processes {result.processes}."
+            f"The client was the limit{how}. The server may take more. "
+            f"Run dalidet capacity on a machine with idle cores, and with more than --processes {result.processes}."
         )
     if result.out_of_time:
         untried = "a higher rate" if best else "a lower rate"
-        lines.append(f"The time ran out, and {untried} may hold. Give --max-seconds {2 * math.ceil(result.seconds)}.")
+        lines.append(
+            f"The time ran out, and {untried} may meet the target. Give --max-seconds {2 * math.ceil(result.seconds)}."
+        )
     if best and best.requests < _FIRM_REQUESTS:
-        lines.append(f"The p99 of {best.requests} requests is rough. A larger --max-seconds makes it firmer.")
+        lines.append(
+            f"Only {best.requests} requests were timed at that rate, so it is rough. A larger --max-seconds times more."
+        )
     if result.failures:
-        unusable = _counted(len(result.failures), "image")
+        unusable = counted(len(result.failures), "image")
         lines.append(f"{unusable} could not be used. The load was made of the other {result.images:,}.")
     return lines
 
 
 def table_rows(result: Capacity) -> list[tuple[str, ...]]:
     def row(one: Point) -> tuple[str, ...]:
-        holds = "yes" if one.holds else "no (client)" if one.client_limited else "no"
-        holds += ", given up" if one.given_up else ""
+        holds = "yes" if one.holds else "no (client too slow)" if one.client_limited else "no"
+        holds += ", stopped early" if one.given_up else ""
         counts = f"{one.late:,}", f"{one.refused:,}"
         return shown(one.images_per_s), f"{one.requests:,}", _ms(one.p50_ms), _ms(one.p99_ms), *counts, holds
 
@@ -117,7 +123,3 @@ def _outcome(point: Point) -> str:
 
 def _ms(value: float | None) -> str:
     return "-" if value is None else f"{value:,.1f}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -19,6 +19,7 @@ from dalidet.client.rpc.failures import is_finite
 from dalidet.client.rpc.statistics import StepTime
 from dalidet.client.runs.records import Fault, Job, Place, Record
 from dalidet.client.runs.send import numbered, send
+from dalidet.client.verification.remedies import SET_THIS, recipe_lines
 from dalidet.client.verification.rounding import Rounding
 from dalidet.detections import Detections
 from dalidet.tasks import TASKS
@@ -77,13 +78,15 @@ def check_batching(
 def _fault(differing: Sequence[ResentSample], resent: int, *, unsteady: bool) -> StageFault:
     where, count = differing[0].job.key, len(differing)
     if unsteady:
-        cause = "the model is random or keeps state, as one exported in training mode does"
-        return StageFault("network", f"an image gets another answer each time it is sent alone: {cause}", where, count)
-    message = (
-        f"{count} of {resent} images get another answer under load or in a batch than alone: the model fills only "
-        "some rows of a batch, or its images affect each other; build it with --max-batch-size 1, or export it again"
+        message = "an image gets another answer each time it is sent alone"
+        remedy = "the model is random or keeps state, as it does in training mode. Export it again in evaluation mode"
+        return StageFault("network", message, where, count, remedy=remedy)
+    evidence = (
+        f"{count} of the {resent} images that were sent again changed. The model fills only some rows of a batch, or "
+        "its images affect each other"
     )
-    return StageFault("batching", message, where, count)
+    message = "an image gets another answer in a batch than alone"
+    return StageFault("batching", message, where, count, evidence, SET_THIS, recipe_lines(max_batch_size=1))
 
 
 def _is_answered(record: Record) -> bool:

@@ -82,7 +82,9 @@ class Comparison:
         """One for each stage at fault, in the order of the stages: what spoils the pixels also spoils what follows."""
         found = list(self._findings)
         if doubt := self._reference.misreading:  # which both sides share, so that they agree
-            found.append(("two test photos", Finding("box_mapping", doubt)))
+            found.append(
+                ("two test photos", Finding("box_mapping", "the boxes make no sense as the recipe reads them", doubt))
+            )
         if late := check_detections(self._traced, self._card.precision):
             found.append((f"the first {len(self._traced)} samples", late))
         # On another canvas, only the traced samples give the two sides the same pixels.
@@ -90,8 +92,11 @@ class Comparison:
         if all(one.stage == "box_mapping" for _, one in found) and (apart := check_shapes(alike, self._card)):
             found.append((f"{len(alike)} samples", apart))
         counts = Counter(finding.stage for _, finding in found)
-        first = {finding.stage: (finding.message, key) for key, finding in reversed(found)}
-        faults = [StageFault(stage, *first[stage], counts[stage]) for stage in STAGES if stage in counts]
+        first = {
+            one.stage: StageFault(one.stage, one.message, key, counts[one.stage], one.evidence)
+            for key, one in reversed(found)
+        }
+        faults = [first[stage] for stage in STAGES if stage in first]
         return [*(one for one in faults if one.stage in _PIXEL_STAGES), self._changing] if self._changing else faults
 
     def _prepare(self, job: Job, record: Record) -> tuple[Image.Image, Framed] | None:

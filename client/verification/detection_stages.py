@@ -38,12 +38,13 @@ def check_detections(pairs: Sequence[Pair], precision: Precision) -> Finding | N
     whole, in_place, in_class, score_error = (np.concatenate(values).mean() for values in zip(*each, strict=True))
     if whole >= _MIN_SHARE:
         return None
-    share = f"on the same pixels, only {whole:.0%} of the reference's best detections are served"
+    share = f"given the same pixels, the server has only {whole:.0%} of the reference's best detections"
     if in_place >= _MIN_SHARE:
-        return Finding("classes", f"{share}: boxes and scores agree, but the classes do not")
+        return Finding("classes", "the boxes and scores are the reference's, but the classes are not", share)
     if in_class >= _MIN_SHARE and score_error < SCORE_TOLERANCE[precision] / 4:
-        return Finding("box_mapping", f"{share}: scores and classes agree, but the boxes lie elsewhere")
-    return Finding("network", f"{share}, and their scores differ by {score_error:.3f} on average")
+        return Finding("box_mapping", "the scores and classes are the reference's, but the boxes lie elsewhere", share)
+    scores = f"{share}, and their scores differ by {score_error:.3f} on average"
+    return Finding("network", "the served network gives other answers than the reference for the same pixels", scores)
 
 
 def alike(one: Detections, other: Detections, score_tolerance: float, tolerance_px: float) -> tuple[Flags, Flags]:

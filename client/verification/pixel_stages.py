@@ -19,7 +19,8 @@ _BORDER = 2  # pixels left out: libraries treat a filter's overhang differently
 
 class Finding(NamedTuple):
     stage: str
-    message: str
+    message: str  # the cause, in one clause
+    evidence: str = ""
 
 
 def framed_by_server(outputs: Arrays) -> Framed:
@@ -54,11 +55,12 @@ class PixelCheck:
 
     def __call__(self, image: Image.Image, served: Framed, own: Framed) -> Finding | None:
         if served.original_hw != own.original_hw:
-            sizes = f"{served.original_hw[1]} x {served.original_hw[0]}, the reference {image.width} x {image.height}"
-            return Finding("decoding", f"the server sees an image of {sizes}")
+            height, width = served.original_hw
+            sizes = f"it sees {width} x {height} pixels, and the reference sees {image.width} x {image.height}"
+            return Finding("decoding", "the server decodes an image to another size than the reference does", sizes)
         content = served.pixels[:, *served.region]
         if content.shape[1:] != served.content_hw or not content.size:
-            return Finding("resize", "GEOMETRY places the image outside the canvas")
+            return Finding("resize", "the server reports a place for the image that is outside the model's input")
         if shape := self._check_shape(served, own):
             return shape
         if min(served.content_hw) <= 2 * _BORDER:
@@ -100,7 +102,7 @@ class PixelCheck:
         outside[served.region] = False
         error = (served.pixels[:, outside] - self._reference.padding[:, None]) / self._level[:, 0]
         if error.size and not (apart := np.abs(error).mean()) <= _MAX_BIAS:
-            return Finding("resize", f"the padding differs from the reference's by {apart:.0f} levels")
+            return Finding("resize", "the padding around the image has another colour than the reference's", _by(apart))
         return None
 
 
@@ -111,23 +113,26 @@ def _distortion(framed: Framed) -> float:
 def _compare(found: Pixels, expected: Pixels) -> Finding | None:
     """Names the stage that explains a difference between two CHW images, both in levels of 255."""
     if not np.isfinite(found).all():
-        return Finding("normalisation", "the pixels hold NaN or infinity")
+        return Finding("normalisation", "the pixels that the model is given hold NaN or infinity")
     apart, bias = _apart(found, expected), (found - expected).mean(axis=(1, 2))
     if apart <= _MAX_DIFFERENCE and np.abs(bias).max() <= _MAX_BIAS:
         return None
     if found.std(axis=(1, 2)).max() > 0 and (colours := _explain_by_colour(found, expected, apart)):
-        return Finding("normalisation", colours)
+        return colours
     if _apart(_coarse(found), _coarse(expected)) < max(_MAX_DIFFERENCE, apart / 2):
-        advice = "the resize filter or its antialiasing is not the reference's"
-        return Finding("resize", f"fine detail differs by {apart:.1f} levels on average: {advice}")
+        return Finding(
+            "resize", "the server resizes with another filter or antialiasing than the reference", _by(apart)
+        )
     if _has_blank_edge(found) and not _has_blank_edge(expected) and found.std(axis=(1, 2)).max() > 0:
-        return Finding("resize", "the image does not lie where GEOMETRY says")
-    return Finding(
-        "decoding", f"the picture differs by {apart:.0f} levels on average: it is turned, mirrored or garbled"
-    )
+        return Finding("resize", "the image does not lie where the server reports it in the model's input")
+    return Finding("decoding", "the server turns, mirrors or garbles the picture", _by(apart))
 
 
-def _explain_by_colour(found: Pixels, expected: Pixels, apart: float) -> str | None:
+def _by(apart: float) -> str:
+    return f"on a scale from 0 to 255, those pixels differ by {apart:.1f} on average"
+
+
+def _explain_by_colour(found: Pixels, expected: Pixels, apart: float) -> Finding | None:
     """Describes the difference if it is one linear map of the colour at every pixel, as a wrong normalisation is."""
     step = 1 + found[0].size // 50_000
     served, own = (pixels.reshape(3, -1)[:, ::step].T.astype(float) for pixels in (found, expected))
@@ -139,11 +144,13 @@ def _explain_by_colour(found: Pixels, expected: Pixels, apart: float) -> str | N
         return None
     mixing = np.linalg.lstsq(terms, served, rcond=None)[0]
     if abs(mixing[2, 0]) > 3 * abs(mixing[0, 0]):
-        return "red and blue are swapped: one side is BGR and the other RGB"
+        return Finding("normalisation", "red and blue are swapped", "one model is given BGR pixels, and the other RGB")
     gains, offsets = np.diag(mixing), mixing[3]
-    return (
-        f"in levels of 255, the channels are the reference's times {np.round(gains, 2).tolist()} plus "
-        f"{np.round(offsets, 1).tolist()}: mean, std or scale differ"
+    return Finding(
+        "normalisation",
+        "the server scales the colours with another mean or std than the reference",
+        f"on a scale from 0 to 255, its three channels are the reference's times {np.round(gains, 2).tolist()} plus "
+        f"{np.round(offsets, 1).tolist()}",
     )
 
 

@@ -25,6 +25,7 @@ from dalidet.client.verification.batching import ResentSample, check_batching, p
 from dalidet.client.verification.comparison import Comparison
 from dalidet.client.verification.conclusion import conclude
 from dalidet.client.verification.references.choice import open_reference
+from dalidet.client.verification.wording import statement_of
 from dalidet.data.addresses import shown
 from dalidet.data.classes import read_numbering
 from dalidet.data.image_folder import find_shards_or_images
@@ -65,7 +66,7 @@ def verify(
     shard_set = ShardSet.of(shards, find_shards_or_images)
     locations = shard_set.locations
     if not 0 <= ap_floor <= 1 or (limit is not None and limit < 1):
-        raise InputError("ap_floor is a share of the reference's AP, from 0 to 1, and limit must be at least 1")
+        raise InputError("--ap-floor is a share of the reference's AP, from 0 to 1, and --limit must be at least 1")
     numbering = read_numbering(classes) if classes else None
     show = on_progress or (lambda *_: None)
     with (
@@ -110,7 +111,8 @@ def verify(
         run = dataclasses.replace(run, pictures=samples.thumbnails(shown_places))
         verdict = conclude(run, summary, comparison, batching, original, ap_floor=ap_floor, strict=strict)
         with results.publishing(_RESULTS) as scratch:
-            write_report(scratch / "report.html", run, summary, verdict, comparison.differences.galleries(run.pictures))
+            galleries = comparison.differences.galleries(run.pictures)
+            write_report(scratch / "report.html", run, summary, statement_of(verdict), verdict, galleries)
             write_json(scratch / "verify.json", verdict.as_json())
     for warning in verdict.warnings:
         log.warning("%s", warning)

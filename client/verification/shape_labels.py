@@ -11,6 +11,7 @@ from dalidet.client.metrics.tables import Found, Tables, Truth
 from dalidet.client.metrics.verdicts.twins import Pair
 from dalidet.client.metrics.verdicts.verdict import StageFault
 from dalidet.client.verification.shape_stages import Repair, suspicions_of
+from dalidet.data.shards.shapes import called
 from dalidet.detections import Detections
 
 # Of the task's own overlap, on average:
@@ -30,14 +31,16 @@ def check_against_labels(tables: Tables, sizes_hw: Sequence[tuple[int, int] | No
     repaired, cause = max(
         ((_fit(pairs, tables, repair), cause) for cause, repair in suspicions_of(card)), default=(0, "")
     )
-    message = (
-        f"the boxes find {count} labelled objects, but the shapes overlap the labels' by only {fit:.2f} on average"
+    message = f"the {called([card.task])} do not fit the labels"
+    evidence = (
+        f"the boxes find {count} labelled objects, but their shapes overlap the labels by only {fit:.2f} on average"
     )
     if repaired >= max(fit + _MIN_GAIN, _MIN_FIT):
-        message += f", and by {repaired:.2f} once this is put right: {cause}"
+        message, evidence = f"{message}: {cause}", f"{evidence}. With that put right, the overlap is {repaired:.2f}"
     elif fit >= _NEXT_TO_NOTHING:
         return []
-    return [StageFault(card.task, f"{message}. Check the model's export, and the labels", "the labelled samples", 1)]
+    remedy = "check how the model was exported, and how the labels were written"
+    return [StageFault(card.task, message, "the labelled samples", evidence=evidence, remedy=remedy)]
 
 
 def _found_objects(tables: Tables, sizes_hw: Sequence[tuple[int, int] | None]) -> Iterator[tuple[Pair, Truth]]:

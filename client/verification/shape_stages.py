@@ -14,6 +14,7 @@ from dalidet.client.metrics.tables import Floats
 from dalidet.client.metrics.verdicts.twins import Pair, best_of, shape_errors
 from dalidet.client.verification.detection_stages import BOX_TOLERANCE, SCORE_TOLERANCE
 from dalidet.client.verification.pixel_stages import Finding
+from dalidet.data.shards.shapes import called
 from dalidet.detections import Detections
 from dalidet.tasks.boxes import Shapes
 from dalidet.tasks.keypoints import Keypoints, mirror_of
@@ -38,8 +39,9 @@ def check_shapes(pairs: Sequence[Pair], card: Card) -> Finding | None:
     if apart < max(_AT_LEAST, _MANY * len(errors)):
         return None
     cause = _likely_cause(matched[:_DIAGNOSED], card)
-    message = f"the scores and classes agree, but {apart} of the {len(errors)} best shapes are not the reference's"
-    return Finding(card.task, f"{message}: {cause}" if cause else message)
+    message = f"the {called([card.task])} are not the reference's"
+    evidence = f"the scores and classes agree, but {apart} of the {len(errors)} best shapes do not"
+    return Finding(card.task, f"{message}: {cause}" if cause else message, evidence)
 
 
 def suspicions_of(card: Card) -> Suspicions:

@@ -159,7 +159,7 @@ def test_a_comparison_shows_lost_objects_in_pairs(browser, records, replayed, tm
     new = write_replay(tmp_path / "new", run_of(only(records, lambda found: found.class_ids != 0), NAMES))
     assert dalidet("compare", replayed, new, "--out", tmp_path / "out", "--class", HOSTILE).status == 1
     with opened(browser, tmp_path / "out/report.html", *window) as page:
-        assert HOSTILE in page.locator("header p").first.text_content()
+        assert HOSTILE in page.locator("header").text_content()
         assert column(page, 0)[0] == f"{HOSTILE} loss"
         tab_to(page, "#classes tbody button").press("Enter")
         tab_to(page, ".panels").press("Enter")

@@ -36,7 +36,7 @@ def test_the_report_is_whole_and_users_text_stays_text(server, labelled, tmp_pat
     page, metrics = Page(tmp_path / "report.html"), json.loads((tmp_path / "metrics.json").read_text())
 
     assert done.status == 1
-    assert page.texts[0] == "Failed: not every sample was answered"
+    assert page.texts[0] == f"Failed: 1 of {metrics['samples']} samples got no answer"
     assert not {"img", "b"} & {tag for tag, _ in page.tags}
     assert [attributes["type"] for tag, attributes in page.tags if tag == "script"] == ["application/json"] * 2 + [
         "module"

@@ -1,7 +1,8 @@
-"""Whether the served answers are the reference's, within rounding.
+"""Whether two sides give the same answers, within rounding. Both tests here go by the twins of `twins.py`.
 
-Rounding moves boxes and scores a little and either way, and decides near ties. Each measure here sees one way in which
-a fault does more. docs/verify.md has what sound builds score on them.
+Rounding moves boxes and scores a little and either way, and decides near ties. `judge_agreement` allows for what a
+server and its reference differ by, and so needs enough images: each of its measures sees one way in which a fault does
+more. `have_equal_answers` is for two replays, and holds on any number of images: it allows no exception but a near tie.
 """
 
 import math
@@ -10,27 +11,30 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dalidet.client.metrics.tables import Floats
+from dalidet.client.metrics.measures import BOXES, Measure
+from dalidet.client.metrics.tables import Flags, Floats, Found, Tables
 from dalidet.client.metrics.verdicts.judgement import MIN_IMAGES, Decision, share_interval, unseen_share
 from dalidet.client.metrics.verdicts.liveness import FAINT
-from dalidet.client.metrics.verdicts.twins import Pair, Twins, find_twins
+from dalidet.client.metrics.verdicts.twins import NMS_RIVAL_IOU, Pair, Twins, find_twins, twins_in
+from dalidet.detections import Detections
+from dalidet.tasks.keypoints import AREA_PER_BOX
 from dalidet.thresholds import CONFIDENT
 
 # For each measure: the most that rounding explains, and what more than that means.
 LIMITS = {
     "spoiled_images": (0.0025, "some images get another answer altogether"),
-    "class_imbalance": (0.6, "one side all but lacks a class"),
+    "class_imbalance": (0.6, "one model all but lacks a class"),
     "unmatched_confident": (0.03, "confident detections have no match"),
     "unmatched": (0.12, "many detections have no match"),
-    "vanished": (0.03, "detections of one side leave no trace on the other"),
+    "vanished": (0.03, "one model has detections where the other has nothing"),
     "lost": (0.005, "the server loses detections, if only faint ones"),
     "lost_small": (0.02, "the server loses small detections"),
     "box_shift": (0.004, "the boxes are shifted or scaled"),
-    "box_error": (0.005, "the boxes lie apart"),
-    "box_error_p90": (0.03, "some of the boxes lie far apart"),
+    "box_error": (0.005, "the boxes are in other places"),
+    "box_error_p90": (0.03, "some boxes are far from their match"),
     "score_error": (0.03, "the scores differ"),
     "shape_error": (0.03, "the shapes differ"),
-    "shape_error_p90": (0.15, "some of the shapes differ much"),
+    "shape_error_p90": (0.15, "some shapes differ widely"),
 }
 
 CLEAR = 0.25  # a score at which users commonly show a detection
@@ -44,6 +48,11 @@ _ENOUGH_IMAGES, _ENOUGH_DETECTIONS = 20, 200  # with fewer of both, the loss of 
 _MAX_TIED_SCORE = 0.8  # no near tie decides about a detection that is surer
 _CROWD = 4.0  # a sum of scores in one image
 _CLASS_CUSHION = 0.5  # a sum of scores, which one near tie can move from a class to another
+
+# For `have_equal_answers`, how close a twin must be, and how many must have one:
+_SCORE_TOLERANCE = 0.02  # of the best score of either run
+_CORNER_TOLERANCE, _CORNER_PIXELS = 0.01, 1.0  # of a box's longer side, and at least
+_MIN_TWINS = 0.95  # of the detections
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,52 @@ def judge_agreement(pairs: Sequence[Pair]) -> AgreementGate:
         floor=1 - margins["unmatched_confident"].limit,
         interval=[float(end) for end in share_interval(matched.sum(), matched.size)] if matched.size else None,
     )
+
+
+def have_equal_answers(base: Tables, new: Tables, max_detections: int) -> bool:
+    """Whether nearly every detection has a close twin, and the rest lost a near tie to a rival or a full list."""
+    tolerance = _SCORE_TOLERANCE * max(one.found.scores.max(initial=0) for one in (base, new))
+    twins = detections = 0
+    for before, after in zip(base.found.by_image(base.images), new.found.by_image(new.images), strict=True):
+        for one, other in ((before, after), (after, before)):
+            clear = one[one.scores > tolerance]
+            has_twin, has_rival = _close_twins_and_rivals(clear, other, tolerance, base.measure)
+            cut_off = other.scores.min() if len(other) >= max_detections else 0
+            if not (has_twin | has_rival | (clear.scores <= cut_off + tolerance)).all():
+                return False
+            twins += int(has_twin.sum())
+            detections += len(clear)
+    return twins >= _MIN_TWINS * detections
+
+
+def _close_twins_and_rivals(one: Found, other: Found, tolerance: float, task: Measure) -> tuple[Flags, Flags]:
+    """For each of `one`, whether its twin is close, and whether `other` has a rival that scores as well."""
+    partners, overlap = twins_in(_boxes_of(other), _boxes_of(one))
+    rows = np.flatnonzero(partners >= 0)
+    ours, theirs, is_close = one[rows], other[partners[rows]], np.zeros(len(one), bool)
+    reach = np.maximum(_CORNER_TOLERANCE * ours.boxes_xywh[:, 2:].max(axis=1), _CORNER_PIXELS)
+    in_place = np.abs(ours.boxes_xyxy - theirs.boxes_xyxy).max(axis=1) <= reach
+    is_close[rows] = in_place & (np.abs(ours.scores - theirs.scores) <= tolerance) & _like_shapes(ours, theirs, task)
+    scores_as_well = one.scores[:, None] - other.scores <= tolerance
+    rivals = (one.categories[:, None] == other.categories) & (overlap >= NMS_RIVAL_IOU) & scores_as_well
+    return is_close, np.asarray(rivals.any(axis=1))
+
+
+def _boxes_of(found: Found) -> Detections:
+    boxes, scores = found.boxes_xyxy.astype(np.float32), found.scores.astype(np.float32)
+    return Detections(boxes, scores, found.categories.astype(np.int32))
+
+
+def _like_shapes(one: Found, other: Found, task: Measure) -> Flags:
+    """Row by row. An empty mask overlaps nothing, but it does equal itself."""
+    alike = np.ones(len(one), bool)
+    if task is not BOXES:
+        assert one.shapes is not None and other.shapes is not None
+        areas = AREA_PER_BOX * other.boxes_xywh[:, 2:].prod(axis=1)
+        for row in range(len(one)):
+            ours, theirs = one.shapes[[row]], other.shapes[[row]]
+            alike[row] = (ours == theirs).all() or task.overlap(ours, theirs, areas[[row]]).item() >= task.alike
+    return alike
 
 
 def _over(margins: dict[str, Margin]) -> list[str]:

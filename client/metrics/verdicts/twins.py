@@ -13,6 +13,7 @@ from dalidet.detections import Detections
 from dalidet.thresholds import CONFIDENT
 
 MIN_BEST = 5  # an image's best detections, however low they score
+NMS_RIVAL_IOU = 0.45  # boxes that overlap so much compete in NMS, where a near tie may fall either way
 _RIVAL_IOU = 0.3  # a box that overlaps so much may have won a near tie, in NMS or between two queries
 _SAME_BOX_IOU = 0.7  # with another class, after a near tie between the two
 _TRACE_SCORE = 1 / 3  # of a detection's own
@@ -65,6 +66,14 @@ def shape_errors(one: Detections, other: Detections, size_hw: tuple[int, int]) -
     return np.nan_to_num(one.shapes.errors_against(other.shapes, one.boxes_xyxy, _SHAPE_CUSHION * max(size_hw)), nan=1)
 
 
+def twins_in(other: Detections, one: Detections) -> tuple[Integers, Floats]:
+    """For each of `one`, the row of its twin in `other`, or -1; and the (n, m) IoU of all their boxes."""
+    overlap, fits = matches_in(other, one)
+    # A confident box often has faint copies, one of which may lie closer than its twin.
+    likeness = overlap - np.abs(one.scores[:, None] - other.scores)
+    return BoxMatches(likeness, fits).partners(), overlap.astype(np.float64)
+
+
 def find_twins(pairs: Sequence[Pair]) -> Twins:
     sides = [_one_side(0, Pair(Detections.empty(), Detections.empty(), (1, 1)), served=True)]
     sides += [_one_side(image, pair, served=served) for image, pair in enumerate(pairs) for served in (True, False)]
@@ -74,10 +83,7 @@ def find_twins(pairs: Sequence[Pair]) -> Twins:
 def _one_side(image: int, pair: Pair, *, served: bool) -> Twins:
     one, other = (pair.served, pair.expected) if served else (pair.expected, pair.served)
     boxes, same_class = one.boxes_xyxy, one.class_ids[:, None] == other.class_ids
-    overlap, fits = matches_in(other, one)
-    # A confident box often has faint copies, one of which may lie closer than its twin.
-    likeness = overlap - np.abs(one.scores[:, None] - other.scores)
-    partners = BoxMatches(likeness, fits).partners()
+    partners, overlap = twins_in(other, one)
     rows = np.flatnonzero(partners >= 0)
     twins = other[partners[rows]]
 

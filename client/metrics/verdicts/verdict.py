@@ -22,9 +22,12 @@ VERDICT_VERSION = 1
 @dataclass(frozen=True)
 class StageFault:
     stage: str
-    message: str
+    message: str  # the cause, in one clause
     seen_on: str  # the first sample that shows it
-    count: int
+    count: int = 1
+    evidence: str = ""  # what was measured
+    remedy: str = ""  # what to do
+    recipe: str = ""  # the lines of TOML that `remedy` introduces, if a setting mends it
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Origin:
     model: str
     weights_sha256: str
     libraries: dict[str, str]
-    preprocessing: str = "its own"
+    preprocessing: str = "by its own code"  # how its images are resized and normalised
     runner: str = ""  # what ran it
     cannot_show: str = ""  # the faults that it would share with the server
 
@@ -88,6 +91,7 @@ class Verdict:
     pixels: PixelDifference | None
     rules: Rules
     model_labelled: bool = False
+    open_question: str = ""  # the first of `unsettled`, in one clause
 
     def as_json(self) -> dict[str, Any]:
         return {"version": VERDICT_VERSION} | dataclasses.asdict(self) | {"build": self.build.model_dump(mode="json")}

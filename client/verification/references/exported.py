@@ -41,7 +41,11 @@ class OnnxReference(Reference):
             self._settings = Preprocessing.model_validate({"canvas_hw": file.preprocessing.canvas_hw, **usual})
             pairs = own_names.items() if isinstance(own_names, dict) else enumerate(own_names)
             self.class_names = {int(number): str(name) for number, name in pairs}
-        shared = "a wrong reading of the outputs" if usual else "a wrong head, resize or normalisation in the recipe"
+        shared = (
+            "that dalidet misreads the file's outputs"
+            if usual
+            else "a wrong head, resize or normalisation in the recipe"
+        )
         self.task = file.task.name
         if self.task != "boxes":
             shared = f"that Ultralytics would read its {called([self.task])} in another way"
@@ -49,9 +53,9 @@ class OnnxReference(Reference):
             str(path),
             file.sha256,
             {"onnxruntime": onnxruntime.__version__, "pillow": version("pillow")},
-            "that of Ultralytics" if usual else "as the recipe says",
-            runner="ONNX Runtime, with dalidet's reading of the file",
-            cannot_show=f"{shared}, which only labels reveal, or what the export lost",
+            "as Ultralytics does it" if usual else "as the recipe says",
+            runner="ONNX Runtime",
+            cannot_show=f"what the export to ONNX lost. Only labels can show {shared}",
         )
         self.misreading = file.misreading
         level = self._settings.pad_level

@@ -62,10 +62,10 @@ class UltralyticsReference(Reference):
             str(path),
             sha256,
             {"ultralytics": ultralytics.__version__},
-            "that of Ultralytics",
-            runner="Ultralytics' own predict",
+            "as Ultralytics does it",
+            runner="Ultralytics' predict",
             cannot_show=(
-                "what the export lost; name the .pt with --reference for that"
+                "what the export to ONNX lost. For that, name the .pt file with --reference"
                 if is_export
                 else "what another imgsz would score, since it runs at the size of the build's canvas"
             ),

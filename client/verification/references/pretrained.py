@@ -44,7 +44,14 @@ class PretrainedReference(Reference):
         self._limit = {"top_k": max(top_k.default, max_detections)} if top_k and top_k.default else {}
         self.class_names = {int(index): name for index, name in self._model.config.id2label.items() if name != "N/A"}
         libraries = {name: version(name) for name in ("torch", "transformers")}
-        self.origin = Origin(source, hash_weights(folder), libraries)
+        self.origin = Origin(
+            source,
+            hash_weights(folder),
+            libraries,
+            "by the checkpoint's own image processor",
+            runner="Transformers",
+            cannot_show="that the saved image processor is the one that was used in training",
+        )
         self.padding = np.zeros(3, np.float32)
         self._heeds_mask = self._try_mask()
         self._boxes_relative_to = boxes_relative_to or self._box_frame()

@@ -167,7 +167,7 @@ def test_a_crowded_image_is_scored_at_100_and_at_the_builds_limit(url, tmp_path)
     [warning] = metrics["warnings"]
     assert "only the best 100 detections of a class in an image, and one has 150" in warning
     for text in (done.out, (tmp_path / "report.html").read_text()):
-        assert "max_detections of 300: AP 100.00" in text
+        assert "all 300 detections that the build allows, the boxes score AP 100.00" in text
 
 
 def test_a_build_that_gives_fewer_detections_than_an_image_has_objects_is_named():

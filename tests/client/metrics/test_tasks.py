@@ -121,7 +121,7 @@ def test_the_figures_are_pycocotools_on_our_files_and_on_the_original_labels(tas
     if task == "oriented":
         expected = by_pycocotools(document, out / "detections.json", "bbox", overlap=ultralytics_overlap).stats[0]
         assert metrics["ap_oriented"] < metrics["task_accuracy"]["ap_probiou"] == pytest.approx(expected)
-        assert f"By ProbIoU, which Ultralytics reports, it is {100 * expected:.2f}" in done.out
+        assert f"By ProbIoU, which Ultralytics reports, the AP is {100 * expected:.2f}" in done.out
 
 
 @pytest.mark.parametrize("sigmas", [None, [0.02, 0.05, 0.03]])

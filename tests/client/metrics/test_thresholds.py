@@ -208,7 +208,10 @@ def test_a_target_out_of_reach_is_said_and_leaves_no_file(folder, tmp_path):
 
 def test_detect_and_predict_keep_what_the_replay_counted(server, detector, shards, tmp_path):
     url = ["--url", server.grpc_url]
-    assert "Best F1" in dalidet("replay", shards, *url, "--out", tmp_path / "replay").out
+    assert (
+        "The best balance of precision and recall (F1"
+        in dalidet("replay", shards, *url, "--out", tmp_path / "replay").out
+    )
     chosen = json.loads((tmp_path / "replay/metrics.json").read_text())["thresholds"]
     file = tmp_path / "replay/thresholds.json"
     assert dalidet("predict", shards, *url, "--thresholds", file, "--out", tmp_path / "found").status == 0

@@ -58,7 +58,7 @@ def test_the_command_its_file_and_its_page(measure, photos, shards, tmp_path):
     done = measure(photos, "--p99-ms", 0.001, "--rate", 5, "--out", out)
     result = json.loads((out / "capacity.json").read_text())
     assert (done.status, result["images_per_s"], result["servers"], result["failures"]) == (1, 0, None, [])
-    assert "No rate that was tried holds" in done.out
+    assert "At no rate that was tried" in done.out
     assert "More servers would not help" in (out / "report.html").read_text()
 
     (out / "report.html").write_text("mine")

@@ -127,5 +127,5 @@ def test_two_yolos_compare_as_pycocotools_scores_them(data, yolo_replays, tmp_pa
     for side, name in (("ap_base", "val"), ("ap_new", "yolox")):
         expected = references.coco_stats(data / "coco/instances.json", yolo_replays[name] / "detections.json")[0]
         assert result[side] == pytest.approx(expected, abs=5e-4)
-    assert (done.status, bool(re.search(r"AP fell by \S+ in person", done.out))) == (1, True)
+    assert (done.status, bool(re.search(r"AP fell by \S+ points in person", done.out))) == (1, True)
     assert result["warnings"] == []  # though both keep 300 boxes, and many answers are full

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import tomllib
 
 import numpy as np
 import onnx
@@ -111,8 +112,8 @@ FAULTS = {
     "wrong mean": (pixels_made_with(mean=(0.5, 0.5, 0.5)), "normalisation", "plus [-3.8, -11.2, -24.0]"),
     "stretch for letterbox": (pixels_made_with(resize="stretch"), "resize", "the server stretches"),
     "swapped antialiasing": (pixels_made_with(antialias=False), "resize", "antialiasing"),
-    "wrong padding": (pixels_made_with(pad_level=0), "resize", "the padding differs"),
-    "shifted class ids": (detector_output("CLASSES", "Add", np.int32([1])), "classes", "the classes do not"),
+    "wrong padding": (pixels_made_with(pad_level=0), "resize", "the padding around the image"),
+    "shifted class ids": (detector_output("CLASSES", "Add", np.int32([1])), "classes", "the classes are not"),
     "boxes not mapped back": (boxes_left_on_the_canvas, "box_mapping", "the boxes lie elsewhere"),
     "NaN": (detector_output("SCORES", "Mul", np.float32([np.nan])), "network", "NaN"),
 }
@@ -149,8 +150,8 @@ def test_a_planted_fault_is_named(workbench, shards, tmp_path, name):
     assert (done.status, verdict["passed"], verdict["stage"]) == (1, False, stage), done.out
     assert [finding["stage"] for finding in verdict["findings"]] == [stage]
     assert done.out.startswith(f"FAILED at {stage}\n")
-    assert cause in done.out
-    assert f"<h1>Failed at {stage}</h1>" in (tmp_path / "report.html").read_text()
+    assert cause.lower() in " ".join(done.out.splitlines()[1:3]).lower()
+    assert f"<h1>Failed at {stage}: " in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.no_gpu
@@ -174,6 +175,7 @@ def test_answers_that_change_in_a_batch_are_named_as_such(workbench, shards, tmp
     assert (done.status, [finding["stage"] for finding in verdict["findings"]]) == (1, ["batching"]), done.out
     assert done.out.startswith("FAILED at batching\n")
     assert verdict["batching"]["differing"] >= 7
+    assert "\n    max_batch_size = 1\n" in done.out
 
 
 @pytest.mark.slow
@@ -210,12 +212,12 @@ def test_few_samples_are_not_settled_which_exits_0_only_with_no_strict(server, s
         done = dalidet("verify", shards, "--url", server.grpc_url, "--limit", 3, "--out", tmp_path, *flags)
         verdict, page = json.loads((tmp_path / "verify.json").read_text()), (tmp_path / "report.html").read_text()
         assert (done.status, verdict["passed"], verdict["outcome"]) == (status, False, "not settled")
-        assert done.out.startswith("NOT SETTLED\nThe answers")
+        assert done.out.startswith("NOT SETTLED\n")
         assert "<h1>Not settled" in page
         for text in (done.out, page):
             assert f"The reference is {verdict['reference']['model']}" in text
-            assert "It cannot show" in text
-            assert "matches its reference" not in text
+            assert "This check cannot show" in text
+            assert "same answers as its reference" not in text
 
 
 def test_a_model_that_finds_no_labelled_object_fails_though_the_reference_agrees(server, labelled, tmp_path):
@@ -223,7 +225,7 @@ def test_a_model_that_finds_no_labelled_object_fails_though_the_reference_agrees
     shard = write_tar(tmp_path / "a.tar", members_of({key: (image, specks) for key, (image, _) in labelled.items()}))
     done = dalidet("verify", shard, "--url", server.grpc_url, "--limit", 10, "--out", tmp_path)
     assert (done.status, done.out.splitlines()[0]) == (1, "FAILED at detections")
-    for words in ("finds 0 of 20 labelled objects", "AP 0.00 served, 0.00 for the reference", "head", "label_format"):
+    for words in ("finds 0 of 20 labelled objects", "AP is 0.00 for the served model and 0.00 for", "label_format"):
         assert words in done.out
 
 
@@ -238,7 +240,7 @@ def test_two_sides_that_detect_nothing_fail(logit, tmp_path):
     with started(build_repository(recipe, tmp_path / "repository"), only=["evaluate", "preprocess"]) as server:
         verdict = verify(shard, tmp_path, url=server.grpc_url)
     assert (verdict["passed"], verdict["stage"]) == (False, "detections")
-    assert "neither side detects anything" in verdict["findings"][0]["message"]
+    assert "nor its reference detects anything" in verdict["findings"][0]["message"]
 
 
 def test_unlabelled_samples_neither_hide_the_labelled_nor_count_against_them(server, labelled, tmp_path):
@@ -312,11 +314,12 @@ def test_a_folder_of_images_passes_and_shows_its_pixel_difference(yolo, tmp_path
         (tmp_path / "photos" / name).write_bytes(content)
     done = dalidet("verify", tmp_path / "photos", "--url", yolo[0], "--name", "sound", "--strict", "--out", tmp_path)
     verdict = json.loads((tmp_path / "verify.json").read_text())
-    outcome, reason, count = done.out.splitlines()[:3]
-    assert (done.status, outcome, count) == (0, "PASSED", "10 samples, 0 failed")
+    outcome, finding, reason = done.out.splitlines()[:3]
+    assert (done.status, outcome) == (0, "PASSED")
+    assert finding == "The served model gives the same answers as its reference on 10 images."
     assert "rules out a fault that spoils more than 25.9% of such images" in reason
     assert "day 0/cam.0.JPG" in (tmp_path / "report.html").read_text()
-    assert f"Pixels differ by {verdict['pixels']['mean']:.2f} levels of 255" in done.out
+    assert f"are given differ by {verdict['pixels']['mean']:.2f} on average" in done.out
     assert 0 < verdict["pixels"]["mean"] < 1 <= 2 * verdict["pixels"]["largest"] < 20
 
     done = dalidet("verify", tmp_path / "photos/folder.jpg", "--url", yolo[0], "--name", "sound", "--out", tmp_path)
@@ -325,7 +328,10 @@ def test_a_folder_of_images_passes_and_shows_its_pixel_difference(yolo, tmp_path
 
 def test_a_yolo_recipe_is_held_to_ultralytics_unless_it_is_the_reference(yolo, shards, tmp_path):
     url, folder = yolo
-    assert verify(shards, tmp_path, url=url, name="bgr", limit=3)["stage"] == "normalisation"
+    lines = dalidet("verify", shards, "--out", tmp_path, "--url", url, "--name", "bgr", "--limit", 3).out.splitlines()
+    assert lines[:2] == ["FAILED at normalisation", "Red and blue are swapped."]
+    assert lines[4:7] == ["    [onnx]", '    channels = "rgb"', ""]
+    assert "<pre>[onnx]\nchannels = &#34;rgb&#34;</pre>" in (tmp_path / "report.html").read_text()
     (folder / "meant.toml").write_text('model = "sound.onnx"\n[onnx]\nchannels = "bgr"')
     assert verify(shards, tmp_path, url=url, name="bgr", limit=3, reference=folder / "meant.toml")["stage"] is None
 
@@ -335,6 +341,7 @@ def test_too_low_a_limit_of_boxes_fails_on_crowded_pictures(yolo, tmp_path):
     verdict = verify(shard, tmp_path, url=yolo[0], name="few")
     assert (verdict["outcome"], verdict["stage"]) == ("failed", "detections")
     assert "keeps 5 boxes an image" in verdict["findings"][0]["message"]
+    assert tomllib.loads(verdict["findings"][0]["recipe"])["max_detections"] > 5
 
 
 def test_labels_expose_a_padded_canvas_reading_that_the_reference_shares(yolo, tmp_path):
@@ -346,7 +353,7 @@ def test_labels_expose_a_padded_canvas_reading_that_the_reference_shares(yolo, t
     samples = {str(key): sample for key, sample in enumerate(zip(images, rows, strict=True))}
     verdict = verify(write_tar(tmp_path / "a.tar", members_of(samples)), tmp_path, url=yolo[0], name="sound")
     assert (verdict["outcome"], verdict["stage"], verdict["agreement"]["passed"]) == ("failed", "box_mapping", True)
-    assert "in 4 of 4 wide pictures" in verdict["findings"][0]["message"]
+    assert "in 4 of 4 wide pictures" in verdict["findings"][0]["evidence"]
 
 
 @pytest.mark.no_gpu

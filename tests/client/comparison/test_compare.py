@@ -242,7 +242,7 @@ def test_a_sample_that_only_the_base_failed_does_not_flatter_the_new_model(recor
     merge([broken], tmp_path / "merged")
     for folder in (broken, tmp_path / "merged"):
         result = compared(folder, base, tmp_path / "out")[1]
-        assert (result["outcome"], "1 samples failed in only one" in result["reasons"][0]) == ("not settled", True)
+        assert (result["outcome"], "1 sample failed in only one" in result["reasons"][0]) == ("not settled", True)
         assert result["ap_new"] == pytest.approx(json.loads((base / "metrics.json").read_text())["ap"])
 
 
