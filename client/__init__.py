@@ -6,6 +6,8 @@ from dalidet.client.predicting.procedure import predict
 from dalidet.client.replaying.procedure import merge, replay
 from dalidet.client.rpc.connection import Access
 from dalidet.client.sizing.procedure import capacity
+from dalidet.client.tracking.counting import Counter
+from dalidet.client.tracking.tracker import Tracker
 from dalidet.client.verification.procedure import verify
 from dalidet.data.datasets.pack import pack
 from dalidet.data.documents import Page
@@ -14,10 +16,12 @@ from dalidet.detections import Detections, Evaluation
 __all__ = [
     "Access",
     "AsyncDetector",
+    "Counter",
     "Detections",
     "Detector",
     "Evaluation",
     "Page",
+    "Tracker",
     "capacity",
     "compare",
     "merge",

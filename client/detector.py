@@ -5,9 +5,19 @@ import io
 import itertools
 import os
 import threading
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -21,14 +31,17 @@ from dalidet.client.frames import ArrayOrImage, as_file
 from dalidet.client.rpc.connection import DEFAULT_URL, Access, Connection, Inputs
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S, Dispatcher, Outcome, Pace, default_concurrency
 from dalidet.client.tiles import Tiler
+from dalidet.client.tracking.tracker import Tracker
 from dalidet.data.addresses import is_address, shown
 from dalidet.data.documents import PAGES_IN_FLIGHT, Document, Page, check_dpi, open_document
 from dalidet.data.documents.single import only_picture, several_in
+from dalidet.data.remote.cameras import is_endless
 from dalidet.data.shards.sample import Sample
-from dalidet.detections import Arrays, Detections, Evaluation
+from dalidet.data.video import Frame, LiveFrames, frames, is_live
+from dalidet.detections import NO_TRACK, Arrays, Detections, Evaluation
 from dalidet.errors import DalidetError, InputError
 from dalidet.interfaces import Resource
-from dalidet.thresholds import Thresholds, thresholds_for
+from dalidet.thresholds import ByClass, Thresholds, thresholds_for
 
 File = bytes | str | Path
 DetectionsOrError = Detections | DalidetError
@@ -36,6 +49,7 @@ _Numbered = tuple[int, Inputs | InputError]
 
 NO_SAMPLE_ENSEMBLE = "the server has no sample ensemble; build it from a recipe with a [sample] table"
 _USE_PAGES = "detect_pages answers for each page of a document, and dalidet predict for each page or frame"
+_FRAMES_AT_ONCE = 16
 _TILED_AT_ONCE = 2  # pictures: one is decoded while the tiles of the other keep the server busy
 
 
@@ -110,6 +124,34 @@ class Detector(Resource):
                 if isinstance(answer, DalidetError):
                     raise type(answer)(f"page {number}: {answer}")
                 yield answer
+
+    def detect_video(
+        self,
+        source: str | Path,
+        *,
+        track: bool = False,
+        min_score: float | str | Path | ByClass | Thresholds | None = None,
+        every: int = 1,
+        tile: bool = False,
+    ) -> Generator[tuple[Frame, Detections], None, None]:
+        """Yields each frame of a video file in order, or the newest of a live address, with its detections.
+
+        Those are all that reach `min_score`, if it is given. With `track` they are the boxes that have a track: it
+        starts at `min_score` or the model's thresholds, and weaker boxes continue it.
+        Raises the error of a frame when that frame is due, and `InputError` after the good frames of a damaged file.
+        """
+        least = None if min_score is None else Thresholds.of(min_score, self.class_names)
+        trackers: dict[int, Tracker] = defaultdict(lambda: Tracker(thresholds=least or self.thresholds))  # by stream
+        with closing(_frames_in_groups(os.fspath(source), every)) as groups:
+            for group in groups:
+                for frame, found in zip(group, self.detect_many([one.rgb for one in group], tile=tile), strict=True):
+                    if isinstance(found, DalidetError):
+                        raise type(found)(f"frame {frame.number}: {found}")
+                    if track:
+                        found = trackers[frame.stream].update(found, frame.time_s)
+                        yield frame, found[found.track_ids != NO_TRACK]
+                    else:
+                        yield frame, found.above(least) if least else found
 
     def evaluate(self, image: File | ArrayOrImage, labels: File) -> Evaluation:
         """The detections, and the `.npy` labels as the server decoded them, in the same frame."""
@@ -354,6 +396,25 @@ def sample_inputs(sample: Sample, card: Card, seed: int, member: str | None = No
     if not -(2**63) <= seed < 2**63:
         raise InputError(f"a seed is a signed 64-bit integer, not {seed}")
     return inputs | ({"SEED": np.array([seed], np.int64)} if card.sample.augment else {})
+
+
+def _frames_in_groups(source: str, every: int) -> Generator[list[Frame], None, None]:
+    """A live source's come singly, so that none waits for the next."""
+    if is_live(source) or (source.startswith(("http://", "https://")) and is_endless(source)):
+        with LiveFrames(source, every) as live:
+            yield from ([frame] for frame in live)
+        return
+    group: list[Frame] = []
+    try:
+        for frame in frames(source, every):
+            group.append(frame)
+            if len(group) == _FRAMES_AT_ONCE:
+                yield group
+                group = []
+    except InputError:
+        yield group
+        raise
+    yield group
 
 
 def _bytes_of(name: str, file: File | ArrayOrImage, limit: int) -> bytes:

@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import re
 import signal
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -13,10 +15,11 @@ from typer import Argument, Exit, Option
 from dalidet import client
 from dalidet.cli import options
 from dalidet.cli.console import print_failures, print_lines, print_table, progress_bar
-from dalidet.client.predicting.sink import DRAWN, FAILURES, LABELS, PASSED_OVER, PREDICTIONS
+from dalidet.client.predicting.sink import DRAWN, EVENTS, FAILURES, LABELS, PASSED_OVER, PREDICTIONS
 from dalidet.client.rpc.connection import DEFAULT_URL
 from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
 from dalidet.data.video import is_live
+from dalidet.errors import InputError
 
 
 @options.with_access
@@ -33,6 +36,13 @@ def predict(
     every: Annotated[int, Option(min=1, metavar="N", help="Use every Nth frame of a video.")] = 1,
     dpi: options.Dpi = None,
     tile: options.Tile = False,
+    track: Annotated[bool, Option("--track", help="Give each object of a video one id in all of its frames.")] = False,
+    lines: Annotated[
+        list[str] | None, Option("--line", metavar="NAME=X,Y,X,Y", help="Track, and count the crossings of this line.")
+    ] = None,
+    zones: Annotated[
+        list[str] | None, Option("--zone", metavar="NAME=X,Y,...", help="Track, and count the visits to this polygon.")
+    ] = None,
     draw: Annotated[bool, Option("--draw", help="Save each image and video with its boxes.")] = False,
     labels: Annotated[
         str | None, Option(metavar="FORMAT", help="Also write a model-labelled data set: coco or yolo.")
@@ -48,10 +58,30 @@ def predict(
 ) -> None:
     """Detect objects in images, documents, shards and videos; write a line for each image, page or frame."""
     arguments: dict[str, Any] = locals() | {"url": url or DEFAULT_URL}
+    arguments |= {"lines": _named_points("line", lines or []), "zones": _named_points("zone", zones or [])}
     may_be_live = any(is_live(source) or source.startswith(("http://", "https://")) for source in sources)
     with progress_bar("Predicting") as show, _stoppable() if may_be_live else nullcontext():
         summary = client.predict(**arguments, on_progress=show)
     _conclude(summary, out)
+
+
+def _named_points(kind: str, typed: list[str]) -> dict[str, list[tuple[float, float]]]:
+    """From texts such as `gate=0,300,960,300`. Brackets and spaces may stand between the numbers."""
+    named = {}
+    for text in typed:
+        name, _, numbers = text.rpartition("=")
+        name = name.strip() or kind
+        if name in named:
+            raise InputError(f"two {kind}s are called {name}; give each a name of its own, as in --{kind} NAME=...")
+        try:
+            values = [float(number) for number in re.findall(r"[^][(),;\s]+", numbers)]
+            named[name] = list(zip(values[::2], values[1::2], strict=True))
+        except ValueError:
+            example = "gate=0,300,960,300" if kind == "line" else "bay=100,100,400,100,400,280"
+            raise InputError(
+                f"--{kind} takes a name and the x and y of each point, as in {example}; not {text}"
+            ) from None
+    return named
 
 
 @contextmanager
@@ -68,6 +98,8 @@ def _conclude(summary: dict[str, Any], out: Path) -> None:
     """Prints what `predict.json` holds, and exits 1 if anything failed."""
     if "account" in summary:
         _print_account(summary["account"], out)
+    if summary.get("counts"):
+        _print_counts(summary["counts"])
     own = summary.get("last_run", summary)  # of a live source's runs
     items, failed = own["items"], own["failed"]
     lines = [
@@ -75,6 +107,8 @@ def _conclude(summary: dict[str, Any], out: Path) -> None:
     ]
     if "dropped" in summary:
         lines.append(f"Frames dropped to keep up: {own['dropped']:,}")
+    if "counts" in summary:
+        lines.append(f"Each crossing, entry and exit is in {out / EVENTS}")
     if summary["draw"] and items:
         lines.append(f"The boxes are drawn in {out / DRAWN}")
     if summary["labels"]:
@@ -98,6 +132,17 @@ def _print_account(account: dict[str, Any], out: Path) -> None:
             unnamed = group["files"] - len(group["examples"])
             more = f" and {unnamed:,} more in {out / PASSED_OVER}" if unnamed else ""
             print_lines(f"Passed over ({group['reason']}): {', '.join(group['examples'])}{more}")
+
+
+def _print_counts(by_source: dict[str, Any]) -> None:
+    """Summed over the videos."""
+    totals: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for counts in by_source.values():
+        for kind, title in (("lines", "Line"), ("zones", "Zone")):
+            for name, ways in counts[kind].items():
+                totals[title, name].update(ways)
+    for (title, name), ways in totals.items():
+        print_lines(f"{title} {name}: {', '.join(f'{way} {count:,}' for way, count in ways.items())}")
 
 
 def _worded(failure: dict[str, Any]) -> str:

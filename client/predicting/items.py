@@ -108,6 +108,10 @@ def frame_position(stream: int, number: int) -> int:
     return stream * _POSITIONS_PER_STREAM + number
 
 
+def stream_of(position: int) -> int:
+    return position // _POSITIONS_PER_STREAM
+
+
 def stream_stem(entry: Entry, stream: int) -> str:
     return f"{entry.stem}@stream{stream + 1}" if stream else entry.stem
 

@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
+import json
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,25 @@ from dalidet.client.predicting.labels import FORMATS, write_labels
 from dalidet.client.predicting.plan import PredictionPlan
 from dalidet.client.predicting.recording import Recording, make_way_for_files
 from dalidet.client.predicting.rereading import draw_frame, draw_video, placed_pictures
-from dalidet.client.predicting.sink import DRAWN, LABELS, PASSED_OVER, PREDICTIONS_VERSION, STREAMS, SUMMARY, Lines
+from dalidet.client.predicting.sink import (
+    DRAWN,
+    EVENTS,
+    LABELS,
+    PASSED_OVER,
+    PREDICTIONS_VERSION,
+    STREAMS,
+    SUMMARY,
+    Lines,
+)
 from dalidet.client.predicting.sources import FileSource, LiveSource, has_share_in
+from dalidet.client.predicting.tracks import VideoTracks
 from dalidet.client.rpc.connection import DEFAULT_URL, VIDEO_ENSEMBLE, Access
 from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
 from dalidet.client.runs.journal import other_run, resumable_journal, unfinished_journal
 from dalidet.client.runs.parts import Part
 from dalidet.client.runs.runner import Runner, open_runner
+from dalidet.client.tracking.counting import Counts, Points
+from dalidet.client.tracking.regions import Regions
 from dalidet.data.documents import PAGES_IN_FLIGHT, check_dpi
 from dalidet.data.media import Kind
 from dalidet.data.video import Frame, LiveFrames, VideoWriter
@@ -49,6 +62,9 @@ def predict(
     every: int = 1,
     dpi: int | None = None,
     tile: bool = False,
+    track: bool = False,
+    lines: Mapping[str, Points] | None = None,
+    zones: Mapping[str, Points] | None = None,
     draw: bool = False,
     labels: str | None = None,
     concurrency: int | None = None,
@@ -71,6 +87,8 @@ def predict(
     out, show = Path(out), on_progress or (lambda *_: None)
     _check(typed, every, labels)
     check_dpi(dpi)
+    regions = Regions.of(lines or {}, zones or {})
+    track = track or bool(regions)
     with (
         open_runner(url, name, access, processes=processes, ray=ray) as runner,
         Catalogue(typed, _own_paths(out)) as catalogue,
@@ -78,11 +96,13 @@ def predict(
         card, live = runner.fleet.card, next(catalogue.entries(Kind.LIVE), None)
         if live and (len(catalogue) > 1 or labels or part or ray):
             raise InputError("a live source goes with no other source, and not with --labels, --part or --ray")
+        if track and not next(catalogue.entries(Kind.VIDEO), None):
+            raise InputError("--track, --line and --zone follow objects through a video, and no source is a video file")
         least, share = thresholds_for(card, min_score, thresholds), Part.parse(part or "0/1", len(catalogue))
         pace = runner.pace(concurrency, timeout_s, patience_s)
         plan = PredictionPlan(card, pace, thresholds=least, draws=draw, tile=tile, dpi=dpi)
         options = {"every": every, "tile": tile, "draw": draw, "labels": labels, "part": part, **least.as_options()}
-        options |= {"dpi": dpi} if dpi else {}
+        options |= ({"dpi": dpi} if dpi else {}) | ({"track": True} if track else {})
         summary = {"version": PREDICTIONS_VERSION, "finished": False, "files": len(catalogue), **options}
         origin = {"client": __version__, "build": card.model_dump(mode="json")}
 
@@ -101,36 +121,36 @@ def predict(
                 recording.begin(journal, restart=restart)
                 return _record(runner, plan, live, every, recording, on_done)
             make_way_for_files(outputs, journal, restart=restart)
-            lines = Lines(outputs, journal, plan, [one for one, wanted in ((DRAWN, draw), (LABELS, labels)) if wanted])
+            further = [name for name, wanted in ((DRAWN, draw), (LABELS, labels), (EVENTS, regions)) if wanted]
+            sink = Lines(outputs, journal, plan, further, VideoTracks(journal, plan, regions) if track else None)
             identity = {"model settings or weights": card.fingerprint(), "options": options}
-            if lines.begin(identity, summary | origin, restart=restart):
+            if sink.begin(identity, summary | origin, restart=restart):
                 changed = catalogue.resume(journal.done(), card.limits.max_file_bytes)
                 if changed:
                     raise other_run(out, f"data ({changed} has changed, or is not among the sources)")
                 if draw:
-                    catalogue.keep_stems(lines.drawn_stems)
-            earlier, began = len(lines), time.monotonic()
+                    catalogue.keep_stems(sink.drawn_stems)
+            earlier, began = len(sink), time.monotonic()
             if kinds[Kind.IMAGE] or kinds[Kind.SHARD]:
                 runner.run(
-                    plan, FileSource(lambda: own_entries(Kind.IMAGE, Kind.SHARD), plan, share, every), lines, on_done
+                    plan, FileSource(lambda: own_entries(Kind.IMAGE, Kind.SHARD), plan, share, every), sink, on_done
                 )
             if kinds[Kind.DOCUMENT]:
                 paged = plan if tile else _held_to(PAGES_IN_FLIGHT, plan, runner, concurrency)
-                runner.run(paged, FileSource(lambda: own_entries(Kind.DOCUMENT), paged, share, every), lines, on_done)
+                runner.run(paged, FileSource(lambda: own_entries(Kind.DOCUMENT), paged, share, every), sink, on_done)
             if kinds[Kind.VIDEO]:
                 plan = _for_videos(plan, runner, concurrency)
-                runner.run(plan, FileSource(lambda: own_entries(Kind.VIDEO), plan, share, every), lines, on_done)
-            seconds, sent = time.monotonic() - began, len(lines) - earlier
-            for entry in own_entries(Kind.VIDEO) if draw else ():
-                log.info("Drawing %s", entry.name)
-                draw_video(entry, lines, every, plan.card)
+                runner.run(plan, FileSource(lambda: own_entries(Kind.VIDEO), plan, share, every), sink, on_done)
+            seconds, sent = time.monotonic() - began, len(sink) - earlier
+            counts = _count_and_draw(own_entries(Kind.VIDEO), sink, plan, every)
+            summary |= {**regions.model_dump(mode="json"), "counts": counts} if regions else {}
             if labels:
-                pictures = functools.partial(placed_pictures, own_entries(), every, lines, plan)
-                write_labels(labels, pictures, plan, lines.staging / LABELS)
+                pictures = functools.partial(placed_pictures, own_entries(), every, sink, plan)
+                write_labels(labels, pictures, plan, sink.staging / LABELS)
             summary |= {"finished": True, "items": journal.count(failed=False), "failed": journal.count(failed=True)}
             summary |= {"seconds": round(seconds, 3), "items_per_s": round(sent / seconds, 3)}
-            summary["account"] = lines.account(kinds.total(), len(catalogue) - kinds.total(), catalogue.passed_over())
-            lines.finish(summary | origin)
+            summary["account"] = sink.account(kinds.total(), len(catalogue) - kinds.total(), catalogue.passed_over())
+            sink.finish(summary | origin)
     return summary | origin
 
 
@@ -145,8 +165,25 @@ def _check(sources: Sequence[str], every: int, labels: str | None) -> None:
 
 def _own_paths(out: Path) -> list[Path]:
     """They are no sources, even where `out` lies in a folder that is one."""
-    outputs, names = Outputs(out, "predict"), (SUMMARY, *STREAMS, PASSED_OVER, DRAWN, LABELS)
+    outputs, names = Outputs(out, "predict"), (SUMMARY, *STREAMS, PASSED_OVER, EVENTS, DRAWN, LABELS)
     return [outputs.receipt, outputs.staging, unfinished_journal(out, "predict"), *(out / name for name in names)]
+
+
+def _count_and_draw(videos: Iterable[Entry], sink: Lines, plan: PredictionPlan, every: int) -> dict[str, Counts]:
+    """Writes the events and the drawn videos, where they are wanted. Returns the counts of each source."""
+    tracks, counts = sink.tracks if sink.tracks and sink.tracks.regions else None, {}
+    if tracks:
+        (sink.staging / EVENTS).touch()
+    for entry in videos:
+        counted = list(tracks.counted(entry.name)) if tracks else []
+        for one in counted:
+            counts[one.source] = one.counts
+            with (sink.staging / EVENTS).open("a", encoding="utf-8") as file:
+                file.writelines(f"{json.dumps(line)}\n" for line in one.lines())
+        if plan.draws:
+            log.info("Drawing %s", entry.name)
+            draw_video(entry, sink, every, plan.card, counted)
+    return counts
 
 
 def _held_to(each: int, plan: PredictionPlan, runner: Runner, concurrency: int | None) -> PredictionPlan:

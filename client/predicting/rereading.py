@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,10 @@ from dalidet.client.predicting.items import (
 from dalidet.client.predicting.labels import Pictures, place_image
 from dalidet.client.predicting.plan import PredictionPlan
 from dalidet.client.predicting.sink import DRAWN, Lines
+from dalidet.client.predicting.tracks import Counted
 from dalidet.client.report.drawing import draw_on
+from dalidet.client.report.tracks import TrackPainter
+from dalidet.client.tracking.counting import Event
 from dalidet.data.video import Frame, VideoWriter, frames
 from dalidet.detections import Detections
 from dalidet.errors import InputError
@@ -31,21 +35,33 @@ from dalidet.errors import InputError
 _CHANGED = "it has changed since it was sent"
 
 
-def draw_frame(writer: VideoWriter, frame: Frame, line: Mapping[str, Any], card: Card) -> None:
-    picture = draw_on(Image.fromarray(frame.rgb), Detections.from_dicts(line["detections"]), card.skeleton)
+def draw_frame(
+    writer: VideoWriter,
+    frame: Frame,
+    line: Mapping[str, Any],
+    card: Card,
+    painter: TrackPainter | None = None,
+    events: Iterable[Event] = (),
+) -> None:
+    picture, found = Image.fromarray(frame.rgb), Detections.from_dicts(line["detections"])
+    picture = painter.draw(picture, found, frame.time_s, events) if painter else draw_on(picture, found, card.skeleton)
     writer.write(np.asarray(picture), frame.time_s)
 
 
-def draw_video(entry: Entry, lines: Lines, every: int, card: Card) -> None:
+def draw_video(entry: Entry, lines: Lines, every: int, card: Card, counted: Sequence[Counted] = ()) -> None:
     """Decodes the file again, so that it does not matter where or in how many attempts its frames were sent."""
     lacking, causes = lines.journal.count_of(entry.name), list[str]()
     for stream, own in itertools.groupby(
         _frames_again(entry, every, causes) if lacking else (), lambda one: one.stream
     ):
+        painter = TrackPainter(lines.tracks.regions, card.skeleton) if lines.tracks else None
+        events = defaultdict(list)  # by frame
+        for when, event in itertools.chain(*(one.events for one in counted if one.stream == stream)):
+            events[when["frame"]].append(event)
         with VideoWriter(lines.staging / DRAWN / f"{stream_stem(entry, stream)}.boxes.mp4") as writer:
             for frame in own:
                 if line := lines.journal.notes_at(entry.name, frame_position(stream, frame.number)):
-                    draw_frame(writer, frame, line, card)
+                    draw_frame(writer, frame, line, card, painter, events.pop(frame.number, ()))
                     lacking -= 1
     _note_lack(entry, lines, NOT_DRAWN, "the drawn video", lacking, causes)
 

@@ -15,6 +15,7 @@ from typing import Any
 from dalidet.client.full_answers import advice_when_full
 from dalidet.client.predicting.catalogue import Entry
 from dalidet.client.predicting.plan import PredictionPlan
+from dalidet.client.predicting.tracks import VideoTracks, for_journal
 from dalidet.client.runs.journal import Identity, Journal
 from dalidet.client.runs.records import Delivery, Error, Fault, Record, Traffic
 from dalidet.client.tiles import advice_to_tile
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 
 PREDICTIONS_VERSION = 1  # of the summary and the lines
 SUMMARY, PREDICTIONS, FAILURES, DRAWN, LABELS = "predict.json", "predictions.jsonl", "failures.jsonl", "drawn", "labels"
-PASSED_OVER = "passed_over.jsonl"
+PASSED_OVER, EVENTS = "passed_over.jsonl", "events.jsonl"
 
 STREAMS = (PREDICTIONS, FAILURES)
 
@@ -71,8 +72,15 @@ class Lines:
     `folders` are the further results of this run. Raises `InputError` if a file of the user's is in the way.
     """
 
-    def __init__(self, outputs: Outputs, journal: Journal, plan: PredictionPlan, folders: Sequence[str]) -> None:
-        self.journal = journal
+    def __init__(
+        self,
+        outputs: Outputs,
+        journal: Journal,
+        plan: PredictionPlan,
+        folders: Sequence[str],
+        tracks: VideoTracks | None = None,
+    ) -> None:
+        self.journal, self.tracks = journal, tracks
         self.staging = outputs.staging
         self._outputs, self._folders, self._maker = outputs, folders, LineMaker(plan)
         self._written = dict.fromkeys(STREAMS, (0, 0))  # the journal's last row in each, and the byte where it ends
@@ -85,10 +93,11 @@ class Lines:
         if self._is_in_place:
             self._outputs.sign(STREAMS)
         lacks_drawings = DRAWN in self._folders and not (self.staging / DRAWN).is_dir()
-        resumes = self.journal.begin(identity, restart=restart or lacks_drawings)
+        resumes = self.journal.begin(identity, restart=restart or lacks_drawings, in_order=bool(self.tracks))
         if not resumes:
             shutil.rmtree(self.staging, ignore_errors=True)
         shutil.rmtree(self.staging / LABELS, ignore_errors=True)
+        (self.staging / EVENTS).unlink(missing_ok=True)
         (self.staging / DRAWN).mkdir(parents=True, exist_ok=True)
         if self._is_in_place:
             self._publish(summary, [])
@@ -107,11 +116,12 @@ class Lines:
         return self.journal.receiving()
 
     def take(self, delivery: Delivery) -> None:
-        record = delivery.record
+        record = self.tracks.follow(delivery.record) if self.tracks else delivery.record
         if record.drawing:
             name, jpeg = record.drawing
             (self.staging / DRAWN / name).write_bytes(jpeg)
-        line = Record(record.place, record.key, record.checksum, self._maker.line(record), error=record.error)
+        notes, boxes = self._maker.line(record), for_journal(record.detections)
+        line = Record(record.place, record.key, record.checksum, notes, detections=boxes, error=record.error)
         self.journal.take(delivery._replace(record=line))
 
     def add_failure(self, entry: Entry, position: int, message: str) -> None:
@@ -147,7 +157,8 @@ class Lines:
         if self._is_in_place:
             self._check_streams()
             self._outputs.sign(STREAMS)
-        self._publish(summary, [PASSED_OVER, *self._folders, *(() if self._is_in_place else STREAMS)])
+        outdated = [] if EVENTS in self._folders or self._outputs.unproven([EVENTS]) else [EVENTS]
+        self._publish(summary, [PASSED_OVER, *self._folders, *outdated, *(() if self._is_in_place else STREAMS)])
         shutil.rmtree(self.staging)
 
     def _publish(self, summary: Mapping[str, Any], others: Sequence[str]) -> None:

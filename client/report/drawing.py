@@ -1,6 +1,7 @@
 """Draws detections on their photo."""
 
 import colorsys
+from collections.abc import Sequence
 from itertools import chain, compress, repeat
 from pathlib import Path
 from typing import IO
@@ -42,20 +43,33 @@ def draw_on(picture: Image.Image, detections: Detections, skeleton: Skeleton | N
     sides = (detections.boxes_xyxy[:, 2:] - detections.boxes_xyxy[:, :2]).max(axis=1)
     unit = max(2, round(min(max(picture.size) / 320, float(np.median(sides)) / 40 if len(sides) else 0)))
     font = ImageFont.load_default(7 * unit)
-    best_last = detections[::-1]
-    rows, each = list(best_last), chain(best_last.shapes.sketches(skeleton, _TOLERANCE_PX), repeat(Sketch()))
-    sketches = [_tint(picture, sketch, _colour(one.class_id)) for one, sketch in zip(rows, each, strict=False)]
-    for one, sketch in zip(rows, sketches, strict=True):
-        _stroke(pen, one, sketch, unit)
+    drawn = draw_shapes(picture, detections, list(map(colour_of, detections.class_ids.tolist())), unit, skeleton)
     is_captioned = _captioned(detections, unit)[::-1]
-    for one, sketch in compress(zip(rows, sketches, strict=True), is_captioned):  # over every shape, the best on top
-        caption = f"{_one_line(one.class_name)} {one.score:.2f}"
+    for one, sketch in compress(drawn, is_captioned):  # over every shape, the best on top
+        caption = f"{one_line(one.class_name)} {one.score:.2f}"
         width, height = pen.textlength(caption, font) + 2 * unit, 9 * unit
         x, y = _anchor(one, sketch, width)
         left, top = max(0, min(x, picture.width - width)), max(0, y - height)
-        pen.rectangle((left, top, left + width, top + height), fill=_colour(one.class_id))
+        pen.rectangle((left, top, left + width, top + height), fill=colour_of(one.class_id))
         pen.text((left + unit, top), caption, fill="black", font=font)
     return picture
+
+
+def draw_shapes(
+    picture: Image.Image,
+    detections: Detections,
+    colours: Sequence[tuple[int, ...]],
+    unit: int,
+    skeleton: Skeleton | None,
+) -> list[tuple[Detection, Sketch]]:
+    """Draws the boxes or shapes, `unit` pixels wide and without captions. Returns them as drawn: the best last."""
+    pen, best_last = ImageDraw.Draw(picture), detections[::-1]
+    each = chain(best_last.shapes.sketches(skeleton, _TOLERANCE_PX), repeat(Sketch()))
+    sketches = [_tint(picture, sketch, colour) for colour, sketch in zip(colours[::-1], each, strict=False)]
+    drawn = list(zip(best_last, sketches, strict=True))
+    for (one, sketch), colour in zip(drawn, colours[::-1], strict=True):
+        _stroke(pen, one, sketch, colour, unit)
+    return drawn
 
 
 def _tint(picture: Image.Image, sketch: Sketch, colour: tuple[int, ...]) -> Sketch:
@@ -65,8 +79,8 @@ def _tint(picture: Image.Image, sketch: Sketch, colour: tuple[int, ...]) -> Sket
     return sketch._replace(tinted=None)
 
 
-def _stroke(pen: ImageDraw.ImageDraw, one: Detection, sketch: Sketch, unit: int) -> None:
-    colour, is_pose = _colour(one.class_id), bool(sketch.dots or sketch.white_dots)
+def _stroke(pen: ImageDraw.ImageDraw, one: Detection, sketch: Sketch, colour: tuple[int, ...], unit: int) -> None:
+    is_pose = bool(sketch.dots or sketch.white_dots)
     side = float((one.box_xyxy[2:] - one.box_xyxy[:2]).max())
     if not sketch.rings:
         pen.rectangle(one.box_xyxy.tolist(), outline=colour, width=unit // 2 if is_pose else unit)
@@ -98,10 +112,10 @@ def _anchor(one: Detection, sketch: Sketch, caption_width: float) -> tuple[float
     return max(left, min(x - caption_width / 2, right - caption_width)), y
 
 
-def _one_line(name: str) -> str:
+def one_line(name: str) -> str:
     return " ".join("".join(letter if letter.isprintable() else " " for letter in name[:200]).split())
 
 
-def _colour(class_id: int) -> tuple[int, ...]:
+def colour_of(number: int) -> tuple[int, ...]:
     """Light enough for black text; the golden ratio keeps neighbouring ids apart."""
-    return tuple(round(255 * level) for level in colorsys.hsv_to_rgb(class_id * 0.618 % 1, 0.6, 1.0))
+    return tuple(round(255 * level) for level in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.6, 1.0))

@@ -74,18 +74,21 @@ class Journal:
     def failed_keys(self) -> int:
         return int(self._database.execute("SELECT count(DISTINCT key) FROM records WHERE error NOT NULL").fetchone()[0])
 
-    def begin(self, identity: Identity, *, restart: bool) -> bool:
+    def begin(self, identity: Identity, *, restart: bool, in_order: bool = False) -> bool:
         """Continues a run of the same identity, whose failures are tried again, and refuses another.
 
-        Returns whether it continues.
+        With `in_order`, what followed a failure in its file is done again too. Returns whether it continues.
         """
         done = 0 if restart else self.count(failed=False)
         if done:
             for name, value in self.fact("identity").items():
                 if identity[name] != value:
                     raise other_run(self.path.parent, name)
+            failures = "SELECT key, min(position) FROM records WHERE error NOT NULL AND position >= 0 GROUP BY key"
+            for failure in self._database.execute(failures).fetchall() if in_order else ():
+                self._database.execute("DELETE FROM records WHERE key = ? AND position > ?", failure)
             self._database.execute("DELETE FROM records WHERE error NOT NULL")
-            log.info("Resuming after %d images", done)
+            log.info("Resuming after %d images", self.count(failed=False))
         else:
             for table in _TABLES:
                 self._database.execute(f"DELETE FROM {table}")
@@ -144,6 +147,12 @@ class Journal:
         """In the order of the data."""
         rows = self._database.execute("SELECT * FROM records")
         return sorted((_record(row, class_names) for row in rows), key=lambda record: record.place)
+
+    def answers_of(self, key: str, class_names: Mapping[int, str], *, first: int = 0) -> Iterator[Record]:
+        """Those of one file in their order, from the position `first` on."""
+        query = "SELECT * FROM records WHERE key = ? AND position >= ? AND error IS NULL ORDER BY position"
+        rows = self._database.execute(query, (key.encode(errors="surrogatepass"), first))
+        return (_record(row, class_names) for row in rows)
 
     def notes_at(self, key: str, position: int) -> Any:
         """None unless that job was answered."""

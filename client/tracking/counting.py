@@ -10,10 +10,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from dalidet.client.tracking.regions import Line, Point, Regions, Zone, contains, cuts, distance_to_edge, side
+from dalidet.client.tracking.regions import (
+    Line,
+    Point,
+    Regions,
+    Zone,
+    contains,
+    cuts,
+    directions,
+    distance_to_edge,
+    side,
+)
 from dalidet.client.tracking.tracker import LOST_S, doubles, is_break
 from dalidet.detections import NO_TRACK, Detections
-from dalidet.errors import validating
 
 Points = Sequence[Sequence[float]]
 Counts = dict[str, dict[str, dict[str, int]]]
@@ -65,10 +74,9 @@ class Counter:
     """
 
     def __init__(self, lines: Mapping[str, Points], zones: Mapping[str, Points]) -> None:
-        with validating("cannot count"):
-            self.regions = Regions.model_validate({"lines": lines, "zones": zones})
+        self.regions = Regions.of(lines, zones)
         self.counts: Counts = {
-            "lines": {name: dict.fromkeys(sorted(_directions(line)), 0) for name, line in self.regions.lines.items()},
+            "lines": {name: dict.fromkeys(sorted(directions(line)), 0) for name, line in self.regions.lines.items()},
             "zones": {name: {"enter": 0, "exit": 0} for name in self.regions.zones},
         }
         self._objects: dict[int, _Object] = {}
@@ -79,7 +87,7 @@ class Counter:
         """The events that this frame makes certain. Give it all that `Tracker.update` returned, weak boxes too."""
         if found.track_ids is None and len(found):
             raise ValueError("these detections have no track_ids; pass them through a Tracker first")
-        if not self.regions.lines and not self.regions.zones:
+        if not self.regions:
             return []
         events = self.finish(self._seconds) if is_break(self._seconds, seconds) else []
         self._seconds = seconds
@@ -122,7 +130,7 @@ class Counter:
         passage = one.passages[name]
         if passage.crossed_s is None:
             return []
-        direction = _directions(self.regions.lines[name])[passage.is_past]
+        direction = directions(self.regions.lines[name])[passage.is_past]
         return [self._event("line", name, direction, one, passage.crossed_s)]
 
     def _at_zone(self, one: _Object, name: str, zone: Zone, point: Point, size: Point) -> list[Event]:
@@ -175,11 +183,3 @@ def _tracked_rows(found: Detections) -> Iterator[tuple[int, int, float, list[flo
     rows = rows[~doubles(found.boxes_xyxy[rows], found.class_ids[rows], found.scores[rows])]
     columns = (found.track_ids, found.class_ids, found.scores, found.boxes_xyxy)
     return zip(*(column[rows].tolist() for column in columns), strict=True)
-
-
-def _directions(line: Line) -> tuple[str, str]:
-    """The words for a crossing to the line's positive side, and for one back."""
-    (x1, y1), (x2, y2) = line
-    if abs(x2 - x1) >= abs(y2 - y1):
-        return ("down", "up") if x2 > x1 else ("up", "down")
-    return ("left", "right") if y2 > y1 else ("right", "left")

@@ -1,10 +1,12 @@
 """The lines and zones at which objects are counted, in the picture's pixels: their checks and geometry."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator
+
+from dalidet.errors import validating
 
 Point = tuple[float, float]
 
@@ -59,6 +61,26 @@ class Regions(BaseModel, extra="forbid", frozen=True):
     lines: dict[str, Line] = {}
     zones: dict[str, Zone] = {}
 
+    @classmethod
+    def of(cls, lines: Mapping[str, Any], zones: Mapping[str, Any]) -> Self:
+        """Raises `InputError` for a line or zone that is not one."""
+        with validating("cannot count"):
+            return cls.model_validate({"lines": lines, "zones": zones})
+
+    def __bool__(self) -> bool:
+        return bool(self.lines or self.zones)
+
+    def warning_for(self, size_hw: tuple[int, int]) -> str:
+        """Names those that lie beside a picture of this size. Empty if none does."""
+        height, width = size_hw
+        beside = []
+        for name, points in (*self.lines.items(), *self.zones.items()):
+            xs, ys = zip(*points, strict=True)
+            if max(xs) <= 0 or max(ys) <= 0 or min(xs) >= width or min(ys) >= height:
+                beside.append(name)
+        cause = f"the picture has {width} x {height} pixels"
+        return f"nothing can be counted at {', '.join(beside)}, since {cause}" if beside else ""
+
 
 def edges(corners: Sequence[Point]) -> Iterator[tuple[Point, Point]]:
     return zip(corners, (*corners[1:], *corners[:1]), strict=True)
@@ -67,6 +89,14 @@ def edges(corners: Sequence[Point]) -> Iterator[tuple[Point, Point]]:
 def side(start: Point, end: Point, point: Point) -> float:
     """The point's distance from a line, times the line's length. It is positive below a line that runs to the right."""
     return (end[0] - start[0]) * (point[1] - start[1]) - (end[1] - start[1]) * (point[0] - start[0])
+
+
+def directions(line: Line) -> tuple[str, str]:
+    """The words for a crossing to the line's positive side, and for one back."""
+    (x1, y1), (x2, y2) = line
+    if abs(x2 - x1) >= abs(y2 - y1):
+        return ("down", "up") if x2 > x1 else ("up", "down")
+    return ("left", "right") if y2 > y1 else ("right", "left")
 
 
 def cuts(start: Point, end: Point, before: Point, after: Point) -> bool:
