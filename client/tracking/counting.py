@@ -15,13 +15,13 @@ from dalidet.client.tracking.regions import (
     Point,
     Regions,
     Zone,
-    contains,
     cuts,
     directions,
     distance_to_edge,
     side,
+    stretch_inside,
 )
-from dalidet.client.tracking.tracker import LOST_S, doubles, is_break
+from dalidet.client.tracking.tracker import LOST_S, is_break, repeats
 from dalidet.detections import NO_TRACK, Detections
 
 Points = Sequence[Sequence[float]]
@@ -119,7 +119,7 @@ class Counter:
             if not cuts(start, end, one.point, point):  # it went round an end
                 passage.crossed_s = None
             elif (now > 0) != passage.is_past:
-                passage.crossed_s = one.seen_s + (self._seconds - one.seen_s) * before / (before - now)
+                passage.crossed_s = self._time_at(one, before / (before - now))
         if abs(now) <= _CLEAR * math.hypot(size[0] * (end[1] - start[1]), size[1] * (end[0] - start[0])):
             return []
         events = self._crossing(one, name) if (now > 0) != passage.is_past else []
@@ -134,19 +134,21 @@ class Counter:
         return [self._event("line", name, direction, one, passage.crossed_s)]
 
     def _at_zone(self, one: _Object, name: str, zone: Zone, point: Point, size: Point) -> list[Event]:
-        events, is_inside = [], contains(zone, point)
-        if name not in one.stays:
-            was_inside = contains(zone, one.point)
-            if not is_inside and not was_inside:
-                return []
-            entered_s = one.seen_s if was_inside else self._seconds
-            one.stays[name] = entered_s, entered_s
-            events.append(self._event("zone", name, "enter", one, entered_s))
-        if is_inside:
-            one.stays[name] = one.stays[name][0], self._seconds
-        elif distance_to_edge(zone, point) > _CLEAR * max(size):
+        inside = stretch_inside(zone, one.point, point)
+        events = []
+        if inside:
+            first_s, last_s = (self._time_at(one, share) for share in inside)
+            if name not in one.stays:
+                events.append(self._event("zone", name, "enter", one, first_s))
+            one.stays[name] = one.stays.get(name, (first_s,))[0], last_s
+        is_outside = name in one.stays and not (inside and inside[1] == 1)
+        if is_outside and distance_to_edge(zone, point) > _CLEAR * max(size):
             events.append(self._exit(one, name))
         return events
+
+    def _time_at(self, one: _Object, share: float) -> float:
+        """When it had made this share of its latest step."""
+        return one.seen_s * (1 - share) + self._seconds * share
 
     def _exit(self, one: _Object, name: str) -> Event:
         first_s, last_s = one.stays.pop(name)
@@ -180,6 +182,6 @@ def _tracked_rows(found: Detections) -> Iterator[tuple[int, int, float, list[flo
     if found.track_ids is None:
         return iter(())
     rows = (found.track_ids != NO_TRACK).nonzero()[0]
-    rows = rows[~doubles(found.boxes_xyxy[rows], found.class_ids[rows], found.scores[rows])]
+    rows = rows[~repeats(found.boxes_xyxy[rows], found.class_ids[rows], found.scores[rows]).any(axis=1)]
     columns = (found.track_ids, found.class_ids, found.scores, found.boxes_xyxy)
     return zip(*(column[rows].tolist() for column in columns), strict=True)

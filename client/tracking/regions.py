@@ -105,14 +105,27 @@ def cuts(start: Point, end: Point, before: Point, after: Point) -> bool:
     return changes_side and side(before, after, start) * side(before, after, end) <= 0
 
 
-def contains(corners: Sequence[Point], point: Point) -> bool:
-    x, y = point
-    is_inside, (x1, y1) = False, corners[-1]
+def stretch_inside(corners: Sequence[Point], before: Point, after: Point) -> tuple[float, float] | None:
+    """Where a step is first and last inside a zone, as shares of the step. None if it stays outside."""
+    if before == after:  # any direction serves to find out whether the point is inside
+        inside = _meetings(corners, before, (before[0] + 1, before[1]))
+        return (0, 1) if sum(share > 0 for share in inside) % 2 else None
+    shares = sorted(_meetings(corners, before, after))
+    stretches = [(first, last) for first, last in zip(shares[::2], shares[1::2], strict=True) if first < 1 and last > 0]
+    return (max(stretches[0][0], 0), min(stretches[-1][1], 1)) if stretches else None
+
+
+def _meetings(corners: Sequence[Point], before: Point, after: Point) -> list[float]:
+    """Where the endless line through two points meets the edges: 0 at the first point, and 1 at the second."""
+    (x, y), dx, dy = before, after[0] - before[0], after[1] - before[1]
+    shares, (x1, y1) = [], corners[-1]
+    side1 = dx * (y1 - y) - dy * (x1 - x)
     for x2, y2 in corners:
-        if (y1 > y) != (y2 > y) and x < x1 + (y - y1) * (x2 - x1) / (y2 - y1):
-            is_inside = not is_inside
-        x1, y1 = x2, y2
-    return is_inside
+        side2 = dx * (y2 - y) - dy * (x2 - x)
+        if (side1 > 0) != (side2 > 0):
+            shares.append(((x1 - x) * (y2 - y) - (y1 - y) * (x2 - x)) / (side2 - side1))
+        x1, y1, side1 = x2, y2, side2
+    return shares
 
 
 def distance_to_edge(corners: Sequence[Point], point: Point) -> float:

@@ -14,7 +14,7 @@ import yaml
 from dalidet.admit.images import read_rgb
 from dalidet.admit.kinds import kind_of
 from dalidet.client.predicting.items import Item
-from dalidet.client.predicting.label_shapes import LABEL_SHAPES
+from dalidet.client.predicting.labels.shapes import LABEL_SHAPES
 from dalidet.client.predicting.plan import PredictionPlan
 from dalidet.data.documents.document import as_png
 from dalidet.data.large_images import at_any_size
