@@ -46,7 +46,7 @@ def triton_eager(ours: Path, checkpoint: str, scratch: Path, *, instances: int, 
     config = ModelConfig(name="detect", backend="python", max_batch_size=batch_size)
     config.input.extend(configs["detect"].input)
     config.input[0].allow_ragged_batch = True
-    config.output.extend(configs["detect"].output)
+    config.output.extend(one for one in configs["detect"].output if one.name in ("BOXES", "SCORES", "CLASSES", "COUNT"))
     config.dynamic_batching.SetInParent()
     config.instance_group.add(kind=configs["detector"].instance_group[0].kind, count=instances)
     config.parameters["checkpoint"].string_value = checkpoint

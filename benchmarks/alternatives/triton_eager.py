@@ -10,13 +10,14 @@ from eager import open_detector
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
-        checkpoint = json.loads(args["model_config"])["parameters"]["checkpoint"]["string_value"]
+        config = json.loads(args["model_config"])
+        checkpoint, self._rows = config["parameters"]["checkpoint"]["string_value"], config["output"][0]["dims"][0]
         self._detect = open_detector(checkpoint, "cuda" if args["model_instance_kind"] == "GPU" else "cpu")
 
     def execute(self, requests: list[Any]) -> list[Any]:
         responses = []
         for rows in self._detect([request.inputs()[0].as_numpy().tobytes() for request in requests]):
-            padded = np.pad(rows, ((0, 100 - len(rows)), (0, 0)))[None]
+            padded = np.pad(rows, ((0, self._rows - len(rows)), (0, 0)))[None]
             outputs = {
                 "BOXES": padded[..., :4].copy(),
                 "SCORES": padded[..., 4].copy(),

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from ultralytics import YOLO
+from ultralytics.engine.results import Results
 
 
 class UltralyticsDetector:
     def __init__(self, checkpoint: str, device: str) -> None:
         self._model = YOLO(checkpoint)
-        # dalidet's threshold and limit. A square canvas, since cuDNN plans anew for each shape of batch.
-        self._options = {"device": device, "conf": 0.001, "max_det": 100, "rect": False, "verbose": False}
+        # dalidet's threshold. A square canvas, since cuDNN plans anew for each shape of batch.
+        self._options = {"device": device, "conf": 0.001, "rect": False, "verbose": False}
         self._options |= {} if device == "cpu" else {"quantize": 16}
         self._options |= {"nms": False} if getattr(self._model.model, "end2end", False) else {}
         self._model.predict(np.zeros((64, 64, 3), np.uint8), **self._options)
@@ -23,6 +24,11 @@ class UltralyticsDetector:
         cv2.setNumThreads(1)
 
     def __call__(self, files: list[bytes]) -> list[NDArray[np.float32]]:
-        """For each file, rows of x1, y1, x2, y2, score and class, best first."""
+        """For each file, rows of x1, y1, x2, y2, score and class, best first. Any shapes are made, but not sent."""
         images = [cv2.imdecode(np.frombuffer(file, np.uint8), cv2.IMREAD_COLOR) for file in files]
-        return [found.boxes.data.float().cpu().numpy() for found in self._model.predict(images, **self._options)]
+        results = self._model.predict(images, **self._options)
+        return [_rows_of(found).float().cpu().numpy() for found in results]
+
+
+def _rows_of(found: Results) -> torch.Tensor:
+    return found.boxes.data if found.obb is None else torch.column_stack([found.obb.xyxy, found.obb.data[:, -2:]])
