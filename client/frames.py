@@ -8,30 +8,30 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from dalidet.admit.images import as_bitmap, upright_rgb
+from dalidet.admit.images import ppm_header, upright_rgb
 from dalidet.errors import InputError
 
 ArrayOrImage = NDArray[np.uint8] | Image.Image
 
 
 def as_file(frame: ArrayOrImage, *, max_bytes: float = math.inf) -> bytes:
-    """A 24-bit BMP, which loses nothing and which the server hands to DALI as it is; a PNG if that passes `max_bytes`.
+    """A binary PPM, which loses nothing and which the server hands to DALI as it is; a PNG if that passes `max_bytes`.
 
     An array is `uint8` RGB of shape (height, width, 3), or gray of shape (height, width). A Pillow image is read as
     the server reads its file: turned upright by its EXIF tag, and without alpha. Anything else raises `InputError`.
     """
-    rgb = _as_rgb(frame)
-    if len(bitmap := as_bitmap(rgb)) <= max_bytes:
-        return bitmap
-    rgb.info.clear()
-    rgb.save(file := io.BytesIO(), "PNG", compress_level=1)
+    rgb = np.ascontiguousarray(_as_rgb(frame))
+    header = ppm_header(rgb.shape[0], rgb.shape[1])
+    if len(header) + rgb.size <= max_bytes:
+        return header + rgb.data
+    Image.fromarray(rgb).save(file := io.BytesIO(), "PNG", compress_level=1)
     return file.getvalue()
 
 
-def _as_rgb(frame: ArrayOrImage) -> Image.Image:
+def _as_rgb(frame: ArrayOrImage) -> NDArray[np.uint8]:
     if isinstance(frame, np.ndarray):
         _check(frame)
-        return Image.fromarray(frame) if frame.ndim == 3 else Image.fromarray(frame).convert("RGB")
+        return frame if frame.ndim == 3 else np.dstack([frame] * 3)
     if not isinstance(frame, Image.Image):
         raise InputError(
             f"an image is a file's bytes or path, an RGB NumPy array or a Pillow image, not {type(frame).__name__}"
@@ -39,7 +39,7 @@ def _as_rgb(frame: ArrayOrImage) -> Image.Image:
     if not frame.width or not frame.height:
         raise InputError(f"the Pillow image is empty: it has {frame.width} x {frame.height} pixels")
     try:
-        return upright_rgb(frame)
+        return np.asarray(upright_rgb(frame))
     except MemoryError:
         raise
     except Exception as error:  # Pillow decodes only now, and its parsers raise many types on bad bytes

@@ -115,6 +115,7 @@ VARIANTS = {
     "animated GIF": lambda: encode(picture(), "GIF", **FRAMES),
     "AVIF": lambda: encode(picture(), "AVIF"),
     "PPM": lambda: encode(picture(), "PPM"),
+    "PPM whose pixels begin like more of its header": lambda: b"P6\n120 90\n255\n\n #" + picture().tobytes()[3:],
     "JPEG 2000": lambda: encode(picture(), "JPEG2000"),
 }
 
@@ -169,7 +170,7 @@ def test_what_is_no_image_is_refused_by_name_for_a_plain_caller(server, file, ca
     assert refusal.value.status() == "StatusCode.INVALID_ARGUMENT"
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM"])
 def test_a_cut_file_is_refused_before_it_reaches_dali(server, detector, kind):
     file = encode(picture(), kind)
     before = executions(server, "decode_image")

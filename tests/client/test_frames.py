@@ -19,7 +19,7 @@ from dalidet.client import AsyncDetector, Detector
 from dalidet.client.frames import as_file
 from tests.support.samples import NO_BOXES, encode, picture, png
 
-RGB = np.asarray(picture(91, 123))  # rows of a bitmap are padded at this width
+RGB = np.asarray(picture(91, 123))
 
 
 def assert_same(found, expected):

@@ -108,6 +108,11 @@ def as_bitmap(rgb: Image.Image) -> bytes:
     return file.getvalue()
 
 
+def ppm_header(height: int, width: int) -> bytes:
+    """The bytes of an RGB array follow it as they are, so this is the quickest file to make of one."""
+    return b"P6\n%d %d\n255\n" % (width, height)
+
+
 def orientation_of(image: Image.Image) -> int:
     value = image.getexif().get(ExifTags.Base.Orientation, 1)
     return int(value) if value in range(1, 9) else 1
@@ -141,9 +146,15 @@ def _usual_bmp(data: bytes, image: Image.Image) -> bool:
     return plain and len(data) >= offset + row_bytes * image.height
 
 
+def _usual_ppm(data: bytes, image: Image.Image) -> bool:
+    header = ppm_header(image.height, image.width)
+    return data.startswith(header) and len(data) == len(header) + 3 * image.width * image.height
+
+
 _IS_USUAL: dict[str, Callable[[bytes, Image.Image], bool]] = {
     "PNG": _usual_png,
     "WEBP": _usual_webp,
     "BMP": _usual_bmp,
+    "PPM": _usual_ppm,
     "TIFF": is_usual_tiff,
 }
