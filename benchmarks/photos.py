@@ -55,10 +55,13 @@ class Photos:
         ]
         return score(tabulate(records, class_names, self._categories)).accuracy.ap
 
-    def _write_mosaic(self, index: int) -> None:
+    def mosaic(self, index: int, width: int, height: int) -> Image.Image:
         """Photos side by side at their own resolution: an enlarged photo would have no detail, and decode too fast."""
-        mosaic = Image.new("RGB", (1920, 1080))
+        mosaic = Image.new("RGB", (width, height))
         tiles = itertools.islice(itertools.cycle(self.paths), 3 * index, None)
-        for top, left in itertools.product(range(0, 1080, 360), range(0, 1920, 480)):
+        for top, left in itertools.product(range(0, height, 360), range(0, width, 480)):
             mosaic.paste(Image.open(next(tiles)).convert("RGB"), (left, top))
-        mosaic.save(self.folders["1080p"] / f"{index:06d}.jpg", quality=90)
+        return mosaic
+
+    def _write_mosaic(self, index: int) -> None:
+        self.mosaic(index, 1920, 1080).save(self.folders["1080p"] / f"{index:06d}.jpg", quality=90)

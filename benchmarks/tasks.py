@@ -57,7 +57,10 @@ def main() -> None:
             for task, started in zip(MODELS, ours, strict=True):
                 measure(task, "dalidet", started, 0.1)
         for task, model in MODELS.items():
-            checkpoint, tuning = str(options.weights / f"{model}.pt"), {"instances": options.instances, "batch_size": 16}
+            checkpoint, tuning = (
+                str(options.weights / f"{model}.pt"),
+                {"instances": options.instances, "batch_size": 16},
+            )
             with contenders.triton_eager(scratch / task, checkpoint, scratch / f"{task}-theirs", **tuning) as started:
                 measure(task, "Ultralytics", started, 0.6)
 
