@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -74,5 +75,5 @@ def export_program(detector: nn.Module, card: Card) -> torch.export.ExportedProg
     example = (torch.zeros(2, 3, height, width, dtype=dtype), torch.tensor([[height, width, 1.0, 1, 0, 0]] * 2))
     free = torch.export.Dim.DYNAMIC
     pixel_axes = [0] if _fixed_size(card) else [0, 2, 3]
-    with torch.no_grad():
+    with torch.no_grad(), mock.patch("torch.fx.config.do_not_emit_stack_traces", True):
         return torch.export.export(detector, example, dynamic_shapes=(dict.fromkeys(pixel_axes, free), {0: free}))

@@ -78,7 +78,7 @@ def repository(recipe, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(repository):
-    with started(repository) as running:
+    with started(repository, as_built=True) as running:
         yield running
 
 

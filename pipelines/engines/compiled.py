@@ -9,8 +9,7 @@ from dalidet.pipelines.models import ModelSource, NoProgram
 
 def _save(source: ModelSource, card: Card, path: Path) -> None:
     """Raises `NoProgram` unless the engine will start with the result."""
-    import torch
-
+    from dalidet.programs.archive import save_program
     from dalidet.programs.trial import try_program
 
     try:
@@ -18,7 +17,7 @@ def _save(source: ModelSource, card: Card, path: Path) -> None:
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # this machine's paths
         program.example_inputs = None
-        torch.export.save(program, path)
+        save_program(program, path)
         is_finite = try_program(path, trial_photos(card))
     except (RuntimeError, AssertionError, IndexError, KeyError, TypeError) as error:
         raise NoProgram(f"the engine cannot run its program ({' '.join(str(error).split())[:200]})") from None

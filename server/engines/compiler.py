@@ -3,10 +3,14 @@
 Each line that it prints on stdout names the step that it is at.
 """
 
+import gc
 import json
 import sys
 from pathlib import Path
 from typing import Any
+
+if __name__ == "__main__":
+    gc.set_threshold(100_000)  # PyTorch and its compiler make millions of small objects
 
 import torch
 from torch import Tensor

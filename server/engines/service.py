@@ -19,6 +19,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+if __name__ == "__main__":
+    gc.set_threshold(100_000)  # until it has loaded, which would lose a quarter of its time to collections
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -99,6 +102,8 @@ class Service:
         for decoder in decoders.result():
             self._decoders.put(decoder)
             threading.Thread(target=self._start_batches, daemon=True).start()
+        gc.collect()
+        gc.set_threshold(700)  # Python's own
         gc.freeze()  # with PyTorch loaded, a full collection would stop every request for a fifth of a second
 
     def _open_decoder(self) -> Decoder | CombinedDecoder:

@@ -18,6 +18,15 @@ from dalidet.server.launching.patience import PATIENCE_S, make_patient
 
 ADAPTERS = {"dali": "dali_adapter"} | {engine.backend: engine.adapter for engine in ENGINES.values()}
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+# What a worker imports lasts as long as it does, and collecting among that would take a third of its start.
+_ENTRY = """import gc
+
+gc.disable()
+from dalidet.server.backends.{} import TritonPythonModel
+
+gc.freeze()
+gc.enable()
+"""
 
 
 @dataclass(frozen=True)
@@ -87,7 +96,7 @@ def _backend_folder(home: Path, *, supervised: bool) -> Path:
     stub = home / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub"
     if not stub.exists():
         raise ServerError(f"the tritonserver from pip does not support Python {_PYTHON}; use 3.11 or 3.12")
-    contents = version("nvidia-pytriton"), _PYTHON, ADAPTERS, supervised and PATIENCE_S
+    contents = version("nvidia-pytriton"), _PYTHON, ADAPTERS, _ENTRY, supervised and PATIENCE_S
     key = hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
     folder = cache_folder() / "backends" / key
     if not folder.exists():
@@ -98,6 +107,5 @@ def _backend_folder(home: Path, *, supervised: bool) -> Path:
                 make_patient(scratch / "python" / "libtriton_python.so")
             for backend, module in ADAPTERS.items():
                 (scratch / backend).mkdir()
-                entry = f"from dalidet.server.backends.{module} import TritonPythonModel\n"
-                (scratch / backend / "model.py").write_text(entry, encoding="utf-8")
+                (scratch / backend / "model.py").write_text(_ENTRY.format(module), encoding="utf-8")
     return folder

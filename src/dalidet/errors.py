@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from pydantic import ValidationError
+if TYPE_CHECKING:  # each of Triton's workers imports this module, and few of them need pydantic
+    from pydantic import ValidationError
 
 # In a server's message, by which the client knows the fault.
 NOT_FINITE = "the detector returned NaN or infinity"
@@ -37,13 +39,15 @@ def check_version(what: object, version: object, newest: int) -> None:
 @contextmanager
 def validating(fault: str) -> Iterator[None]:
     """Turns what pydantic finds in the block into an `InputError` that begins with `fault`."""
+    from pydantic import ValidationError
+
     try:
         yield
     except ValidationError as error:
         raise InputError(f"{fault}: {explain(error)}") from None
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: "ValidationError") -> str:
     """One line for the first few problems that pydantic found."""
     problems = []
     for problem in error.errors()[:5]:

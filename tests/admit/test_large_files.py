@@ -73,7 +73,9 @@ def live(request, tmp_path_factory):
     recipe = Recipe(
         model=str(save_onnx(folder / "a.onnx", "raw")), engine=request.param, precision="fp32", max_file_bytes=2**25
     )
-    with started(build_repository(recipe, folder / "r"), only=["detect", "evaluate", "preprocess"]) as server:
+    with started(
+        build_repository(recipe, folder / "r"), only=["detect", "evaluate", "preprocess"], as_built=True
+    ) as server:
         yield server
 
 

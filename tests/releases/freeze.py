@@ -137,13 +137,13 @@ def main(number):
             build_repository(Recipe.from_toml("detr.toml", engine=engine), engine)
         shutil.copytree("onnx", "versions")
         command("build", "--new-version", "--out", "versions", "--canvas", "96x128")
-        with started("versions") as server:
+        with started("versions", as_built=True) as server:
             write_data_set(server.grpc_url)
             pack("data/labels.json", "shards", shard_size=5)
             write_sources()
             write_replays(server.grpc_url)
             write_predictions(server.grpc_url)
-        with started("compiled", only=["evaluate"]) as server:
+        with started("compiled", only=["evaluate"], as_built=True) as server:
             replay("shards", "replay-compiled", url=server.grpc_url)
         write_loader_state()
         shutil.rmtree("built")

@@ -59,7 +59,7 @@ def stored(release, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(stored):
-    with started(stored / "onnx") as server:
+    with started(stored / "onnx", as_built=True) as server:
         yield server.grpc_url
 
 
@@ -159,7 +159,7 @@ def test_the_onnx_repository_replays_the_shards_as_it_did(stored, url, tmp_path)
 
 
 def test_the_compiled_repository_replays_the_shards_as_it_did(stored, tmp_path):
-    with started(stored / "compiled", only=["evaluate"]) as server:
+    with started(stored / "compiled", only=["evaluate"], as_built=True) as server:
         replay(stored / "shards", tmp_path, url=server.grpc_url)
     own = stored / "replay-compiled"  # release 1 has none, as its two engines gave the same answers
     assert_same_result(tmp_path, own if own.exists() else stored / "replay")

@@ -68,7 +68,7 @@ def answers(server, files):
 def undisturbed(request, recipe, tmp_path_factory):
     folder = tmp_path_factory.mktemp("full") / "repository"
     repository, files = build_repository(recipe.model_copy(update={"engine": request.param}), folder), jpegs() * 4
-    with started(repository, only=["detect", "preprocess"]) as server:
+    with started(repository, only=["detect", "preprocess"], as_built=True) as server:
         expected = answers(server, files)
     assert all(output is not None for answer in expected for output in answer)
     return repository, files, expected
@@ -85,7 +85,7 @@ def test_on_a_full_gpu_each_answer_is_right_or_an_error(undisturbed, when, free_
         if when == "before":
             stack.enter_context(filled(free_mib))
         try:
-            server = stack.enter_context(started(repository, only=["detect", "preprocess"]))
+            server = stack.enter_context(started(repository, only=["detect", "preprocess"], as_built=True))
         except ServerError:
             assert when == "before"
             return

@@ -148,6 +148,9 @@ def test_the_client_sends_more_to_a_server_with_more_gpus(server, gpu_repository
 def test_the_real_driver_and_server_tell_of_their_gpus(gpu_repository):
     listed = run("nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader").out.splitlines()
     assert {"{}, {}.{}".format(gpu.name, *gpu.capability) for gpu in gpus()} <= set(listed)
-    with started(gpu_repository, only=["detect"]) as server, open_fleet([server.grpc_url], "", None) as fleet:
+    with (
+        started(gpu_repository, only=["detect"], as_built=True) as server,
+        open_fleet([server.grpc_url], "", None) as fleet,
+    ):
         assert list(fleet.connections[0].config("detector").instance_group[0].gpus) == list(range(gpu_count()))
         assert fleet.connections[0].gpu_count(fleet.card) == gpu_count()

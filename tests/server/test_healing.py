@@ -76,7 +76,7 @@ def test_a_replay_runs_through_a_dead_worker_a_stopped_one_and_a_crash(repositor
         15: lambda pid: os.kill(process_of(pid, "/detector/"), signal.SIGSTOP),
         25: lambda pid: os.kill(pid, signal.SIGSEGV),
     }
-    with started(repository, only=["evaluate"]) as server:
+    with started(repository, only=["evaluate"], as_built=True) as server:
         families, regions = [], set()
 
         def strike(done, _):
@@ -98,7 +98,7 @@ def test_a_replay_runs_through_a_dead_worker_a_stopped_one_and_a_crash(repositor
 @pytest.mark.slow
 def test_requests_wait_out_a_killed_engine(recipe, tmp_path):
     repository = build_repository(recipe.model_copy(update={"engine": "compiled"}), tmp_path / "r")
-    with started(repository, only=["detect"]) as server, Detector(server.grpc_url) as detector:
+    with started(repository, only=["detect"], as_built=True) as server, Detector(server.grpc_url) as detector:
         before = detector.detect(jpeg())
         os.kill(process_of(server.pid, "engines.service"), signal.SIGKILL)
         references.assert_same_detections(detector.detect(jpeg()), before, pixels=1e-3, score=1e-5)
@@ -187,7 +187,7 @@ def test_a_worker_that_dies_while_loading_ends_the_start(yolo, tmp_path):
 
 def test_a_served_repository_is_not_built_into_and_a_restart_takes_up_no_change(yolo, tmp_path):
     mine, other = copy_of(yolo, tmp_path), save_onnx(tmp_path / "b.onnx", "objectness")
-    with started(mine, only=["detect"]) as server:
+    with started(mine, only=["detect"], as_built=True) as server:
 
         def answer_after_a_crash():
             os.kill(pid := server.pid, signal.SIGKILL)
@@ -241,7 +241,7 @@ def test_paths_with_spaces_and_brackets_work(yolo, tmp_path, monkeypatch):
     for variable in ("DALIDET_CACHE", "TMPDIR"):
         monkeypatch.setenv(variable, str(folder))
     monkeypatch.setattr("tempfile.tempdir", None)
-    with started(copy_of(yolo, folder), only=["detect"]) as server:
+    with started(copy_of(yolo, folder), only=["detect"], as_built=True) as server:
         assert plain_call(server, "detect", IMAGE=jpeg())["COUNT"] > 0
 
 

@@ -120,7 +120,7 @@ def test_where_a_damaged_file_fails_its_whole_batch_the_client_still_tells_whose
         config.dynamic_batching.max_queue_delay_microseconds = 200_000  # so that retries meet again
     (repository / "decode_image/1/model.py").write_text(FAILS_WHOLE_BATCHES)
     files = [UNDECODABLE if index % 4 == 1 else GOOD[index % 7] for index in range(24)]
-    with started(repository, only=["detect"]) as server, Detector(server.grpc_url) as detector:
+    with started(repository, only=["detect"], as_built=True) as server, Detector(server.grpc_url) as detector:
         expected = dict(zip(GOOD, detector.detect_many(GOOD), strict=True))
         with ThreadPoolExecutor(3) as callers:
             answers = list(callers.map(lambda _: list(detector.detect_many(files)), range(3)))

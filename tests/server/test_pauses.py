@@ -38,7 +38,7 @@ def test_a_busy_server_comes_through_pauses_with_every_answer_right(repository):
             found.append(plain_call(server, "detect", IMAGE=file)["BOXES"])
         return found
 
-    with started(repository, only=["detect"]) as server, ThreadPoolExecutor(len(files)) as callers:
+    with started(repository, only=["detect"], as_built=True) as server, ThreadPoolExecutor(len(files)) as callers:
         expected = [plain_call(server, "detect", IMAGE=file)["BOXES"] for file in files]
         family = [server.pid, *descendants(server.pid)]
         calls = [callers.submit(call, file) for file in files]

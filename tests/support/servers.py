@@ -9,9 +9,11 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tritonclient.grpc as triton
@@ -20,6 +22,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from dalidet.cli.main import main
 from dalidet.server import serve
+from dalidet.server.supervising import supervisor
 
 ROOT = Path(__file__).resolve().parents[2]
 DALIDET = str(Path(sys.executable).with_name("dalidet"))
@@ -28,10 +31,37 @@ ANY_PORTS = ["--grpc-port", "0", "--http-port", "0", "--metrics-port", "0"]
 SPARING = None if os.environ.get("DALIDET_TEST_SLOW") else "cpu"
 
 
-def started(repository, *, only=(), flags=(), grpc_port=0):
-    """A server on free loopback ports. `only` names the ensembles to load, which is quicker."""
+@contextlib.contextmanager
+def started(repository, *, only=(), flags=(), grpc_port=0, as_built=False):
+    """A server on free loopback ports. `only` names the ensembles to load, which is quicker.
+
+    So is one worker for each step, and a kill in the end. A test of workers, paths or stopping says `as_built`.
+    """
     chosen = ["--model-control-mode=explicit", *(f"--load-model={name}" for name in only)] if only else []
-    return serve(repository, grpc_port=grpc_port, http_port=0, metrics_port=0, triton_flags=[*chosen, *flags])
+    options = {"grpc_port": grpc_port, "http_port": 0, "metrics_port": 0, "triton_flags": [*chosen, *flags]}
+    with contextlib.ExitStack() as stack:
+        if as_built:
+            yield stack.enter_context(serve(repository, **options))
+            return
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        server = stack.enter_context(serve(with_single_workers(Path(repository).absolute(), folder), **options))
+        try:
+            yield server
+        finally:
+            with mock.patch.object(supervisor, "STOP_TIMEOUT_S", 0):
+                stack.close()
+
+
+def with_single_workers(repository, folder):
+    """Links to the repository's files, with configs of their own. The compiled engine keeps all its workers."""
+    for model in (path.parent for path in repository.glob("*/config.pbtxt")):
+        (folder / model.name).mkdir()
+        for entry in model.iterdir():
+            (shutil.copy if entry.name == "config.pbtxt" else os.symlink)(entry, folder / model.name / entry.name)
+        with editing(folder / model.name) as config:
+            for group in config.instance_group if config.backend != "dalidet_compiled" else ():
+                group.count = 1
+    return folder
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """Refuses a DALI that may give other pixels than the one that a repository was built with."""
 
 import sys
-from importlib.metadata import distributions
+from importlib.metadata import Distribution
+from pathlib import Path
 
 from . import Refusal
 
@@ -13,9 +14,9 @@ _IN_NVIDIAS_IMAGE = "/opt/tritonserver/backends/dali/wheel/dali"
 
 def installed_dali(folders: list[str] | None = None) -> str | None:
     """In `folders`, or else where this Python and NVIDIA's image keep their packages."""
-    for found in distributions(path=folders or [*sys.path, _IN_NVIDIAS_IMAGE]):
-        if found.name.replace("_", "-").startswith("nvidia-dali-cuda"):
-            return found.version
+    for folder in folders or [*sys.path, _IN_NVIDIAS_IMAGE]:
+        for found in Path(folder).glob("nvidia[_-]dali[_-]cuda*-info"):
+            return Distribution.at(found).version
     return None
 
 

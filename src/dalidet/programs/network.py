@@ -2,7 +2,6 @@
 
 import math
 import operator
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,12 +51,11 @@ class Program(torch.nn.Module):
     def __init__(self, path: Path, device: torch.device) -> None:
         from torch.export.passes import move_to_device_pass
 
+        from dalidet.programs.archive import load_program
         from dalidet.programs.fusion import fuse
 
         super().__init__()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about the archive's buffers being read-only
-            program = move_to_device_pass(torch.export.load(path), device)
+        program = move_to_device_pass(load_program(path), device)
         self.dtype = next(node.meta["val"].dtype for node in program.graph.nodes if node.name == "pixels")
         self.names = output_names(program)
         module = program.module(check_guards=False)

@@ -99,7 +99,9 @@ def strict(recipe, tmp_path_factory):
     """A server with low limits and a short queue."""
     limits = {"max_file_bytes": 200_000, "max_pixels": 4_000_000, "max_boxes": 6}
     small = recipe.model_copy(update={**limits, "max_queue_size": 2, "max_batch_size": 1})
-    with started(build_repository(small, tmp_path_factory.mktemp("strict") / "r"), only=NEEDED) as server:
+    with started(
+        build_repository(small, tmp_path_factory.mktemp("strict") / "r"), only=NEEDED, as_built=True
+    ) as server:
         yield server
 
 

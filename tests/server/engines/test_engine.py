@@ -1,5 +1,6 @@
 """The compiled engine apart from Triton: its fusions, its compiler and its choice of batches."""
 
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +11,7 @@ from torchvision.models.resnet import Bottleneck
 from dalidet.admit.pulse import Pulse
 from dalidet.builds.card import Preprocessing, shape_for
 from dalidet.machine import gpu_count
+from dalidet.programs.archive import load_program, save_program
 from dalidet.programs.network import BatchLayout, Program
 from dalidet.server.engines.cache import open_network
 from dalidet.server.engines.compiled import CompiledEngine
@@ -46,12 +48,21 @@ class Network(nn.Module):
         }
 
 
-def saved(network, path):
+@pytest.fixture(scope="module")
+def network():
+    return Network().eval()
+
+
+@pytest.fixture(scope="module")
+def exported(network):
     free = torch.export.Dim.DYNAMIC
     axes = ({0: free, 2: free, 3: free}, {0: free})
-    torch.export.save(
-        torch.export.export(network, (torch.rand(2, 3, 64, 96), torch.ones(2, 6)), dynamic_shapes=axes), path
-    )
+    return torch.export.export(network, (torch.rand(2, 3, 64, 96), torch.ones(2, 6)), dynamic_shapes=axes)
+
+
+@pytest.fixture(scope="module")
+def path(exported, tmp_path_factory):
+    torch.export.save(exported, path := tmp_path_factory.mktemp("program") / "a.pt2")
     return path
 
 
@@ -64,10 +75,20 @@ def assert_same(found, network):
         torch.testing.assert_close(outputs, expected, atol=2e-5, rtol=1e-4, check_device=False)
 
 
-def test_the_fused_program_equals_the_module(tmp_path, monkeypatch):
+def test_a_program_is_saved_and_loaded_as_pytorch_alone_does_it(exported, path, tmp_path):
+    def described(program):
+        values = [node.meta.get("val") for node in program.graph.nodes]
+        return [repr((one.shape, one.stride(), one.dtype) if torch.is_tensor(one) else one) for one in values]
+
+    save_program(exported, tmp_path / "a.pt2")
+    with zipfile.ZipFile(path) as expected, zipfile.ZipFile(tmp_path / "a.pt2") as found:
+        assert found.read("a/models/model.json") == expected.read("a/models/model.json")
+    assert described(load_program(path)) == described(torch.export.load(path))
+
+
+def test_the_fused_program_equals_the_module(network, path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    network = Network().eval()
-    program = Program(saved(network, tmp_path / "a.pt2"), DEVICE)
+    program = Program(path, DEVICE)
     calls = [str(node.target) for node in program.steps.graph.nodes]
     assert [calls.count(f"dalidet.{name}.default") for name in ("convolution_relu", "linear_relu", "attention")] == [
         4,
@@ -77,10 +98,9 @@ def test_the_fused_program_equals_the_module(tmp_path, monkeypatch):
     assert_same(program, network)
 
 
-def test_a_launch_gives_each_output_in_its_own_type(tmp_path, monkeypatch):
+def test_a_launch_gives_each_output_in_its_own_type(network, path, monkeypatch):
     monkeypatch.setenv("DALIDET_INDUCTOR", "0")
-    network = Network().eval()
-    engine = CompiledEngine(saved(network, tmp_path / "a.pt2"), LAYOUT, DEVICE, print)
+    engine = CompiledEngine(path, LAYOUT, DEVICE, print)
 
     def launched(blocks, geometry):
         pixels = blocks.flatten(3, 4).flatten(1, 2)
@@ -96,12 +116,10 @@ def test_a_launch_gives_each_output_in_its_own_type(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def opened(tmp_path, monkeypatch):
+def opened(network, path, tmp_path, monkeypatch):
     for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "DALIDET_CACHE"):
         monkeypatch.setenv(name, str(tmp_path / "cache"))
     monkeypatch.setenv("DALIDET_INDUCTOR", "1")
-    network = Network().eval()
-    path = saved(network, tmp_path / "a.pt2")
 
     def messages():
         told = []
