@@ -1,6 +1,6 @@
 """Two replays: which is better by the labels, and which objects changed hands."""
 
-import dataclasses
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,12 +19,21 @@ from dalidet.client.metrics.verdicts.change import measure_changes
 from dalidet.client.metrics.verdicts.equality import have_equal_answers
 from dalidet.client.report.cases import Cases, worst_cases
 from dalidet.client.report.explanation import mark_of
-from dalidet.client.report.figures import Figure, Gallery, Mark, Panel
+from dalidet.client.report.figures import Figure, Gallery, Mark, Panel, Tally
 from dalidet.client.report.wording import counted
 from dalidet.data.classes import Names, category_by_class
 from dalidet.data.shards.shapes import called
 from dalidet.errors import InputError
 from dalidet.thresholds import classes_called
+
+_TALLIES = (
+    Tally("lost", ["lost"], [1]),
+    Tally("gained", ["gained"]),
+    Tally("found by both", ["both"]),
+    Tally("missed by both", ["neither"]),
+    Tally("false in the base", ["false"]),
+    Tally("false in the new model", ["false"], [1]),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,21 +56,23 @@ class _Analysed:
         return Contender.of(self.side.folder, metrics.build, failed=metrics.failed, **conditions, **speed)
 
     def marks(self, image: int, lost: Flags, gained: Flags, classes: set[int]) -> list[Mark]:
-        """The objects that changed hands, with this side's score for each; and then its other boxes."""
-        tables, truth, found = self.tables, self.tables.truth, self.tables.found
-        changed = [row for row in truth.rows_of(image) if lost[row] or gained[row]]
-        marks = []
-        for row in sorted(changed, key=lambda row: truth.categories[row] not in classes):
-            score = self.analysis.found_at[row]
+        """This side's own boxes, and the labels of what it misses. The objects that changed hands come first."""
+        tables, truth, found, is_object = self.tables, self.tables.truth, self.tables.found, self.tables.objects
+        ranked = []
+        for row in (row for row in truth.rows_of(image) if is_object[row]):
+            score, is_changed = self.analysis.found_at[row], lost[row] or gained[row]
             if score >= self.min_score:
-                marks.append(mark_of(tables, truth, row, "found", score))
+                mark = mark_of(tables, found, self.analysis.found_by[row], "found" if is_changed else "both", score)
             else:
-                remark = "too low" if score >= 0 else "not found"
-                marks.append(mark_of(tables, truth, row, "lost" if lost[row] else "gained", score, remark))
+                kind = "lost" if lost[row] else "gained" if gained[row] else "neither"
+                near_miss = f" (scored {math.floor(round(100 * score, 6)) / 100:.2f})" if score >= 0.01 else ""
+                mark = mark_of(tables, truth, row, kind, score, f"missed{near_miss}")._replace(score=None)
+            ranked.append(((not is_changed, truth.categories[row] not in classes), mark))
         for row in found.rows_of(image):
             if found.scores[row] >= self.min_score and self.analysis.kinds[row] > BoxKind.RIGHT:
-                marks.append(mark_of(tables, found, row, "false", found.scores[row]))
-        return marks
+                mark = mark_of(tables, found, row, "false", found.scores[row])
+                ranked.append(((True, found.categories[row] not in classes), mark))
+        return [mark for _, mark in sorted(ranked, key=lambda pair: pair[0])]
 
 
 def compare_replays(
@@ -148,13 +159,12 @@ def _galleries(
 
     def cases_of(chosen: Flags, weights: Floats) -> Cases:
         some = truth[chosen]
-        return worst_cases(some.images, some.categories, weights[chosen], np.unique(some.images))
+        return worst_cases(some.images, some.categories, weights[chosen], np.unique(some.images), galleries=2)
 
     # An object counts for more the more its score changed, and above all in a class whose loss is confirmed.
     weights = np.abs(before.analysis.found_at.clip(0) - after.analysis.found_at.clip(0)) + 0.01
     losses = cases_of(lost, weights * (1 + 100 * np.isin(truth.categories, at_fault)))
-    losses = dataclasses.replace(losses, by_class=cases_of(lost | gained, weights * (1 + lost)).by_class)
-    gains = Cases(cases_of(gained, weights).overall, {})
+    gains = cases_of(gained, weights)
     images = losses.images | gains.images
     pictures = sample_pictures((before.side, after.side), images, shards)
 
@@ -165,18 +175,25 @@ def _galleries(
             )
             for title, one in (("Base", before), ("New", after))
         ]
-        here = truth.images == image
-        return Figure(before.side.records[image].name, panels, f"{lost[here].sum()} lost, {gained[here].sum()} gained")
+        return Figure(before.side.records[image].name, panels)
 
     intro = "The base is at the threshold of its best F1, and the new model at one that gives no more false boxes."
-    galleries = {
-        "cases": losses.gallery(
-            f"Objects that the new model lost: {lost.sum():,}",
+    drawing = "A solid line is a model's own detection, and a dashed line is the label of an object that it misses."
+
+    def gallery(cases: Cases, verb: str, changed: Flags, intro: str) -> Gallery:
+        return cases.gallery(
+            f"Objects that the new model {verb}: {changed.sum():,}",
             figure,
             intro=intro,
+            class_heading=f"Objects of {{name}} that the new model {verb}: {{count}}",
+            class_counts=Counter(truth.categories[changed].tolist()),
+            tallies=_TALLIES,
             skeleton=before.side.run.card.skeleton,
-        ),
-        "gains": gains.gallery(f"Objects that the new model gained: {gained.sum():,}", figure),
+        )
+
+    galleries = {
+        "cases": gallery(losses, "lost", lost, f"{intro} {drawing}"),
+        "gains": gallery(gains, "gained", gained, drawing),
     }
     return galleries, len(images - pictures.keys())
 

@@ -18,7 +18,7 @@ from dalidet.client.comparison.sides import unshared
 from dalidet.client.predicting.sink import FAILURES, PREDICTIONS, PREDICTIONS_VERSION, SUMMARY
 from dalidet.client.report.cases import Cases, worst_cases
 from dalidet.client.report.figures import Figure, Gallery
-from dalidet.client.report.pairs import Pairing, ShownAnswer, pair_answers
+from dalidet.client.report.pairs import PAIR_TALLIES, Pairing, ShownAnswer, pair_answers
 from dalidet.data.classes import category_by_class
 from dalidet.detections import Detections
 from dalidet.errors import InputError, check_version
@@ -137,7 +137,14 @@ def compare_predictions(base: Output, new: Output) -> tuple[Result, dict[str, Ga
         agreement=Agreement.of("all", *np.sum([(0, 0, 0), *counts.values()], axis=0).tolist()),
         agreement_by_class=by_class,
     )
-    return result, {"cases": cases.gallery("Where the two disagree most", figure, skeleton=base.card.skeleton)}
+    gallery = cases.gallery(
+        "Where the two disagree most",
+        figure,
+        class_heading="Where the two disagree most on {name}",
+        tallies=PAIR_TALLIES,
+        skeleton=base.card.skeleton,
+    )
+    return result, {"cases": gallery}
 
 
 def _at_dpi_of(base: dict[str, Any], line: dict[str, Any]) -> dict[str, Any]:

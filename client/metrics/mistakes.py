@@ -43,6 +43,7 @@ class ErrorAnalysis:
     kinds: NDArray[np.int8]  # of each detection
     about: NDArray[np.int32]  # the label that a wrong class or a poor box is about, else -1
     found_at: Floats  # the score of the detection that finds each label, or -1
+    found_by: Integers  # that detection, or -1
     # With classes disregarded, each label takes the best detection that fits it, as in a confusion matrix:
     taken_by: Integers  # that detection, or -1
 
@@ -97,9 +98,9 @@ def analyse_errors(tables: Tables) -> ErrorAnalysis:
     truth, found, matches = tables.truth, tables.found, match(tables, ious=1)
     kinds = tables.scored().astype(np.int8)
     kinds[matches.counted[0]], kinds[matches.right[0]] = BoxKind.BACKGROUND, BoxKind.RIGHT
-    analysis = ErrorAnalysis(
-        kinds, np.full(len(found), -1, np.int32), np.full(len(truth), -1.0), np.full(len(truth), -1)
-    )
+    found_by, taken_by = np.full((2, len(truth)), -1)
+    analysis = ErrorAnalysis(kinds, np.full(len(found), -1, np.int32), np.full(len(truth), -1.0), found_by, taken_by)
+    found_by[matches.partners[matches.right[0]]] = np.flatnonzero(matches.right[0])
     analysis.found_at[matches.partners[matches.right[0]]] = found.scores[matches.right[0]]
     for labels, rows in zip(truth.spans(tables.images), found.spans(tables.images), strict=True):
         objects = labels.start + np.flatnonzero(matches.objects[labels])

@@ -1,7 +1,7 @@
 """Chooses the images that a page shows."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -23,30 +23,37 @@ class Cases:
 
     overall: list[int]
     by_class: dict[int, list[int]]
+    for_crops: dict[int, set[int]] = field(default_factory=dict)  # with the classes that each is there for
 
     @property
     def images(self) -> set[int]:
-        return {*self.overall, *(image for some in self.by_class.values() for image in some)}
+        return {*self.overall, *self.for_crops, *(image for some in self.by_class.values() for image in some)}
 
     def gallery(self, heading: str, figure_of: Callable[[int, set[int]], Figure], **more: Any) -> Gallery:
         """`figure_of` takes an image and the classes that it stands for."""
-        classes: dict[int, set[int]] = {image: set() for image in self.images}
+        classes = {image: set(self.for_crops.get(image, ())) for image in self.images}
         for number, images in self.by_class.items():
             for image in images:
                 classes[image].add(number)
         figure = cache(lambda image: figure_of(image, classes[image]))
         by_class = {number: list(map(figure, images)) for number, images in self.by_class.items()}
-        return Gallery(heading, list(map(figure, self.overall)), by_class=by_class, **more)
+        for_crops = list(map(figure, self.for_crops))
+        return Gallery(heading, list(map(figure, self.overall)), by_class=by_class, for_crops=for_crops, **more)
 
 
-def worst_cases(images: Integers, categories: Integers, weights: NDArray[Any], among: Integers) -> Cases:
-    """The first three describe boxes, and how bad each is. Images are chosen `among` these; ties go to the earlier."""
+def worst_cases(
+    images: Integers, categories: Integers, weights: NDArray[Any], among: Integers, *, galleries: int = 1
+) -> Cases:
+    """The first three describe boxes, and how bad each is. Images are chosen `among` these; ties go to the earlier.
+
+    The page has as many `galleries` with pictures for each class, and they share its room.
+    """
     usable = np.flatnonzero(np.isin(images, among))
     totals = np.bincount(images[usable], weights[usable], among.max(initial=0) + 1)
     overall = among[np.argsort(-totals[among], kind="stable")[:_OVERALL]].tolist()
     classes = sorted(rows_by_value(categories, usable).items(), key=lambda entry: -weights[entry[1]].sum())
     ranked = {number: _ranked(images[rows], weights[rows]) for number, rows in classes[:_MAX_CLASSES]}
-    each = min(_OF_A_CLASS, max(1, _FOR_CLASSES // max(1, len(ranked))))
+    each = min(_OF_A_CLASS, max(1, _FOR_CLASSES // max(1, galleries * len(ranked))))
     chosen = {*overall, *(image for order in ranked.values() for image in order[:each])}
     return Cases(overall, _among(ranked, chosen))
 

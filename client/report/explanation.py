@@ -1,22 +1,27 @@
-"""What a run's page shows of its mistakes: pictures, and counts at each threshold of the slider."""
+"""The pictures that a run's page shows of its mistakes."""
 
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from dalidet.client.metrics.mistakes import FALSE_KINDS, BoxKind, confused_scores, suspects
+from dalidet.client.metrics.mistakes import FALSE_KINDS, BoxKind, suspects
 from dalidet.client.metrics.summary import Summary
-from dalidet.client.metrics.tables import Floats, Found, Integers, Tables, Truth, rows_by_value
+from dalidet.client.metrics.tables import Found, Integers, Tables, Truth
 from dalidet.client.report.cases import Cases, worst_cases
-from dalidet.client.report.figures import LEVELS, Figure, Gallery, Mark, Panel, level_of
+from dalidet.client.report.counts import Group, confusions_of, kinds_of, matrix_of, shipped_threshold
+from dalidet.client.report.figures import Figure, Gallery, Mark, Panel, Tally
 from dalidet.client.runs.records import Place
 from dalidet.client.runs.thumbnails import Thumbnail
 from dalidet.thresholds import CONFIDENT
 
-CONFUSIONS_SHOWN = 8
-
 _SUSPECTS_SHOWN = 8
+_CROPS_OF_A_KIND, _CROPS_OF_A_CONFUSION, _CROPS_OF_A_CELL = 12, 4, 1  # at least, where there are as many
+_JUDGED = (
+    Tally("right", ["right"]),
+    Tally("missed", ["missed"]),
+    Tally("false", [kind.name.lower() for kind in FALSE_KINDS]),
+)
 
 
 def places_to_picture(summary: Summary) -> list[Place]:
@@ -39,6 +44,8 @@ def galleries_of(summary: Summary, pictures: Mapping[Place, Thumbnail]) -> dict[
         "cases": _cases(summary, pictured).gallery(
             "Worst images" if judged else "First images",
             lambda image, classes: figure(image, marks_of(summary, image, classes)),
+            class_heading="Worst images of {name}",
+            tallies=_JUDGED if judged else [Tally("detected", ["detection"])],
             follows_slider=True,
         )
     }
@@ -49,6 +56,7 @@ def galleries_of(summary: Summary, pictures: Mapping[Place, Thumbnail]) -> dict[
             "Possibly missing labels",
             [figure(image, _doubts_in(summary, image, least)) for image in doubted],
             f"Boxes that score {least:g} or more where nothing is labelled: {count:,}. These are the most confident.",
+            tallies=[Tally("detected where nothing is labelled", ["background"])],
         )
     return galleries
 
@@ -57,9 +65,12 @@ def marks_of(summary: Summary, image: int, classes: set[int]) -> list[Mark]:
     """In the order in which they matter: what the first threshold shows of `classes`, then of others, then the rest."""
     tables, analysis = summary.tables, summary.analysis
     truth, found, is_object, ranked = tables.truth, tables.found, tables.objects, []
+    least, takes = shipped_threshold(summary), dict[int, str]()
     for row in truth.rows_of(image):
         score = float(analysis.found_at[row])
         mark = mark_of(tables, truth, row, "label" if is_object[row] else "crowd", score)
+        if (taker := int(analysis.taken_by[row])) >= 0:
+            takes[taker], mark = mark.class_name, mark._replace(taken_at=float(found.scores[taker]))
         ranked.append(((False, truth.categories[row] not in classes, score - 1), mark))
     for row in found.rows_of(image):
         number, score, kind = int(found.categories[row]), float(found.scores[row]), BoxKind(analysis.kinds[row])
@@ -67,8 +78,8 @@ def marks_of(summary: Summary, image: int, classes: set[int]) -> list[Mark]:
         style = kind.name.lower() if summary.metrics.thresholds else "detection"
         remark = f"labelled {tables.categories[labelled]}" if labelled != number else ""
         if kind is not BoxKind.UNSCORED:
-            rank = score < summary.min_score, classes.isdisjoint((number, labelled)), -score
-            ranked.append((rank, mark_of(tables, found, row, style, score, remark)))
+            mark = mark_of(tables, found, row, style, score, remark)._replace(takes=takes.get(row, ""))
+            ranked.append(((score < least, classes.isdisjoint((number, labelled)), -score), mark))
     return [mark for _, mark in sorted(ranked, key=lambda pair: pair[0])]
 
 
@@ -77,55 +88,38 @@ def mark_of(tables: Tables, boxes: Truth | Found, row: int, kind: str, score: fl
     return Mark(kind, name, box, float(score), remark, tables.shape_of(boxes, row))
 
 
-def counts_of(summary: Summary) -> dict[str, Any]:
-    """Each list has the boxes whose scores lie at each of `LEVELS`, up to the last that has any."""
-    tables, kinds = summary.tables, summary.analysis.kinds
-    scores, right, false = tables.found.scores, summary.analysis.right, summary.analysis.false
-    by_class = {entry.id: {"objects": entry.objects, "right": [], "false": []} for entry in summary.scores.per_class}
-    for name, chosen in (("right", right), ("false", false)):
-        for number, rows in rows_by_value(tables.found.categories, np.flatnonzero(chosen)).items():
-            if number in by_class:
-                by_class[number][name] = _histogram(scores[rows])
-    return {
-        "images": tables.images,
-        "objects": int(tables.objects.sum()),
-        "right": _histogram(scores[right]),
-        "false": _histogram(scores[false]),
-        "kinds": {kind.name.lower(): _histogram(scores[kinds == kind]) for kind in FALSE_KINDS},
-        "classes": by_class,
-        "confusions": _confusions(summary),
-        "confusionsShown": CONFUSIONS_SHOWN,
-    }
-
-
-def _confusions(summary: Summary) -> list[tuple[str, str, list[int]]]:
-    """The pairs that are among the most frequent at any threshold."""
-    scores, names = confused_scores(summary.tables, summary.analysis), summary.tables.categories
-    if not scores:
-        return []
-    pairs, levels = list(scores), level_of(np.concatenate(list(scores.values())))
-    owners = np.repeat(np.arange(len(pairs)), [len(some) for some in scores.values()])
-    counts = (np.bincount(owners[levels >= level]) for level in range(len(LEVELS)))
-    shown = {int(index) for each in counts for index in np.argsort(-each, kind="stable")[:CONFUSIONS_SHOWN]}
-    return [(names[pairs[one][0]], names[pairs[one][1]], _histogram(scores[pairs[one]])) for one in sorted(shown)]
-
-
-def _histogram(scores: Floats) -> list[int]:
-    return list(np.bincount(level_of(scores[scores >= 0])).tolist())
-
-
 def _cases(summary: Summary, among: Integers) -> Cases:
     """By missed objects plus false boxes."""
-    tables, analysis, least = summary.tables, summary.analysis, summary.min_score
+    tables, analysis, least = summary.tables, summary.analysis, shipped_threshold(summary)
     objects = tables.truth[tables.objects]
     false = tables.found[analysis.false & (tables.found.scores >= least)]
     false = false[np.isin(false.categories, objects.categories)]
-    return worst_cases(
+    cases = worst_cases(
         np.concatenate([objects.images, false.images]),
         np.concatenate([objects.categories, false.categories]),
         np.concatenate([analysis.found_at[tables.objects] < least, np.ones(len(false))]),
         among,
     )
+    return _with_crops(cases, summary, among) if summary.metrics.thresholds else cases
+
+
+def _with_crops(cases: Cases, summary: Summary, among: Integers) -> Cases:
+    """Adds images until each count that leads to crops has a few. Those that are there already come first."""
+    least, for_crops = shipped_threshold(summary), dict[int, set[int]]()
+    is_usable, is_chosen = (np.isin(np.arange(summary.tables.images), some) for some in (among, list(cases.images)))
+    for group, wanted in _cropped_groups(summary):
+        rows, images = group.at(least), group.boxes.images
+        rows = rows[is_usable[images[rows]]]
+        for row in rows[np.argsort(~is_chosen[images[rows]], kind="stable")[:wanted]]:
+            is_chosen[images[row]] = True
+            for_crops.setdefault(int(images[row]), set()).add(int(group.boxes.categories[row]))
+    return dataclasses.replace(cases, for_crops=for_crops)
+
+
+def _cropped_groups(summary: Summary) -> Iterator[tuple[Group, int]]:
+    yield from ((one, _CROPS_OF_A_CONFUSION) for one in confusions_of(summary, [shipped_threshold(summary)]).values())
+    yield from ((one, _CROPS_OF_A_CELL) for row in matrix_of(summary).cells for one in row)
+    yield from ((one, _CROPS_OF_A_KIND) for one in kinds_of(summary).values())
 
 
 def _doubted(summary: Summary, among: Integers) -> list[int]:

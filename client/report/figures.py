@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from dalidet.builds.card import Skeleton
@@ -15,7 +16,7 @@ from dalidet.client.runs.thumbnails import Thumbnail
 from dalidet.tasks import NO_SHAPES
 from dalidet.tasks.boxes import Shapes
 
-LEVELS = np.arange(101) / 100  # the slider's thresholds
+LEVELS = np.arange(101) / 100  # the scores that a page tells apart, unless it names more
 
 # These three keep a page under 10 MB.
 _PICTURE_BYTES = 4_500_000
@@ -35,6 +36,17 @@ class Mark(NamedTuple):
     score: float | None = None  # for a "label", that of the detection that finds it
     remark: str = ""
     shape: Shapes = NO_SHAPES  # of this one object
+    # Its partner in the confusion matrix:
+    takes: str = ""  # for a detection, the class of the label
+    taken_at: float = -1  # for a label, the score of the detection
+
+
+class Tally(NamedTuple):
+    """One count of a caption. The script makes it from the boxes that it draws."""
+
+    words: str
+    kinds: Sequence[str]
+    panels: Sequence[int] = (0,)
 
 
 @dataclass(frozen=True)
@@ -48,7 +60,7 @@ class Panel:
 class Figure:
     name: str
     panels: Sequence[Panel]
-    note: str = ""
+    note: str = ""  # of all its boxes, so it is dropped while some are not shown
 
 
 @dataclass(frozen=True)
@@ -57,18 +69,23 @@ class Gallery:
     figures: Sequence[Figure]
     intro: str = ""
     by_class: Mapping[int, Sequence[Figure]] = field(default_factory=dict)  # shown in place of `figures`
+    class_heading: str = "{name}"  # the script fills in {name}, and {count} from `class_counts`
+    class_counts: Mapping[int, int] = field(default_factory=dict)
+    for_crops: Sequence[Figure] = ()  # further figures, which only a crop leads to
+    tallies: Sequence[Tally] = ()
     follows_slider: bool = False
     skeleton: Skeleton | None = None  # of a page's keypoints
 
 
-def level_of(scores: Any) -> Any:
-    """The index of the highest of `LEVELS` that keeps each score; -1 for a negative one."""
-    return LEVELS.searchsorted(scores, "right") - 1
+def level_of(scores: Any, levels: NDArray[np.float64]) -> Any:
+    """The index of the highest of `levels` that keeps each score; -1 for a negative one."""
+    return levels.searchsorted(scores, "right") - 1
 
 
-def pack(galleries: Mapping[str, Gallery]) -> dict[str, Any]:
-    """Each figure, picture and word stands once, and is referred to by its index."""
+def pack(galleries: Mapping[str, Gallery], levels: NDArray[np.float64] = LEVELS) -> dict[str, Any]:
+    """Each figure, picture, word and level stands once, and is referred to by its index."""
     weights = {one: 1 for gallery in galleries.values() for some in gallery.by_class.values() for one in some}
+    weights |= {one: 1 for gallery in galleries.values() for one in gallery.for_crops}
     weights |= {one: _PROMINENCE for gallery in galleries.values() for one in gallery.figures}
     panels = [(panel, weight) for figure, weight in weights.items() for panel in figure.panels]
     pictures = _fitted(
@@ -81,20 +98,24 @@ def pack(galleries: Mapping[str, Gallery]) -> dict[str, Any]:
     def word(text: str) -> int:
         return words.setdefault(text, len(words))
 
+    def level(score: float | None) -> int:
+        return -1 if score is None else int(level_of(score, levels))
+
+    def packed_mark(one: Mark) -> list[int]:
+        texts = map(word, (one.kind, one.class_name, one.remark, one.takes))
+        return [*texts, level(one.score), level(one.taken_at), *map(round, one.box_xywh)]
+
     def packed(panel: Panel, most: int) -> dict[str, Any]:
-        left_out = [100 if one.kind == "label" else level_of(one.score or 1) for one in panel.marks[most:]]
+        left_out = [level(1 if one.kind in ("label", "crowd") else one.score or 1) for one in panel.marks[most:]]
         size = (panel.picture.width, panel.picture.height) if panel.picture else _extent(panel.marks)
         shapes = [one.shape if _is_outlined(one, rank) else NO_SHAPES for rank, one in enumerate(panel.marks[:most])]
         return {
             "title": panel.title,
             "picture": picture_index[panel.picture] if panel.picture else None,
             "size": size,
-            "marks": [
-                [word(kind), word(name), word(remark), -1 if score is None else int(level_of(score)), *map(round, box)]
-                for kind, name, box, score, remark, _ in panel.marks[:most]
-            ],
+            "marks": [packed_mark(one) for one in panel.marks[:most]],
             "shapes": paths_of(shapes, skeleton, size, most_bytes=most * _SHAPE_BYTES // _MARKS),
-            "leftOutFrom": int(max(left_out, default=-1)),
+            "leftOutFrom": max(left_out, default=-1),
         }
 
     figures = [
@@ -109,11 +130,16 @@ def pack(galleries: Mapping[str, Gallery]) -> dict[str, Any]:
         name: {
             "figures": [figure_index[one] for one in gallery.figures],
             "byClass": {number: [figure_index[one] for one in some] for number, some in gallery.by_class.items()},
+            "classHeading": gallery.class_heading,
+            "classCounts": gallery.class_counts,
+            "forCrops": [figure_index[one] for one in gallery.for_crops],
+            "tallies": gallery.tallies,
             "followsSlider": gallery.follows_slider,
         }
         for name, gallery in galleries.items()
     }
-    return {"galleries": shown, "figures": figures, "pictures": list(pictures.values()), "words": list(words)}
+    lists = {"pictures": list(pictures.values()), "words": list(words), "levels": levels.tolist()}
+    return {"galleries": shown, "figures": figures, **lists}
 
 
 def _is_outlined(mark: Mark, rank: int) -> bool:

@@ -8,10 +8,12 @@ import numpy as np
 
 from dalidet.client.metrics.agreement import partners_in
 from dalidet.client.metrics.tables import Flags, Integers
-from dalidet.client.report.figures import Figure, Mark, Panel
+from dalidet.client.report.figures import Figure, Mark, Panel, Tally
 from dalidet.client.runs.thumbnails import Thumbnail
 from dalidet.detections import Detections
 from dalidet.tasks import NO_SHAPES
+
+PAIR_TALLIES = (Tally("on one side only", ["only"], (0, 1)), Tally("on both sides", ["shared"]))
 
 
 class ShownAnswer(NamedTuple):
@@ -31,9 +33,9 @@ class Pairing:
     shapes_apart: float  # 1 less the task's own overlap; 0 for boxes
 
     def figure(self, name: str, picture: Thumbnail | None) -> Figure:
-        note = f"{self.unmatched} on one side only"
+        note = ""
         if self.unmatched < sum(map(len, self.marks)):
-            note += f"; the others differ by up to {self.pixels_apart:.1f} pixels, and {self.scores_apart:.3f} in score"
+            note = f"those on both differ by up to {self.pixels_apart:.1f} pixels, and {self.scores_apart:.3f} in score"
         if self.shapes_apart:
             note += f"; their shapes overlap by {1 - self.shapes_apart:.1%} or more"
         return Figure(name, [Panel(picture, *side) for side in zip(self.marks, self.titles, strict=True)], note)

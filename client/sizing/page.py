@@ -1,38 +1,14 @@
 """The page of latency against rate. Its chart is plain SVG, and needs no script."""
 
-import math
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
+from dalidet.client.report.charts import Axis
 from dalidet.client.report.page import write_page
 from dalidet.client.sizing.result import TABLE_HEADERS, Capacity, headline, sentences, table_rows, warnings
 from dalidet.client.sizing.search import shown
 
 _WIDTH, _HEIGHT = 520, 260  # of the plot, in the units of the template
-_MOST_STEPS = 6
 _FAILURES_SHOWN = 200
-
-
-@dataclass(frozen=True)
-class Axis:
-    """From 0 to its last tick."""
-
-    ticks: list[float]
-    length: float
-
-    @classmethod
-    def holding(cls, value: float, length: float) -> Self:
-        power = 10 ** math.floor(math.log10(value / _MOST_STEPS))
-        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor * _MOST_STEPS >= value)
-        return cls([round(step * index, 12) for index in range(math.ceil(value / step) + 1)], length)
-
-    def is_beyond(self, value: float | None) -> bool:
-        return value is None or value > self.ticks[-1]
-
-    def place(self, value: float | None) -> float:
-        """A value beyond the axis lies at its end."""
-        return self.length if value is None else round(self.length * min(1, value / self.ticks[-1]), 1)
 
 
 def write_capacity_page(path: Path, result: Capacity) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from dalidet.client.report.figures import Figure, Gallery, Panel
-from dalidet.client.report.pairs import Pairing, ShownAnswer, pair_answers
+from dalidet.client.report.pairs import PAIR_TALLIES, Pairing, ShownAnswer, pair_answers
 from dalidet.client.runs.records import Place, Record
 from dalidet.client.runs.thumbnails import Thumbnail, thumbnail_of
 from dalidet.client.verification.references.reference import Pixels
@@ -62,7 +62,7 @@ class Differences:
             shown = f"No box scores {CONFIDENT} or more, so these are the best of the faint ones."
         galleries = {
             "pixels": Gallery("What each model is given", list(self._pixels.values())),
-            "differences": Gallery("Where the two models differ most", pairs, shown),
+            "differences": Gallery("Where the two models differ most", pairs, shown, tallies=PAIR_TALLIES),
         }
         return {name: gallery for name, gallery in galleries.items() if gallery.figures}
 

@@ -3,6 +3,8 @@
 
 const classTable = byId("classes");
 const classRows = () => [...(classTable?.tBodies[0].rows ?? [])];
+const classButtons = () => classRows().filter((row) => !row.hidden).map((row) => row.querySelector("button"));
+const classGalleries = Object.values(galleries).filter(({ section }) => section.closest(".explorer"));
 
 // Laying out a thousand rows takes a second, so a long table shows only its top until it is used.
 const unfold = (box) => box.classList.add("whole");
@@ -43,7 +45,11 @@ function chooseClass(chosen) {
     row.querySelector("button").ariaPressed = String(row === chosen);
   }
   keepTabStop(chosen);
-  galleries.cases?.choose(chosen && { id: chosen.dataset.class, name: chosen.querySelector("button").textContent });
+  const choice = chosen && { id: chosen.dataset.class, name: chosen.querySelector("button").textContent };
+  for (const gallery of classGalleries) gallery.choose(choice);
+  // Of a comparison's two galleries, the first may have no picture of this class.
+  const first = classGalleries.find((gallery) => gallery.shown.length) ?? classGalleries[0];
+  if (chosen && first) bringIntoView(first.section);
 }
 
 if (classTable) {
@@ -60,25 +66,18 @@ if (classTable) {
     const row = event.target.closest("tr");
     if (row) chooseClass(row.classList.contains("chosen") ? null : row);
   });
-  classTable.tBodies[0].addEventListener("keydown", (event) => {
-    const usable = classRows().filter((row) => !row.hidden);
-    const at = usable.indexOf(event.target.closest("tr"));
-    const to = { ArrowUp: at - 1, ArrowDown: at + 1, Home: 0, End: usable.length - 1 }[event.key];
-    if (to === undefined) return;
-    event.preventDefault();
-    if (!usable[to]) return;
-    keepTabStop(usable[to]);
-    usable[to].querySelector("button").focus();
-  });
+  moveByArrows(classTable, classButtons);
   byId("find").addEventListener("input", (event) => {
     unfold(classTable.parentElement);
     const wanted = event.target.value.trim().toLowerCase();
     for (const row of classRows()) row.hidden = !row.querySelector("button").textContent.toLowerCase().includes(wanted);
     keepTabStop();
   });
-  document.querySelector(".all")?.addEventListener("click", () => {
-    chooseClass(null);
-    (galleries.cases.section.querySelector(".panels") ?? byId("find")).focus({ preventScroll: true });
-  });
+  for (const { section } of classGalleries) {
+    section.querySelector(".all")?.addEventListener("click", () => {
+      chooseClass(null);
+      (section.querySelector(".panels") ?? byId("find")).focus({ preventScroll: true });
+    });
+  }
   keepTabStop();
 }

@@ -1,39 +1,62 @@
 
-// The threshold: every count on the page is a sum over a histogram of scores, from the slider's level up.
+// The threshold. Every count is packed as a list with one entry for each of the slider's stops.
 
-const counts = byId("counts") && JSON.parse(byId("counts").textContent);
-const kept = (histogram) => histogram.slice(level()).reduce((sum, count) => sum + count, 0);
-const percent = (count, whole, digits) => (whole ? `${((100 * count) / whole).toFixed(digits)}%` : "-");
-
-function showCounts() {
-  const [right, wrong] = [kept(counts.right), kept(counts.false)];
-  const rates = {
-    precision: percent(right, right + wrong, 1),
-    recall: percent(right, counts.objects, 1),
-    F1: percent(2 * right, right + wrong + counts.objects, 1),
-    "false boxes an image": (wrong / counts.images).toFixed(2),
-  };
-  for (const cell of document.querySelectorAll("[data-rate]")) cell.textContent = rates[cell.dataset.rate];
-  for (const cell of document.querySelectorAll("[data-count]")) {
-    const kind = cell.dataset.count;
-    cell.textContent = kind === "missed" ? counts.objects - right : kept(counts.kinds[kind]);
-  }
-  byId("cursor").setAttribute("transform", `translate(${3 * level()})`);
+// Rounds a tie to the even digit, as Python does in the page's first figures and in the terminal.
+function fixed(value, digits) {
+  const exact = value.toFixed(digits + 30);
+  return /[02468]\.?50{29}$/.test(exact) ? exact.slice(0, -30).replace(/\.$/, "") : value.toFixed(digits);
 }
 
-function showConfusions() {
-  const pairs = counts.confusions.map(([labelled, detected, scores]) => [labelled, detected, kept(scores)]);
-  const frequent = pairs.filter((pair) => pair[2]).sort((one, other) => other[2] - one[2]);
-  const cell = (text, index) => element("td", { className: index === 2 ? "number" : "" }, String(text));
-  const rows = frequent.slice(0, counts.confusionsShown).map((pair) => element("tr", {}, ...pair.map(cell)));
+const percent = (count, whole, digits) => (whole ? `${fixed((count / whole) * 100, digits)}%` : "-");
+
+function showRates(at) {
+  const [right, wrong] = [at(counts.right), at(counts.false)];
+  const shares = { precision: [right, right + wrong], recall: [right, counts.objects], F1: [2 * right, right + wrong + counts.objects] };
+  for (const cell of document.querySelectorAll("[data-rate]")) {
+    const share = shares[cell.dataset.rate];
+    cell.textContent = share ? percent(...share, 1) : fixed(wrong / counts.images, 2);
+  }
+  const cursor = byId("cursor");
+  const { width, height } = cursor.dataset;
+  cursor.setAttribute("transform", `translate(${width * slider.value})`);
+  for (const dot of cursor.querySelectorAll("circle")) {
+    const [count, whole] = shares[dot.dataset.curve];
+    dot.setAttribute("visibility", whole ? "visible" : "hidden");
+    if (whole) dot.setAttribute("cy", height * (1 - count / whole));
+  }
+}
+
+function showKinds(at) {
+  for (const cell of document.querySelectorAll("[data-count]")) cell.textContent = grouped(at(counts.kinds[cell.dataset.count]));
+}
+
+function showConfusions(at) {
+  const pairs = counts.confusions.map(([labelled, detected, totals], index) => ({ labelled, detected, count: at(totals), index }));
+  const frequent = pairs.filter(({ count }) => count).sort((one, other) => other.count - one.count);
+  const rows = frequent.slice(0, counts.confusionsShown).map(({ labelled, detected, count, index }) => {
+    const button = element("button", { className: "count", disabled: !crops }, labelled);
+    button.dataset.confusion = index;
+    return element("tr", {}, element("td", {}, button), element("td", {}, detected), element("td", { className: "number" }, grouped(count)));
+  });
   const none = element("tr", {}, element("td", { colSpan: 3, className: "note" }, "None at this threshold"));
   byId("confusions").tBodies[0].replaceChildren(...(rows.length ? rows : [none]));
 }
 
-function showClassCounts() {
+function showMatrix(at) {
+  for (const button of byId("matrix").querySelectorAll("button")) {
+    const [row, column] = button.dataset.cell.split(" ");
+    const count = at(counts.matrix[row][column]);
+    const whole = counts.matrix[row].reduce((sum, totals) => sum + at(totals), 0);
+    button.textContent = grouped(count);
+    button.classList.toggle("none", !count);
+    button.parentElement.style.setProperty("--share", count && count / whole);
+  }
+}
+
+function showClassCounts(at) {
   for (const row of classRows()) {
     const own = counts.classes[row.dataset.class];
-    const [right, wrong] = [kept(own.right), kept(own.false)];
+    const [right, wrong] = [at(own.right), at(own.false)];
     [percent(right, right + wrong, 0), percent(right, own.objects, 0), wrong].forEach((text, index) => {
       row.cells[4 + index].textContent = text;
     });
@@ -41,13 +64,31 @@ function showClassCounts() {
   sortClasses();
 }
 
-function showThreshold() {
-  document.querySelector("#threshold output").value = (level() / 100).toFixed(2);
-  if (counts) for (const show of [showCounts, showConfusions, showClassCounts]) show();
+function moveTo(index) {
+  slider.value = packed.levels[clamp(index, 0, packed.levels.length - 1)];
+  slider.ariaValueText = document.querySelector("#threshold output").value = thresholdText();
+  const stop = level();
+  const at = (totals) => totals[stop] ?? 0;
+  if (counts) for (const show of [showRates, showKinds, showConfusions, showMatrix, showClassCounts]) show(at);
   galleries.cases?.redraw();
+  crops?.redraw();
 }
 
 if (slider) {
-  slider.addEventListener("input", showThreshold);
-  showThreshold();
+  slider.addEventListener("input", () => moveTo(level()));
+  slider.addEventListener("keydown", (event) => {
+    const step = { ArrowLeft: -1, ArrowDown: -1, ArrowRight: 1, ArrowUp: 1 }[event.key];
+    if (!step || event.altKey) return;
+    event.preventDefault();
+    moveTo(level() + step);
+  });
+  byId("reset").onclick = () => moveTo(packed.levels.indexOf(Number(slider.defaultValue)));
+  byId("reset").onclick();
+}
+
+if (counts) {
+  const cells = [...byId("matrix").querySelectorAll("button")];
+  const across = byId("matrix").tBodies[0].rows.length;
+  moveByArrows(byId("matrix"), () => cells, { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -across, ArrowDown: across });
+  setTabStop(cells);
 }
