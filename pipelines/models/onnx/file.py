@@ -114,7 +114,7 @@ def _load(path: Path, recipe: Recipe) -> tuple[onnx.ModelProto, str, Chooser]:
         raise InputError(f"it cannot be read as ONNX: {error}") from None
     sha256 = hashlib.sha256(model.SerializeToString()).hexdigest()
     settings = recipe.onnx or OnnxSettings()
-    metadata = Metadata({entry.key: entry.value for entry in model.metadata_props})
+    metadata = Metadata({entry.key: entry.value for entry in model.metadata_props}, "TopK" in operators_of(model))
     metadata.require_detector()
     settle_opset(model)
     settle_ir_version(model)

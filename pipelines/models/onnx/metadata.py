@@ -16,6 +16,7 @@ _OTHERS = {"semantic": "semantic segmentation", "classify": "classification"}
 @dataclass(frozen=True)
 class Metadata:
     entries: Mapping[str, str]
+    has_top_k: bool = False  # in its graph, which shows an end-to-end head where the entries do not say
 
     def literal(self, key: str) -> Any:
         """The values are Python literals. They are parsed, never run."""
@@ -57,6 +58,6 @@ class Metadata:
         name = self.entries.get("head") or self.entries.get("description", "").partition(" model")[0]
         if self.by_ultralytics and re.search("rt-?detr", name, re.IGNORECASE):
             return "rt_detr"
-        if self.has_nms or self.entries.get("end2end") == "True":
+        if self.has_nms or self.entries.get("end2end", str(self.by_ultralytics and self.has_top_k)) == "True":
             return "yolo_end_to_end"
         return "yolo" if "end2end" in self.entries or self.by_ultralytics else None

@@ -92,6 +92,31 @@ def test_a_form_is_read_with_only_its_names_and_perhaps_its_resize(name, recipe_
     assert (stated.file.reading.layout, stated.preprocessing) == (source.file.reading.layout, source.preprocessing)
 
 
+def best_rows(image):
+    boxes, by_class = forms.before_nms(image)
+    scores, best = by_class[[0, 2, *range(12, 60)]].amax(1).topk(40)
+    return forms.rows(boxes[[0, 2, *range(12, 60)]][best], scores[:, None], (best == 1).float()[:, None])
+
+
+def with_metadata(recipe, **entries):
+    model = onnx.load(recipe.model)
+    onnx.helper.set_model_props(model, {"author": "Ultralytics", "task": "detect"} | entries)
+    onnx.save(model, recipe.model)
+    return recipe
+
+
+@pytest.mark.parametrize("names", [["red"], ["red", "blue"], ["red", "blue", "green"]], ids=len)
+def test_an_end_to_end_export_whose_metadata_is_too_old_to_say_so(names, recipe_of):
+    """With one or two classes, its six columns are as many as those of a YOLO before NMS."""
+    assert_finds_the_rectangles(with_metadata(recipe_of(Form(best_rows, names=names))), (0, 1))
+
+
+def test_an_export_with_nms_of_plain_operators_may_find_nothing_in_the_photos(recipe_of, warned):
+    form = Form(lambda image: best_rows(image) * (best_rows(image)[..., 4:5] > 0.25))
+    open_source(with_metadata(recipe_of(form), args="{'nms': True}"))
+    assert "nms=True" in warned() and "lost the scores" not in warned()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["onnx", "compiled"])
 def test_unusual_inputs_and_coded_boxes_are_served(engine, recipe_of, tmp_path, monkeypatch):

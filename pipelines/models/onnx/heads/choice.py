@@ -18,6 +18,9 @@ from dalidet.pipelines.models.onnx.session import SessionRunner
 
 _ALL_FORMATS: tuple[OutputBoxFormat, ...] = get_args(get_args(OutputBoxFormat)[0])
 _READING_KEYS = {"head", "row", "output", "boxes", "scores", "classes", "count", "box_format", "activation", "nms"}
+_NEEDS_METADATA = (
+    ". A model of masks, keypoints or oriented boxes must be an export of Ultralytics that still has its metadata"
+)
 
 
 class Chooser:
@@ -58,8 +61,11 @@ class Chooser:
 
     def advice(self) -> str:
         """The end of a message: the lines of the readings that fit, whatever the recipe says."""
-        left = self.unprompted()
-        return _offer(left) if left else ". No reading that dalidet knows fits them; see docs/models.md"
+        if left := self.unprompted():
+            return _offer(left)
+        return ". No reading that dalidet knows fits them; see docs/models.md" + (
+            "" if "task" in self._outputs.metadata.entries else _NEEDS_METADATA
+        )
 
     def unprompted(self) -> list[Reading]:
         """The likeliest readings if the recipe chose none, with any box format or activation if need be."""

@@ -47,7 +47,8 @@ def has_queries(outputs: Readout, layout: Layout) -> bool:
 
 
 def has_nms(outputs: Readout) -> bool:
-    return any("NonMaxSuppression" in operator or "NMS" in operator for operator in outputs.operators)
+    """Ultralytics writes the NMS of oriented boxes with plain operators, so only its metadata shows that one."""
+    return outputs.metadata.has_nms or any("NonMaxSuppression" in one or "NMS" in one for one in outputs.operators)
 
 
 def has_offsets(outputs: Readout, layout: Layout) -> bool:
