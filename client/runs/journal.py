@@ -1,6 +1,8 @@
 """A run's records on disk. Each job has one row, so a resumed or merged run counts it once."""
 
+import functools
 import io
+import itertools
 import json
 import logging
 import sqlite3
@@ -14,10 +16,12 @@ from typing import Any
 
 import numpy as np
 
+from dalidet.client.children import map_in_children
 from dalidet.client.runs.records import Delivery, Error, Fault, Place, Record, Traffic
 from dalidet.client.runs.thumbnails import Thumbnail
 from dalidet.detections import Detections
 from dalidet.errors import InputError, check_version
+from dalidet.machine import core_count
 from dalidet.migrations.journals import import_finished, import_unfinished
 from dalidet.outputs import Outputs
 from dalidet.tasks import TASK_TENSORS, shapes_in_outputs
@@ -31,6 +35,8 @@ JOURNAL_VERSION = 2
 RESTART_ADVICE = "choose another --out, or pass --restart to discard it"
 
 _SAVE_INTERVAL_S = 0.25
+_ROWS_AT_ONCE = 16
+_ROWS_PER_READER, _MOST_READERS = 250, 8  # a process takes a second to start, and about 80 MB
 _APPLICATION_ID = int.from_bytes(b"dalj")
 _TABLES = ("facts", "records", "traffic", "pictures")
 # A key is bytes, since a file's name need not be UTF-8.
@@ -145,8 +151,20 @@ class Journal:
 
     def records(self, class_names: Mapping[int, str]) -> list[Record]:
         """In the order of the data."""
-        rows = self._database.execute("SELECT * FROM records")
-        return sorted((_record(row, class_names) for row in rows), key=lambda record: record.place)
+        rows, read = (
+            self._database.execute("SELECT * FROM records"),
+            functools.partial(_records, class_names=class_names),
+        )
+        batches, processes = iter(lambda: rows.fetchmany(_ROWS_AT_ONCE), []), self._reading_processes()
+        records = map_in_children(read, batches, processes) if processes > 1 else map(read, batches)
+        return sorted(itertools.chain.from_iterable(records), key=lambda record: record.place)
+
+    def _reading_processes(self) -> int:
+        """Masks that are still the server's grids become run lengths as they are read, which takes long."""
+        query = "SELECT instr(columns, ?) FROM records WHERE columns NOT NULL LIMIT 1"
+        if not any(found for (found,) in self._database.execute(query, (b"MASK_GRIDS",))):
+            return 1
+        return min(_MOST_READERS, core_count(), self.count(failed=False) // _ROWS_PER_READER)
 
     def answers_of(self, key: str, class_names: Mapping[int, str], *, first: int = 0) -> Iterator[Record]:
         """Those of one file in their order, from the position `first` on."""
@@ -254,6 +272,10 @@ def _row(record: Record) -> tuple[Any, ...]:
     failure = (error.message.encode(errors="backslashreplace").decode(), int(error.fault)) if error else (None, 0)
     arrays = (one.tobytes() for one in (record.targets, found.boxes_xyxy, found.scores, found.class_ids))
     return *record.place, key, record.checksum, *failure, json.dumps(record.notes), *arrays, _packed(found)
+
+
+def _records(rows: Iterable[tuple[Any, ...]], class_names: Mapping[int, str]) -> list[Record]:
+    return [_record(row, class_names) for row in rows]
 
 
 def _record(row: tuple[Any, ...], class_names: Mapping[int, str]) -> Record:

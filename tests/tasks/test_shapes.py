@@ -71,6 +71,17 @@ def test_json_and_the_journal_keep_them(found, tmp_path):
     assert values_of(none).shape == values_of(found)[:0].shape
 
 
+def test_several_processes_read_a_long_journal_of_masks(tmp_path, monkeypatch):
+    monkeypatch.setattr("dalidet.client.runs.journal._ROWS_PER_READER", 30)
+    monkeypatch.setattr("dalidet.client.runs.journal.core_count", lambda: 2)
+    found = replace(PLAIN, shapes=SHAPES["grids"])
+    with new_journal(tmp_path / "journal") as journal:
+        journal.add([Record((0, row), "key", 0, {}, detections=found[: row % 4]) for row in range(70)], Traffic(), {})
+        assert journal._reading_processes() == 2
+        read = [record.detections.to_dicts() for record in journal.records(found.class_names)]
+    assert read == [found[: row % 4].to_dicts() for row in range(70)]
+
+
 def test_a_shift_keeps_overlaps_and_can_be_undone(found):
     moved = found.moved((100, 130), scale_xy=(3, 3), shift_xy=(7, 9))
     assert moved.boxes_xyxy[0].tolist() == [7, 9, 127, 99]
@@ -108,6 +119,27 @@ def test_grids_are_enlarged_as_opencv_does_and_cut_to_their_boxes():
     inside[0] = inside[1, 3:30, 5:20] = inside[2, 10:20, 10:31] = True
     clear = np.abs(logits) > 1e-3
     np.testing.assert_array_equal(SHAPES["grids"].pixels()[clear], ((logits > 0) & inside)[clear])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_grids_give_the_run_lengths_of_their_pixels(seed):
+    """Boxes may be empty, fill the picture or reach past their grids, and whole stretches of logits may be 0."""
+    random, (height, width) = np.random.default_rng(seed), (23, 31)
+    sizes, corners = random.integers(1, 7, (12, 2)), random.uniform(-9, 40, (12, 2, 2))
+    grids = [random.integers(-2, 3, size, np.int8) * np.int8(random.integers(1, 60)) for size in sizes]
+    starts = np.cumsum([0, *sizes.prod(axis=1)])[:-1]
+    table = np.column_stack([starts, sizes, random.uniform(-3, 9, (12, 2)), random.uniform(0.3, 9, (12, 2))])
+    crops = np.vstack([[0, 0, width, height], np.sort(corners, axis=1).reshape(12, 4)[1:]])
+    masks = Masks((height, width), Grids(np.concatenate([one.ravel() for one in grids]), table, crops))
+    expected = np.zeros((12, height, width), np.uint8)
+    for mask, grid, (x, y, step_x, step_y), crop in zip(expected, grids, table[:, 3:], crops, strict=True):
+        wide = np.array([np.interp((np.arange(width) + 0.5 - x) / step_x, range(len(one)), one) for one in grid])
+        tall = np.array([np.interp((np.arange(height) + 0.5 - y) / step_y, range(len(one)), one) for one in wide.T])
+        left, top, right, bottom = np.ceil(crop).clip(0).astype(int)
+        mask[top:bottom, left:right] = tall.T[top:bottom, left:right] > 0
+    np.testing.assert_array_equal(masks.pixels(), expected)
+    written = [coco.encode(np.asfortranarray(mask))["counts"].decode() for mask in expected]
+    assert [one["counts"] for one in masks.run_lengths()] == written
 
 
 def test_the_overlap_of_oriented_boxes_equals_opencvs():

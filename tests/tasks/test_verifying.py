@@ -165,9 +165,9 @@ def test_a_planted_fault_is_named(workbench, cause, tmp_path, monkeypatch):
 
 def test_masks_that_are_not_cropped_are_named(workbench, tmp_path, monkeypatch):
     """It is the client that crops them."""
-    cropped = Grids.patches
+    cropped = Grids.edges
     wider = lambda grids, size_hw: cropped(replace(grids, crops=grids.crops + np.array([-20, -20, 20, 20])), size_hw)  # noqa: E731
-    monkeypatch.setattr(Grids, "patches", wider)
+    monkeypatch.setattr(Grids, "edges", wider)
     assert_named(workbench, "masks", "not cropped", tmp_path, monkeypatch)
 
 

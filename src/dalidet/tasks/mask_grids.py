@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dalidet.tasks.boxes import Pair
-from dalidet.tasks.run_lengths import Patch
+from dalidet.tasks.run_lengths import Edges, without_empty_runs
 
 GRID_FIELDS = ("start", "rows", "columns", "x", "y", "step_x", "step_y")  # x and y are of the first sample
 
@@ -44,14 +44,39 @@ class Grids:
         table = self.table * [1, 1, 1, *scale_xy, *scale_xy] + [0, 0, 0, *shift_xy, 0, 0]
         return type(self)(self.logits, table, np.ceil(self.crops) * [*scale_xy, *scale_xy] + [*shift_xy, *shift_xy])
 
-    def patches(self, size_hw: tuple[int, int]) -> Iterator[Patch]:
-        """A pixel belongs to a mask if it starts inside the box, and the logit at its centre is above 0."""
-        crops = np.ceil(self.crops).clip(0, size_hw[::-1] * 2).astype(int).tolist()
-        for grid, placing, crop in zip(self._grids(), self.table[:, 3:].tolist(), crops, strict=True):
-            (x, y, step_x, step_y), (left, top, right, bottom) = placing, crop
-            tall = _between_rows(grid.astype(np.float32), (np.arange(top, bottom) + (0.5 - y)) / step_y)
-            columns = _between_rows(np.ascontiguousarray(tall.T), (np.arange(left, right) + (0.5 - x)) / step_x)
-            yield Patch(left, top, (columns > 0).T)
+    def edges(self, size_hw: tuple[int, int]) -> list[Edges]:
+        """Those of each mask, which has the pixels that start inside its box and have a logit above 0 at their centre.
+
+        No pixels are made, since a replay has millions of masks. Down a column of pixels the logit is linear from one
+        row of the grid to the next, so the place where its sign changes is worked out, for all masks at once.
+        """
+        if not len(self):
+            return []
+        height, width = size_hw
+        crops = np.ceil(self.crops).clip(0, size_hw[::-1] * 2).astype(int)
+        each = list(self._columns(crops))
+        logits, starts = np.concatenate(each), np.cumsum([0, *map(len, each)])
+        is_inside = logits > 0
+        at = np.flatnonzero(is_inside[1:] != is_inside[:-1])
+        owner = np.repeat(np.arange(len(self)), np.diff(at.searchsorted(starts)))
+        left, top, bottom = (crops[:, side][owner] for side in (0, 1, 3))
+        rows, y, step_y = self.table[:, 1].astype(int)[owner], self.table[:, 4][owner], self.table[:, 6][owner]
+        column, row = np.divmod(at - starts[owner], rows + 2)
+        above, below = logits[at].astype(float), logits[at + 1]
+        crossing = (row - 1 + above / (above - below)) * step_y + y - 0.5  # as the number of a pixel
+        pixel = np.where(above > 0, np.ceil(crossing), np.floor(crossing) + 1).astype(int)
+        pixel = np.where(row == 0, top, np.where(row == rows, bottom, pixel.clip(top, bottom)))
+        apart = height * width + 1  # so that the places of all masks are in one order
+        places = without_empty_runs(np.maximum.accumulate(owner * apart + (left + column) * height + pixel))
+        return np.split(places % apart, places.searchsorted(np.arange(1, len(self)) * apart))
+
+    def _columns(self, crops: NDArray[Any]) -> Iterator[NDArray[np.float32]]:
+        """For each mask: each column of pixels in turn, with its logit at each row of the grid and a 0 at both ends."""
+        placings = self.table[:, [3, 5]].tolist()
+        for grid, (x, step_x), (left, _, right, _) in zip(self._grids(), placings, crops.tolist(), strict=True):
+            framed = np.zeros((grid.shape[1], grid.shape[0] + 2), np.float32)
+            framed[:, 1:-1] = grid.T
+            yield _between_rows(framed, (np.arange(left, right) + (0.5 - x)) / step_x).ravel()
 
     def _grids(self) -> Iterator[NDArray[np.int8]]:
         for start, rows, columns in self.table[:, :3].astype(int).tolist():
@@ -62,9 +87,8 @@ def _between_rows(grid: NDArray[np.float32], places: NDArray[Any]) -> NDArray[np
     """Linear interpolation at fractional row numbers. The first and last rows go on for ever."""
     places = np.minimum(np.maximum(places, 0), len(grid) - 1)
     below = places.astype(np.intp)
-    slopes = np.zeros_like(grid)
-    np.subtract(grid[1:], grid[:-1], out=slopes[:-1])
-    values = slopes[below]
+    first, values = grid.take(below, axis=0), grid.take(below + 1, axis=0, mode="clip")
+    values -= first
     values *= (places - below).astype(np.float32)[:, None]
-    values += grid[below]
+    values += first
     return values

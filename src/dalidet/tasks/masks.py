@@ -13,7 +13,7 @@ from dalidet.builds.card import Card, Skeleton
 from dalidet.tasks.boxes import Arrays, Pair, Shapes, Sightings, Sketch, TensorTypes
 from dalidet.tasks.mask_grids import GRID_FIELDS, Grids
 from dalidet.tasks.outlines import rings_of
-from dalidet.tasks.run_lengths import Patch, decode, encode
+from dalidet.tasks.run_lengths import Patch, counts_of, decode, encode, patch_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +45,12 @@ class Masks(Shapes):
 
     def run_lengths(self) -> list[dict[str, Any]]:
         """As pycocotools and hotcoco read them."""
-        counts = [encode(one, self.size_hw) for one in self.patches()] if isinstance(self.held, Grids) else self.held
-        return [{"size": list(self.size_hw), "counts": one} for one in counts]
+        return [{"size": list(self.size_hw), "counts": one} for one in self._counts()]
 
     def patches(self) -> Iterator[Patch]:
         """Each mask's pixels, in a rectangle around it."""
         if isinstance(self.held, Grids):
-            return self.held.patches(self.size_hw)
+            return (patch_of(edges, self.size_hw[0]) for edges in self.held.edges(self.size_hw))
         return (decode(counts, self.size_hw[0]) for counts in self.held)
 
     def pixels(self) -> NDArray[np.bool_]:
@@ -117,7 +116,7 @@ class Masks(Shapes):
 
     def compact(self) -> Self:
         """As run lengths."""
-        return self.from_patches(self.patches(), self.size_hw) if isinstance(self.held, Grids) else self
+        return type(self)(self.size_hw, self._counts())
 
     def moved(self, scale_xy: Pair, shift_xy: Pair, size_hw: tuple[int, int]) -> Self:
         if isinstance(self.held, Grids):
@@ -168,6 +167,11 @@ class Masks(Shapes):
 
     def sketches(self, skeleton: Skeleton | None, tolerance_px: float) -> Iterator[Sketch]:
         return (Sketch(rings_of(patch, tolerance_px), tinted=patch) for patch in self.patches())
+
+    def _counts(self) -> NDArray[np.object_]:
+        if not isinstance(self.held, Grids):
+            return self.held
+        return np.array([counts_of(edges, self.size_hw) for edges in self.held.edges(self.size_hw)], object)
 
 
 def _region(box: NDArray[Any], left: int, top: int) -> tuple[slice, slice]:

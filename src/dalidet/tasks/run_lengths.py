@@ -6,6 +6,8 @@ import hotcoco
 import numpy as np
 from numpy.typing import NDArray
 
+Edges = NDArray[np.int64]  # where a mask's runs start and end, as numbers of pixels that go down each column in turn
+
 
 class Patch(NamedTuple):
     """A rectangle inside the picture, outside which the mask is empty."""
@@ -23,22 +25,35 @@ class Patch(NamedTuple):
 
 def encode(patch: Patch, size_hw: tuple[int, int]) -> str:
     """The `counts` that pycocotools would write."""
-    (height, width), (rows, columns) = size_hw, patch.pixels.shape
-    framed = np.zeros((columns, rows + 2), bool)  # the runs go down each column in turn
+    height, (rows, columns) = size_hw[0], patch.pixels.shape
+    framed = np.zeros((columns, rows + 2), bool)
     framed[:, 1:-1] = patch.pixels.T
     column, row = np.divmod(np.flatnonzero(framed[:, 1:] != framed[:, :-1]), rows + 1)
-    changes = (column + patch.left) * height + row + patch.top
-    if rows == height:  # a run may go on in the next column
-        changes, times = np.unique(changes, return_counts=True)
-        changes = changes[times == 1]
-    bounds = np.concatenate([[0], changes[changes < height * width], [height * width]])
+    edges = (column + patch.left) * height + row + patch.top
+    return counts_of(without_empty_runs(edges) if rows == height else edges, size_hw)  # a run may span columns
+
+
+def without_empty_runs(edges: Edges) -> Edges:
+    """Two edges at one place cancel each other."""
+    firsts = np.flatnonzero(np.diff(edges, prepend=-1))
+    return np.asarray(edges[firsts[np.diff(firsts, append=len(edges)) % 2 == 1]])
+
+
+def counts_of(edges: Edges, size_hw: tuple[int, int]) -> str:
+    """As `encode`, from edges that are all different."""
+    height, width = size_hw
+    bounds = np.concatenate([[0], edges[edges < height * width], [height * width]])
     return hotcoco.mask.rle_to_string({"size": [height, width], "counts": (bounds[1:] - bounds[:-1]).tolist()})
 
 
 def decode(counts: str, height: int) -> Patch:
     """The smallest patch that holds the mask."""
-    bounds = np.cumsum(_lengths(counts))
-    starts, ends = bounds[: len(bounds) // 2 * 2].reshape(-1, 2).T
+    return patch_of(np.cumsum(_lengths(counts)), height)
+
+
+def patch_of(edges: Edges, height: int) -> Patch:
+    """As `decode`, from the edges."""
+    starts, ends = edges[: len(edges) // 2 * 2].reshape(-1, 2).T
     starts, ends = starts[ends > starts], ends[ends > starts]
     if not len(starts):
         return Patch(0, 0, np.zeros((0, 0), bool))
