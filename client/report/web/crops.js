@@ -67,6 +67,7 @@ class Crops {
 
   choose(button) {
     this.chosen = { ...button.dataset };
+    button.closest(".columns, #matrix-section").after(this.section);
     this.section.hidden = false;
     this.redraw();
     this.section.querySelector("h2").focus({ preventScroll: true });

@@ -68,7 +68,9 @@ def test_a_replay_of_real_photos(opened, coco, window):
     assert sum(len(panel["texts"]) for panel in panels) > 0.6 * to_name > 100
 
 
-@WINDOWS
+@pytest.mark.parametrize(
+    "window", [pytest.param((1280, 800), marks=pytest.mark.slow), (360, 740)], ids=["desktop", "phone"]
+)
 def test_a_comparison_of_real_photos(opened, coco, window):
     with opened(coco / "compared/report.html", *window) as page:
         check_compare_figures(page, coco / "compared")

@@ -316,7 +316,7 @@ def test_verify_shows_both_answers_and_the_pixels_at_fault(browser, recipe, chec
     for window in ((1280, 800), (360, 740)):
         with opened(browser, tmp_path / "out/report.html", *window) as page:
             pixels, pairs = (page.locator(f"[data-gallery={name}] figure").first for name in ("pixels", "differences"))
-            assert pixels.locator("figcaption").text_content().startswith("0: at fault in resize")
+            assert pixels.locator("figcaption").text_content().startswith("0: the fault is in the stage resize")
             shapes = pixels.locator("img").evaluate_all("all => all.map(one => one.naturalWidth / one.naturalHeight)")
             assert shapes[:2] == pytest.approx([1, 200 / 90], rel=0.02)
             assert [panel.locator(".box").count() > 0 for panel in pairs.locator(".panel").all()] == [True, True]

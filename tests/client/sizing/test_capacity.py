@@ -53,6 +53,10 @@ def test_the_command_its_file_and_its_page(measure, photos, shards, tmp_path):
         assert page.inner_text("h1") in done.out
         assert page.locator(".chart path").count() == 2 * len(result["curve"])
         assert {"0", "20,000", "target: 60,000 ms"} <= set(page.locator(".chart text").all_text_contents())
+        for row, one in zip(page.locator(".changes tr").all()[1:], result["curve"], strict=True):
+            shown = [float(text.replace(",", "")) for text in row.locator("td").all_text_contents()[:6]]
+            keys = ("images_per_s", "requests", "p50_ms", "p99_ms", "late", "refused")
+            assert shown == pytest.approx([one[key] for key in keys], rel=0.01, abs=0.06)
         assert "<b>cut.jpg" in page.inner_text("body")
 
     done = measure(photos, "--p99-ms", 0.001, "--rate", 5, "--out", out)
