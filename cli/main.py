@@ -48,7 +48,11 @@ def _show_version(asked: bool) -> None:
 
 
 @app.callback()
-def _root(version: Annotated[bool, Option("--version", callback=_show_version, is_eager=True)] = False) -> None:
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
     """Serve an object detector on Triton with DALI, and prove that it is as accurate as its checkpoint."""
 
 

@@ -14,49 +14,101 @@ from dalidet.errors import InputError
 from dalidet.files import read_text
 from dalidet.thresholds import CONFIDENT
 
-Name = Annotated[str, Option("--name", metavar="PREFIX", help="The name given to dalidet build, if any.")]
+Name = Annotated[
+    str,
+    Option(
+        "--name",
+        metavar="PREFIX",
+        help="Which model of the server to use: the --name that it was built with, if it has one.",
+    ),
+]
 Url = Annotated[str, Option("--url", metavar="HOST:PORT", help="The server's gRPC address.")]
 Urls = Annotated[
     list[str] | None,
     Option("--url", metavar="HOST:PORT", help=f"A server's gRPC address ({DEFAULT_URL}); repeat it for several."),
 ]
-Concurrency = Annotated[int | None, Option(min=1, metavar="N", help="Requests in flight.")]
+Concurrency = Annotated[
+    int | None,
+    Option(
+        min=1,
+        metavar="N",
+        help="How many requests to have under way at once. Default: enough to fill the server's batches.",
+    ),
+]
 Patience = Annotated[
     float, Option("--patience", min=0, metavar="SECONDS", help="How long to wait for a lost or overloaded server.")
 ]
 Processes = Annotated[
-    int | None, Option(min=1, metavar="N", help="Processes that send. Default: up to 6 for a GPU server.")
+    int | None,
+    Option(min=1, metavar="N", help="How many client processes send the requests. Default: up to 6 for a GPU server."),
 ]
-Tile = Annotated[bool, Option("--tile", help="Cut large pictures into tiles at the model's own scale.")]
+Tile = Annotated[bool, Option("--tile", help="Also look at large pictures in full-size tiles, to find small objects.")]
 Dpi = Annotated[
     int | None, Option(metavar="N", help="Render PDFs at this resolution. Default: 150, or more for a large model.")
 ]
-Timeout = Annotated[float, Option("--timeout", metavar="SECONDS", help="The deadline of each request.")]
-Out = Annotated[Path, Option("--out", metavar="DIR", help="The folder to write.")]
-ShardsArgument = Annotated[list[str], Argument(metavar="SHARDS...", help="Files, folders, brace patterns or URLs.")]
+Timeout = Annotated[float, Option("--timeout", metavar="SECONDS", help="How long to wait for each answer.")]
+Out = Annotated[Path, Option("--out", metavar="DIR", help="The folder to write the results to.")]
+ModelRepository = Annotated[Path, Option(metavar="DIR", help="The folder that dalidet build wrote.")]
+ShardsArgument = Annotated[
+    list[str],
+    Argument(
+        metavar="SHARDS...",
+        help="Tar files of labelled images, as dalidet pack writes them: files, folders, patterns or URLs.",
+    ),
+]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Use only the first N samples.")]
 Classes = Annotated[
-    str | None, Option(metavar="NUMBERING", help="What bare class numbers mean: coco80, coco91 or a file of names.")
+    str | None,
+    Option(
+        metavar="NUMBERING",
+        help="For labels that have class numbers but no names: coco80, coco91, or a file with a name on each line.",
+    ),
 ]
-MemberOption = Annotated[str | None, Option(metavar="NAME", help="The image to detect on, where a sample has several.")]
-MinAp = Annotated[float | None, Option(metavar="AP", help="Exit 1 below this AP, from 0 to 1.")]
-MaxP99 = Annotated[float | None, Option(metavar="MS", help="Exit 1 above this p99 latency.")]
+MemberOption = Annotated[
+    str | None, Option(metavar="NAME", help="Where a sample holds several images, the one to detect on.")
+]
+MinAp = Annotated[
+    float | None, Option(metavar="AP", help="Fail if the AP is lower. It is from 0 to 1, so 45 points are 0.45.")
+]
+MaxP99 = Annotated[
+    float | None, Option(metavar="MS", help="Fail unless 99% of the requests are answered within this time.")
+]
 TargetPrecision = Annotated[
     float | None,
-    Option(metavar="SHARE", help="Choose the thresholds for this precision, such as 0.9, not the best F1."),
+    Option(
+        metavar="SHARE",
+        help="Choose thresholds at which this share of the boxes is right, such as 0.9. Default: the best "
+        "balance with recall.",
+    ),
 ]
-TargetRecall = Annotated[float | None, Option(metavar="SHARE", help="Choose them for this recall.")]
+TargetRecall = Annotated[
+    float | None, Option(metavar="SHARE", help="Choose thresholds at which this share of the objects is found.")
+]
 MinScore = Annotated[
     float | None,
-    Option(min=0, max=1, metavar="S", help=f"Leave out lower scores. Default: the model's thresholds, or {CONFIDENT}."),
+    Option(
+        min=0,
+        max=1,
+        metavar="S",
+        help=f"Leave out detections that score less. Default: the thresholds stored with the model, or {CONFIDENT}.",
+    ),
 ]
 ThresholdsPath = Annotated[
-    Path | None, Option(metavar="FILE", help="A threshold for each class: replay's thresholds.json.")
+    Path | None, Option(metavar="FILE", help="Use a threshold for each class, from the thresholds.json of a replay.")
 ]
 ThresholdsToStore = Annotated[
-    Path | None, Option(metavar="FILE", help="Store replay's thresholds.json with the model, as its clients' default.")
+    Path | None,
+    Option(
+        metavar="FILE",
+        help="Store a replay's thresholds.json with the model, so that its clients use those by default.",
+    ),
 ]
-Strict = Annotated[bool, Option("--strict/--no-strict", help="With --no-strict, a verdict of not settled exits 0.")]
+Strict = Annotated[
+    bool,
+    Option(
+        "--strict/--no-strict", help="With --no-strict, the exit status is 0 also when the outcome is 'not settled'."
+    ),
+]
 
 
 def with_access(command: Callable[..., None]) -> Callable[..., None]:
@@ -75,12 +127,17 @@ def with_access(command: Callable[..., None]) -> Callable[..., None]:
 
 def _access(
     tls: Annotated[bool, Option("--tls", help="Connect with TLS.")] = False,
-    ca_file: Annotated[Path | None, Option(metavar="PEM", help="Connect with TLS, and trust this authority.")] = None,
+    ca_file: Annotated[
+        Path | None, Option(metavar="PEM", help="Connect with TLS, and trust this certificate authority.")
+    ] = None,
     cert_file: Annotated[Path | None, Option(metavar="PEM", help="The client's certificate, for mutual TLS.")] = None,
     key_file: Annotated[Path | None, Option(metavar="PEM", help="The key of --cert-file.")] = None,
     header: Annotated[
         list[str] | None,
-        Option(metavar="'NAME: VALUE'", help="Sent with every request. @FILE reads one from each line."),
+        Option(
+            metavar="'NAME: VALUE'",
+            help="A header to send with every request. @FILE reads one header from each line of FILE.",
+        ),
     ] = None,
 ) -> Access:
     texts = [read_text(Path(one[1:]).expanduser()) if one.startswith("@") else one for one in header or []]

@@ -21,32 +21,87 @@ def build(
             help="A Hugging Face id or folder, an .onnx or an Ultralytics .pt. Default: facebook/detr-resnet-50.",
         ),
     ] = None,
-    device: Annotated[str | None, Option(metavar="cpu|gpu", help="Default: what this machine has.")] = None,
-    out: options.Out = Path("model_repository"),
-    recipe: Annotated[Path | None, Option(metavar="FILE", help="A TOML recipe; flags override it.")] = None,
-    name: Annotated[str | None, Option(metavar="PREFIX", help="Prefixes every model, to share a server.")] = None,
-    resize: Annotated[str | None, Option(metavar="MODE", help="letterbox, stretch or checkpoint.")] = None,
-    canvas: Annotated[str | None, Option(metavar="HxW", help="The detector's input, such as 800x1088.")] = None,
+    device: Annotated[
+        str | None,
+        Option(metavar="cpu|gpu", help="What the server will run on. Default: the GPU, if this machine has one."),
+    ] = None,
+    out: Annotated[Path, Option("--out", metavar="DIR", help="The model repository to write.")] = Path(
+        "model_repository"
+    ),
+    recipe: Annotated[
+        Path | None, Option(metavar="FILE", help="A TOML file of build settings. Flags override what it says.")
+    ] = None,
+    name: Annotated[
+        str | None,
+        Option(metavar="PREFIX", help="A name for this build, so that several can share a repository and a server."),
+    ] = None,
+    resize: Annotated[
+        str | None,
+        Option(
+            metavar="MODE",
+            help="How an image is fitted to the model's input: letterbox keeps its shape and pads it, stretch does"
+            " not, and checkpoint uses a Hugging Face model's own sizes. Default: as the model was trained.",
+        ),
+    ] = None,
+    canvas: Annotated[
+        str | None,
+        Option(
+            metavar="HxW", help="The height and width of the model's input, such as 800x1088. Default: the model's own."
+        ),
+    ] = None,
     label_format: Annotated[
-        str | None, Option(metavar="FORMAT", help="xyxy (default), xywh or cxcywh; add _normalised for 0 to 1.")
+        str | None,
+        Option(
+            metavar="FORMAT",
+            help="How the boxes in your own shards are written: xyxy (the default, and what dalidet pack writes), "
+            "xywh or cxcywh. Add _normalised if they are fractions of the image.",
+        ),
     ] = None,
-    precision: Annotated[str | None, Option(metavar="fp32|fp16", help="Default: fp16 on GPU, else fp32.")] = None,
-    engine: Annotated[str | None, Option(metavar="NAME", help="onnx, compiled or tensorrt.")] = None,
-    max_batch_size: Annotated[int | None, Option(metavar="N", help="Images in one batch.")] = None,
+    precision: Annotated[
+        str | None,
+        Option(
+            metavar="fp32|fp16", help="The type that the model computes in. Default: fp16 on a GPU, and fp32 on a CPU."
+        ),
+    ] = None,
+    engine: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="What runs the model: onnx, compiled or tensorrt. Default: compiled on a machine with a GPU, and "
+            "otherwise onnx.",
+        ),
+    ] = None,
+    max_batch_size: Annotated[
+        int | None, Option(metavar="N", help="The most images that the server runs together.")
+    ] = None,
     max_detections: Annotated[
-        int | None, Option(metavar="N", help="Detections for one image. Default: the model's own limit.")
+        int | None,
+        Option(metavar="N", help="The most detections returned for one image. Default: the model's own limit."),
     ] = None,
-    max_boxes: Annotated[int | None, Option(metavar="N", help="Most labels for one image.")] = None,
-    max_pixels: Annotated[int | None, Option(metavar="N", help="Pixels in one image (default 2^28).")] = None,
-    max_file_bytes: Annotated[int | None, Option(metavar="N", help="Bytes in one file (default 2^27).")] = None,
+    max_boxes: Annotated[
+        int | None, Option(metavar="N", help="The most labelled boxes that one sample may have.")
+    ] = None,
+    max_pixels: Annotated[
+        int | None, Option(metavar="N", help="Refuse images with more pixels. Default: 2^28, about 268 million.")
+    ] = None,
+    max_file_bytes: Annotated[
+        int | None, Option(metavar="N", help="Refuse larger files. Default: 2^27, which is 128 MiB.")
+    ] = None,
     check: Annotated[
         list[str] | None,
-        Option(metavar="SHARDS", help="Labelled images, on which an .onnx file's colours, scale and resize are found."),
+        Option(
+            metavar="SHARDS",
+            help="Find an .onnx file's colour order, scale and resize by trying each on these labelled images.",
+        ),
     ] = None,
     classes: options.Classes = None,
     thresholds: options.ThresholdsToStore = None,
     new_version: Annotated[
-        bool, Option("--new-version", help="Add the build beside the live one, for dalidet rollout.")
+        bool,
+        Option(
+            "--new-version",
+            help="Add the build as a new version beside the one that is served. dalidet rollout switches to it.",
+        ),
     ] = False,
 ) -> None:
     """Write a Triton model repository for a detector."""
@@ -80,8 +135,8 @@ def build(
         print_lines(f"Serve it with: dalidet serve {where}")
 
 
-def serialize(model_repository: Annotated[Path, Option(metavar="DIR")] = Path("model_repository")) -> None:
-    """Write a repository's pipelines again with the DALI that is installed here, as in another of NVIDIA's images."""
+def serialize(model_repository: options.ModelRepository = Path("model_repository")) -> None:
+    """Rewrite a repository's DALI pipelines for the version of DALI that is installed here."""
     from dalidet.pipelines.repository import serialize_again
 
     for card in serialize_again(model_repository):

@@ -16,11 +16,16 @@ from dalidet.client.sizing.result import TABLE_HEADERS, Capacity, headline, sent
 @options.with_access
 def capacity(
     sources: Annotated[
-        list[str], Argument(metavar="SOURCES...", help="Images like your callers': files, folders, globs or shards.")
+        list[str],
+        Argument(
+            metavar="SOURCES...", help="Images like those that your callers send: files, folders, globs or shards."
+        ),
     ],
-    p99_ms: Annotated[float, Option(metavar="MS", help="The time within which 99% must be answered.")],
+    p99_ms: Annotated[float, Option(metavar="MS", help="The time within which 99% of the requests must be answered.")],
     out: options.Out,
-    rate: Annotated[float | None, Option(metavar="N", help="Count the servers for N images a second.")] = None,
+    rate: Annotated[
+        float | None, Option(metavar="N", help="Also say how many servers it takes for N images a second.")
+    ] = None,
     headroom: Annotated[
         float, Option(metavar="SHARE", help="The share of each server's rate to leave unused.")
     ] = DEFAULT_HEADROOM,
@@ -28,7 +33,7 @@ def capacity(
     name: options.Name = "",
     max_seconds: Annotated[
         float | None,
-        Option(metavar="SECONDS", help="The time for the search. Default: 300, or up to 1800 for a slow server."),
+        Option(metavar="SECONDS", help="How long to measure in all. Default: 300, or up to 1800 for a slow server."),
     ] = None,
     processes: options.Processes = None,
     access: options.Access | None = None,

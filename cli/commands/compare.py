@@ -31,24 +31,40 @@ class CompareCommand(TyperCommand):
 
 def compare(
     context: Context,
-    base: Annotated[Path, Argument(metavar="BASE", help="The --out folder of a replay, a merge or a prediction.")],
-    new: Annotated[Path, Argument(metavar="NEW", help="The same, of the new model on the same data.")],
+    base: Annotated[
+        Path,
+        Argument(
+            metavar="BASE",
+            help="The results of the model that you have now: the --out folder of replay, merge or predict.",
+        ),
+    ],
+    new: Annotated[Path, Argument(metavar="NEW", help="The results of the new model, on the same data.")],
     out: options.Out,
     max_drop: Annotated[
         float | None,
         Option(
             metavar="AP",
-            help=f"The loss that is allowed. Default: {procedure.DEFAULT_MAX_DROP}, which is 1 point.",
+            help=f"The loss of AP that is allowed, from 0 to 1. Default: {procedure.DEFAULT_MAX_DROP}, which is 1 "
+            "point.",
         ),
     ] = None,
     gated: Annotated[
         list[str] | None,
-        Option("--class", metavar="NAME", help="A class whose loss must be ruled out too; repeat it for several."),
+        Option(
+            "--class",
+            metavar="NAME",
+            help="Pass only if a larger loss is ruled out in this class too. Repeat it for several.",
+        ),
     ] = None,
     strict: options.Strict = True,
     classes: options.Classes = None,
     shards: Annotated[
-        list[str] | None, Option("--shards", metavar="SHARDS", help="Where the shards are now, for the pictures.")
+        list[str] | None,
+        Option(
+            "--shards",
+            metavar="SHARDS",
+            help="Where the shards are, if they have moved. Only the report's pictures need them.",
+        ),
     ] = None,
 ) -> None:
     """Say whether a new model is better than the base, from two runs on the same data."""

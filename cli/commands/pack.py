@@ -12,20 +12,38 @@ from dalidet.data.shards.shapes import called
 
 
 def pack(
-    source: Annotated[Path, Argument(metavar="SOURCE", help="An export's folder, or its annotation file.")],
+    source: Annotated[
+        Path, Argument(metavar="SOURCE", help="The folder of a labelled data set, or its annotation file.")
+    ],
     out: options.Out,
-    images: Annotated[Path | None, Option(metavar="DIR", help="The images, if they are not found.")] = None,
-    split: Annotated[str | None, Option(metavar="NAME", help="By default the one for validation.")] = None,
+    images: Annotated[
+        Path | None, Option(metavar="DIR", help="The folder of the images, if they are not found without it.")
+    ] = None,
+    split: Annotated[
+        str | None, Option(metavar="NAME", help="The split to pack, such as train. Default: the validation split.")
+    ] = None,
     box_format: Annotated[
         str | None,
-        Option(metavar="FORMAT", help="Where a set does not say: xyxy, xywh or cxcywh, and _normalised for fractions."),
+        Option(
+            metavar="FORMAT",
+            help="How the boxes are written, if the data set does not say: xyxy, xywh or cxcywh. Add _normalised "
+            "if they are fractions of the image.",
+        ),
     ] = None,
-    shard_size: Annotated[int, Option(min=1, metavar="N", help="Samples in one shard.")] = 1000,
+    shard_size: Annotated[int, Option(min=1, metavar="N", help="How many images go in each shard.")] = 1000,
     sigmas: Annotated[
-        str, Option(metavar="A,B,...", show_default=False, help="How far each keypoint may stray, as COCO's sigmas.")
+        str,
+        Option(
+            metavar="A,B,...",
+            show_default=False,
+            help="For keypoints: how far each may be from its label when it is scored, as COCO's sigmas.",
+        ),
     ] = "",
 ) -> None:
-    """Turn an annotated data set into WebDataset shards. Exits 1 if something was left out."""
+    """Turn a labelled data set into shards, the tar files that replay and verify read.
+
+    The exit status is 1 if an image or a box was left out.
+    """
     with progress_bar("Packing") as show:
         each = sigmas.strip("[]").replace(",", " ").split()
         account = pack_with_account(source, out, images, split, box_format, shard_size, show, each)

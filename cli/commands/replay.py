@@ -30,26 +30,41 @@ def replay(
     classes: options.Classes = None,
     member: options.MemberOption = None,
     ensemble: Annotated[
-        str, Option(metavar="NAME", help="sample sends whole samples through that ensemble, and scores nothing.")
+        str,
+        Option(
+            metavar="NAME",
+            help="evaluate scores the detections. sample only measures speed, through the ensemble that decodes "
+            "whole samples.",
+        ),
     ] = "evaluate",
     tile: options.Tile = False,
     min_ap: options.MinAp = None,
     max_p99_ms: options.MaxP99 = None,
     target_precision: options.TargetPrecision = None,
     target_recall: options.TargetRecall = None,
-    repeat: Annotated[int, Option(min=1, metavar="N", help="Loop the data N times; the first pass is scored.")] = 1,
+    repeat: Annotated[
+        int,
+        Option(
+            min=1,
+            metavar="N",
+            help="Send the data N times, to measure speed for longer. Only the first pass is scored.",
+        ),
+    ] = 1,
     concurrency: options.Concurrency = None,
     timeout_s: options.Timeout = DEFAULT_TIMEOUT_S,
     patience_s: options.Patience = DEFAULT_PATIENCE_S,
     part: Annotated[
-        str | None, Option(metavar="I/N", help="Replay one share, for dalidet merge; I counts from 0.")
+        str | None,
+        Option(metavar="I/N", help="Replay only part I of N, counted from 0. dalidet merge joins the parts."),
     ] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Spread the shards over this Ray cluster.")] = None,
     processes: options.Processes = None,
-    restart: Annotated[bool, Option("--restart", help="Discard an unfinished replay in --out.")] = False,
+    restart: Annotated[
+        bool, Option("--restart", help="Start again. Without this, an unfinished replay in --out resumes.")
+    ] = False,
     access: options.Access | None = None,
 ) -> None:
-    """Send shards through the server; report accuracy and speed from the same requests."""
+    """Measure a served model's accuracy and speed on labelled images."""
     arguments: dict[str, Any] = locals() | {"url": url or DEFAULT_URL}
     with progress_bar("Replaying") as show:
         metrics = client.replay(**arguments, on_progress=show)
@@ -64,7 +79,7 @@ def merge(
     target_precision: options.TargetPrecision = None,
     target_recall: options.TargetRecall = None,
 ) -> None:
-    """Score the parts of a replay together, or a whole one again with other gates and targets."""
+    """Join the parts of a replay, or judge a finished one by other limits and targets."""
     _conclude(client.merge(**locals()), out)
 
 

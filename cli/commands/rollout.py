@@ -19,19 +19,24 @@ log = logging.getLogger(__name__)
 
 @options.with_access
 def rollout(
-    version: Annotated[int | None, Argument(metavar="[VERSION]", help="Without it, the versions are listed.")] = None,
-    model_repository: Annotated[Path, Option(metavar="DIR")] = Path("model_repository"),
+    version: Annotated[
+        int | None,
+        Argument(metavar="[VERSION]", help="The number of the version to serve. Without it, the versions are listed."),
+    ] = None,
+    model_repository: options.ModelRepository = Path("model_repository"),
     name: options.Name = "",
     url: Annotated[
         list[str] | None, Option(metavar="HOST:PORT", help="Switch only once this server has loaded the version.")
     ] = None,
     thresholds: options.ThresholdsToStore = None,
     remove: Annotated[bool, Option("--remove", help="Delete VERSION, which frees its memory on the server.")] = False,
-    force: Annotated[bool, Option("--force", help="Switch although callers must send other inputs.")] = False,
+    force: Annotated[
+        bool, Option("--force", help="Switch even if callers would have to change what they send.")
+    ] = False,
     timeout: Annotated[float, Option(min=0, metavar="SECONDS", help="How long to wait for the servers.")] = 300.0,
     access: options.Access | None = None,
 ) -> None:
-    """Choose the version that is served, forwards or back."""
+    """Switch the server to another version of a model, newer or older."""
     repository = model_repository.resolve()
     if thresholds and (remove or version is None):
         raise InputError("--thresholds needs the number of a version, and does not go with --remove")
@@ -55,7 +60,10 @@ def rollout(
         if url:
             wait_for_version(url, name, stored, access, timeout)
         else:
-            out.print("No server was asked; with --url the switch waits until the version has loaded.")
+            out.print(
+                "The repository was switched without asking a server. Give --url to wait until one has loaded the"
+                " version."
+            )
     known, live = versions.versions_of(repository, name), cards_in(repository)[name].model_version
     rows = [
         (

@@ -18,23 +18,33 @@ from dalidet.thresholds import ThresholdsFile
 
 def serve(
     context: Context,
-    model_repository: Annotated[Path, Option(metavar="DIR")] = Path("model_repository"),
-    host: Annotated[str, Option(metavar="H", help="0.0.0.0 opens the server to other machines.")] = "127.0.0.1",
-    grpc_port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free port.")] = 8001,
-    http_port: Annotated[int, Option(min=0, max=65535, metavar="N")] = 8000,
-    metrics_port: Annotated[int, Option(min=0, max=65535, metavar="N")] = 8002,
-    watch: Annotated[bool, Option("--watch", help="Take up new versions while serving.")] = False,
+    model_repository: options.ModelRepository = Path("model_repository"),
+    host: Annotated[
+        str, Option(metavar="H", help="The address to listen on. 0.0.0.0 opens the server to other machines.")
+    ] = "127.0.0.1",
+    grpc_port: Annotated[
+        int,
+        Option(min=0, max=65535, metavar="N", help="The port that dalidet's other commands use. 0 picks a free one."),
+    ] = 8001,
+    http_port: Annotated[int, Option(min=0, max=65535, metavar="N", help="The port of Triton's HTTP API.")] = 8000,
+    metrics_port: Annotated[int, Option(min=0, max=65535, metavar="N", help="The port for Prometheus.")] = 8002,
+    watch: Annotated[
+        bool, Option("--watch", help="Load new versions of a model while serving, for dalidet rollout.")
+    ] = False,
     gpus: Annotated[
         str | None, Option(metavar="0,1", help="The GPUs to use, or all. Default: all, and one with --docker.")
     ] = None,
     docker: Annotated[bool, Option("--docker", help="Run it in a container, on Docker or Podman.")] = False,
     image: Annotated[
-        str | None, Option(metavar="NAME", help="For --docker. Default: dalidet:gpu or dalidet:cpu.")
+        str | None,
+        Option(metavar="NAME", help="The container image for --docker. Default: dalidet:gpu or dalidet:cpu."),
     ] = None,
-    network: Annotated[str | None, Option(metavar="NAME", help="For --docker, such as host.")] = None,
+    network: Annotated[
+        str | None, Option(metavar="NAME", help="The container's network for --docker, such as host.")
+    ] = None,
     verbose: Annotated[bool, Option("--verbose", help="Show Triton's whole log.")] = False,
 ) -> None:
-    """Run Triton until Ctrl-C. Flags after -- go to Triton itself."""
+    """Serve a model repository with Triton, until Ctrl-C. Flags after -- go to Triton itself."""
     if (image or network) and not docker:
         raise InputError("--image and --network go with --docker")
     if gpus is not None and not re.fullmatch(r"all| *\d{1,4}( *, *\d{1,4})* *", gpus):
@@ -91,12 +101,21 @@ def serve(
 @options.with_access
 def gateway(
     url: options.Url = DEFAULT_URL,
-    host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 opens it to the network.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8080,
-    token_file: Annotated[Path | None, Option(metavar="FILE", help="Require this bearer token.")] = None,
-    max_bytes: Annotated[int | None, Option(min=1, metavar="N", help="Of a file; by default the server's.")] = None,
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="The address to listen on. 0.0.0.0 opens the gateway to other machines.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, Option(min=0, max=65535, metavar="N", help="The port to listen on. 0 picks a free one.")
+    ] = 8080,
+    token_file: Annotated[
+        Path | None, Option(metavar="FILE", help="Answer only callers that send the bearer token in this file.")
+    ] = None,
+    max_bytes: Annotated[
+        int | None, Option(min=1, metavar="N", help="The largest file that is taken. Default: the server's limit.")
+    ] = None,
     processes: Annotated[
-        int | None, Option(min=1, max=64, metavar="N", help="Default: one for every 4 cores, up to 4.")
+        int | None,
+        Option(min=1, max=64, metavar="N", help="How many processes answer. Default: one for every 4 cores, up to 4."),
     ] = None,
     cors: Annotated[
         list[str] | None,

@@ -18,17 +18,30 @@ from dalidet.client.verification.wording import statement_of
 def verify(
     shards: Annotated[
         list[str],
-        Argument(metavar="SHARDS...", help="Files, folders, brace patterns or URLs; or a folder of images."),
+        Argument(
+            metavar="SHARDS...",
+            help="Shards from dalidet pack (files, folders, patterns or URLs), or a folder of images.",
+        ),
     ],
     out: options.Out,
     url: options.Url = DEFAULT_URL,
     name: options.Name = "",
     reference: Annotated[
-        str | None, Option(metavar="ID_OR_PATH", help="The original model. Default: the one it was built from.")
+        str | None,
+        Option(
+            metavar="ID_OR_PATH",
+            help="The original model to compare with. Default: the one that the server was built from.",
+        ),
     ] = None,
     limit: options.Limit = None,
     ap_floor: Annotated[
-        float, Option(min=0, max=1, metavar="SHARE", help="The share of the reference's AP to keep.")
+        float,
+        Option(
+            min=0,
+            max=1,
+            metavar="SHARE",
+            help="If the answers differ, the share of the reference's AP that the served model must keep.",
+        ),
     ] = 0.99,
     strict: options.Strict = True,
     classes: options.Classes = None,
@@ -36,7 +49,7 @@ def verify(
     timeout_s: options.Timeout = DEFAULT_TIMEOUT_S,
     access: options.Access | None = None,
 ) -> None:
-    """Compare the served model with its checkpoint, and name the stage at fault."""
+    """Check that the served model gives the original model's answers, and find the cause if not."""
     arguments = locals().copy()
     with progress_bar("Verifying") as show:
         document = client.verify(**arguments, on_progress=show)
