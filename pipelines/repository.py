@@ -73,7 +73,9 @@ def serialize_again(repository: Path) -> list[Card]:
         raise InputError(f"{repository} holds no build; run: dalidet build --out {repository}")
     for card in cards:
         if card.version_of is not None:
-            raise InputError(f"{repository} holds versions, which only a running server needs; build the live one anew")
+            raise InputError(
+                f"{repository} holds several versions; build the live one into a new folder, and serialize that"
+            )
         if ENGINES[card.engine].decodes:
             raise InputError(f"the {card.engine} engine runs only with dalidet's own DALI; build with --engine onnx")
         if not _weights_of(card, repository).exists():
@@ -106,7 +108,9 @@ def install(card: Card, weights: Path, out: Path, *, new_version: bool = False, 
                 _carry_over(out, new, replaced=replaced)
                 earlier = cards_in(out).get(card.name)
                 if earlier and earlier.thresholds and not card.thresholds:
-                    log.warning("the earlier build's thresholds go with it; store this one's with --thresholds")
+                    log.warning(
+                        "the earlier build had stored thresholds, and this one has none; add them with --thresholds"
+                    )
             swap_in(new, out)
     return card
 
@@ -153,7 +157,7 @@ def _replaceable(out: Path, name: str) -> Iterator[set[str]]:
 def _check_way_is_clear(out: Path, models: Iterable[str], name: str) -> None:
     for model in sorted(set(models) - models_of_build(out, name)):
         if os.path.lexists(out / model):
-            raise InputError(f"{out / model} does not belong to this build and is in its way; choose another --name")
+            raise InputError(f"{out / model} already exists and does not belong to this build; choose another --name")
 
 
 def _carry_over(old: Path, new: Path, *, replaced: set[str]) -> None:

@@ -136,7 +136,7 @@ def build(
 
 
 def serialize(model_repository: options.ModelRepository = Path("model_repository")) -> None:
-    """Rewrite a repository's DALI pipelines for the version of DALI that is installed here."""
+    """Rewrite a repository for the DALI that is installed here."""
     from dalidet.pipelines.repository import serialize_again
 
     for card in serialize_again(model_repository):

@@ -38,7 +38,7 @@ def capacity(
     processes: options.Processes = None,
     access: options.Access | None = None,
 ) -> None:
-    """Find how many images a second one server can answer in time, and how many servers you need."""
+    """Measure what one server can take, and how many you need."""
     result = TypeAdapter(Capacity).validate_python(client.capacity(**locals()))
     print_lines(f"{headline(result)}.", *sentences(result), *warnings(result), "")
     print_table(TABLE_HEADERS, table_rows(result), text_columns=0)

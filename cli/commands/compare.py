@@ -67,7 +67,10 @@ def compare(
         ),
     ] = None,
 ) -> None:
-    """Say whether a new model is better than the base, from two runs on the same data."""
+    """Say whether a new model is better than the one you have.
+
+    It reads two runs on the same data, and needs no server.
+    """
     source = context.get_parameter_source("strict")
     needs_verdict = strict and source is not None and source.name == "COMMANDLINE"
     with progress_log("Comparing"):

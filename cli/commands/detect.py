@@ -55,7 +55,7 @@ def detect(
     timeout: options.Timeout = DEFAULT_TIMEOUT_S,
     access: options.Access | None = None,
 ) -> None:
-    """Detect objects in image files, and on each page of documents."""
+    """Detect objects in a few images or documents, and print them."""
     check_dpi(dpi)
     for image in images:
         _check(image)

@@ -40,9 +40,9 @@ def pack(
         ),
     ] = "",
 ) -> None:
-    """Turn a labelled data set into shards, the tar files that replay and verify read.
+    """Turn a labelled data set into shards, for replay and verify.
 
-    The exit status is 1 if an image or a box was left out.
+    A shard is a tar file in the WebDataset layout. The exit status is 1 if an image or a box was left out.
     """
     with progress_bar("Packing") as show:
         each = sigmas.strip("[]").replace(",", " ").split()

@@ -45,18 +45,21 @@ def predict(
     ] = None,
     draw: Annotated[bool, Option("--draw", help="Save each image and video with its boxes.")] = False,
     labels: Annotated[
-        str | None, Option(metavar="FORMAT", help="Also write a model-labelled data set: coco or yolo.")
+        str | None, Option(metavar="FORMAT", help="Also save the detections as a data set's labels: coco or yolo.")
     ] = None,
     concurrency: options.Concurrency = None,
     timeout_s: options.Timeout = DEFAULT_TIMEOUT_S,
     patience_s: options.Patience = DEFAULT_PATIENCE_S,
-    part: Annotated[str | None, Option(metavar="I/N", help="Do one share of the files; I counts from 0.")] = None,
+    part: Annotated[str | None, Option(metavar="I/N", help="Do only part I of N of the files, counted from 0.")] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Spread the files over this Ray cluster.")] = None,
     processes: options.Processes = None,
     restart: Annotated[bool, Option("--restart", help="Discard an unfinished or live run in --out.")] = False,
     access: options.Access | None = None,
 ) -> None:
-    """Detect objects in images, documents, shards and videos; write a line for each image, page or frame."""
+    """Detect objects in many files, and save the results.
+
+    It reads images, documents, shards and videos, and writes a line of JSON for each image, page or frame.
+    """
     arguments: dict[str, Any] = locals() | {"url": url or DEFAULT_URL}
     arguments |= {"lines": _named_points("line", lines or []), "zones": _named_points("zone", zones or [])}
     may_be_live = any(is_live(source) or source.startswith(("http://", "https://")) for source in sources)

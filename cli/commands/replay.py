@@ -79,7 +79,7 @@ def merge(
     target_precision: options.TargetPrecision = None,
     target_recall: options.TargetRecall = None,
 ) -> None:
-    """Join the parts of a replay, or judge a finished one by other limits and targets."""
+    """Join the parts of a replay, or score one with other targets."""
     _conclude(client.merge(**locals()), out)
 
 

@@ -36,7 +36,7 @@ def rollout(
     timeout: Annotated[float, Option(min=0, metavar="SECONDS", help="How long to wait for the servers.")] = 300.0,
     access: options.Access | None = None,
 ) -> None:
-    """Switch the server to another version of a model, newer or older."""
+    """Switch the server to a newer or older version of a model."""
     repository = model_repository.resolve()
     if thresholds and (remove or version is None):
         raise InputError("--thresholds needs the number of a version, and does not go with --remove")

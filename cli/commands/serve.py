@@ -44,7 +44,10 @@ def serve(
     ] = None,
     verbose: Annotated[bool, Option("--verbose", help="Show Triton's whole log.")] = False,
 ) -> None:
-    """Serve a model repository with Triton, until Ctrl-C. Flags after -- go to Triton itself."""
+    """Serve a model repository with Triton, until Ctrl-C.
+
+    Flags after -- go to Triton itself.
+    """
     if (image or network) and not docker:
         raise InputError("--image and --network go with --docker")
     if gpus is not None and not re.fullmatch(r"all| *\d{1,4}( *, *\d{1,4})* *", gpus):

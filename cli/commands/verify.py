@@ -49,7 +49,10 @@ def verify(
     timeout_s: options.Timeout = DEFAULT_TIMEOUT_S,
     access: options.Access | None = None,
 ) -> None:
-    """Check that the served model gives the original model's answers, and find the cause if not."""
+    """Check that the server gives the original model's answers.
+
+    If it does not, this names the cause and, where a setting is at fault, the line of the recipe that mends it.
+    """
     arguments = locals().copy()
     with progress_bar("Verifying") as show:
         document = client.verify(**arguments, on_progress=show)

@@ -203,7 +203,9 @@ def _warnings(before: _Analysed, after: _Analysed, unpictured: int) -> list[str]
     for one in (before, after):
         side = one.side
         if side.categories is None and side.class_names.items() - one.tables.categories.items():
-            warnings.append(f"{side.folder} took the labels for its model's own numbers; here they are matched by name")
+            warnings.append(
+                f"{side.folder} read the labels with its model's class numbers; here they are matched by name"
+            )
         elif side.categories is None or side.categories.items() <= one.tables.categories.items():
             warnings += [f"{side.folder}: {warning}" for warning in side.metrics.warnings]
     first, second = (one.side.metrics for one in (before, after))

@@ -160,4 +160,7 @@ def target_warnings(thresholds: Operating) -> list[str]:
     unsure = [one.name for one in thresholds.per_class if one.objects >= MIN_OBJECTS and not one.is_safe(goal)]
     if not unsure:
         return []
-    return [f"thresholds.json guarantees {goal} overall, but not in {len(unsure)} of the classes ({listed(unsure)})"]
+    return [
+        f"thresholds.json meets {goal} overall, but cannot guarantee it in {len(unsure)} of the classes "
+        f"({listed(unsure)}); label more of their objects, or lower the target"
+    ]

@@ -196,7 +196,7 @@ def _version_warnings(traffic: Traffic, card: Card) -> list[str]:
     if set(traffic.answers_by_version) <= {str(card.model_version)}:
         return []
     answers = ", ".join(f"{count} by version {number}" for number, count in sorted(traffic.answers_by_version.items()))
-    return [f"the model changed during the replay, so its AP is no one model's: answers were {answers}"]
+    return [f"the model changed during the replay, so the AP mixes two models; the answers were {answers}"]
 
 
 def _image_ids(records: Sequence[Record]) -> tuple[Sequence[int | str], list[str]]:

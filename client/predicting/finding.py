@@ -39,7 +39,9 @@ def find(pattern: str, outputs: Sequence[Path]) -> Iterator[Found]:
         yield Found(Node(pattern, pattern, Role.FILE), is_named=True)
         return
     if "://" in pattern and not is_in_bucket(pattern):
-        raise InputError(f"{pattern.partition(':')[0]}: sources are not read; give http(s), s3, gs or rtsp URLs")
+        raise InputError(
+            f"{pattern.partition(':')[0]}:// addresses are not supported; give http(s), s3, gs or rtsp URLs"
+        )
     barred = tuple(f"{path}{os.sep}" for path in outputs)
 
     def is_result(real: str) -> bool:

@@ -267,7 +267,7 @@ class Dispatcher:
 
     def _mark_lost(self, server: _Server, cause: str) -> None:
         if server.down_since is None or server.was_silent:
-            log.warning("lost %s (%s); waiting for it", server.connection.url, cause)
+            log.warning("the server %s stopped answering (%s); waiting for it", server.connection.url, cause)
             server.down_since, server.cause, server.was_silent = time.monotonic(), cause, False
             server.next_probe = max(server.next_probe, server.down_since + _PROBE_INTERVAL_S)
 
@@ -314,7 +314,7 @@ class Dispatcher:
             server.cause, server.was_silent = _OTHER_MODEL, False
             if all(one.cause == _OTHER_MODEL for one in self._servers):
                 raise ServerError(f"{server.connection.url} {server.cause}")
-            log.warning("%s %s, and gets no work", server.connection.url, server.cause)
+            log.warning("%s %s, so no more requests are sent to it", server.connection.url, server.cause)
 
 
 def _backoff_s(tries: int) -> float:

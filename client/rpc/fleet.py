@@ -66,7 +66,9 @@ def open_fleet(urls: Sequence[str], name: str, access: Access | None) -> Iterato
         (first, card), *others = cards.items()
         for connection, other in others:
             if other.fingerprint() != card.fingerprint():
-                raise InputError(f"{first.url} and {connection.url} serve different models; replay them apart")
+                raise InputError(
+                    f"{first.url} and {connection.url} serve different models; give --url only servers of one model"
+                )
         for problem in errors.values():
             log.warning("starting without a server: %s", problem)
         yield Fleet(connections, list(errors), card, first.version())
@@ -86,8 +88,8 @@ def wait_for_version(urls: Sequence[str], name: str, card: Card, access: Access 
             while not _serves(connection, card):
                 if time.monotonic() > deadline:
                     raise ServerError(
-                        f"{connection.url} has not taken up version {card.model_version} after {timeout_s:g} s; "
-                        "it must watch this repository (dalidet serve --watch); its log tells of a failed load"
+                        f"{connection.url} has not loaded version {card.model_version} after {timeout_s:g} s; "
+                        "check that it serves this repository with dalidet serve --watch, and look in its log"
                     )
                 time.sleep(_ASKING_S)
 

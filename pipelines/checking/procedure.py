@@ -30,8 +30,9 @@ def checked(recipe: Recipe, shards: Shards, numbering: Names | None) -> Recipe:
     best = _search(board, questions, usual)
     if board.score(best) < LEAST_SCORE:
         raise InputError(
-            f"{path} finds almost none of the labelled objects, in any colours, scale or reading. See that names is "
-            "in the model's own order and, for labels with bare class numbers, what --classes and label_format say"
+            f"{path} finds almost none of the labelled objects, whichever settings are tried. Check that names in "
+            "the recipe lists the classes in the model's own order. If the labels have class numbers but no names, "
+            "check --classes and label_format too"
         )
     chosen = {question.name: _conclude(board, question, best) for question in questions}
     return _recipe_with(recipe, path, Setting(**chosen))
@@ -74,7 +75,7 @@ def _conclude(board: Scoreboard, question: Question, best: Setting) -> Any:
     taken, other = question.describe(value), question.describe(getattr(rival, question.name))
     scores = f"{100 * board.score(ours, rival):.1f} against {100 * board.score(rival, ours):.1f}"
     if board.beats(rival, ours, question.clear_lead):
-        log.warning("the recipe's %s stays, but it scores clearly worse than %s: %s", taken, other, scores)
+        log.warning("the build keeps the recipe's %s, but that scores clearly worse than %s: %s", taken, other, scores)
     elif not unbeaten:
         if not question.is_detail or value != question.values[0]:
             log.info("Clearly best: %s, which scores %s for %s", taken, scores, other)
@@ -85,9 +86,9 @@ def _conclude(board: Scoreboard, question: Question, best: Setting) -> Any:
 
 def _say_open(question: Question, value: Any, tie: str) -> None:
     if len(question.allowed) == 1:
-        log.info("Not settled: %s, so the recipe's stays", tie)
+        log.info("Not settled: %s, so the build keeps the recipe's setting", tie)
     elif question.is_known and value == question.values[0]:
-        log.info("Not settled: %s, so the first stays, which is usual for this kind of file", tie)
+        log.info("Not settled: %s, so the build takes the first, which is usual for this kind of file", tie)
     else:
         log.warning("%s. The first is only a guess: set it as in training, or check with more images", tie)
 

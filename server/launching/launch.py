@@ -142,7 +142,7 @@ def _check_folders(options: argparse.Namespace) -> None:
     for name, folder in folders.items():
         is_model = (folder / "config.pbtxt").exists() or any(folder.glob("[0-9]*/model.*"))
         if not is_model and not name.startswith(".") and (loads_all or name in wanted):
-            raise InputError(f"{folder} is no model, and Triton loads every folder of a repository; move it out")
+            raise InputError(f"{folder} is not a model, and Triton loads every folder of a repository; move it out")
 
 
 def checked_configs(repository: Path) -> list[ModelConfig]:
@@ -170,7 +170,7 @@ def needs_gpu(config: ModelConfig) -> bool:
 
 def _check_gpu_libraries(configs: list[ModelConfig]) -> None:
     if importlib.util.find_spec("torch") is None:
-        raise ServerError("serving on a GPU from pip needs PyTorch; install dalidet with its [all-gpu] extra")
+        raise ServerError("serving on a GPU without --docker needs PyTorch; install dalidet with its [all-gpu] extra")
     for card in cards_of(configs):
         if not ENGINES[card.engine].on_pip_route:
             raise ServerError(

@@ -51,7 +51,7 @@ class Stage:
             pass  # it changed again meanwhile
         except (InputError, OSError) as error:
             self._handled = self._seen
-            log.error("a change to %s is not taken up: %s", self._repository, error)
+            log.error("a change to %s was not loaded: %s", self._repository, error)
 
     def _signatures(self) -> dict[str, Signature]:
         return {
@@ -80,14 +80,14 @@ class Stage:
         attempt = frozenset((name, self._seen.get(name)) for name in new_steps)
         if attempt in self._failed or not models <= set(self._seen):
             return False
-        log.info("Trying %s in a server of its own", title)
+        log.info("Testing %s in a separate server before it is loaded", title)
         with self._notice(), scratch_beside(self.folder) as trial:
             for name in models:
                 (trial / name).symlink_to(self._repository / name)
             cause = self._try_out(trial)
         if cause:
             self._failed.add(attempt)
-            log.error("%s is not taken up, and what is live stays so: %s", title, cause)
+            log.error("%s was not loaded, and the live version is still served: %s", title, cause)
         return not cause
 
     @contextmanager

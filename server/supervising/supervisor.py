@@ -116,7 +116,7 @@ class Supervisor:
             self._status = self._status or 1
             failures = 1 if healthy_s >= _STEADY_S else failures + 1
             if failures >= MAX_FAILURES:
-                log.error("%s. That makes %d failures in a row, so the server stays down", fault, failures)
+                log.error("%s. That makes %d failures in a row, so the server is not started again", fault, failures)
                 return
             log.warning("%s; starting the server again", fault)
             self._pause(2.0 ** (failures - 1))

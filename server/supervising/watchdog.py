@@ -58,7 +58,7 @@ class Watchdog:
                 if self._idle_looks(pid, began, process.cpu_s) >= _LOOKS_FOR_STUCK and not _waits_for_its_turn(pid):
                     yield f"{who} is stuck", 1
                 if time.monotonic() - began > pulses[pid][1]:
-                    yield f"{who} has been at one batch for {pulses[pid][1]:g} s", _LOOKS_FOR_STUCK
+                    yield f"{who} has been stuck on one batch for {pulses[pid][1]:g} s", _LOOKS_FOR_STUCK
 
     def _idle_looks(self, pid: int, began: float, cpu_s: float) -> int:
         same_work, noted_s, looks = self._work.get(pid, (0.0, 0.0, 0))

@@ -14,14 +14,18 @@ def locate(model: str) -> tuple[str, Path]:
     if (path := Path(model).expanduser()).is_dir():
         return str(path.resolve()), path.resolve()
     if path.is_file():
-        raise InputError(f"{path} is a file, but no .onnx export or Ultralytics .pt; a checkpoint is a whole folder")
+        raise InputError(
+            f"{path} is not an .onnx file or an Ultralytics .pt; for a Hugging Face checkpoint, name its folder"
+        )
     try:
         folder = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
         if not any(folder.glob("*.safetensors")):
             snapshot_download(model, allow_patterns=["pytorch_model*.bin"])
     except Exception as error:  # the hub's errors share no base class
         cause = str(error).strip().splitlines()[0]
-        raise InputError(f"{model} is no folder here, and Hugging Face did not supply it: {cause}") from None
+        raise InputError(
+            f"{model} is not a folder here, and could not be downloaded from Hugging Face: {cause}"
+        ) from None
     return model, folder
 
 

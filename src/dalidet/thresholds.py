@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 THRESHOLDS_NAME, THRESHOLDS_VERSION = "thresholds.json", 1
 CONFIDENT = 0.5  # the score from which a detection is shown
-_OTHER_WEIGHTS = "the thresholds were chosen for other weights (%s); replay this model for its own"
+_OTHER_WEIGHTS = "the thresholds were chosen for other weights (%s); replay this model to get thresholds for it"
 
 ByClass = Mapping[Any, float]  # by a class's name or id
 Score = Annotated[float, Field(ge=0, le=1, strict=True)]

@@ -98,8 +98,8 @@ def test_a_given_key_stays_with_a_warning_and_hides_no_other_answer(shard, tmp_p
     found = check_recipe(saved(tmp_path, BGR_IMAGENET, std=(1, 1, 1), box_format="yxyx"), shard)
     assert (found.onnx.std, found.onnx.mean, found.onnx.box_format) == ((1, 1, 1), (0, 0, 0), "yxyx")
     assert (found.resize, found.onnx.channels) == ("letterbox", "bgr")
-    assert "values from 0 to 1 stays, but it scores clearly worse than ImageNet's mean and std" in said("WARNING")
-    assert 'box_format = "yxyx", nms = true stays, but it scores clearly worse' in said("WARNING")
+    assert "values from 0 to 1, but that scores clearly worse than ImageNet's mean and std" in said("WARNING")
+    assert 'box_format = "yxyx", nms = true, but that scores clearly worse' in said("WARNING")
 
 
 def test_labels_show_the_axes_of_a_file_that_is_blind_in_the_builds_pictures(shard, tmp_path):

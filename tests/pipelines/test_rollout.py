@@ -122,7 +122,7 @@ def test_a_version_that_the_server_has_not_loaded_does_not_go_live(repository, s
     where = ["--model-repository", copy]
     assert "has another label_format" in dalidet("rollout", 2, *where).err
     done = dalidet("rollout", 2, "--force", *where, "--url", server.grpc_url, "--timeout", 0.3)
-    assert (done.status, "has not taken up version 2" in done.err) == (2, True)
+    assert (done.status, "has not loaded version 2" in done.err) == (2, True)
     assert "1 live" in dalidet("rollout", *where).out
     assert "no version 3, only 1, 2" in dalidet("rollout", 3, *where).err
 

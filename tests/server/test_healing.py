@@ -250,7 +250,7 @@ def test_a_misspelt_model_and_a_stray_folder_are_named(yolo, tmp_path):
     done = dalidet(*command, "--", "--model-control-mode=explicit", "--load-model", "detcet")
     assert (done.status, "detcet, which the repository lacks; did you mean detect?" in done.err) == (2, True)
     (mine / "notes").mkdir()
-    assert f"{mine / 'notes'} is no model" in dalidet(*command).err
+    assert f"{mine / 'notes'} is not a model" in dalidet(*command).err
     (mine / "notes/config.pbtxt").write_text('name: "other"')
     done = dalidet(*command, "--", "--model-control-mode=explicit", "--load-model=notes")
     assert (done.status, "notes" in done.err, "Cuda" in done.err) == (2, True, False), done.err
@@ -275,7 +275,7 @@ def test_a_version_whose_warm_up_fails_never_reaches_the_live_server(yolo, tmp_p
                 triton = process_of(process.pid, "bin/tritonserver")
                 for model in apart.glob("v[12]_*") if arrives_later else ():
                     model.rename(repository / model.name)
-                assert any(re.search("version 2 .* is not taken up", line) for line in process.stderr)
+                assert any(re.search("version 2 .* was not loaded", line) for line in process.stderr)
                 assert dalidet("rollout", 2, "--model-repository", repository).status == 0
                 time.sleep(3)  # for the server to look
                 with Detector(url) as detector:

@@ -44,7 +44,7 @@ def open_checkpoint(recipe: Recipe) -> Checkpoint:
     from transformers import AutoConfig, AutoImageProcessor
 
     if recipe.onnx:
-        raise InputError(f"the recipe has an [onnx] table, but {recipe.model} is no .onnx file")
+        raise InputError(f"the recipe has an [onnx] table, but {recipe.model} is not an .onnx file")
     source, folder = locate(recipe.model)
     for needed, holders in (("model", ["config"]), ("image processor", ["preprocessor_config", "processor_config"])):
         if not any((folder / f"{name}.json").exists() for name in holders):

@@ -74,7 +74,7 @@ def _of_nms(file: OnnxFile) -> str | None:
             "That costs AP; export it without nms=True, and dalidet adds its own"
         )
     if not file.reading.needs_nms and not file.outputs.metadata.head and file.reading.has_heaps:
-        return "gives heaps of confident boxes for one object, as a model does before NMS; set nms = true under [onnx]"
+        return "gives many confident boxes for one object, as a model does before NMS; set nms = true under [onnx]"
     return None
 
 

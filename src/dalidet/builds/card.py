@@ -195,7 +195,7 @@ class Card(Facts):
         try:
             return validate(fields | {"version": CARD_VERSION})  # a format only adds keys, with defaults
         except ValidationError as error:
-            cause = f"the build's card, of format {version}, has what this dalidet does not know"
+            cause = f"the model repository, of format {version}, has settings that this dalidet does not know"
             raise InputError(f"{cause} ({explain(error)}); upgrade dalidet") from None
 
     def model_name(self, role: str) -> str:

@@ -73,7 +73,7 @@ def _expand(pattern: str) -> list[str]:
         return names
     if re.match(r"pipe:|\w+://", pattern):
         raise InputError(
-            f"{pattern.partition(':')[0]}: sources are not read; give files, folders, or http(s), s3 or gs URLs"
+            f"{pattern.partition(':')[0]}: addresses are not supported; give files, folders, or http(s), s3 or gs URLs"
         )
     shards = []
     for name in map(str, (Path(name).expanduser() for name in names)):

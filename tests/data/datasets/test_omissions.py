@@ -204,8 +204,8 @@ def test_keypoints_without_flags_are_not_read_as_polygons(samples, root):
     [
         ("a.json", jpeg(), "is not a text file"),
         ("data.yaml", jpeg(), "is not a text file"),
-        ("a.tfrecord", jpeg(), "none of the formats that are taken: COCO JSON, CVAT"),
-        ("a.json", b'[{"image_id": 1, "score": 0.5}]', "none of the formats"),
+        ("a.tfrecord", jpeg(), "a format that dalidet reads: COCO JSON, CVAT"),
+        ("a.json", b'[{"image_id": 1, "score": 0.5}]', "a format that dalidet reads"),
         ("a.zip", b"PK\x03\x04\xff", "is an archive; unpack it"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("a.xml", b'<annotations><track id="0"/></annotations>', "CVAT for video"),

@@ -293,5 +293,5 @@ def test_no_name_reaches_a_shell(read, server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert read(write_tar(tmp_path / "a; touch ran {b} [c].tar", sample("k", 1))) == ([("k", 1)], {})
     done = dalidet("replay", "pipe:touch ran", "--url", server.grpc_url, "--out", "out")
-    assert (done.status, "pipe: sources are not read" in done.err) == (2, True)
+    assert (done.status, "pipe: addresses are not supported" in done.err) == (2, True)
     assert not (tmp_path / "ran").exists()

@@ -87,7 +87,7 @@ def with_keys(recipe, keys):
 def test_a_form_is_read_with_only_its_names_and_perhaps_its_resize(name, recipe_of, warned):
     recipe = recipe_of(name)
     source = assert_finds_the_rectangles(recipe, FORMS[name].class_ids)
-    assert not re.search("wrong|heaps|no name|every box|assumed", warned())
+    assert not re.search("wrong|many confident|no name|every box|assumed", warned())
     stated = open_source(with_keys(recipe, readings_left(recipe)[0]))
     assert (stated.file.reading.layout, stated.preprocessing) == (source.file.reading.layout, source.preprocessing)
 
@@ -226,7 +226,7 @@ def test_nms_follows_the_recipe_and_iou_counts(recipe_of, warned):
         recipe = recipe_of("DeepStream", settings)
         reference = OnnxReference(Path(recipe.model), open_source(recipe).file, trust_recipe=True)
         assert len(reference.detect(reference.prepare(two_rectangles())).above(0.5)) == count
-        assert ("heaps of confident boxes" in warned()) == ("nms" in settings)
+        assert ("many confident boxes" in warned()) == ("nms" in settings)
 
 
 def test_rows_before_nms_get_it_though_the_pictures_show_no_heap(recipe_of):

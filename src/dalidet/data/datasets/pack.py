@@ -103,11 +103,13 @@ def _check_units(source: PackSource, dataset: Dataset) -> None:
     """Refuses a set whose boxes are all fractions where pixels are due, or the reverse."""
     for picture in dataset.pictures[:1]:
         largest = [max(box.xyxy) for one in dataset.pictures for box in one.boxes]
-        advice = "that is not their --box-format" if source.box_format else _UNITS_ADVICE
+        advice = "check --box-format" if source.box_format else _UNITS_ADVICE
         if largest and not picture.normalised and 0 < max(largest) < 1.5:
-            raise InputError(f"the boxes of {source.path} are fractions of the image, and pixels are due; {advice}")
+            raise InputError(
+                f"the boxes of {source.path} are fractions of the image, but pixels are expected; {advice}"
+            )
         if largest and picture.normalised and source.box_format and np.median(largest) > 2:
-            raise InputError(f"the boxes of {source.path} are pixels, and fractions are due; {advice}")
+            raise InputError(f"the boxes of {source.path} are pixels, but fractions are expected; {advice}")
 
 
 def _doubt_class_names(dataset: Dataset) -> None:
@@ -174,7 +176,7 @@ def _members(
             signs = {
                 "with several pages or frames, of which only the first is scored": bool(several_in(data)),
                 "whose boxes were turned with their EXIF orientation": orientation >= 5,
-                "with a box twice, which counts twice as in their format": len(distinct) < len(boxes),
+                "that list a box twice, so that it counts as two objects": len(distinct) < len(boxes),
                 "with a box far past their edge": (np.abs(boxes / (size_hw[::-1] * 2) - 0.5) > 0.5 + _FAR).any(),
                 **{f"in which an object keeps only its box, since {fault}": True for fault in faults[:1]},
             }

@@ -210,7 +210,7 @@ class SharedClasses:
         if self._first is None:
             self._first, self.categories = shard, categories
         elif categories != self.categories:
-            raise InputError(f"{shard} names its classes differently from {self._first}; use them apart")
+            raise InputError(f"{shard} names its classes differently from {self._first}; give them to separate runs")
 
 
 def write_shard(path: Path, categories: Names, samples: Iterable[tuple[str, Members]]) -> None:

@@ -57,7 +57,7 @@ def list_members(read: Read, tar_bytes: int, shard: str) -> list[Member]:
                 folder = posixpath.dirname(member.name) if kind == _SOFT_LINK else ""
                 links.append((member.name, posixpath.normpath(posixpath.join(folder, _text(target)))))
     except _JoinedTars:
-        advice = "give them apart, or join them with tar --concatenate"
+        advice = "give each as its own file, or join them with tar --concatenate"
         raise InputError(f"{shard} is several tars joined, of which most readers see one; {advice}") from None
     except (EOFError, ValueError) as error:
         if not members:

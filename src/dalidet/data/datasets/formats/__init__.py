@@ -32,7 +32,7 @@ def read_dataset(source: PackSource) -> Dataset:
     if not source.path.exists():
         raise InputError(f"there is no file or folder at {source.path}")
     if source.images and not source.images.is_dir():
-        raise InputError(f"--images names {source.images}, which is no folder")
+        raise InputError(f"--images names {source.images}, which is not a folder")
     if source.path.is_file() and not source.path.stat().st_size:
         raise InputError(f"{source.path} is empty")
     remarks: list[str] = []
@@ -40,7 +40,7 @@ def read_dataset(source: PackSource) -> Dataset:
         if source.start.startswith(_ARCHIVES) or source.start[257:262] == b"ustar":
             raise InputError(f"{source.path} is an archive; unpack it, and pack the folder")
         names = ", ".join(one.name for one in _formats())
-        raise InputError(f"{source.path} holds annotations in none of the formats that are taken: {names}")
+        raise InputError(f"{source.path} holds no annotations in a format that dalidet reads: {names}")
     reader, source = found
     if source.box_format and not reader.takes_box_format:
         raise InputError(f"{source.path} is {reader.name}, which fixes how a box is written; leave out --box-format")
@@ -76,7 +76,7 @@ def _in_folder(source: PackSource, remarks: list[str], depth: int) -> tuple[Form
         path = folders[choose_split(splits, source.split, source.path, choice)]
         if found := _in_folder(dataclasses.replace(source, path=path, split=None), choice, depth - 1):
             others = ", ".join(name for name in folders if name not in splits)
-            remarks += choice + ([f"These folders are no splits, and were not read: {others}"] if others else [])
+            remarks += choice + ([f"These folders are not splits, and were not read: {others}"] if others else [])
             return found
     elif last := next((one for one in _formats() if one.last_resort(source)), None):
         return last, source

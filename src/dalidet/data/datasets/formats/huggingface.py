@@ -90,7 +90,7 @@ def _rows(file: Path, dataset: Dataset) -> Iterator[tuple[str, Any, TableRow]]:
     for number, line in enumerate(read_text(file).split("\n"), 1):
         with dataset.leaving_out(ODD_LABELS, where := f"{file}, line {number}", images=1):
             if line.strip() and not isinstance(row := json.loads(line), dict):
-                raise ValueError("it is no JSON object")
+                raise ValueError("it is not a JSON object")
             if line.strip():
                 yield where, None, row
 
@@ -118,7 +118,7 @@ def _objects(row: TableRow) -> list[TableRow]:
             raise ValueError(f"it has no boxes, such as objects.bbox, among {', '.join(row)}")
         count, classes = len(holder[boxes] or []), _key(holder, _CLASSES) or ""
         if count and not (isinstance(holder.get(classes), list) and len(holder[classes]) == count):
-            raise ValueError(f"its {count} boxes have not as many classes, in a field such as category")
+            raise ValueError(f"its {count} boxes do not each have a class, in a field such as category")
         lists = {key: values for key, values in holder.items() if isinstance(values, list) and len(values) == count}
         holder = [{key: values[index] for key, values in lists.items()} for index in range(count)]
     return [
