@@ -19,7 +19,7 @@ _CURVE_FALSE_BOXES = 10  # its least reach
 
 
 @dataclass(frozen=True)
-class Tally:
+class Counts:
     """What one model gives from one threshold up, at an overlap of 0.5."""
 
     min_score: float
@@ -30,15 +30,15 @@ class Tally:
 @dataclass(frozen=True)
 class Trade:
     objects: int
-    base: Tally  # at its best F1
-    new_at_equal_false_boxes: Tally  # the lowest threshold that gives no more of them than `base` has
-    new_at_equal_found: Tally | None  # the highest that finds as many objects; None if none does
-    new_at_best_f1: Tally
+    base: Counts  # at its best F1
+    new_at_equal_false_boxes: Counts  # the lowest threshold that gives no more of them than `base` has
+    new_at_equal_found: Counts | None  # the highest that finds as many objects; None if none does
+    new_at_best_f1: Counts
     # Between `base` and `new_at_equal_false_boxes`, the objects that only one of them finds:
     lost: int
     gained: int
-    base_curve: list[Tally]
-    new_curve: list[Tally]
+    base_curve: list[Counts]
+    new_curve: list[Counts]
 
 
 def measure_trade(tables: tuple[Tables, Tables], analyses: tuple[ErrorAnalysis, ErrorAnalysis]) -> Trade:
@@ -69,25 +69,25 @@ class _Boxes:
         self._right, self._false = (np.sort(tables.found.scores[one]) for one in (analysis.right, analysis.false))
         self._scores = np.union1d(self._right, self._false)
 
-    def at_best_f1(self) -> Tally:
+    def at_best_f1(self) -> Counts:
         return self._at(working_threshold(choose_thresholds(self._tables, self._analysis, Goal())))
 
-    def within(self, false_boxes: int) -> Tally:
+    def within(self, false_boxes: int) -> Counts:
         return self._above(float(self._false[-false_boxes - 1]) if false_boxes < len(self._false) else -1.0)
 
-    def finding(self, objects: int) -> Tally | None:
+    def finding(self, objects: int) -> Counts | None:
         if not 0 < objects <= len(self._right):
             return None
         return self._above(float(self._scores[self._scores < self._right[-objects]].max(initial=-1)))
 
-    def curve(self, most_false_boxes: int, *, through: Tally) -> list[Tally]:
+    def curve(self, most_false_boxes: int, *, through: Counts) -> list[Counts]:
         counts = np.unique(np.linspace(0, 1, _CURVE_POINTS) ** 2 * most_false_boxes // 1).astype(int).tolist()
         return sorted({through, *map(self.within, counts)}, key=lambda one: -one.min_score)
 
-    def _above(self, score: float) -> Tally:
+    def _above(self, score: float) -> Counts:
         """With every box that scores more than `score`."""
         kept = self._scores[self._scores.searchsorted(score, "right") :]
         return self._at(shortest_between(score, float(kept[0]) if len(kept) else max(1.0, score + 0.01)))
 
-    def _at(self, min_score: float) -> Tally:
-        return Tally(min_score, *(int(len(one) - one.searchsorted(min_score)) for one in (self._right, self._false)))
+    def _at(self, min_score: float) -> Counts:
+        return Counts(min_score, *(int(len(one) - one.searchsorted(min_score)) for one in (self._right, self._false)))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from dalidet.client.comparison.result import Contender, Result
-from dalidet.client.comparison.trade import Tally, Trade
+from dalidet.client.comparison.trade import Counts, Trade
 from dalidet.client.metrics.measures import MEASURES
 from dalidet.client.metrics.verdicts.change import MIN_IMAGES_OF_A_SUBSET, Change
 from dalidet.client.metrics.verdicts.judgement import MIN_IMAGES
@@ -171,7 +171,7 @@ def trade_rows(result: Result) -> list[Row]:
     """Empty where there is no trade to weigh."""
     if not (trade := result.trade) or result.equal_answers:
         return []
-    named: dict[str, Tally | None] = {
+    named: dict[str, Counts | None] = {
         "base, at its best F1": trade.base,
         "new, with no more false boxes": trade.new_at_equal_false_boxes,
         "new, finding as many objects": trade.new_at_equal_found,

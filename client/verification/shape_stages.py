@@ -25,7 +25,7 @@ from dalidet.tasks.run_lengths import Patch
 Repair = Callable[[Pair], Shapes]  # the served shapes without one suspected fault. The pair's rows correspond
 Suspicions = Iterator[tuple[str, Repair]]
 
-_APART = {"fp32": 0.05, "fp16": 0.1}  # an error of one shape; docs/verify.md has those of sound builds
+_APART = {"fp32": 0.05, "fp16": 0.1}  # an error of one shape; `equality.LIMITS` has those of sound builds
 _MANY, _AT_LEAST = 0.2, 3  # of the shapes
 _EXPLAINS = 0.5  # a repair that leaves less than this share of the error names the fault
 _DIAGNOSED = 20  # images

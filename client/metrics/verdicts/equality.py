@@ -20,21 +20,25 @@ from dalidet.detections import Detections
 from dalidet.tasks.keypoints import AREA_PER_BOX
 from dalidet.thresholds import CONFIDENT
 
-# For each measure: the most that rounding explains, and what more than that means.
+# For each measure: the most that rounding explains, and what more than that means. The comments have the worst of 19
+# runs of default builds, on a CPU in fp32 and on an H200 in fp16: YOLOv8n, YOLO26n and DETR-R50 on 40 or 200 COCO
+# images, and Table Transformer on 40 generated pages. In those, no image's error was above 0.21. For shapes they have
+# the worst of YOLOv8n-seg and -pose on 40 COCO images and YOLO26n-obb on 10 from DOTA, against Ultralytics 8.4.190,
+# on a CPU in fp32 only.
 LIMITS = {
-    "spoiled_images": (0.0025, "some images get another answer altogether"),
-    "class_imbalance": (0.6, "one model all but lacks a class"),
-    "unmatched_confident": (0.03, "confident detections have no match"),
-    "unmatched": (0.12, "many detections have no match"),
-    "vanished": (0.03, "one model has detections where the other has nothing"),
-    "lost": (0.005, "the server loses detections, if only faint ones"),
-    "lost_small": (0.02, "the server loses small detections"),
-    "box_shift": (0.004, "the boxes are shifted or scaled"),
-    "box_error": (0.005, "the boxes are in other places"),
-    "box_error_p90": (0.03, "some boxes are far from their match"),
-    "score_error": (0.03, "the scores differ"),
-    "shape_error": (0.03, "the shapes differ"),
-    "shape_error_p90": (0.15, "some shapes differ widely"),
+    "spoiled_images": (0.0025, "some images get another answer altogether"),  # 0
+    "class_imbalance": (0.6, "one model all but lacks a class"),  # 0.28
+    "unmatched_confident": (0.03, "confident detections have no match"),  # 0
+    "unmatched": (0.12, "many detections have no match"),  # 0.001
+    "vanished": (0.03, "one model has detections where the other has nothing"),  # 0
+    "lost": (0.005, "the server loses detections, if only faint ones"),  # 0
+    "lost_small": (0.02, "the server loses small detections"),  # 0
+    "box_shift": (0.004, "the boxes are shifted or scaled"),  # 0.0002
+    "box_error": (0.005, "the boxes are in other places"),  # 0.0003
+    "box_error_p90": (0.03, "some boxes are far from their match"),  # 0.0008
+    "score_error": (0.03, "the scores differ"),  # 0.0006
+    "shape_error": (0.03, "the shapes differ"),  # 0.0009
+    "shape_error_p90": (0.15, "some shapes differ widely"),  # 0.0044
 }
 
 CLEAR = 0.25  # a score at which users commonly show a detection
@@ -133,16 +137,16 @@ def have_equal_answers(base: Tables, new: Tables, max_detections: int) -> bool:
 
 
 def _close_twins_and_rivals(one: Found, other: Found, tolerance: float, task: Measure) -> tuple[Flags, Flags]:
-    """For each of `one`, whether its twin is close, and whether `other` has a rival that scores as well."""
-    partners, overlap = twins_in(_boxes_of(other), _boxes_of(one))
-    rows = np.flatnonzero(partners >= 0)
-    ours, theirs, is_close = one[rows], other[partners[rows]], np.zeros(len(one), bool)
-    reach = np.maximum(_CORNER_TOLERANCE * ours.boxes_xywh[:, 2:].max(axis=1), _CORNER_PIXELS)
-    in_place = np.abs(ours.boxes_xyxy - theirs.boxes_xyxy).max(axis=1) <= reach
-    is_close[rows] = in_place & (np.abs(ours.scores - theirs.scores) <= tolerance) & _like_shapes(ours, theirs, task)
-    scores_as_well = one.scores[:, None] - other.scores <= tolerance
-    rivals = (one.categories[:, None] == other.categories) & (overlap >= NMS_RIVAL_IOU) & scores_as_well
-    return is_close, np.asarray(rivals.any(axis=1))
+    """For each of `one`, whether it has a close twin, and whether `other` has a rival that scores as well."""
+    same_class, lead = one.categories[:, None] == other.categories, one.scores[:, None] - other.scores
+    reach = np.maximum(_CORNER_TOLERANCE * one.boxes_xywh[:, 2:].max(axis=1), _CORNER_PIXELS)
+    in_place = np.abs(one.boxes_xyxy[:, None] - other.boxes_xyxy).max(axis=2) <= reach[:, None]
+    close = same_class & in_place & (np.abs(lead) <= tolerance)
+    partners, overlap = twins_in(_boxes_of(other), _boxes_of(one), among=close)
+    has_twin = partners >= 0
+    has_twin[partners >= 0] = _like_shapes(one[has_twin], other[partners[has_twin]], task)
+    rivals = same_class & (overlap >= NMS_RIVAL_IOU) & (lead <= tolerance)
+    return has_twin, np.asarray(rivals.any(axis=1))
 
 
 def _boxes_of(found: Found) -> Detections:

@@ -66,12 +66,15 @@ def shape_errors(one: Detections, other: Detections, size_hw: tuple[int, int]) -
     return np.nan_to_num(one.shapes.errors_against(other.shapes, one.boxes_xyxy, _SHAPE_CUSHION * max(size_hw)), nan=1)
 
 
-def twins_in(other: Detections, one: Detections) -> tuple[Integers, Floats]:
-    """For each of `one`, the row of its twin in `other`, or -1; and the (n, m) IoU of all their boxes."""
+def twins_in(other: Detections, one: Detections, *, among: Flags | None = None) -> tuple[Integers, Floats]:
+    """For each of `one`, the row of its twin in `other`, or -1; and the (n, m) IoU of all their boxes.
+
+    `among` has the pairs that may be twins, in place of those with one class and an IoU of 0.5.
+    """
     overlap, fits = matches_in(other, one)
     # A confident box often has faint copies, one of which may lie closer than its twin.
     likeness = overlap - np.abs(one.scores[:, None] - other.scores)
-    return BoxMatches(likeness, fits).partners(), overlap.astype(np.float64)
+    return BoxMatches(likeness, fits if among is None else among).partners(), overlap.astype(np.float64)
 
 
 def find_twins(pairs: Sequence[Pair]) -> Twins:

@@ -139,6 +139,7 @@ def test_a_confirmed_loss_in_a_class_that_was_not_named_fails(records, base, tmp
         (23, lambda found: dataclasses.replace(found, boxes_xyxy=found.boxes_xyxy + np.float32(0.01)), True),
         (3, lambda found: dataclasses.replace(found, boxes_xyxy=found.boxes_xyxy + np.float32(3)), False),
         (3, lambda found: found[1:], False),
+        (3, lambda found: found[np.arange(len(found)).repeat(2)], False),
         (3, lambda found: found[:0], False),
     ],
 )
