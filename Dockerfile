@@ -10,13 +10,16 @@ ARG VIDEO=av
 FROM ${PYTHON_IMAGE} AS base
 ENV PATH=/opt/dalidet/bin:$PATH HTTP_PORT=8000
 EXPOSE 8001 8002
+# A volume for dalidet cameras takes its owner from this.
+RUN install --directory --owner 10001 --group 0 --mode 775 /seen
 
 
 FROM base AS cpu-runtime
 ARG HEIC
+ARG VIDEO
 COPY . /src
 RUN python3 -m venv /opt/dalidet \
- && pip install --no-cache-dir --constraint /src/constraints.txt '/src[gateway,server]' onnxruntime $HEIC \
+ && pip install --no-cache-dir --constraint /src/constraints.txt '/src[gateway,server]' onnxruntime $HEIC $VIDEO \
  && install /src/deploy/tritonserver /opt/dalidet/bin/
 
 FROM cpu-runtime AS cpu-models
@@ -124,5 +127,7 @@ ENV DALIDET_CACHE=/cache CUDA_CACHE_PATH=/cache/cuda
 VOLUME /cache
 USER 10001
 EXPOSE 8001 8002
+# A volume for dalidet cameras takes its owner from this.
+RUN install --directory --owner 10001 --group 0 --mode 775 /seen
 HEALTHCHECK --interval=10s --timeout=60s --start-period=10m CMD python3 -m dalidet.server.probe "127.0.0.1:$HTTP_PORT"
 CMD ["tritonserver", "--model-repository=/models"]

@@ -15,6 +15,18 @@ x-gateway: &gateway
   healthcheck:
     test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/health')"]
 
+# docker compose up gpu gpu-cameras, or: cpu cpu-cameras. See docs/cameras.md.
+x-cameras: &cameras
+  profiles: [cameras]
+  pull_policy: never
+  volumes: ["./camera-settings:/cameras:ro", seen:/seen]  # the whole folder, since editors replace a file
+  ports: ["127.0.0.1:8003:8003"]  # its metrics
+  read_only: true
+  stop_grace_period: 15s
+  restart: unless-stopped
+  healthcheck:
+    test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8003/metrics')"]
+
 services:
   gpu:
     <<: *server
@@ -49,5 +61,16 @@ services:
     depends_on: [cpu]
     command: [dalidet, gateway, --host=0.0.0.0, --url=cpu:8001]
 
+  gpu-cameras:
+    <<: *cameras
+    image: dalidet:gpu
+    command: [dalidet, cameras, /cameras/cameras.toml, --out=/seen, --metrics-host=0.0.0.0, --url=gpu:8001]
+
+  cpu-cameras:
+    <<: *cameras
+    image: dalidet:cpu
+    command: [dalidet, cameras, /cameras/cameras.toml, --out=/seen, --metrics-host=0.0.0.0, --url=cpu:8001]
+
 volumes:
   cache:
+  seen:

@@ -6,7 +6,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rich import box
@@ -102,7 +102,8 @@ def progress_log(label: str) -> Iterator[Callable[[int, int], None]]:
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        err.print(printable(prefix + record.getMessage()))
+        with suppress(OSError):  # a log on a full disk must not end the work
+            err.print(printable(prefix + record.getMessage()))
 
 
 def show_library_messages() -> None:

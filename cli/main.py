@@ -11,7 +11,19 @@ from PIL import Image
 from typer import Exit, Option, Typer
 
 from dalidet import __version__
-from dalidet.cli.commands import build, capacity, compare, detect, pack, predict, replay, rollout, serve, verify
+from dalidet.cli.commands import (
+    build,
+    cameras,
+    capacity,
+    compare,
+    detect,
+    pack,
+    predict,
+    replay,
+    rollout,
+    serve,
+    verify,
+)
 from dalidet.cli.console import print_error, show_library_messages
 from dalidet.errors import DalidetError
 
@@ -30,6 +42,7 @@ app.command()(build.build)
 app.command(context_settings={"allow_extra_args": True})(serve.serve)
 app.command()(detect.detect)
 app.command()(predict.predict)
+app.command()(cameras.cameras)
 app.command()(serve.gateway)
 app.command()(pack.pack)
 app.command()(replay.replay)

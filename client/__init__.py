@@ -1,5 +1,6 @@
 """Talks to a running server: single images, or whole data sets with their scores."""
 
+from dalidet.client.cameras.service.procedure import watch_cameras
 from dalidet.client.comparison.procedure import compare
 from dalidet.client.detector import AsyncDetector, Detector
 from dalidet.client.predicting.procedure import predict
@@ -29,4 +30,5 @@ __all__ = [
     "predict",
     "replay",
     "verify",
+    "watch_cameras",
 ]

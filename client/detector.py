@@ -27,6 +27,11 @@ from PIL import Image
 
 from dalidet.admit.samples import stack_files
 from dalidet.builds.card import Card
+from dalidet.client.cameras.alone import OneCamera
+from dalidet.client.cameras.results import FailedFrame, Position, track_id_by_clock
+from dalidet.client.cameras.servers import Address
+from dalidet.client.cameras.settings import Camera
+from dalidet.client.cameras.watch import Handling
 from dalidet.client.frames import ArrayOrImage, as_file
 from dalidet.client.rpc.connection import DEFAULT_URL, Access, Connection, Inputs
 from dalidet.client.rpc.dispatcher import DEFAULT_TIMEOUT_S, Dispatcher, Outcome, Pace, default_concurrency
@@ -37,7 +42,7 @@ from dalidet.data.documents import PAGES_IN_FLIGHT, Document, Page, check_dpi, o
 from dalidet.data.documents.single import only_picture, several_in
 from dalidet.data.remote.cameras import is_endless
 from dalidet.data.shards.sample import Sample
-from dalidet.data.video import Frame, LiveFrames, frames, is_live
+from dalidet.data.video import Frame, frames, is_live
 from dalidet.detections import NO_TRACK, Arrays, Detections, Evaluation
 from dalidet.errors import DalidetError, InputError
 from dalidet.interfaces import Resource
@@ -75,6 +80,7 @@ class Detector(Resource):
             self.card = self._connection.card()
             concurrency = default_concurrency(self.card, self._connection.gpu_count(self.card))
             self._pace = Pace(concurrency, timeout_s, patience_s=timeout_s)
+            self._address = Address([url], name, access, timeout_s)
         except DalidetError:
             self.close()
             raise
@@ -141,8 +147,11 @@ class Detector(Resource):
         Raises the error of a frame when that frame is due, and `InputError` after the good frames of a damaged file.
         """
         least = None if min_score is None else Thresholds.of(min_score, self.class_names)
+        if is_live(source := os.fspath(source)) or (source.startswith(("http://", "https://")) and is_endless(source)):
+            yield from self._live_frames(source, least, Handling(every, tile, track, wants_pictures=True))
+            return
         trackers: dict[int, Tracker] = defaultdict(lambda: Tracker(thresholds=least or self.thresholds))  # by stream
-        with closing(_frames_in_groups(os.fspath(source), every)) as groups:
+        with closing(_frames_in_groups(source, every)) as groups:
             for group in groups:
                 for frame, found in zip(group, self.detect_many([one.rgb for one in group], tile=tile), strict=True):
                     if isinstance(found, DalidetError):
@@ -172,6 +181,22 @@ class Detector(Resource):
             raise files
         sample = Sample("", files, lambda name, _: files[name])
         return self._send("sample", sample_inputs(sample, self.card, seed))
+
+    def _live_frames(
+        self, url: str, least: Thresholds | None, handling: Handling
+    ) -> Iterator[tuple[Frame, Detections]]:
+        camera, first = Camera.at(url, least, self.card), Position(next_track_id=track_id_by_clock())
+        with OneCamera(camera, self._address, handling, first) as results:
+            for frame, _, _ in results:
+                if isinstance(frame, FailedFrame):
+                    raise InputError(f"frame {frame.number}: {frame.error}")
+                assert frame and frame.rgb is not None
+                self.card, found = frame.card, frame.found
+                if handling.tracks:
+                    found = found[found.track_ids != NO_TRACK]
+                elif least:
+                    found = found.above(frame.thresholds)
+                yield Frame(frame.number, frame.time_s, frame.rgb), found
 
     def _detections(self, outputs: Arrays) -> Detections:
         return Detections.from_outputs(outputs, self.card.class_names)
@@ -399,11 +424,6 @@ def sample_inputs(sample: Sample, card: Card, seed: int, member: str | None = No
 
 
 def _frames_in_groups(source: str, every: int) -> Generator[list[Frame], None, None]:
-    """A live source's come singly, so that none waits for the next."""
-    if is_live(source) or (source.startswith(("http://", "https://")) and is_endless(source)):
-        with LiveFrames(source, every) as live:
-            yield from ([frame] for frame in live)
-        return
     group: list[Frame] = []
     try:
         for frame in frames(source, every):

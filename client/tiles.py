@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic
+from typing import Any, Generic, Protocol
 
 import numpy as np
 from PIL import Image
@@ -15,7 +15,7 @@ from dalidet.admit.labels import encode_npy
 from dalidet.admit.shrink import resized_size
 from dalidet.builds.card import Card
 from dalidet.client.rpc.connection import Inputs
-from dalidet.client.rpc.dispatcher import Dispatcher, Outcome, Tag
+from dalidet.client.rpc.dispatcher import Outcome, Tag
 from dalidet.client.seams import View, Window, join
 from dalidet.data.large_images import at_any_size
 from dalidet.detections import Detections
@@ -38,10 +38,15 @@ class _Picture(Generic[Tag]):
     has_failed: bool = False
 
 
+class _Sender(Protocol):
+    def run(self, work: Iterable[tuple[Tag, Inputs | InputError]]) -> Iterator[Outcome[Tag]]:
+        """As `Dispatcher.run`."""
+
+
 class Tiler:
     """Stands in for a dispatcher of the role `detect` or `evaluate`. It holds one decoded picture at a time."""
 
-    def __init__(self, dispatcher: Dispatcher, card: Card) -> None:
+    def __init__(self, dispatcher: _Sender, card: Card) -> None:
         self._dispatcher = dispatcher
         self._card = card
 

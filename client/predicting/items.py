@@ -88,7 +88,7 @@ def items_of(
         yield broken(entry, error)
 
 
-def frame_items(entry: Entry, video: Iterable[Frame | Piece]) -> Iterator[Item]:
+def _frame_items(entry: Entry, video: Iterable[Frame | Piece]) -> Iterator[Item]:
     def item(stream: int, number: int, time_s: float, read: Callable[[int], bytes]) -> Item:
         source, stem = stream_name(entry.name, stream), f"{stream_stem(entry, stream)}@{number:06d}"
         return Item(entry, frame_position(stream, number), source, stem, read, number, time_s)
@@ -133,7 +133,7 @@ def broken(entry: Entry, error: Exception) -> Item:
 
 def _video_items(entry: Entry, video: Iterable[Frame | Piece]) -> Iterator[Item]:
     checksum = None
-    for item in frame_items(entry, video):
+    for item in _frame_items(entry, video):
         checksum = checksum or xxhash.xxh3_64_hexdigest(_start_of_video(entry.location))
         yield item._replace(video_checksum=checksum)
 

@@ -6,17 +6,20 @@ import json
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dalidet import __version__
+from dalidet.client.cameras.pacing import MOST_IN_FLIGHT
+from dalidet.client.cameras.servers import Address
+from dalidet.client.cameras.settings import Camera
+from dalidet.client.cameras.watch import Handling
 from dalidet.client.predicting.catalogue import Catalogue, Entry
 from dalidet.client.predicting.labels import FORMATS, write_labels
 from dalidet.client.predicting.plan import PredictionPlan
 from dalidet.client.predicting.recording import Recording, make_way_for_files
-from dalidet.client.predicting.rereading import draw_frame, draw_video, placed_pictures
+from dalidet.client.predicting.rereading import draw_video, placed_pictures
 from dalidet.client.predicting.sink import (
     DRAWN,
     EVENTS,
@@ -27,7 +30,7 @@ from dalidet.client.predicting.sink import (
     SUMMARY,
     Lines,
 )
-from dalidet.client.predicting.sources import FileSource, LiveSource, has_share_in
+from dalidet.client.predicting.sources import FileSource, has_share_in
 from dalidet.client.predicting.tracks import VideoTracks
 from dalidet.client.rpc.connection import DEFAULT_URL, VIDEO_ENSEMBLE, Access
 from dalidet.client.rpc.dispatcher import DEFAULT_PATIENCE_S, DEFAULT_TIMEOUT_S
@@ -38,7 +41,6 @@ from dalidet.client.tracking.counting import Counts, Points
 from dalidet.client.tracking.regions import Regions
 from dalidet.data.documents import PAGES_IN_FLIGHT, check_dpi
 from dalidet.data.media import Kind
-from dalidet.data.video import Frame, LiveFrames, VideoWriter
 from dalidet.data.video.packets import SERVER_CODECS
 from dalidet.errors import InputError
 from dalidet.interfaces import Progress
@@ -96,8 +98,8 @@ def predict(
         card, live = runner.fleet.card, next(catalogue.entries(Kind.LIVE), None)
         if live and (len(catalogue) > 1 or labels or part or ray):
             raise InputError("a live source goes with no other source, and not with --labels, --part or --ray")
-        if track and not next(catalogue.entries(Kind.VIDEO), None):
-            raise InputError("--track, --line and --zone follow objects through a video, and no source is a video file")
+        if track and not live and not next(catalogue.entries(Kind.VIDEO), None):
+            raise InputError("--track, --line and --zone follow objects through a video, and no source is one")
         least, share = thresholds_for(card, min_score, thresholds), Part.parse(part or "0/1", len(catalogue))
         pace = runner.pace(concurrency, timeout_s, patience_s)
         plan = PredictionPlan(card, pace, thresholds=least, draws=draw, tile=tile, dpi=dpi)
@@ -117,9 +119,13 @@ def predict(
 
         with claim(out, "predict") as outputs, resumable_journal(outputs) as journal:
             if live:
-                recording = Recording(outputs, plan, live, summary | origin)
+                summary |= regions.model_dump(mode="json") if regions else {}
+                recording = Recording(outputs, plan, live, regions, summary | origin)
                 recording.begin(journal, restart=restart)
-                return _record(runner, plan, live, every, recording, on_done)
+                chosen = None if min_score is None and thresholds is None else least
+                camera = Camera.at(live.location, chosen, card, **dict(regions))
+                handling = Handling(every, tile, track, draw, concurrency or MOST_IN_FLIGHT)
+                return recording.record(camera, Address(runner.urls, name, access, timeout_s), handling, on_done)
             make_way_for_files(outputs, journal, restart=restart)
             further = [name for name, wanted in ((DRAWN, draw), (LABELS, labels), (EVENTS, regions)) if wanted]
             sink = Lines(outputs, journal, plan, further, VideoTracks(journal, plan, regions) if track else None)
@@ -197,29 +203,3 @@ def _for_videos(plan: PredictionPlan, runner: Runner, concurrency: int | None) -
     server_decodes = not plan.tile and runner.fleet.serves(VIDEO_ENSEMBLE)  # tiles are cut from pixels
     codecs = _SENT_UNDECODED.get(plan.card.device, ()) if server_decodes else ()
     return dataclasses.replace(_held_to(_FRAMES_IN_FLIGHT, plan, runner, concurrency), server_codecs=codecs)
-
-
-def _record(
-    runner: Runner,
-    plan: PredictionPlan,
-    entry: Entry,
-    every: int,
-    recording: Recording,
-    on_done: Callable[[int], object],
-) -> dict[str, Any]:
-    """Until it is interrupted. Returns what `predict.json` holds."""
-    first_time_s: float | None = None
-
-    def on_answered(frame: Frame) -> None:
-        nonlocal first_time_s
-        if writer and "detections" in recording.last_line:
-            first_time_s = frame.time_s if first_time_s is None else first_time_s
-            draw_frame(writer, frame._replace(time_s=frame.time_s - first_time_s), recording.last_line, plan.card)
-
-    video, began = LiveFrames(entry.location, every), time.monotonic()
-    with ExitStack() as stack:
-        writer = stack.enter_context(VideoWriter(recording.video, is_live=True)) if plan.draws else None
-        with suppress(KeyboardInterrupt):
-            stack.enter_context(video)
-            runner.run(plan, LiveSource(entry, map(recording.following, video), on_answered), recording, on_done)
-    return recording.finish(video.dropped, time.monotonic() - began)

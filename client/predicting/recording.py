@@ -1,18 +1,17 @@
-"""The sink of a live source. Frames cannot be had again, so a later run of the same source adds to their lines.
+"""A prediction of a live source. Frames cannot be had again, so a later run of the same source adds to their lines.
 
 There is no journal: each line goes straight into its file, and `predict.json` says whose lines those are.
 """
 
 import json
 import logging
-import mmap
 import os
 import re
 import shutil
 import time
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -20,28 +19,39 @@ from typing import Any
 import xxhash
 
 from dalidet.builds.card import Card
+from dalidet.client.cameras.alone import OneCamera
+from dalidet.client.cameras.results import RESERVED_IDS, LiveFrame, Position, Result
+from dalidet.client.cameras.servers import Address
+from dalidet.client.cameras.settings import Camera
+from dalidet.client.cameras.watch import Handling
 from dalidet.client.predicting.catalogue import Entry
 from dalidet.client.predicting.plan import PredictionPlan
+from dalidet.client.predicting.rereading import draw_frame
 from dalidet.client.predicting.sink import (
     DRAWN,
+    EVENTS,
     FAILURES,
     PASSED_OVER,
     PREDICTIONS,
     STREAMS,
     SUMMARY,
-    LineMaker,
     read_summary,
 )
+from dalidet.client.report.tracks import TrackPainter
 from dalidet.client.runs.journal import RESTART_ADVICE, Journal
-from dalidet.client.runs.records import Delivery
+from dalidet.client.tiles import advice_to_tile
+from dalidet.client.tracking import counting
+from dalidet.client.tracking.counting import Counts
+from dalidet.client.tracking.regions import Regions
 from dalidet.data.addresses import shown
-from dalidet.data.video import Frame, is_live
+from dalidet.data.lines import last_line, mend
+from dalidet.data.video import Frame, VideoWriter, is_live
 from dalidet.errors import InputError
 from dalidet.outputs import Outputs
 
 log = logging.getLogger(__name__)
 
-_FIXED_OPTIONS = ("every", "tile", "min_score", "min_score_by_class")
+_FIXED_OPTIONS = ("every", "tile", "min_score", "min_score_by_class", "track", "lines", "zones")
 _LEAST_PAUSE_S = 0.001  # between two runs, should the clock have been set back
 _CREDENTIALS = re.compile(r"(?i:pass|pwd|pin|code|user|token|key|secret|sig|auth|expire)[\w-]*=[^&]*")
 
@@ -49,77 +59,147 @@ _CREDENTIALS = re.compile(r"(?i:pass|pwd|pin|code|user|token|key|secret|sig|auth
 class Recording:
     """Frame numbers go on from the last run's, and times count from the first frame of the first run."""
 
-    def __init__(self, outputs: Outputs, plan: PredictionPlan, entry: Entry, summary: Mapping[str, Any]) -> None:
-        self.last_line: dict[str, Any] = {}
-        self._outputs, self._plan, self._entry, self._summary = outputs, plan, entry, summary
-        self._maker = LineMaker(plan)
+    def __init__(
+        self, outputs: Outputs, plan: PredictionPlan, entry: Entry, regions: Regions, summary: Mapping[str, Any]
+    ) -> None:
+        self._outputs, self._plan, self._entry, self._summary = outputs, plan, entry, dict(summary)
+        self._regions, self._streams = regions, (*STREAMS, EVENTS) if regions else STREAMS
+        self._card, self._may_advise = plan.card, not plan.tile
+        self._position = Position()  # of which the track ids and the size are stored
         self._added = Counter[str]()  # lines, by their file
         self._dropped = 0  # by earlier runs
         self._next_frame, self._last_time_s = 0, 0.0
         self._started: float | None = None  # in seconds since 1970
-        self._shift: tuple[int, float] | None = None  # of this run's numbers and times
+        self._shift_s: float | None = None  # of this run's times
 
     def begin(self, journal: Journal, *, restart: bool) -> None:
         """Raises `InputError` if the folder holds other results. `journal` is that of an unfinished prediction."""
         outputs = self._outputs
         outputs.check([SUMMARY])
-        outputs.refuse([path for name in STREAMS if (path := outputs.folder / name).is_symlink()])
+        outputs.refuse([path for name in self._streams if (path := outputs.folder / name).is_symlink()])
         earlier = read_summary(outputs.folder)
         difference = "" if restart else self._difference(earlier, journal)
         is_of_files = earlier.get("finished") and "dropped" not in earlier  # even if each of them failed
         if difference and (is_of_files or journal.count(failed=False) or _holds_lines(outputs.folder, earlier)):
             raise InputError(f"{outputs.folder} holds a prediction of {difference}; {RESTART_ADVICE}")
         if restart or difference:
-            _discard(outputs, journal, earlier, [DRAWN] if self._plan.draws else [])
+            _discard(
+                outputs,
+                journal,
+                earlier,
+                [name for name, made in ((DRAWN, self._plan.draws), (EVENTS, self._regions)) if made],
+            )
         else:
             self._continue(earlier)
         journal.begin({}, restart=True)
         (outputs.staging / DRAWN).mkdir(parents=True, exist_ok=True)
         self._publish({})
-        for name in STREAMS:
+        for name in self._streams:
             (outputs.folder / name).touch()
 
-    def following(self, frame: Frame) -> Frame:
-        """A frame of this run, with its number and time in the whole recording."""
-        if self._shift is None:
-            now, every = time.time(), self._summary["every"]
-            if self._started is None:
-                self._started, shift_s = now - frame.time_s, 0.0
-                self._publish({}, with_videos=False)
-            else:
-                shift_s = max(now - self._started, self._last_time_s + _LEAST_PAUSE_S) - frame.time_s
-            self._shift = self._next_frame + -self._next_frame % every, shift_s
-        return frame._replace(number=frame.number + self._shift[0], time_s=frame.time_s + self._shift[1])
+    def record(
+        self, camera: Camera, address: Address, handling: Handling, on_done: Callable[[int], object]
+    ) -> dict[str, Any]:
+        """Until it is interrupted. Returns what `predict.json` holds."""
+        began, first = time.monotonic(), self._position._replace(next_frame=self._next_frame)
+        painter = TrackPainter(self._regions, self._plan.card.skeleton) if handling.tracks else None
+        with ExitStack() as stack:
+            writer = stack.enter_context(VideoWriter(self._video, is_live=True)) if self._plan.draws else None
+            source = stack.enter_context(OneCamera(camera, address, handling, first))
+            with suppress(KeyboardInterrupt):
+                for result in self._results_of(source):
+                    line = self._take(result)
+                    if writer and isinstance(frame := result.frame, LiveFrame) and frame.rgb is not None:
+                        picture, events = (
+                            Frame(frame.number, frame.time_s, frame.rgb),
+                            [one.event for one in result.events],
+                        )
+                        draw_frame(writer, picture, line, frame.card, painter, events)
+                    on_done(self._added[PREDICTIONS] + self._added[FAILURES])
+        for result in source.unread:
+            self._take(result._replace(frame=None))
+        return self._finish(source.dropped, time.monotonic() - began)
 
     @property
-    def video(self) -> Path:
+    def _video(self) -> Path:
         """Where this run draws. A later run's video has the number of the frame after the earlier lines."""
         suffix = f"@{self._next_frame:06d}" if self._next_frame else ""
         return self._outputs.staging / DRAWN / f"{self._entry.stem}{suffix}.boxes.mp4"
 
-    def __len__(self) -> int:
-        return self._added.total()
+    def _results_of(self, source: OneCamera) -> Iterator[Result]:
+        try:
+            yield from source
+        except InputError as error:
+            self._write(FAILURES, {"frame": None, "time_s": None, "error": str(error)})
 
-    def receiving(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def _take(self, result: Result) -> dict[str, Any]:
+        """Writes its lines, and returns that of its frame."""
+        frame, line = result.frame, {}
+        self._keep_up(result)
+        if isinstance(frame, LiveFrame):
+            line = {"frame": frame.number, "time_s": self._time_s(frame.time_s), "checksum": None, **frame.fields()}
+            self._write(PREDICTIONS, line)
+            self._advise(frame)
+        elif frame:
+            self._write(FAILURES, {"frame": frame.number, "time_s": self._time_s(frame.time_s), "error": frame.error})
+        for one in result.events:
+            self._write(EVENTS, {"frame": one.frame, "time_s": self._time_s(one.event.seconds), **one.fields()})
+        return line
 
-    def take(self, delivery: Delivery) -> None:
-        name, self.last_line = FAILURES if delivery.record.error else PREDICTIONS, self._maker.line(delivery.record)
+    def _write(self, name: str, line: Mapping[str, Any]) -> None:
         with (self._outputs.folder / name).open("ab") as stream:  # anew each time, so that the file may be rotated
-            stream.write(f"{json.dumps(self.last_line)}\n".encode())
+            stream.write(f"{json.dumps({'source': self._entry.name, **line})}\n".encode())
         self._added[name] += 1
 
-    def finish(self, dropped: int, seconds: float) -> dict[str, Any]:
-        """Returns what `predict.json` holds."""
+    def _keep_up(self, result: Result) -> None:
+        """Writes the summary again before a line that a later run could not go on from."""
+        frame, position, before = result.frame, result.position, (self._started, self._position, self._card)
+        if frame and self._shift_s is None:
+            now = frame.utc_s if isinstance(frame, LiveFrame) else time.time()
+            if self._started is None:
+                self._started, self._shift_s = now - frame.time_s, 0.0
+            else:
+                self._shift_s = max(now - self._started, self._last_time_s + _LEAST_PAUSE_S) - frame.time_s
+        if position.next_track_id > self._position.next_track_id or position.regions_hw != self._position.regions_hw:
+            self._position = Position(0, position.next_track_id + RESERVED_IDS, None, position.regions_hw)
+        if isinstance(frame, LiveFrame) and frame.card is not self._card:  # as after a rollout
+            self._card = frame.card
+            self._summary.pop("min_score_by_class", None)
+            self._summary |= {"build": frame.card.model_dump(mode="json"), **frame.thresholds.as_options()}
+        if (self._started, self._position, self._card) != before:
+            self._publish({}, with_videos=False)
+
+    def _time_s(self, in_this_run_s: float) -> float:
+        return round(in_this_run_s + (self._shift_s or 0), 6)
+
+    def _advise(self, frame: LiveFrame) -> None:
+        if self._may_advise and (advice := advice_to_tile(frame.size_hw, frame.card, frame.found)):
+            self._may_advise = False
+            log.info("%s: %s", self._entry.name, advice)
+
+    def _finish(self, dropped: int, seconds: float) -> dict[str, Any]:
         self._dropped += dropped
         self._note_ends()
         items, failed = (_count_lines(self._outputs.folder / name) for name in STREAMS)
-        self._outputs.sign(STREAMS)
+        counts = {"counts": {self._entry.name: self._counts()}} if self._regions else {}
+        self._outputs.sign(self._streams)
         added = {"items": self._added[PREDICTIONS], "failed": self._added[FAILURES], "dropped": dropped}
-        speed = {"seconds": round(seconds, 3), "items_per_s": round(len(self) / seconds, 3)}
-        summary = self._publish({"finished": True, "items": items, "failed": failed, "last_run": added, **speed})
+        speed = {"seconds": round(seconds, 3), "items_per_s": round((added["items"] + added["failed"]) / seconds, 3)}
+        ending = {"finished": True, "items": items, "failed": failed, "last_run": added, **speed, **counts}
+        summary = self._publish(ending)
         shutil.rmtree(self._outputs.staging)
         return summary
+
+    def _counts(self) -> Counts:
+        """Of the events in the file."""
+        counts = counting.Counter(**dict(self._regions)).counts
+        with (self._outputs.folder / EVENTS).open("a+b") as file:
+            file.seek(0)
+            for text in file:
+                with suppress(ValueError, KeyError, TypeError):  # someone else's line
+                    kind = "line" if "line" in (event := json.loads(text)) else "zone"
+                    counts[f"{kind}s"][event[kind]][event["direction"]] += 1
+        return counts
 
     def _difference(self, earlier: Mapping[str, Any], journal: Journal) -> str:
         """What the folder holds a prediction of, in place of this one. Empty if this run may add to it."""
@@ -139,6 +219,8 @@ class Recording:
     def _continue(self, earlier: Mapping[str, Any]) -> None:
         live, predictions = earlier.get("live", {}), self._outputs.folder / PREDICTIONS
         self._dropped, self._next_frame = earlier.get("dropped", 0), live.get("next_frame", 0)
+        regions_hw = live.get("regions_hw")
+        self._position = Position(0, live.get("next_track_id", 1), None, regions_hw and tuple(regions_hw))
         self._note_ends()
         if live.get("started"):
             self._started = datetime.fromisoformat(live["started"]).timestamp()
@@ -148,9 +230,9 @@ class Recording:
             log.info("Adding to %s, after frame %d", predictions, self._next_frame - 1)
 
     def _note_ends(self) -> None:
-        for path in (self._outputs.folder / name for name in STREAMS):
-            _mend(path)
-            line = _last_line(path)
+        for path in (self._outputs.folder / name for name in self._streams):
+            mend(path)
+            line = last_line(path)
             if line.get("frame") is not None:
                 self._next_frame = max(self._next_frame, line["frame"] + 1)
                 self._last_time_s = max(self._last_time_s, line["time_s"])
@@ -159,7 +241,8 @@ class Recording:
         """The summary, and the drawn video of this run or of one that was killed."""
         started = None if self._started is None else datetime.fromtimestamp(self._started, UTC).isoformat()
         live = {"source": self._entry.name, "stream": _stream_mark(self._entry.location)}
-        live_state = {**live, "started": started, "next_frame": self._next_frame}
+        live_state: dict[str, Any] = {**live, "started": started, "next_frame": self._next_frame}
+        live_state |= {"next_track_id": self._position.next_track_id, "regions_hw": self._position.regions_hw}
         summary = {**self._summary, **ending, "dropped": self._dropped, "live": live_state}
         staging, folder = self._outputs.staging, self._outputs.folder
         (staging / SUMMARY).write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")
@@ -189,16 +272,17 @@ def recorded_source(folder: Path) -> str | None:
     if "live" in summary:
         return str(summary["live"]["source"])
     with suppress(InputError):
-        source = _last_line(folder / PREDICTIONS).get("source", "") if summary else ""
+        source = last_line(folder / PREDICTIONS).get("source", "") if summary else ""
         return shown(source) if is_live(source) else None  # release 2 left a stream key in it
     return None
 
 
-def _discard(outputs: Outputs, journal: Journal, earlier: Mapping[str, Any], folders: list[str]) -> None:
+def _discard(outputs: Outputs, journal: Journal, earlier: Mapping[str, Any], further: list[str]) -> None:
     """Raises `InputError` for a file of the user's. The lines of a run that was killed have no receipt."""
+    streams = (*STREAMS, EVENTS) if "lines" in earlier else STREAMS
     if earlier and not earlier["finished"]:
-        outputs.sign(STREAMS)
-    outputs.remove([SUMMARY, *STREAMS, PASSED_OVER, *folders])
+        outputs.sign(streams)
+    outputs.remove(list(dict.fromkeys([SUMMARY, *streams, PASSED_OVER, *further])))
     journal.begin({}, restart=True)
     shutil.rmtree(outputs.staging, ignore_errors=True)
 
@@ -211,37 +295,6 @@ def _stream_mark(location: str) -> str:
 
 def _holds_lines(folder: Path, summary: Mapping[str, Any]) -> bool:
     return bool(summary) and (folder / PREDICTIONS).is_file() and (folder / PREDICTIONS).stat().st_size > 0
-
-
-def _tail(path: Path) -> tuple[bytes, bytes]:
-    """A file's last line that has an end, and what follows it."""
-    if not path.is_file() or not path.stat().st_size:
-        return b"", b""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        end = content.rfind(b"\n") + 1
-        return content[content.rfind(b"\n{", 0, end) + 1 : end], content[end:]
-
-
-def _last_line(path: Path) -> dict[str, Any]:
-    text = _tail(path)[0].strip()
-    try:
-        return dict(json.loads(text or "{}"))
-    except (ValueError, TypeError):
-        raise InputError(f"the last line of {path} is damaged; remove it, or choose another --out") from None
-
-
-def _mend(path: Path) -> None:
-    """Ends a last line that is whole, and removes one that a kill or a full disk has torn."""
-    rest = _tail(path)[1]
-    if not rest:
-        return
-    try:
-        json.loads(rest)
-    except ValueError:
-        os.truncate(path, path.stat().st_size - len(rest))
-    else:
-        with path.open("ab") as file:
-            file.write(b"\n")
 
 
 def _count_lines(path: Path) -> int:

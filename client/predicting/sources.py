@@ -1,4 +1,4 @@
-"""The sources of a prediction: some of a catalogue's files, or a live stream."""
+"""The source of a prediction: some of a catalogue's files."""
 
 import functools
 import itertools
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from dalidet.client.predicting.catalogue import Entry
-from dalidet.client.predicting.items import WHOLE_FILE, Item, broken, frame_items, items_of
+from dalidet.client.predicting.items import WHOLE_FILE, Item, items_of
 from dalidet.client.predicting.plan import PredictionPlan
 from dalidet.client.runs.parts import Part
 from dalidet.client.runs.plan import Source
@@ -56,23 +56,6 @@ class FileSource(Source):
         if not self.plan.server_codecs:
             return frames(location, every, start)
         return pieces(location, self.plan.server_codecs, self.plan.card.limits.max_file_bytes, every, start)
-
-
-@dataclass(frozen=True)
-class LiveSource(Source):
-    is_live = True
-
-    entry: Entry
-    video: Iterable[Frame]
-    on_answered: Callable[[Frame], object]
-
-    def tickets(self, *, portable: bool = False) -> Iterator[Item]:
-        try:
-            for frame in self.video:
-                yield from frame_items(self.entry, [frame])
-                self.on_answered(frame)
-        except InputError as error:
-            yield broken(self.entry, error)
 
 
 def _needs_a_copy(shard: Entry) -> bool:

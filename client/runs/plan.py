@@ -31,8 +31,6 @@ class Ticket(Protocol):
 class Source(Resource):
     """Lists the work, less what an interrupted run has done. The images of one file follow each other."""
 
-    is_live = False  # the next ticket may be long in coming
-
     @abstractmethod
     def tickets(self, *, portable: bool = False) -> Iterator[Ticket]:
         """Each must be read before the next is taken, unless they are `portable`; see `Shard.portable`."""

@@ -23,7 +23,7 @@ def send_source(
 ) -> Deliveries:
     """All the steps, in this process."""
     jobs = read(plan, numbered(source.tickets()))
-    yield from in_order(send(plan, jobs, connections, absent, singly=source.is_live))
+    yield from in_order(send(plan, jobs, connections, absent))
 
 
 def numbered(work: Iterable[Placed]) -> Iterator[tuple[Turn, Placed]]:
@@ -57,21 +57,12 @@ def read(plan: Plan, tickets: Iterable[tuple[Turn, Ticket]]) -> Iterator[Numbere
 
 
 def send(
-    plan: Plan,
-    jobs: Iterable[NumberedJob],
-    connections: Sequence[Connection],
-    absent: Sequence[Connection] = (),
-    *,
-    singly: bool = False,
+    plan: Plan, jobs: Iterable[NumberedJob], connections: Sequence[Connection], absent: Sequence[Connection] = ()
 ) -> Deliveries:
-    """In order of completion. A server in `absent` gets work once it shows the plan's model.
-
-    With `singly`, each job is answered before the next is taken, so that no answer waits for a live source.
-    """
+    """In order of completion. A server in `absent` gets work once it shows the plan's model."""
     sender = plan.sender(lambda role, pace: Dispatcher(connections, plan.card, role, pace, absent))
     work = (((turn, job), job.problem or job.files) for turn, job in jobs)
-    outcomes = (outcome for one in work for outcome in sender.run([one])) if singly else sender.run(work)
-    for outcome in outcomes:
+    for outcome in sender.run(work):
         turn, job = outcome.tag
         record = plan.record(job, outcome)
         yield Delivery(turn, record, job.is_repeat, outcome.latency_ms, outcome.retries, outcome.model_version)

@@ -12,7 +12,7 @@ from dalidet import InputError
 from dalidet.data.addresses import STREAM_SCHEMES, shown, without_secrets
 from dalidet.data.remote import retries
 from dalidet.data.remote.files import read_file
-from dalidet.data.video import LiveFrames
+from dalidet.data.video.live import open_feed
 from tests.support.servers import dalidet
 
 KEY = "live_4471_Xq9TzWk2Lm0Rv8"
@@ -131,8 +131,8 @@ def test_predict_writes_no_secret_of_a_stream(server, closed_port, tmp_path, add
 
 
 def test_ffmpeg_itself_prints_no_address(closed_port, capfd):
-    with LiveFrames(f"rtmp://127.0.0.1:{closed_port}/live/SECRET") as live, pytest.raises(InputError):
-        next(iter(live))
+    with pytest.raises(InputError), open_feed(f"rtmp://127.0.0.1:{closed_port}/live/SECRET"):
+        pass
     assert capfd.readouterr() == ("", "")
 
 

@@ -82,6 +82,7 @@ def test_the_images_command_opens_only_grpc_and_metrics(repository, tmp_path):
     services = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"].values()
     assert {port for service in services for port in service["ports"]} == {
         "127.0.0.1:8001-8002:8001-8002",
+        "127.0.0.1:8003:8003",
         "127.0.0.1:8080:8080",
     }
 

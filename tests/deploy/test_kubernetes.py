@@ -87,6 +87,19 @@ def test_the_shared_cache_takes_the_place_of_each_pods_own(kubectl, tmp_path):
     assert {"name": "cache", "persistentVolumeClaim": claim} in volumes
 
 
+def test_the_manifests_of_cameras_pass_it_too(kubectl):
+    assert kubectl("label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted").status == 0
+    apply = ["apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--output=yaml"]
+    done = kubectl(*apply, "--kustomize", ROOT / "deploy/cameras")
+    assert done.status == 0, done.err
+    objects = {one["kind"]: one for one in yaml.safe_load(done.out)["items"]}
+    pod = objects["StatefulSet"]["spec"]["template"]
+    assert pod["metadata"]["labels"] == {"app.kubernetes.io/name": "dalidet-cameras", "dalidet-client": "true"}
+    assert (
+        objects["ConfigMap"]["metadata"]["name"] == pod["spec"]["volumes"][0]["configMap"]["name"] == "dalidet-cameras"
+    )
+
+
 def test_the_gateway_gets_the_secret_that_the_manual_makes(kubectl):
     [command] = re.findall(r"\| kubectl (create secret .*)", "".join(blocks("deploy.md", "sh")))
     secret = yaml.safe_load(kubectl(*command.split(), "--dry-run=server", "--output=yaml", input="0123\n").out)

@@ -128,7 +128,7 @@ def test_a_recording_holds_no_secret_and_one_of_release_2_gains_none(record, cam
 
 
 def test_a_failed_start_does_not_fail_the_next(server, record, camera, tmp_path, monkeypatch):
-    def refuse(_):
+    def refuse(*_):
         raise InputError("it is off")
 
     record()

@@ -332,7 +332,7 @@ def test_a_live_source_is_written_at_once_and_ends_at_an_interrupt(server, tmp_p
     assert (summary["finished"], summary["items"], numbers) == (True, 4, sorted(set(numbers)))
     assert all(count >= done for done, count in enumerate(written))
     assert summary["dropped"] >= numbers[-1] - 3
-    assert len(decoded(next((out / "drawn").iterdir()))) == 3  # the interrupt came before the fourth was drawn
+    assert len(decoded(next((out / "drawn").iterdir()))) == 4
 
 
 def test_tiles_in_predict_and_replay(server, tmp_path):

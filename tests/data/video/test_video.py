@@ -1,20 +1,16 @@
 """Frames of video files and of a live camera, against PyAV's own and against what was drawn into them."""
 
-import contextlib
 import itertools
-import socket
 import subprocess
 import sys
-import threading
-import time
 
 import av
 import numpy as np
 import pytest
 
 from dalidet import InputError
-from dalidet.data.video import LiveFrames, VideoWriter, frames, is_live, is_video
-from tests.support.data.videos import TIMES_MS, camera, flat, number_in, numbered, write_video
+from dalidet.data.video import VideoWriter, frames, is_live, is_video
+from tests.support.data.videos import TIMES_MS, flat, number_in, numbered, write_video
 
 INDEX_FIRST = {"movflags": "faststart"}
 LAYOUTS = [
@@ -140,55 +136,6 @@ def test_the_writer_names_what_it_cannot_write(tmp_path):
             writer.write(np.zeros((4, 4)), 0)
         with pytest.raises(InputError, match=r"cannot write .*a\.mp4: No such file"):
             writer.write(numbered(0), 0)
-
-
-def test_a_slow_reader_of_a_camera_gets_new_frames_through_a_restart(caplog):
-    with contextlib.ExitStack() as first, contextlib.ExitStack() as stack:
-        port = first.enter_context(camera())
-        live = stack.enter_context(LiveFrames(f"rtsp://user:s3cret@127.0.0.1:{port}/door", every=2))
-        stack.callback((deadline := threading.Timer(30, live.close)).cancel)
-        deadline.start()
-        stream, before = iter(live), []
-        for frame in itertools.islice(stream, 3):
-            before.append(frame)
-            time.sleep(0.2)
-        first.close()
-        time.sleep(0.4)  # the first attempt to reconnect is refused
-        stack.enter_context(camera(port, first=200))
-        after = []
-        while len(after) < 3:
-            frame = next(stream)
-            (before if number_in(frame.rgb) == frame.number % 256 else after).append(frame)
-        live.close()
-        assert list(stream) == []
-    taken = before + after
-    assert before[2].number - before[1].number > 2
-    assert before[2].time_s - before[1].time_s == pytest.approx((before[2].number - before[1].number) / 100)
-    assert len({(number_in(frame.rgb) - frame.number) % 256 for frame in after}) == 1
-    assert all(b.number > a.number and b.time_s > a.time_s for a, b in itertools.pairwise(taken))
-    assert after[0].time_s - before[-1].time_s > 0.4
-    assert {frame.number % 2 for frame in taken} == {0}
-    assert live.dropped >= taken[-1].number // 2 + 1 - len(taken)
-    due = len(range(0, live._received, 2))  # more may have come before it was closed, and the newest is not dropped
-    assert due - len(taken) - live.dropped in (0, 1)
-    assert live.reconnections == 1
-    assert f"lost rtsp://127.0.0.1:{port}/door" in caplog.text
-    assert "s3cret" not in caplog.text
-
-
-def test_a_camera_that_never_gave_a_frame_is_an_error_without_its_password():
-    def failure(path):
-        with LiveFrames(f"rtsp://u:s3cret@127.0.0.1:{port}/{path}") as live, pytest.raises(InputError) as caught:
-            next(iter(live))
-        assert caught.value.__context__ is None
-        return str(caught.value).removeprefix(f"cannot read rtsp://127.0.0.1:{port}/{path}: ")
-
-    with camera() as port:
-        assert "401 Unauthorized" in failure("locked")
-    with socket.socket() as held:  # bound, so that no other test's server takes the port
-        held.bind(("127.0.0.1", 0))
-        port = held.getsockname()[1]
-        assert failure("door") == "Connection refused"
 
 
 def test_names_tell_files_from_live_sources():

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from contextlib import closing
 
 import pytest
 
@@ -9,7 +10,7 @@ from dalidet import InputError
 from dalidet.client import predict
 from dalidet.data.media import Kind, identify
 from dalidet.data.remote import cameras
-from dalidet.data.video import LiveFrames, frames
+from dalidet.data.video import frames
 from tests.client.runs.test_predict import lines, stop_at
 from tests.support.data.videos import jpeg_parts, number_in, web_camera, write_steady
 from tests.support.samples import jpeg
@@ -17,7 +18,7 @@ from tests.support.samples import jpeg
 MULTIPART = "multipart/x-mixed-replace; boundary=frame"
 
 
-def test_a_camera_is_recorded_under_any_name_without_its_password(server, tmp_path):
+def test_a_camera_is_recorded_under_any_name_without_its_password(server, detector, tmp_path):
     with web_camera(jpeg_parts, MULTIPART, password="s3/cret") as site:
         camera = site.replace("//", "//me:s3%2Fcret@")
         for name in ("video.mjpg", "?action=stream", "faststream.jpg"):
@@ -26,8 +27,8 @@ def test_a_camera_is_recorded_under_any_name_without_its_password(server, tmp_pa
             assert "cret" not in json.dumps([summary, lines(tmp_path)])
         wrong = f"{site.replace('//', '//me:wrong@')}/video"
         assert identify(wrong) == Kind.LIVE
-        with LiveFrames(wrong) as live, pytest.raises(InputError, match=f"cannot read {site}/video: Unauthorized"):
-            next(iter(live))
+        with pytest.raises(InputError, match=f"cannot read {site}/video: Unauthorized"):
+            next(detector.detect_video(wrong))
 
 
 def test_a_camera_among_images_is_one_failure(server, tmp_path):
@@ -38,7 +39,7 @@ def test_a_camera_among_images_is_one_failure(server, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["multipart", "jpegs", "ts"])
-def test_an_endless_stream_gives_its_own_frames(tmp_path, monkeypatch, kind):
+def test_an_endless_stream_gives_its_own_frames(detector, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(cameras, "_WATCH_S", 0.2)
     video = write_steady(tmp_path / "a.ts").read_bytes()
     parts, content_type = {
@@ -46,9 +47,9 @@ def test_an_endless_stream_gives_its_own_frames(tmp_path, monkeypatch, kind):
         "jpegs": (lambda: (part.partition(b"\r\n\r\n")[2] for part in jpeg_parts()), "video/x-motion-jpeg"),
         "ts": (lambda: itertools.repeat(video), "video/mp2t"),
     }[kind]
-    with web_camera(parts, content_type) as site, LiveFrames(f"{site}/a.ts") as live:
+    with web_camera(parts, content_type) as site, closing(detector.detect_video(f"{site}/a.ts")) as live:
         assert identify(f"{site}/a.ts") == Kind.LIVE
-        found = list(itertools.islice(live, 4))
+        found = [frame for frame, _ in itertools.islice(live, 4)]
     assert [number_in(one.rgb) for one in found] == [one.number % (40 if kind == "ts" else 256) for one in found]
     assert all(first.time_s < second.time_s for first, second in itertools.pairwise(found))
 

@@ -174,3 +174,21 @@ def expected_detections(path, form, pixels, geometry):
     boxes, scores, classes = (values[np.argsort(-outputs[1])] for values in outputs)
     boxes = (boxes - np.tile(geometry[4:], 2)) / np.tile(geometry[2:4], 2)
     return boxes.clip(0, np.tile(geometry[1::-1], 2)), scores, classes
+
+
+class BrightBox(nn.Module):
+    """A real, if simple, detector: its first row is the box around all that is white, as the first class."""
+
+    def __init__(self, score=0.9):
+        super().__init__()
+        self.score = score
+
+    def forward(self, images):
+        is_white = (images.mean(1) > 0.7).float()
+        starts, ends = [], []
+        for along, side in ((is_white.amax(1), CANVAS_HW[1]), (is_white.amax(2), CANVAS_HW[0])):
+            starts.append(side - (along * torch.arange(side, 0, -1.0)).amax(1))
+            ends.append((along * torch.arange(1.0, side + 1)).amax(1))
+        score = self.score * is_white.amax((1, 2))
+        row = torch.stack([*map(torch.minimum, starts, ends), *ends, score, 0 * score], 1)
+        return row[:, None] * torch.eye(8)[:, :1]

@@ -1,38 +1,29 @@
-"""The newest frames of a camera or a network stream."""
+"""One connection to a camera or a network stream: its packets, each with the time when it came."""
 
-import functools
 import http.client
-import itertools
-import logging
 import re
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from fractions import Fraction
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
-from dalidet.data.addresses import STREAM_SCHEMES, has_host, shown
+from dalidet.data.addresses import STREAM_SCHEMES, has_host, without_secrets
 from dalidet.data.remote import cameras
 from dalidet.data.video.demuxing import CONTAINERS, packets_of
-from dalidet.data.video.frame import Converter, Frame, PixelAspect, check_every, require_av
 from dalidet.errors import InputError
-from dalidet.interfaces import Resource
-from dalidet.machine import core_count
 
 if TYPE_CHECKING:
-    from av import VideoFrame
+    from av import Packet
     from av.container import InputContainer
-
-log = logging.getLogger(__name__)
+    from av.video.stream import VideoStream
 
 _OPEN_TIMEOUT_S, _SILENCE_S = 15.0, 10.0
-_RECONNECT_DELAYS_S = (0.25, 0.5, 1, 2, 4)  # the last is repeated
-_CLOSE_WAIT_S = 1
 _MAX_DRIFT_S = 5
+_LEAST_STEP_S = 1e-5
 _JPEG_FORMATS = ("mpjpeg", "mjpeg", "jpeg_pipe")
-_MAX_THREADS = 4  # each after the first delays the frames by one
+_FROZEN = "its picture has stopped"
+_NO_ADDRESS = "it is not a valid address; in a password, write / as %2F, ? as %3F and # as %23"
 
 
 def is_live(name: str) -> bool:
@@ -40,151 +31,91 @@ def is_live(name: str) -> bool:
     return name.lower().startswith(STREAM_SCHEMES) or _is_camera(name)
 
 
-class _Decoded(NamedTuple):
-    number: int
-    time_s: float
-    picture: "VideoFrame"
-    pixel_aspect: Fraction
-    converter: Converter
+class Arrival(NamedTuple):
+    stamp_s: float | None  # the frame's time by the stream's own clock, if it has one
+    utc_s: float  # since 1970
+    steady_s: float  # by `time.monotonic`
 
 
-class LiveFrames(Resource):
-    """Yields the newest frame whose number is a multiple of `every`, until `close`, which any thread may call.
-
-    Numbers count every frame received and times count from the first; both go on rising across a reconnection.
-    A source that gives no frame at the first attempt raises `InputError`. After that it is tried without end.
-    """
-
-    def __init__(self, location: str, every: int = 1) -> None:
-        self.name = shown(location)
-        check_every(every)
-        require_av(self.name)
-        self.dropped = 0  # frames that were due, and that a newer one replaced before they were taken
-        self.reconnections = 0
-        self._location, self._every = location, every
-        self._received = 0
-        self._clock = _Clock()
-        self._newest: _Decoded | None = None
-        self._failure: Exception | None = None
-        self._changed, self._closed = threading.Condition(), threading.Event()
-        self._reader = threading.Thread(target=self._read, name="dalidet-live", daemon=True)
-
-    def __iter__(self) -> Iterator[Frame]:
-        if self._reader.ident is None:
-            self._reader.start()
-        while newest := self._take():
-            yield Frame(newest.number, newest.time_s, newest.converter.rgb(newest.picture, newest.pixel_aspect))
-        if self._failure:
-            raise self._failure
-
-    def close(self) -> None:
-        self._stop()
-        if self._reader.is_alive():
-            self._reader.join(_CLOSE_WAIT_S)  # on a silent source it ends by itself, at its timeout
-
-    def _stop(self) -> None:
-        with self._changed:
-            self._closed.set()
-            self._changed.notify_all()
-
-    def _take(self) -> _Decoded | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._newest or self._closed.is_set())
-            newest, self._newest = self._newest, None
-            return None if self._closed.is_set() else newest
-
-    def _read(self) -> None:
-        try:
-            self._stay_connected()
-        except Exception as error:
-            self._failure = error
-        self._stop()
-
-    def _stay_connected(self) -> None:
-        attempts = 0
-        while True:
-            before = self._received
-            cause = self._receive()
-            if self._closed.is_set():
-                return
-            if not self._received:
-                raise InputError(f"cannot read {self.name}: {cause}")
-            if self._received > before:
-                log.warning("lost %s (%s); reconnecting", self.name, cause)
-                attempts = 0
-            if self._closed.wait(_RECONNECT_DELAYS_S[min(attempts, len(_RECONNECT_DELAYS_S) - 1)]):
-                return
-            attempts += 1
-
-    def _receive(self) -> str:
-        """Reads one connection to its end, and returns why it ended. PyAV's own message would hold the password."""
-        import av
-
-        if not has_host(self._location):
-            return "it is not a valid address; in a password, write / as %2F, ? as %3F and # as %23"
-        try:
-            with _connect(self._location) as container:
-                if not container.streams.video:
-                    return "it has no video stream"
-                if len(container.streams.video) > 1 and not self._received:
-                    log.warning(
-                        "%s has %d video streams; only the first is read", self.name, len(container.streams.video)
-                    )
-                aspect = PixelAspect(container.streams.video[0])
-                for index, picture in enumerate(self._pictures(container)):
-                    if index == 0:
-                        converter = Converter(picture, self.name)
-                        self.reconnections += bool(self._received)
-                    if container.format.name in _JPEG_FORMATS:
-                        picture.pts = None  # FFmpeg has made it up, at 25 a second
-                    time_s = self._clock.time_s(picture, index)
-                    self._offer(_Decoded(self._received, time_s, picture, aspect.latest(), converter))
-        except (av.ExitError, TimeoutError):
-            return "it does not answer"
-        except av.FFmpegError as error:
-            return str(error.strerror)
-        except (OSError, http.client.HTTPException) as error:
-            return str(getattr(error, "reason", None) or error)
-        return "the stream ended"
-
-    def _pictures(self, container: "InputContainer") -> Iterator["VideoFrame"]:
-        import av
-
-        stream = container.streams.video[0]
-        stream.thread_type, stream.codec_context.thread_count = "AUTO", min(_MAX_THREADS, core_count())
-        for packet in itertools.chain(packets_of(container, [stream]), [None]):
-            if self._closed.is_set():
-                return
-            try:
-                yield from stream.decode(packet)
-            except av.InvalidDataError:  # usual after a loss or on joining; the next key frame mends it
-                continue
-
-    def _offer(self, decoded: _Decoded) -> None:
-        self._received += 1
-        if decoded.number % self._every == 0:
-            with self._changed:
-                self.dropped += self._newest is not None
-                self._newest = decoded
-                self._changed.notify_all()
+class LivePacket(NamedTuple):
+    packet: "Packet[VideoStream]"
+    arrival: Arrival
 
 
-class _Clock:
-    """The stream's own times, joined by the wall clock where they restart, jump or are missing."""
+class Feed(NamedTuple):
+    stream: "VideoStream"  # the first video stream
+    packets: Iterator[LivePacket]  # in the order of decoding
+    stream_count: int
+
+
+class Clock:
+    """Seconds from the first frame: the stream's own times or, where they jump or are missing, those of arrival."""
 
     def __init__(self) -> None:
-        self._last: tuple[float | None, float] | None = None  # by the stream, and by the wall
+        self._last: Arrival | None = None
         self._time_s = 0.0
 
-    def time_s(self, picture: "VideoFrame", index: int) -> float:
-        """`index` counts from the start of the connection."""
-        stamp_s, now_s = None if picture.pts is None else picture.time, time.monotonic()
-        if self._last:
-            last_stamp_s, waited_s = self._last[0], now_s - self._last[1]
-            step_s = stamp_s - last_stamp_s if index and stamp_s is not None and last_stamp_s is not None else 0
+    def time_s(self, arrival: Arrival) -> float:
+        if last := self._last:
+            waited_s = max(arrival.steady_s - last.steady_s, _LEAST_STEP_S)
+            step_s = 0 if arrival.stamp_s is None or last.stamp_s is None else arrival.stamp_s - last.stamp_s
             self._time_s += step_s if 0 < step_s < waited_s + _MAX_DRIFT_S else waited_s
-        self._last = stamp_s, now_s
+        self._last = arrival
         return self._time_s
+
+    def reconnect(self) -> None:
+        """The next frame's stamp has nothing to do with the last."""
+        self._last = self._last and self._last._replace(stamp_s=None)
+
+
+@contextmanager
+def open_feed(location: str) -> Iterator[Feed]:
+    """Raises `InputError` if the source cannot be opened, fails, or sends no video for 10 s.
+
+    The message is the cause alone. It never holds the address, as those of PyAV and urllib would.
+    """
+    import av
+
+    if not has_host(location):
+        raise InputError(_NO_ADDRESS)
+    due_s = time.monotonic() + _OPEN_TIMEOUT_S  # of the next packet of video
+
+    def is_frozen() -> bool:
+        return time.monotonic() > due_s
+
+    def packets(container: "InputContainer", stream: "VideoStream") -> Iterator[LivePacket]:
+        nonlocal due_s
+        has_times = container.format.name not in _JPEG_FORMATS  # for which FFmpeg makes them up, at 25 a second
+        due_s = time.monotonic() + _SILENCE_S
+        for packet in packets_of(container, list(container.streams)):  # sound too, or it would hide a freeze
+            if packet.stream_index == stream.index:
+                stamp_s = float(packet.pts * packet.time_base) if has_times and packet.pts is not None else None
+                due_s = time.monotonic() + _SILENCE_S
+                yield LivePacket(packet, Arrival(stamp_s, time.time(), time.monotonic()))
+            elif is_frozen():
+                break
+        if is_frozen():
+            raise InputError(_FROZEN)
+
+    try:
+        with _connect(location, is_frozen) as container:
+            if not (videos := container.streams.video):
+                raise InputError("it has no video stream")
+            if not videos[0].codec_context:
+                raise InputError("it has a video codec that FFmpeg cannot decode")
+            yield Feed(videos[0], packets(container, videos[0]), len(videos))
+        return
+    except (av.ExitError, TimeoutError):
+        cause = "it does not answer"
+    except av.FFmpegError as error:
+        cause = str(error.strerror)
+    except (http.client.InvalidURL, ValueError):
+        cause = _NO_ADDRESS
+    except http.client.HTTPException:
+        cause = "its answer is not valid HTTP"
+    except OSError as error:
+        cause = without_secrets(str(getattr(error, "reason", None) or error))
+    raise InputError(cause)  # out here, so that the first error is not chained to it
 
 
 def _is_camera(name: str) -> bool:
@@ -200,7 +131,7 @@ def _arrived(response: http.client.HTTPResponse, most: int) -> bytes:
 
 
 @contextmanager
-def _connect(location: str) -> Iterator["InputContainer"]:
+def _connect(location: str, is_frozen: Callable[[], bool]) -> Iterator["InputContainer"]:
     import av
 
     scheme, _, rest = location.partition(":")
@@ -210,12 +141,12 @@ def _connect(location: str) -> Iterator["InputContainer"]:
     with ExitStack() as stack:
         if _is_camera(location):
             container = av.open(location, "r", format="v4l2", timeout=timeouts_s)
-        elif scheme in ("http", "https"):  # through Python, which checks certificates as it does for files
+        elif scheme.lower() in ("http", "https"):  # through Python, which checks certificates as it does for files
             response = stack.enter_context(cameras.connect(location, _SILENCE_S))
             start = response.peek(1)
             kind = "mjpeg" if cameras.is_multipart(response) or start.startswith(b"\xff\xd8") else None
             options |= {"format_whitelist": f"{CONTAINERS},mjpeg", **({"probesize": "32"} if kind else {})}
-            stream = SimpleNamespace(read=functools.partial(_arrived, response))
+            stream = SimpleNamespace(read=lambda most: b"" if is_frozen() else _arrived(response, most))
             container = av.open(stream, "r", format=kind, options=options, metadata_errors="replace")
         else:
             address = f"{scheme.lower()}:{rest}"

@@ -1,0 +1,1 @@
+"""Many cameras in worker processes, whose lines one parent writes and counts."""
