@@ -1,5 +1,6 @@
 """Builds a model repository, and puts it in place in one step."""
 
+import gc
 import logging
 import os
 import shutil
@@ -36,6 +37,18 @@ def build_repository(
     return out
 
 
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Imports and exporters make millions of small objects, and lose a fifth of their time to the garbage collector."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_rare_collections()
 def build(recipe: Recipe, out: Path, *, new_version: bool, thresholds: ThresholdsFile | None = None) -> Card:
     """Returns the card as it was installed."""
     from dalidet.pipelines.engines import export_detector

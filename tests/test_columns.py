@@ -63,7 +63,7 @@ def test_each_frame_of_a_video_has_its_columns(served, tmp_path):
         assert_columns_follow(*detections_in(answer, (0, frame), "FRAME_"))
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ["onnx", pytest.param("compiled", marks=pytest.mark.slow)])
 def test_columns_follow_a_box_with_several_classes_and_a_choice_without_nms(engine, tmp_path):
     build_with_columns(tmp_path, name="val", form="val", opset=11, engine=engine, max_detections=500)
     repository = build_with_columns(tmp_path, name="best", form="end_to_end", batch=3, engine=engine, device=SPARING)

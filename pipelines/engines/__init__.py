@@ -1,13 +1,11 @@
 """How each engine's detector is written. A module here that defines `BUILDER`, with its row in `ENGINES`, adds one."""
 
-import gc
 import hashlib
 import json
 import logging
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -46,7 +44,7 @@ def export_detector(source: ModelSource, card: Card) -> Path:
     path = cache_folder() / "exports" / _cache_key(source, card, name) / name
     if not path.exists():
         log.info("Exporting %s; later builds reuse the result", source.name)
-        with cached(path.parent) as scratch, warnings.catch_warnings(), _rare_collections():
+        with cached(path.parent) as scratch, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the exporters' notes to library authors
             builder_of(card).save(source, card, scratch / name)
     return path
@@ -60,21 +58,11 @@ def trial_photos(card: Card) -> NDArray[np.float32]:
     return photo_pixels(card.preprocessing.model_copy(update={"canvas_hw": shape_hw}))
 
 
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """The exporters make millions of small objects, and lose a fifth of their time to the garbage collector."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
 def _cache_key(source: ModelSource, card: Card, name: str) -> str:
     # All but the trees that an export does not use, so that no file can leave the key by moving.
     root = Path(__file__).parents[1]
-    code = sorted(path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in ("dali", "ensembles"))
+    unused = {path for tree in ("dali", "ensembles") for path in (root / tree).rglob("*.py")}
+    code = sorted(set(root.rglob("*.py")) - unused)
     code += sorted(Path(programs.__file__).parent.glob("*.py"))  # with which an export is tried
     facts = [
         name,
@@ -83,7 +71,7 @@ def _cache_key(source: ModelSource, card: Card, name: str) -> str:
         card.crops_padding,
         (version("torch"), card.device) if ENGINES[card.engine].runs_program else None,
         source.definition,
-        [path.read_bytes().hex() for path in code],
+        [hashlib.sha256(path.read_bytes()).hexdigest() for path in code],
         version("onnxscript"),
     ]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:24]

@@ -77,13 +77,13 @@ def test_a_failed_build_leaves_the_repository_whole(recipe, repository, tmp_path
     assert os.listdir(tmp_path) == ["repository"]  # noqa: PTH208
 
 
-def test_a_killed_build_leaves_the_repository_whole(recipe, repository, tmp_path):
-    mine = copy_of(repository, tmp_path)
+def test_a_killed_build_leaves_the_repository_whole(repository, tmp_path):
+    mine, model = copy_of(repository, tmp_path), save_onnx(tmp_path / "a.onnx", "raw")
     program = f"""
 import os, shutil
 from dalidet.pipelines import Recipe, build_repository
 shutil.copyfile = lambda *_: os.kill(os.getpid(), 9)
-build_repository(Recipe(**{recipe.model_dump() | {"label_format": "xywh"}!r}), {str(mine)!r})
+build_repository(Recipe(model={str(model)!r}, device="cpu", label_format="xywh"), {str(mine)!r})
 """
     assert run(sys.executable, "-c", program).status == -signal.SIGKILL
     assert contents(mine) == contents(repository)
@@ -102,28 +102,35 @@ def test_a_build_keeps_other_builds_and_the_users_files(recipe, repository, tmp_
 @pytest.fixture(scope="module")
 def variants(recipe, tmp_path_factory):
     """Two named builds that share a server."""
-    folder = tmp_path_factory.mktemp("variants") / "repository"
-    for options in (
-        {"name": "own", "resize": "checkpoint", "max_batch_size": 1, "label_format": "xywh", "engine": None},
-        {"name": "wide", "resize": "stretch", "canvas": (64, 96), "label_format": "cxcywh_normalised"},
-    ):
-        build_repository(recipe.model_copy(update=options), folder)
-    with started(folder, only=["own_detect", "own_preprocess", "wide_detect", "wide_preprocess"]) as server:
+    folder = tmp_path_factory.mktemp("variants")
+    wide = {"name": "wide", "resize": "stretch", "canvas": (64, 96), "label_format": "cxcywh_normalised"}
+    xywh = Recipe(model=str(save_onnx(folder / "a.onnx", "raw")), name="xywh", label_format="xywh", engine="onnx")
+    for one in (recipe.model_copy(update=wide), xywh):
+        repository = build_repository(one, folder / "repository")
+    with started(repository, only=["xywh_preprocess", "wide_detect", "wide_preprocess"]) as server:
+        yield server.grpc_url
+
+
+@pytest.fixture(scope="module")
+def own_sizes(recipe, tmp_path_factory):
+    own = recipe.model_copy(update={"resize": "checkpoint", "max_batch_size": 1, "engine": None})
+    with started(build_repository(own, tmp_path_factory.mktemp("own") / "r"), only=["detect", "preprocess"]) as server:
         yield server.grpc_url
 
 
 @pytest.mark.slow
-def test_own_sizes_are_those_of_the_checkpoints_processor(variants, checkpoint):
+def test_own_sizes_are_those_of_the_checkpoints_processor(own_sizes, checkpoint):
     processor = references.library_model(checkpoint)[1]
     sizes = np.random.default_rng(0).integers(20, 400, (60, 2)).tolist()
-    with Detector(variants, name="own") as detector:
+    with Detector(own_sizes) as detector:
         for size_hw in [*sizes, (96, 96), (96, 161), (160, 96)]:
             expected = processor(images=Image.new("RGB", tuple(size_hw[::-1])))["pixel_values"][0]
             assert detector.preprocess(png(*size_hw), NO_BOXES)["PIXELS"].shape == tuple(expected.shape)
 
 
-def test_own_sizes_give_the_librarys_detections(variants, checkpoint):
-    with Detector(variants, name="own") as detector:
+@pytest.mark.slow
+def test_own_sizes_give_the_librarys_detections(own_sizes, checkpoint):
+    with Detector(own_sizes) as detector:
         for size_hw in [(90, 120), (300, 100)]:
             pixels = detector.preprocess(png(*size_hw), NO_BOXES)["PIXELS"]
             expected = references.library_detections(checkpoint, size_hw, pixel_values=pixels)
@@ -146,8 +153,8 @@ def test_stretch_and_normalised_centre_labels(variants, checkpoint):
 
 
 def test_xywh_labels(variants):
-    with Detector(variants, name="own") as detector:
-        outputs = detector.preprocess(png(96, 128), npy([[10, 20, 30, 40, 2]]))
+    with Detector(variants, name="xywh") as detector:
+        outputs = detector.preprocess(png(64, 96), npy([[10, 20, 30, 40, 2]]))
     assert outputs["CANVAS_TARGETS"][0].tolist() == [10, 20, 40, 60, 2]
 
 
@@ -195,8 +202,9 @@ def test_the_build_script_is_the_build_command(tmp_path):
     assert (done.status, "'cpu' or 'gpu'" in done.err) == (2, True)
 
 
-def test_the_build_script_builds(checkpoint, tmp_path):
-    done = run(sys.executable, ROOT / "pipelines/build.py", "--model", checkpoint, cwd=tmp_path)
+def test_the_build_script_builds(tmp_path):
+    model = save_onnx(tmp_path / "a.onnx", "raw")
+    done = run(sys.executable, ROOT / "pipelines/build.py", "--model", model, cwd=tmp_path)
     assert (tmp_path / "model_repository/detect/config.pbtxt").exists(), done.err
 
 

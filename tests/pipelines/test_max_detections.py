@@ -49,7 +49,9 @@ def url(tmp_path_factory):
         build_repository(Recipe(model=model, name=name, device="cpu", instances=1), folder / "repository")
     flags = ["--name", "low", "--device", "cpu", "--max-detections", 50, "--out", folder / "repository"]
     assert dalidet("build", "--model", sparse, *flags).status == 0
-    with started(folder / "repository") as server:
+    wanted = [*(f"{name}_{role}" for name in [*models, "low"] for role in ("detect", "evaluate")), "low_preprocess"]
+    wanted.remove("rows_evaluate")
+    with started(folder / "repository", only=wanted) as server:
         yield server.grpc_url
 
 

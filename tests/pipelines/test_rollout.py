@@ -34,7 +34,7 @@ def is_same(scores, expected):
 
 
 def test_forward_and_back_during_a_replay(recipe, tmp_path):
-    repository = build_repository(recipe, tmp_path / "repository")
+    repository = build_repository(recipe.model_copy(update={"instances": 1}), tmp_path / "repository")
     # Other weights, another canvas and another normalisation: any mixture would give a third answer, or fail.
     yolo = save_onnx(tmp_path / "yolo.onnx", "raw", metadata={"names": str(list("abcde")), "imgsz": "[64, 96]"})
     second = ["--model", yolo, "--out", repository]

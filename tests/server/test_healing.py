@@ -36,7 +36,9 @@ from tests.support.models.onnx_models import save_onnx
 from tests.support.samples import encode, jpeg
 from tests.support.servers import (
     ANY_PORTS,
+    COMPILED,
     DALIDET,
+    ONLY_DETECT,
     ROOT,
     copy_of,
     dalidet,
@@ -97,7 +99,7 @@ def test_a_replay_runs_through_a_dead_worker_a_stopped_one_and_a_crash(repositor
 
 @pytest.mark.slow
 def test_requests_wait_out_a_killed_engine(recipe, tmp_path):
-    repository = build_repository(recipe.model_copy(update={"engine": "compiled"}), tmp_path / "r")
+    repository = build_repository(recipe.model_copy(update=COMPILED), tmp_path / "r")
     with started(repository, only=["detect"], as_built=True) as server, Detector(server.grpc_url) as detector:
         before = detector.detect(jpeg())
         os.kill(process_of(server.pid, "engines.service"), signal.SIGKILL)
@@ -129,12 +131,14 @@ def test_the_watchdog_tells_stuck_from_slow_and_idle(work, verdict, tmp_path):
     assert found == (verdict and f"tritonserver (process {worker.pid}) {verdict}")
 
 
-@pytest.mark.parametrize("command", [[DALIDET, "serve"], [ROOT / "scripts/tritonserver"]], ids=["serve", "images"])
-def test_a_command_reports_a_dead_worker_and_recovers(yolo, command):
+@pytest.mark.parametrize("script", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["serve", "images"])
+def test_a_command_reports_a_dead_worker_and_recovers(yolo, script):
     ports = dict(zip(("grpc", "http", "metrics"), free_ports("127.0.0.1", 3), strict=True))
     flags = [f"--model-repository={yolo}", *(f"--{name}-port={port}" for name, port in ports.items())]
     http_url = f"127.0.0.1:{ports['http']}"
-    with subprocess.Popen([*command, *flags], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+    command = [ROOT / "scripts/tritonserver", *flags] if script else [DALIDET, "serve", *flags, "--"]
+    command += ONLY_DETECT
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
         try:
             wait_for(lambda: is_ready(http_url))
             assert "a server is serving" in dalidet("serialize", "--model-repository", yolo).err
@@ -154,7 +158,7 @@ def test_the_probe_sees_a_dead_worker_behind_a_ready_triton(yolo, instance):
     """With its log in a file, Triton has no supervisor over it."""
     [port] = free_ports("127.0.0.1", 1)
     flags = [f"--model-repository={yolo}", f"--http-port={port}", "--allow-grpc=0", "--allow-metrics=0"]
-    with subprocess.Popen([ROOT / "scripts/tritonserver", *flags, f"--log-file={os.devnull}"]) as process:
+    with subprocess.Popen([ROOT / "scripts/tritonserver", *flags, *ONLY_DETECT, f"--log-file={os.devnull}"]) as process:
         try:
             wait_for(lambda: is_ready(f"127.0.0.1:{port}"))
             os.kill(process_of(process.pid, instance), signal.SIGKILL)

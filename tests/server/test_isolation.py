@@ -14,7 +14,7 @@ from dalidet.client import Detections, Detector
 from dalidet.pipelines import build_repository
 from tests.support import references
 from tests.support.samples import NO_BOXES, UNDECODABLE, boxes, jpeg, npy
-from tests.support.servers import editing, executions, plain_call, plain_inputs, started
+from tests.support.servers import COMPILED, editing, executions, plain_call, plain_inputs, started
 
 GOOD = [jpeg(100 + 11 * index, 140, seed=index) for index in range(7)]
 
@@ -22,9 +22,8 @@ GOOD = [jpeg(100 + 11 * index, 140, seed=index) for index in range(7)]
 @pytest.fixture(scope="module", params=["onnx", "compiled"])
 def patient(request, recipe, tmp_path_factory):
     """A server whose steps wait for a full batch, and the name of the step that decodes."""
-    repository = build_repository(
-        recipe.model_copy(update={"engine": request.param}), tmp_path_factory.mktemp("b") / "r"
-    )
+    options = {"onnx": {"engine": "onnx"}, "compiled": COMPILED}[request.param]
+    repository = build_repository(recipe.model_copy(update=options), tmp_path_factory.mktemp("b") / "r")
     decoder = "decode_image" if request.param == "onnx" else "detector"
     with editing(repository / decoder) as config:
         config.dynamic_batching.max_queue_delay_microseconds = 15_000_000

@@ -19,6 +19,7 @@ from tests.support.samples import jpeg
 from tests.support.servers import (
     ANY_PORTS,
     DALIDET,
+    ONLY_DETECT,
     ROOT,
     copy_of,
     dalidet,
@@ -30,8 +31,6 @@ from tests.support.servers import (
     started,
     wait_for,
 )
-
-ONLY_DETECT = ["--model-control-mode=explicit", "--load-model=detect"]
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])

@@ -26,9 +26,12 @@ from dalidet.server.supervising import supervisor
 
 ROOT = Path(__file__).resolve().parents[2]
 DALIDET = str(Path(sys.executable).with_name("dalidet"))
+ONLY_DETECT = ["--model-control-mode=explicit", "--load-model=detect"]
 ANY_PORTS = ["--grpc-port", "0", "--http-port", "0", "--metrics-port", "0"]
 # The device of builds that stand beside one on the GPU. There each would take gigabytes, however small its model is.
 SPARING = None if os.environ.get("DALIDET_TEST_SLOW") else "cpu"
+# Changes to the `recipe` fixture for the compiled engine. With the default sizes, all such builds share one export.
+COMPILED = {"engine": "compiled", "resize": None}
 
 
 @contextlib.contextmanager

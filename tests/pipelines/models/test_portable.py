@@ -36,6 +36,7 @@ def built_and_exported(folder, device="gpu", **options):
 
 def session_of(path, provider="CPUExecutionProvider", profile=None):
     options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
     if profile:
         options.enable_profiling, options.profile_file_prefix = True, str(profile)
     return onnxruntime.InferenceSession(path, options, [provider])
@@ -111,7 +112,7 @@ def test_a_nan_is_an_error_in_a_branch_too(tmp_path):
         session_of(built).run(None, inputs)
 
 
-@pytest.mark.parametrize(("opset", "left"), [(12, 1), (13, 0), (18, 0)])
+@pytest.mark.parametrize(("opset", "left"), [(12, 1), pytest.param(13, 0, marks=pytest.mark.slow), (18, 0)])
 def test_a_cpu_build_spells_out_the_softmax_of_yolos_boxes_with_the_same_answers(opset, left, tmp_path):
     file = export(random_yolo("yolov8n"), tmp_path / "a.onnx", imgsz=96, opset=opset)
     built, exported, card = built_and_exported(tmp_path, "cpu", model=str(file))

@@ -6,7 +6,6 @@ from multiprocessing import get_context
 
 import pytest
 import torch
-from torchvision.ops import nms as single_class_nms
 
 from dalidet.machine import gpu_count
 from dalidet.nms import kernel, nms
@@ -50,6 +49,8 @@ def crowded(count, objects, seed):
 
 
 def expected(boxes, scores, classes, iou, min_score, limit):
+    from torchvision.ops import nms as single_class_nms  # here, as the interpreter's process imports this module too
+
     kept = []
     for number in classes.unique():
         [members] = torch.nonzero((classes == number) & (scores > min_score), as_tuple=True)
