@@ -1,11 +1,14 @@
 """The entry point. Exit status: 0 all well, 1 samples failed or a gate was missed, 2 it could not run."""
 
+# ruff: noqa: E402
+import gc
 import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # read when gRPC is imported; we report its errors ourselves
+gc.disable()  # until the imports are done: searching what they make would take a fifth of a short command
 
 from PIL import Image
 from typer import Exit, Option, Typer
@@ -26,6 +29,9 @@ from dalidet.cli.commands import (
 )
 from dalidet.cli.console import print_error, show_library_messages
 from dalidet.errors import DalidetError
+
+gc.freeze()
+gc.enable()
 
 _EXTRAS = {
     "docker": "docker",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from unittest import mock
 
 import torch
@@ -67,6 +68,11 @@ def _fixed_size(card: Card) -> tuple[int, int] | None:
     return None if card.shapes_hw or card.crops_padding else card.preprocessing.canvas_hw
 
 
+def without_stack_traces() -> AbstractContextManager[object]:
+    """A trace for each node takes time, and would store this machine's paths."""
+    return mock.patch("torch.fx.config.do_not_emit_stack_traces", True)
+
+
 def export_program(detector: nn.Module, card: Card) -> torch.export.ExportedProgram:
     """With a free batch size, and a free height and width unless every image has the same."""
     height, width = example_size(card)
@@ -75,5 +81,5 @@ def export_program(detector: nn.Module, card: Card) -> torch.export.ExportedProg
     example = (torch.zeros(2, 3, height, width, dtype=dtype), torch.tensor([[height, width, 1.0, 1, 0, 0]] * 2))
     free = torch.export.Dim.DYNAMIC
     pixel_axes = [0] if _fixed_size(card) else [0, 2, 3]
-    with torch.no_grad(), mock.patch("torch.fx.config.do_not_emit_stack_traces", True):
+    with torch.no_grad(), without_stack_traces():
         return torch.export.export(detector, example, dynamic_shapes=(dict.fromkeys(pixel_axes, free), {0: free}))

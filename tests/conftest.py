@@ -36,6 +36,7 @@ gc.set_threshold(100_000)  # with PyTorch loaded, every full collection is slow
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()
     items.sort(key=lambda item: [*LONGEST_FIRST, item.path.name].index(item.path.name))
     for item in items:
         if item.get_closest_marker("gpu") and not gpu_count():

@@ -49,7 +49,7 @@ class Watchdog:
             self._workers = _children(self._pid)
         names = dict.fromkeys(self._workers, "a worker") | {pid: pulse[2] for pid, pulse in pulses.items()}
         for pid, name in (names | {self._pid: "tritonserver"}).items():
-            process, who = _process(Path(f"/proc/{pid}")), f"{name} (process {pid})"
+            process, who = _process(f"/proc/{pid}"), f"{name} (process {pid})"
             if process.state in "ZX":
                 yield f"{who} died", _LOOKS_FOR_DEAD
             elif process.state == "T":
@@ -71,7 +71,7 @@ class Watchdog:
         pulses = {}
         for path in self._pulses.glob("*"):
             with suppress(FileNotFoundError):
-                if len(record := path.read_bytes()) == RECORD.size:
+                if len(record := _read(str(path))) == RECORD.size:
                     began, patience_s, name = RECORD.unpack(record)
                     pulses[int(path.name)] = began, patience_s, name.rstrip(b"\0").decode(errors="replace")
         return pulses
@@ -88,29 +88,38 @@ class StartWatchdog:
         """Call this often. It returns the fault once that is certain."""
         if time.monotonic() > self._listed_at + _LISTING_INTERVAL_S:
             self._listed_at = time.monotonic()
-            dead = [pid for pid in _children(self._pid) if _process(Path(f"/proc/{pid}")).state == "Z"]
+            dead = [pid for pid in _children(self._pid) if _process(f"/proc/{pid}").state == "Z"]
             self._dead = Counter({pid: self._dead[pid] + 1 for pid in dead})
         certain = [pid for pid, listings in self._dead.items() if listings >= _LISTINGS_FOR_DEAD]
         return f"a worker (process {certain[0]}) died while loading; memory may be short" if certain else None
 
 
-def _process(folder: Path) -> _Process:
+def _process(folder: str) -> _Process:
     try:
-        fields = (folder / "stat").read_bytes().rpartition(b") ")[2].split()
+        fields = _read(f"{folder}/stat").rpartition(b") ")[2].split()
         return _Process(fields[0].decode(), (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"))
     except (OSError, IndexError):
         return _Process("X", 0.0)
 
 
-def _threads(pid: int) -> list[Path]:
-    return [Path(thread) for thread in glob.glob(f"/proc/{pid}/task/*")]  # noqa: PTH207 - pathlib's raises if it ends
+def _read(path: str) -> bytes:
+    """A small file. Watching reads a hundred of them in a second, and pathlib takes longer for each."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 1 << 16)
+    finally:
+        os.close(descriptor)
+
+
+def _threads(pid: int) -> list[str]:
+    return glob.glob(f"/proc/{pid}/task/*")  # noqa: PTH207 - pathlib's raises if it ends
 
 
 def _children(pid: int) -> list[int]:
     children: list[int] = []
     for thread in _threads(pid):
         with suppress(OSError):
-            children += map(int, (thread / "children").read_text().split())
+            children += map(int, _read(f"{thread}/children").split())
     return children
 
 

@@ -158,6 +158,13 @@ def test_the_onnx_repository_replays_the_shards_as_it_did(stored, url, tmp_path)
     assert_same_result(tmp_path, stored / "replay")
 
 
+@pytest.mark.parametrize(  # the oldest needs every migration
+    "release",
+    [*(pytest.param(one, marks=pytest.mark.slow) for one in RELEASES[:-1]), RELEASES[-1]],
+    ids=release_name,
+    indirect=True,
+    scope="module",
+)
 def test_the_compiled_repository_replays_the_shards_as_it_did(stored, tmp_path):
     with started(stored / "compiled", only=["evaluate"], as_built=True) as server:
         replay(stored / "shards", tmp_path, url=server.grpc_url)

@@ -153,7 +153,7 @@ def test_a_command_reports_a_dead_worker_and_recovers(yolo, script):
     assert process.returncode == 0
 
 
-@pytest.mark.parametrize("instance", ["detector_0_0", "detector_0_1"])
+@pytest.mark.parametrize("instance", [pytest.param("detector_0_0", marks=pytest.mark.slow), "detector_0_1"])
 def test_the_probe_sees_a_dead_worker_behind_a_ready_triton(yolo, instance):
     """With its log in a file, Triton has no supervisor over it."""
     [port] = free_ports("127.0.0.1", 1)

@@ -11,6 +11,7 @@ from tritonclient.utils import InferenceServerException
 
 from dalidet import InputError
 from dalidet.client import Detections, Detector
+from dalidet.machine import gpu_count
 from dalidet.pipelines import build_repository
 from tests.support import references
 from tests.support.samples import NO_BOXES, UNDECODABLE, boxes, jpeg, npy
@@ -19,7 +20,9 @@ from tests.support.servers import COMPILED, editing, executions, plain_call, pla
 GOOD = [jpeg(100 + 11 * index, 140, seed=index) for index in range(7)]
 
 
-@pytest.fixture(scope="module", params=["onnx", "compiled"])
+@pytest.fixture(
+    scope="module", params=["onnx", pytest.param("compiled", marks=() if gpu_count() else pytest.mark.slow)]
+)
 def patient(request, recipe, tmp_path_factory):
     """A server whose steps wait for a full batch, and the name of the step that decodes."""
     options = {"onnx": {"engine": "onnx"}, "compiled": COMPILED}[request.param]

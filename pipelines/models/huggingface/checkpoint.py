@@ -17,6 +17,7 @@ from dalidet.pipelines.models import ModelSource, in_whole_cells
 from dalidet.pipelines.models.huggingface.families import Family, family_of
 from dalidet.pipelines.models.huggingface.network import trace
 from dalidet.pipelines.recipe import Recipe
+from dalidet.pipelines.tracing import without_stack_traces
 
 _INTERPOLATIONS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 
@@ -33,7 +34,8 @@ class Checkpoint(ModelSource):
         for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
             logging.getLogger(chatty).setLevel(logging.ERROR)
         names = {"input_names": DETECTOR_INPUTS, "output_names": detector_outputs(card)}
-        exported = torch.onnx.export(self.program(card), **names, opset_version=18, verbose=False)  # type: ignore[arg-type]
+        with without_stack_traces():
+            exported = torch.onnx.export(self.program(card), **names, opset_version=18, verbose=False)  # type: ignore[arg-type]
         assert exported
         for node in exported.model.graph.all_nodes():
             node.metadata_props.clear()  # stack traces, with this machine's paths

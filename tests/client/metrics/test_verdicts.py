@@ -41,6 +41,7 @@ def test_a_share_has_wilsons_interval():
     assert share_interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_interval_holds_the_truth_where_whole_images_are_lost():
     _, [shares] = simulate("1 image in 20 lost", [30], trials=40)
     assert shares.covered >= 0.95  # resampling alone holds it in two trials of three

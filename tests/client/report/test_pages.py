@@ -308,7 +308,7 @@ def test_a_comparison_shows_lost_objects_in_pairs(browser, records, replayed, tm
 
 def test_verify_shows_both_answers_and_the_pixels_at_fault(browser, recipe, checkpoint, tmp_path):
     stretched = build_repository(
-        recipe.model_copy(update={"resize": "stretch", "canvas": (128, 128)}), tmp_path / "repository"
+        recipe.model_copy(update={"resize": "stretch", "canvas": (64, 96)}), tmp_path / "repository"
     )
     shard = write_tar(tmp_path / "a.tar", {f"{seed}.jpg": jpeg(90, 200, seed) for seed in range(3)})
     with started(stretched, only=["evaluate", "preprocess"]) as server:
@@ -318,7 +318,7 @@ def test_verify_shows_both_answers_and_the_pixels_at_fault(browser, recipe, chec
             pixels, pairs = (page.locator(f"[data-gallery={name}] figure").first for name in ("pixels", "differences"))
             assert pixels.locator("figcaption").text_content().startswith("0: the fault is in the stage resize")
             shapes = pixels.locator("img").evaluate_all("all => all.map(one => one.naturalWidth / one.naturalHeight)")
-            assert shapes[:2] == pytest.approx([1, 200 / 90], rel=0.02)
+            assert shapes[:2] == pytest.approx([96 / 64, 200 / 90], rel=0.02)
             assert [panel.locator(".box").count() > 0 for panel in pairs.locator(".panel").all()] == [True, True]
             assert len(check_pictures(page)) > 1
             tab_to(page, "[data-gallery=differences] .panels").press("Enter")

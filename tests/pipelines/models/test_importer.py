@@ -28,7 +28,6 @@ from tests.support.models.yolo_models import export, random_yolo
 RAW = {"dynamic": True, "simplify": False}
 EXPORTS = [
     ("yolov5n", {}),
-    ("yolov8n", {"opset": 12}),
     ("yolov8n", {"batch": 4}),
     ("yolo11n", RAW),
     ("yolo26n", {"nms": False}),
@@ -38,6 +37,7 @@ EXPORTS = [
             *((name, {}) for name in ("yolov6n", "yolov9t", "yolo12n", "rtdetr-l")),
             *((name, {"dynamic": True}) for name in ("yolov5n", "yolov8n", "yolov9t", "yolo12n")),
             *((name, {"nms": False} | RAW) for name in ("yolov10n", "yolo26n")),
+            ("yolov8n", {"opset": 12}),
             ("yolov10n", {"nms": False}),
             ("yolo11n", {"quantize": 16}),
             ("rtdetr-l", RAW),

@@ -124,7 +124,10 @@ def spoiling(row, value):
 
 @pytest.mark.parametrize(
     ("engine", "row", "value"),
-    [("onnx", 8, np.nan), ("onnx", 2, np.inf), pytest.param("compiled", 8, -np.inf, marks=pytest.mark.slow)],
+    [
+        ("onnx", 8, np.nan),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("onnx", 2, np.inf), ("compiled", 8, -np.inf)]),
+    ],
 )
 def test_nan_or_infinity_is_an_error_for_every_caller_and_that_image_alone(tmp_path, engine, row, value):
     build_repository(Recipe(model=saved(tmp_path, "raw", spoiling(row, value)), engine=engine), tmp_path / "out")

@@ -4,6 +4,7 @@ The engine's compiler, Inductor and Triton are the real ones, up to the point wh
 made up, by patches that last as long as the process. Prints how many kernels were compiled, or raises.
 """
 
+import gc
 import importlib.util
 import json
 import os
@@ -13,6 +14,9 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
+
+if __name__ == "__main__":
+    gc.set_threshold(100_000)  # as the compiler does
 
 import torch
 import triton
