@@ -5,7 +5,7 @@ A program states a few symbolic sizes thousands of times, and PyTorch prints or 
 
 import typing
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 
 
 def save_program(program: ExportedProgram, path: Path) -> None:
-    def key(size: Any) -> Hashable:
+    def key(size: Any) -> object:
         expression = getattr(getattr(size, "node", None), "expr", size)
         return type(expression), expression
 
@@ -40,8 +40,8 @@ def load_program(path: Path) -> ExportedProgram:
         return torch.export.load(path)
 
 
-def _remembering(function: Callable[..., Any], key_of: Callable[..., Hashable]) -> Callable[..., Any]:
-    results: dict[Hashable, Any] = {}
+def _remembering(function: Callable[..., Any], key_of: Callable[..., object]) -> Callable[..., Any]:
+    results: dict[object, Any] = {}
 
     def call(*arguments: Any, **options: Any) -> Any:
         if (key := key_of(*arguments, **options)) not in results:
