@@ -58,7 +58,7 @@ def test_forward_and_back_during_a_replay(recipe, tmp_path):
         return results
 
     def pause(*_):
-        stop.wait(0.05)
+        stop.wait(0.02)
 
     def roll(*arguments):
         done = dalidet("rollout", *arguments, "--model-repository", repository, "--url", server.grpc_url)
