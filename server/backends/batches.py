@@ -1,6 +1,7 @@
 """What every adapter does: run Triton's requests as one batch, and keep a failure to the request that caused it."""
 
 import json
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
@@ -31,7 +32,9 @@ class BatchedModel(ABC):
         self.config = current_config(json.loads(args["model_config"]), self.folder)
         self.device_id = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
         self.output_names = [output["name"] for output in self.config["output"]]
-        if self.device_id is not None and self.uses_torch():
+        if self.device_id is None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or DALI's image decoder takes half a gigabyte of a GPU
+        elif self.uses_torch():
             import torch
 
             if not torch.cuda.is_available():

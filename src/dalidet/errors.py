@@ -13,8 +13,8 @@ ENGINE_GONE = "the engine's process has ended"
 VIDEO_NOT_DECODED = "DALI could not decode the video"
 
 NO_JPEG_DECODER = (
-    "the GPU has too little free memory for its JPEG decoder, which would give wrong pixels; "
-    "serve fewer models on this GPU, or stop other programs that use it"
+    "the GPU has no room for its JPEG decoder, which would give wrong pixels. It has too little free memory, or too "
+    "many processes use it; serve fewer models on this GPU, or stop other programs that use it"
 )
 
 

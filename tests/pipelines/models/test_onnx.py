@@ -1,5 +1,7 @@
 """Users' ONNX files through the live server, against the same file in NumPy and torchvision's NMS."""
 
+import re
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -10,7 +12,7 @@ from tests.support import references
 from tests.support.models.detectors import CLASS_NAMES
 from tests.support.models.onnx_models import CASES, expected_detections, save_onnx, yolo_letterbox
 from tests.support.samples import NO_BOXES, encode, picture, png
-from tests.support.servers import SPARING, dalidet, plain_call, started
+from tests.support.servers import SPARING, dalidet, descendants, plain_call, proc_text, run, started
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +26,15 @@ def served(tmp_path_factory):
         )
     with started(folder / "repository", only=["raw_preprocess", *(f"{form}_detect" for form in CASES)]) as server:
         yield server, folder
+
+
+@pytest.mark.gpu
+def test_only_the_builds_for_the_gpu_take_its_memory(served):
+    listed = run("nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader").out.split()
+    commands = " ".join(proc_text(pid, "cmdline") for pid in descendants(served[0].pid) if str(pid) in listed)
+    if not commands:
+        pytest.skip("nvidia-smi does not show the processes of this container")
+    assert set(re.findall(r"/(\w+)_decode_image/", commands)) == ({"raw"} if SPARING else set(CASES))
 
 
 @pytest.mark.parametrize("size_hw", [(64, 96), (61, 96), (64, 91), (37, 200), (333, 101), (20, 31), (750, 1201)])

@@ -16,7 +16,7 @@ from torchvision.transforms.functional import to_tensor
 PHOTOS = sorted((Path(__file__).parents[3] / "pipelines/models/onnx/photos").glob("*.jpg"))
 _open = Image.open
 
-import ultralytics  # noqa: E402
+import ultralytics.utils.nms  # noqa: E402
 
 Image.open = _open  # Ultralytics replaces it with one that installs packages
 
