@@ -6,6 +6,7 @@ const PARTS = ["rings", "lines", "dots", "white dots"];
 const WHOLE = { zoom: 1, x: 0.5, y: 0.5 }; // a view: x and y are its centre, as shares of the picture
 const MOST_ZOOM = 32;
 const BORDERS = 4; // pixels: no box is drawn smaller
+const TINY = 0.02; // of the picture's longer side: a smaller shape is hard to find without its box
 const CONTEXT = 1.8; // a view of a box is this many times its size
 
 class Picture {
@@ -51,7 +52,7 @@ class Picture {
     const box = element("span", { className: "box", title: `${textOf(mark)} (${KINDS[mark.kind][0]})` });
     Object.assign(box.style, { left, top, width, height });
     box.dataset.kind = mark.kind;
-    box.classList.toggle("outlined", Boolean(mark.paths[0]));
+    box.classList.toggle("outlined", Boolean(mark.paths[0]) && Math.max(...mark.box.slice(2)) > TINY * Math.max(...this.size));
     box.classList.toggle("posed", mark.paths.length > 1);
     return this.marked(box, mark);
   }
@@ -61,7 +62,8 @@ class Picture {
   }
 
   get frameSize() {
-    return [this.frame.clientWidth, this.frame.clientHeight];
+    const { width, height } = this.frame.getBoundingClientRect();
+    return [width, height];
   }
 
   photoSize(zoom) {
