@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from dalidet.client.comparison.labelled import compare_replays
+from dalidet.client.comparison.page import write_comparison_page
 from dalidet.client.comparison.sides import Side
 from dalidet.client.comparison.unlabelled import Output, compare_predictions
-from dalidet.client.comparison.wording import TABLE_HEADERS, markdown, statement_of, table_rows
+from dalidet.client.comparison.wording import markdown
 from dalidet.client.predicting.sink import SUMMARY
 from dalidet.client.report.files import write_json
-from dalidet.client.report.page import write_page
 from dalidet.client.runs.journal import JOURNAL_NAME, unfinished_journal
 from dalidet.data.classes import read_numbering
 from dalidet.data.store import Shards, find_shards
@@ -72,10 +72,7 @@ def compare(
                 shards=moved,
             )
         with results.publishing(_RESULTS) as scratch:
-            words = {"statement": statement_of(result), "headers": TABLE_HEADERS}
-            write_page(
-                scratch / "report.html", "compare.html", galleries, result=result, rows=table_rows(result), **words
-            )
+            write_comparison_page(scratch / "report.html", result, galleries)
             (scratch / "summary.md").write_text(markdown(result), encoding="utf-8", errors="backslashreplace")
             write_json(scratch / "compare.json", result.as_json())
     for warning in result.warnings:

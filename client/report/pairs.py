@@ -35,7 +35,9 @@ class Pairing:
     def figure(self, name: str, picture: Thumbnail | None) -> Figure:
         note = ""
         if self.unmatched < sum(map(len, self.marks)):
-            note = f"those on both differ by up to {self.pixels_apart:.1f} pixels, and {self.scores_apart:.3f} in score"
+            note = (
+                f"matching boxes differ by up to {self.pixels_apart:.1f} pixels, and {self.scores_apart:.3f} in score"
+            )
         if self.shapes_apart:
             note += f"; their shapes overlap by {1 - self.shapes_apart:.1%} or more"
         return Figure(name, [Panel(picture, *side) for side in zip(self.marks, self.titles, strict=True)], note)

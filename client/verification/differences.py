@@ -45,7 +45,7 @@ class Differences:
         _, height, width = np.minimum(served.shape, expected.shape)
         apart = np.nan_to_num(np.abs(served[:, :height, :width] - expected[:, :height, :width]), nan=255, posinf=255)
         white = max(1.0, float(np.percentile(apart, 99)))
-        titles = ("Served model", "Reference", f"Difference: black is none, and white is {white:.0f} or more of 255")
+        titles = ("Served model", "Reference", "Their difference: the brighter, the larger")
         pictures = map(_picture, (served, expected, apart * (255 / white)))
         panels = [Panel(picture, title=title) for picture, title in zip(pictures, titles, strict=True)]
         note = f"the fault is in the stage {stage}; the pixels differ by {apart.mean():.1f} of 255 on average"
@@ -57,7 +57,7 @@ class Differences:
     def galleries(self, pictures: Mapping[Place, Thumbnail]) -> dict[str, Gallery]:
         cases = [one for one in self._widest if not one.is_faint] or self._widest
         pairs = [one.pairing.figure(one.record.name, pictures.get(one.record.place)) for one in cases]
-        shown = f"These are the boxes that score {CONFIDENT} or more for either model."
+        shown = f"These are the boxes that score {CONFIDENT} or more for either model, and their matches from {CONFIDENT / 2} up."
         if cases and cases[0].is_faint:
             shown = f"No box scores {CONFIDENT} or more, so these are the best of the faint ones."
         galleries = {

@@ -85,7 +85,7 @@ def _agreement_line(agreement: AgreementGate) -> str:
     if agreement.share is None:
         return f"Neither model has a detection that scores {CONFIDENT} or more."
     confident = f"{counted(agreement.detections, 'detection')} that score {CONFIDENT} or more"
-    return f"Of the two models' {confident}, {agreement.share:.1%} have a match in the other's answer."
+    return f"Of the two models' {confident}, {agreement.share:.1%} have a match in the other's answer, at any score."
 
 
 def _shape_lines(verdict: Verdict) -> list[str]:
@@ -109,6 +109,7 @@ def _batching_line(batching: Batching, max_batch_size: int) -> str:
 def _reference_lines(origin: Origin) -> list[str]:
     runner = f"is run by {origin.runner}, and " if origin.runner else ""
     return [
-        f"The reference is {origin.model}. It {runner}gets its images resized and normalised {origin.preprocessing}.",
+        f"The reference is {origin.model}, the original model. "
+        f"It {runner}gets its images resized and normalised {origin.preprocessing}.",
         f"This check cannot show {origin.cannot_show or 'a fault that the reference shares with the server'}.",
     ]

@@ -9,6 +9,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from dalidet.client import compare
+from tests.support.pages import chromium, opened
 from tests.support.simulated import detected, only, run_of, scenes, write_replay
 
 NAMES = {0: "person", 1: "car", 2: "dog"}
@@ -69,3 +70,20 @@ def test_a_model_that_cannot_match_the_base_is_said_not_to(least, tmp_path):
     summary, counts = (tmp_path / "out/summary.md").read_text(), trade["new_at_equal_false_boxes"]["false_boxes"]
     assert f"With no more false boxes than the base ({counts} against {trade['base']['false_boxes']})" in summary
     assert "At no threshold does it find as many objects as the base." in summary
+
+
+def test_the_page_draws_and_lists_the_counts(tmp_path):
+    trade = trade_with(detected(np.random.default_rng(1), BASE, len(NAMES)), tmp_path)
+    with chromium() as browser, opened(browser, tmp_path / "out/report.html", 360, 740) as page:
+        rows = [
+            [float(cell) for cell in row.locator("td").all_inner_texts()]
+            for row in page.locator("#trade .changes tr").all()[1:]
+        ]
+        keys = ("base", "new_at_equal_false_boxes", "new_at_equal_found", "new_at_best_f1")
+        assert rows == [pytest.approx(list(trade[key].values()), rel=1e-5) for key in keys]
+        for side, line in zip(("base", "new"), page.locator("#trade polyline").all(), strict=True):
+            places = np.array([point.split(",") for point in line.get_attribute("points").split()], float)
+            counts = np.array([(one["false_boxes"], one["found"]) for one in trade[f"{side}_curve"]])
+            assert [np.corrcoef(places[:, axis], counts[:, axis])[0, 1] for axis in (0, 1)] == pytest.approx(
+                [1, -1], abs=1e-4
+            )
