@@ -23,17 +23,33 @@ def cameras(
     out: Annotated[str, Option("--out", metavar="DIR", help="The folder to add to, or - to print the lines.")],
     url: options.Urls = None,
     name: options.Name = "",
-    part: Annotated[str | None, Option(metavar="I/N", help="Watch one share of the cameras; I counts from 0.")] = None,
+    part: Annotated[
+        str | None, Option(metavar="I/N", help="Watch only part I of N of the cameras, counted from 0.")
+    ] = None,
     keep_days: Annotated[float | None, Option(metavar="DAYS", help="Delete older lines. Default: keep all.")] = None,
-    processes: Annotated[int | None, Option(min=1, metavar="N", help="Default: one for each core, up to 16.")] = None,
-    metrics_host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 opens them to the network.")] = "127.0.0.1",
+    processes: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="How many processes read the cameras. Default: one for each core, up to 16."),
+    ] = None,
+    metrics_host: Annotated[
+        str, Option(metavar="ADDRESS", help="The address of the metrics. 0.0.0.0 opens them to other machines.")
+    ] = "127.0.0.1",
     metrics_port: Annotated[
-        int | None, Option(min=0, max=65535, metavar="N", help="Default: 8003 or, if that is taken, any free port.")
+        int | None,
+        Option(
+            min=0,
+            max=65535,
+            metavar="N",
+            help="The port for Prometheus. Default: 8003 or, if that is taken, any free one.",
+        ),
     ] = None,
     timeout_s: options.Timeout = DEFAULT_TIMEOUT_S,
     access: options.Access | None = None,
 ) -> None:
-    """Watch many cameras without end; write a line for each frame, with tracks, and for each crossing."""
+    """Watch cameras, and track and count the objects that pass.
+
+    It runs until it is stopped, and writes a line of JSON for each frame and for each event.
+    """
     address, folder = Address(url or [DEFAULT_URL], name, access, timeout_s), None if out == "-" else Path(out)
     with (
         _stopped_by_signals() as stop,

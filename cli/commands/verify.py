@@ -54,7 +54,7 @@ def verify(
     If it does not, this names the cause and, where a setting is at fault, the line of the recipe that mends it.
     """
     arguments = locals().copy()
-    with progress_bar("Verifying") as show:
+    with progress_bar("Verifying each image twice") as show:
         document = client.verify(**arguments, on_progress=show)
     verdict = Verdict.from_json(document)
     statement = statement_of(verdict)

@@ -57,7 +57,7 @@ class Differences:
     def galleries(self, pictures: Mapping[Place, Thumbnail]) -> dict[str, Gallery]:
         cases = [one for one in self._widest if not one.is_faint] or self._widest
         pairs = [one.pairing.figure(one.record.name, pictures.get(one.record.place)) for one in cases]
-        shown = f"These are the boxes that score {CONFIDENT} or more for either model, and their matches from {CONFIDENT / 2} up."
+        shown = f"Boxes that score {CONFIDENT} or more are shown, with any match that scores {CONFIDENT / 2} or more."
         if cases and cases[0].is_faint:
             shown = f"No box scores {CONFIDENT} or more, so these are the best of the faint ones."
         galleries = {
