@@ -27,7 +27,7 @@ def parse_options() -> argparse.Namespace:
     for name in ("photos", "tiles", "weights"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results") / "tasks.json")
-    parser.add_argument("--seconds", type=float, default=10.0)
+    parser.add_argument("--seconds", type=float, default=10.0, help="of a run; Ultralytics' is half as long")
     parser.add_argument("--saturation", type=int, default=256, help="requests in flight")
     parser.add_argument("--instances", type=int, default=14, help="of Ultralytics")
     parser.add_argument("--wait", action="store_true", help="once our servers are ready, wait for a line on stdin")
@@ -42,8 +42,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, load_generator([options.photos, options.tiles]) as load:
         scratch = Path(name)
 
-        def measure(task: str, server: str, started: tuple, warm_up_s: float) -> None:
-            times = {"warm_up_s": warm_up_s * options.seconds, "seconds": options.seconds}
+        def measure(task: str, server: str, started: tuple, **times: float) -> None:
             result = report["tasks"][task][server] = load.measure(*started, folders[task], options.saturation, **times)
             print(task, server, result, flush=True)
             options.out.write_text(json.dumps(report, indent=1) + "\n")
@@ -55,14 +54,14 @@ def main() -> None:
             if options.wait:
                 input("ready\n")
             for task, started in zip(MODELS, ours, strict=True):
-                measure(task, "dalidet", started, 0.1)
+                measure(task, "dalidet", started, warm_up_s=options.seconds / 10, seconds=options.seconds)
         for task, model in MODELS.items():
             checkpoint, tuning = (
                 str(options.weights / f"{model}.pt"),
                 {"instances": options.instances, "batch_size": 16},
             )
             with contenders.triton_eager(scratch / task, checkpoint, scratch / f"{task}-theirs", **tuning) as started:
-                measure(task, "Ultralytics", started, 0.6)
+                measure(task, "Ultralytics", started, warm_up_s=options.seconds / 2, seconds=options.seconds / 2)
 
 
 if __name__ == "__main__":
