@@ -34,7 +34,8 @@ def corners_of(boxes: Boxes, box_format: OutputBoxFormat, size_hw: tuple[int, in
 
 def box_area(boxes: Boxes) -> Boxes:
     """0 for a box whose corners have crossed."""
-    return np.asarray((boxes[:, 2:] - boxes[:, :2]).clip(0).prod(axis=1))
+    sides = np.maximum(boxes[:, 2:] - boxes[:, :2], 0)
+    return np.asarray(sides[:, 0] * sides[:, 1])
 
 
 def intersection(first: Boxes, second: Boxes) -> Boxes:
@@ -46,7 +47,7 @@ def box_iou(first: Boxes, second: Boxes) -> Boxes:
     """The (n, m) intersection over union; 0 for two empty boxes."""
     width = np.minimum.outer(first[:, 2], second[:, 2]) - np.maximum.outer(first[:, 0], second[:, 0])
     height = np.minimum.outer(first[:, 3], second[:, 3]) - np.maximum.outer(first[:, 1], second[:, 1])
-    shared = width.clip(0) * height.clip(0)
+    shared = np.maximum(width, 0) * np.maximum(height, 0)
     return np.asarray(shared / np.maximum(box_area(first)[:, None] + box_area(second) - shared, 1e-9))
 
 
