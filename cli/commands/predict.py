@@ -102,7 +102,7 @@ def _conclude(summary: dict[str, Any], out: Path) -> None:
     if "account" in summary:
         _print_account(summary["account"], out)
     if summary.get("counts"):
-        _print_counts(summary["counts"])
+        _print_counts(next(iter(summary["counts"].values())), out / EVENTS)
     own = summary.get("last_run", summary)  # of a live source's runs
     items, failed = own["items"], own["failed"]
     lines = [
@@ -137,15 +137,21 @@ def _print_account(account: dict[str, Any], out: Path) -> None:
             print_lines(f"Passed over ({group['reason']}): {', '.join(group['examples'])}{more}")
 
 
-def _print_counts(by_source: dict[str, Any]) -> None:
-    """Summed over the videos."""
-    totals: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for counts in by_source.values():
-        for kind, title in (("lines", "Line"), ("zones", "Zone")):
-            for name, ways in counts[kind].items():
-                totals[title, name].update(ways)
-    for (title, name), ways in totals.items():
-        print_lines(f"{title} {name}: {', '.join(f'{way} {count:,}' for way, count in ways.items())}")
+def _print_counts(counts: dict[str, Any], events: Path) -> None:
+    """For each line and zone, the sums over the videos, with their classes. `counts` are those of any one video."""
+    classes: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
+    with events.open(encoding="utf-8") as file:
+        for event in map(json.loads, file):
+            kind = "line" if "line" in event else "zone"
+            classes[kind, event[kind], event["direction"]][event["class_name"]] += 1
+
+    def worded(way: str, counted: Counter[str]) -> str:
+        each = ", ".join(f"{name} {count:,}" for name, count in counted.most_common())
+        return f"{way} {counted.total():,}{f' ({each})' if each else ''}"
+
+    for kind in ("line", "zone"):
+        for name, ways in counts[f"{kind}s"].items():
+            print_lines(f"{kind.title()} {name}: {', '.join(worded(way, classes[kind, name, way]) for way in ways)}")
 
 
 def _worded(failure: dict[str, Any]) -> str:

@@ -87,7 +87,6 @@ class _Captions:
         width, height = self._measure(text, font)
         places = [self._inside(x, y - rise, width, height) for x, y in sorted(points) for rise in (height + 3, -3)]
         place = next((one for one in places if not box_iou(np.array([one]), self._written).any()), places[0])
-        self._pen.rectangle(place, "black")
         self._write(text, place, _REGION, font)
 
     def write_beside(self, one: Detection, font: Font) -> None:
@@ -97,7 +96,7 @@ class _Captions:
             width, height = self._measure(text, font)
             if text != number and width > 1.5 * (x2 - x1):
                 continue
-            corners = (x1, y1 - height), (x1, y2 + 1), (x2 + 1, y1), (x1 - width, y1), (x1, y1)
+            corners = (x1, y1 - height - 1), (x1, y2 + 1), (x2 + 1, y1), (x1 - width - 1, y1), (x1, y1)
             places = np.array([self._inside(x, y, width, height) for x, y in corners])
             is_small = (self._boxes[:, 2:] - self._boxes[:, :2]).prod(axis=1) < 12 * width * height
             is_covering = box_iou(places, np.vstack([self._boxes[is_small], self._written])) > 0.01
@@ -113,7 +112,8 @@ class _Captions:
         return left, top, left + width, top + height
 
     def _write(self, text: str, place: Rectangle, colour: tuple[int, ...], font: Font) -> None:
-        self._pen.text((place[0] + 2, place[1]), text, colour, font, stroke_width=1, stroke_fill="black")
+        self._pen.rectangle(place, colour)
+        self._pen.text((place[0] + 2, place[1]), text, "black", font)
         self._written = np.vstack([self._written, place])
 
 

@@ -74,5 +74,5 @@ def nearness(states: States, boxes_xyxy: Boxes, farthest: NDArray[Any]) -> NDArr
     size, seen_size = np.maximum(expected[..., _SIZE], 1e-6), np.maximum(seen[..., _SIZE], 1e-6)
     distance = np.hypot(seen[..., _X] - expected[..., _X], seen[..., _Y] - expected[..., _Y])
     reach = np.minimum(3 * np.sqrt(states[:, _VARIANCE] + _BOX_NOISE), farthest)[:, None] * np.sqrt(size.prod(axis=2))
-    doublings = np.abs(np.log2(seen_size / size)).max(axis=2)
+    doublings = np.log2(seen_size.max(axis=2) / size.max(axis=2))  # the longer side changes least in a turn
     return np.asarray(1 - np.hypot(distance / reach, doublings))

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +12,7 @@ from PIL import ExifTags, Image
 from dalidet.boxes import box_iou
 from dalidet.builds.inventory import cards_in
 from dalidet.client import Detections, Detector, predict
+from dalidet.data.video import VideoWriter, frames
 from tests.support.data.large_videos import SERVED, write_large_video
 from tests.support.gateways import call, gateway_for, meters
 from tests.support.models.task_models import OWN_NAMES, SIDE, build_tasks, predicted, red_cells
@@ -180,3 +182,30 @@ def test_an_oriented_build_takes_the_labels_of_an_aerial_picture(served):
     for task, limit in (("oriented", 3000), ("masks", 300)):
         with Detector(served[0].grpc_url, name=task) as detector:
             assert detector.card.limits.max_boxes == limit
+
+
+@on_one_engine
+@pytest.mark.parametrize(("task", "flags"), [*((task, []) for task in OWN_NAMES), ("masks", ["--tile"])])
+def test_objects_of_each_task_are_tracked_counted_and_drawn(served, task, flags, tmp_path):
+    """One red cell moves to the right and one to the left, a cell in each frame."""
+    with VideoWriter(tmp_path / "cells.mp4") as writer:
+        for frame in range(12):
+            cells = np.zeros((20, 20, 3), np.uint8)
+            cells[4, 4 + frame, 0] = cells[14, 16 - frame, 0] = 255
+            writer.write(cells.repeat(8, axis=0).repeat(8, axis=1), frame / 10)
+    options = ["--url", served[0].grpc_url, "--name", task, "--line", "middle=80,0,80,160", "--draw", *flags]
+    done = dalidet("predict", tmp_path / "cells.mp4", "--out", tmp_path / "out", *options)
+    assert done.status == 0
+    assert re.search(r"Line middle: left 1 \(\w+ 1\), right 1 \(\w+ 1\)", done.out)
+    lines, events = (
+        list(map(json.loads, (tmp_path / "out" / name).read_text().splitlines()))
+        for name in ("predictions.jsonl", "events.jsonl")
+    )
+    found = Detections.concatenate([Detections.from_dicts(line["detections"]) for line in lines])
+    [upper], [lower] = (set(found.track_ids[(found.boxes_xyxy[:, 1] < 80) == above].tolist()) for above in (1, 0))
+    assert (len(found), found.shapes.name) == (24, task)
+    assert [(one["frame"], one["direction"], one["track_id"]) for one in events] == [
+        (6, "right", upper),
+        (7, "left", lower),
+    ]
+    assert len(list(frames(tmp_path / "out/drawn/cells.boxes.mp4"))) == 12
