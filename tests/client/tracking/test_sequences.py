@@ -40,5 +40,4 @@ def test_hota_is_at_most_one_below_that_of_the_trackers_package(data, name, rate
         found = Detections(rows[:, 2:6], rows[:, 6], np.zeros(len(rows), np.int32))
         found = tracker.update(found, number / rate).above(0.5)
         frames.append((truth[:, 1].astype(int), found.track_ids, box_iou(truth[:, 2:6], found.boxes_xyxy)))
-    print(score := hota(frames))
-    assert score >= of_trackers - 1
+    assert hota(frames) >= of_trackers - 1

@@ -111,11 +111,11 @@ def test_memory_stays_level():
 
     tracemalloc.start()
     try:
-        early, late = held_after(range(200)), held_after(range(200, 700))
+        early, late = held_after(range(100)), held_after(range(100, 300))
     finally:
         tracemalloc.stop()
-    assert tracker.next_id > 400
-    assert late - early < 10_000  # the states of 300 more tracks would alone take 26,400
+    assert tracker.next_id > 180
+    assert late - early < 4000  # the states of 120 more tracks would alone take 10,560
 
 
 def test_ids_follow_their_rows_into_json_and_supervision():

@@ -25,11 +25,11 @@ ZONES = {"all": [[-1, -1], [97, -1], [97, 65], [-1, 65]]}
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """A still, a video of two streams, and a video of one."""
+    """A still, a video of two streams, and a video of one. No server decodes their codec."""
     folder = tmp_path_factory.mktemp("videos")
     (folder / "a.jpg").write_bytes(jpeg())
-    write_steady(folder / "b.mkv", counts=(8, 4))
-    write_steady(folder / "c.mp4", counts=(6,))
+    write_steady(folder / "b.mkv", "mpeg4", counts=(8, 4))
+    write_steady(folder / "c.mp4", "mpeg4", counts=(6,))
     return folder
 
 
