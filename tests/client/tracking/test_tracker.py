@@ -1,8 +1,7 @@
 """The tracker, on made-up scenes whose objects are known."""
 
-import gc
 import json
-import tracemalloc
+import pickle
 
 import numpy as np
 import pytest
@@ -99,23 +98,18 @@ def test_odd_boxes_harm_no_track():
         assert found.track_ids[[0, 1, 4]].tolist() == [1, -1, -1]
 
 
-def test_memory_stays_level():
+def test_nothing_is_kept_of_tracks_that_have_ended():
     tracker, counter = Tracker(), Counter({"gate": [[0, 50], [900, 50]]}, {"bay": [[0, 0], [900, 0], [900, 90]]})
 
     def held_after(frames):
         for frame in frames:
             found = at(*((100 * lane + 400 * (frame // 5 % 2), 25 * (frame % 5)) for lane in range(3)))
             counter.update(tracker.update(found, 1.8e9 + frame / 2), 1.8e9 + frame / 2)
-        gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        return len(pickle.dumps((tracker, counter)))
 
-    tracemalloc.start()
-    try:
-        early, late = held_after(range(100)), held_after(range(100, 300))
-    finally:
-        tracemalloc.stop()
-    assert tracker.next_id > 180
-    assert late - early < 4000  # the states of 120 more tracks would alone take 10,560
+    early, late = held_after(range(100)), held_after(range(100, 1000))
+    assert tracker.next_id > 500
+    assert late - early < 50  # larger ids and counts take a few more bytes
 
 
 def test_ids_follow_their_rows_into_json_and_supervision():
