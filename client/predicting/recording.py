@@ -37,7 +37,7 @@ from dalidet.client.predicting.sink import (
     SUMMARY,
     read_summary,
 )
-from dalidet.client.report.tracks import TrackPainter
+from dalidet.client.report.drawing.tracks import TrackPainter
 from dalidet.client.runs.journal import RESTART_ADVICE, Journal
 from dalidet.client.tiles import advice_to_tile
 from dalidet.client.tracking import counting

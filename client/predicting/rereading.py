@@ -26,7 +26,7 @@ from dalidet.client.predicting.plan import PredictionPlan
 from dalidet.client.predicting.sink import DRAWN, Lines
 from dalidet.client.predicting.tracks import Counted
 from dalidet.client.report.drawing import draw_on
-from dalidet.client.report.tracks import TrackPainter
+from dalidet.client.report.drawing.tracks import TrackPainter
 from dalidet.client.tracking.counting import Event
 from dalidet.data.video import Frame, VideoWriter, frames
 from dalidet.detections import Detections

@@ -11,7 +11,7 @@ from PIL import Image
 from dalidet import InputError
 from dalidet.client import Counter, predict
 from dalidet.client.predicting import plan, tracks
-from dalidet.client.report.tracks import TrackPainter
+from dalidet.client.report.drawing.tracks import TrackPainter
 from dalidet.client.tracking.regions import Regions
 from dalidet.client.tracking.tracker import Tracker
 from tests.client.runs.test_predict import lines, stop_at
