@@ -141,7 +141,7 @@ def test_the_manuals_examples_run(server, folder, least, tmp_path, monkeypatch):
         (["--line", "gate=0,300,960"], "--line takes a name and the x and y of each point"),
         (["--line", "0,5,9,5", "--line", "0,7,9,7"], "two lines are called line"),
         (["--zone", "bay=[[0, 0], [50, 50]]"], "zones.bay: a zone has at least three corners"),
-        (["--track"], "no source is a video"),
+        (["--track"], "through a video, and no source is one"),
     ],
 )
 def test_bad_options_are_refused(server, folder, tmp_path, flags, message):
