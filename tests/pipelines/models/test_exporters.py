@@ -12,6 +12,7 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
+from torchvision.ops import box_convert
 
 from dalidet import InputError
 from dalidet.client import Detector
@@ -90,6 +91,38 @@ def test_a_form_is_read_with_only_its_names_and_perhaps_its_resize(name, recipe_
     assert not re.search("wrong|many confident|no name|every box|assumed", warned())
     stated = open_source(with_keys(recipe, readings_left(recipe)[0]))
     assert (stated.file.reading.layout, stated.preprocessing) == (source.file.reading.layout, source.preprocessing)
+
+
+def with_a_follower(image):
+    """As `before_nms`, with a box that follows the brightest column of any photo, and faint ones over the edges."""
+    boxes, by_class = forms.before_nms(image)
+    weights = (image.mean((0, 1)) * 200).softmax(0)
+    centre = (weights * (torch.arange(CANVAS_HW[1]) + 0.5)).sum()
+    follower = (centre * torch.tensor([1, 0, 1, 0]) + torch.tensor([-8, 20, 8, 60]))[None]
+    is_photo = 1 - forms.rectangles(image)[1].amax()
+    over_the_edges = boxes[12:] + torch.tensor([-20, -20, 20, 20])
+    scores = torch.cat([by_class, torch.tensor([[0, 0.8, 0]]) * is_photo])
+    return torch.cat([boxes[:12], over_the_edges, follower]), scores
+
+
+@pytest.mark.parametrize("box_format", ["xywh", "cxcywh"])
+def test_a_mirror_tells_a_corner_from_a_centre_where_boxes_reach_over_the_edges(box_format, recipe_of):
+    def answer(image):
+        boxes, by_class = with_a_follower(image)
+        return forms.batched(box_convert(boxes, "xyxy", box_format), by_class)
+
+    form, wrong = Form(answer, "a b", forms.LETTERBOX), {"xywh": "cxcywh", "cxcywh": "xywh"}[box_format]
+    with pytest.raises(InputError, match="its boxes begin with") as refusal:
+        open_source(recipe_of(form, {"box_format": wrong}))
+    assert [keys["box_format"] for keys in offered(refusal.value)] == [box_format]
+
+
+def test_a_yolov5_with_normalised_boxes_needs_only_its_names(recipe_of):
+    def answer(image):
+        boxes, by_class = forms.before_nms(image)
+        return forms.rows(forms.centres(boxes) / forms.SIZE, by_class.amax(1, keepdim=True), by_class.gt(0.5) * 0.9999)
+
+    assert_finds_the_rectangles(recipe_of(Form(answer)))
 
 
 def best_rows(image):

@@ -16,7 +16,10 @@ from dalidet.pipelines.models.onnx.heads.reading import Reading
 from dalidet.pipelines.models.onnx.probes import Answers
 from dalidet.pipelines.models.onnx.session import SessionRunner
 
-_ALL_FORMATS: tuple[OutputBoxFormat, ...] = get_args(get_args(OutputBoxFormat)[0])
+# Where a file's answers allow several, the first is advised, and few exporters give a corner and a size.
+_ALL_FORMATS: list[OutputBoxFormat] = sorted(
+    get_args(get_args(OutputBoxFormat)[0]), key=lambda one: layout_of(one)[0] == "xywh"
+)
 _READING_KEYS = {"head", "row", "output", "boxes", "scores", "classes", "count", "box_format", "activation", "nms"}
 _NEEDS_METADATA = (
     ". A model of masks, keypoints or oriented boxes must be an export of Ultralytics that still has its metadata"
@@ -63,6 +66,11 @@ class Chooser:
         """The end of a message: the lines of the readings that fit, whatever the recipe says."""
         if left := self.unprompted():
             return _offer(left)
+        if counts := " or ".join(map(str, self._class_counts())):
+            return (
+                f"; with {self._outputs.classes} classes, no reading fits, but one would with {counts}. Where ids have "
+                'gaps, as COCO\'s do, give names as a table: {1 = "person", ...}'
+            )
         return ". No reading that dalidet knows fits them; see docs/models.md" + (
             "" if "task" in self._outputs.metadata.entries else _NEEDS_METADATA
         )
@@ -99,12 +107,6 @@ class Chooser:
         if self.unprompted():
             keys = ", ".join(sorted(settings.given & _READING_KEYS))
             return f"{shapes}. That does not fit what the recipe says under {keys}"
-        if counts := list(self._class_counts()):
-            raise InputError(
-                f"{shapes}; with {outputs.classes} classes, no reading fits, but one would with "
-                f"{' or '.join(map(str, counts))}. Where ids have gaps, as COCO's do, give names as a table: "
-                '{1 = "person", ...}'
-            )
         if outputs.batch > 1 and all(len(shape) < 3 for shape in outputs.shapes.values()):
             raise InputError(
                 f"{shapes}, for all {outputs.batch} images of its fixed batch; export it with a batch of 1"

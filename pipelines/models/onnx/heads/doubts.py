@@ -1,6 +1,7 @@
 """What a file's answers say against a layout. A doubt is a rule that no detector breaks, even with random weights."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,6 +21,8 @@ ONE_SCALE = (
 
 _CONFIDENT = 0.25
 _HEAP_IOU = 0.8
+_OTHER_ORIGIN: dict[OutputBoxFormat, OutputBoxFormat] = {"cxcywh": "xywh", "cxcywh_normalised": "xywh_normalised"}
+_OTHER_ORIGIN |= {corner: centre for centre, corner in _OTHER_ORIGIN.items()}
 
 
 def doubt_of(layout: Layout, outputs: Readout, runs: Runs) -> str | None:
@@ -95,7 +98,7 @@ def _misplaced(boxes: Array, box_format: OutputBoxFormat, canvas_hw: tuple[int, 
     as_centres, as_corner = (_share_outside(corners_of(shares, one, (1, 1))) for one in ("cxcywh", "xywh"))
     own, other = (as_centres, as_corner) if order == "cxcywh" else (as_corner, as_centres)
     if len(boxes) >= 4 and own > 0.02 and other < own / 10:
-        return f"its boxes begin with {'a corner' if order == 'cxcywh' else 'their centre'}"
+        return _other_origin(box_format)
     return None
 
 
@@ -125,6 +128,26 @@ def has_heaps(layout: Layout, canvas_hw: tuple[int, int], runs: Runs) -> bool:
 
 def axes_agree(layout: Layout, canvas_hw: tuple[int, int], runs: Runs, mirrored: Runs) -> bool | None:
     """Whether boxes follow a mirrored picture along x, as they must, or along y. None if the pictures do not show."""
+    fit_x, fit_y, fit_still = _mirror_fits(layout, canvas_hw, runs, mirrored)
+    has_moved = max(fit_x, fit_y) > max(0.65, fit_still + 0.15)  # some boxes stay where they are, whatever is shown
+    return bool(fit_x > fit_y) if has_moved and abs(fit_x - fit_y) > 0.25 else None
+
+
+def misread_origin(layout: Layout, canvas_hw: tuple[int, int], runs: Runs, mirrored: Runs) -> str | None:
+    """A centre that is taken for a corner, or the reverse, puts a box a whole width away from its mirror image."""
+    if layout.coding or layout.box_format not in _OTHER_ORIGIN:
+        return None
+    other = replace(layout, box_format=_OTHER_ORIGIN[layout.box_format])
+    own_fit, other_fit = (_mirror_fits(one, canvas_hw, runs, mirrored)[0] for one in (layout, other))
+    return _other_origin(layout.box_format) if own_fit < 0.3 and other_fit > 0.65 else None
+
+
+def _other_origin(box_format: OutputBoxFormat) -> str:
+    return f"its boxes begin with {'a corner' if layout_of(box_format)[0] == 'cxcywh' else 'their centre'}"
+
+
+def _mirror_fits(layout: Layout, canvas_hw: tuple[int, int], runs: Runs, mirrored: Runs) -> Array:
+    """How well the best boxes fit those of the mirrored pictures, once flipped along x, along y, and not at all."""
     width = canvas_hw[1]
     swapped_width = canvas_hw[0] if layout_of(layout.box_format)[1] else width  # an x that is taken for a y ends here
     weights, fits = [], []
@@ -138,10 +161,8 @@ def axes_agree(layout: Layout, canvas_hw: tuple[int, int], runs: Runs, mirrored:
         fits.append([(box_iou(one, moved) * same_class).max(axis=1, initial=0) for one in (along_x, along_y, boxes)])
         weights.append(before.scores)
     if not (weights and np.concatenate(weights).size):
-        return None
-    fit_x, fit_y, fit_still = np.average(np.concatenate(fits, axis=1), axis=1, weights=np.concatenate(weights) ** 2)
-    has_moved = max(fit_x, fit_y) > max(0.65, fit_still + 0.15)  # some boxes stay where they are, whatever is shown
-    return bool(fit_x > fit_y) if has_moved and abs(fit_x - fit_y) > 0.25 else None
+        return np.zeros(3)
+    return np.asarray(np.average(np.concatenate(fits, axis=1), axis=1, weights=np.concatenate(weights) ** 2))
 
 
 def _best(found: Candidates[Array], most: int, least_score: float) -> Candidates[Array]:

@@ -87,7 +87,7 @@ def _has_four_strides(outputs: Readout, layout: Layout) -> bool:
 
 
 _YOLO = Exporter("YOLOv8 and later", "yolo", "box scores", _CENTRES, _ULTRALYTICS, nms=True)
-_YOLO_NORMALISED = replace(_YOLO, name="YOLO with normalised boxes", box_formats=_NORMALISED_CENTRES)
+_YOLO_NORMALISED = replace(_YOLO, box_formats=_NORMALISED_CENTRES)
 _YOLOV5 = replace(_YOLO, name="YOLOv5 or YOLOv7", holds="box objectness scores")
 _YOLOX = replace(_YOLOV5, name="YOLOX", head="yolox", preprocessing=_BGR_LEVELS, when=signs.has_cells)
 _END_TO_END = Exporter("YOLO with one class for each box", "yolo_end_to_end", "box score class", _CORNERS, _ULTRALYTICS)
@@ -194,6 +194,7 @@ GENERAL = (
     _YOLO,
     _YOLO_NORMALISED,
     _YOLOV5,
+    replace(_YOLOV5, box_formats=_NORMALISED_CENTRES),
     _YOLOX,
     _END_TO_END,
     replace(_RT_DETR, when=_may_be_rt_detr, must_be_named=True),

@@ -60,7 +60,10 @@ class Reading:
     def doubt(self) -> str | None:
         """Why the file's behaviour contradicts it."""
         doubt = doubts.doubt_of(self.places, self.outputs, self.answers.plain) or self._misread_logits()
-        return doubt or (doubts.SWAPPED_AXES if self.axes_agree is False else None)
+        if doubt or self.axes_agree:
+            return doubt
+        origin = doubts.misread_origin(self.places, self.outputs.canvas_hw, self.answers.plain, self.answers.mirrored)
+        return origin or (doubts.SWAPPED_AXES if self.axes_agree is False else None)
 
     @property
     def misreading(self) -> str | None:
