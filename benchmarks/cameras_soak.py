@@ -122,13 +122,17 @@ def lines_in(out: Path, kind: str, camera: str) -> list[Line]:
 def check_camera(out: Path, camera: str, rate: int, starts_s: list[float]) -> Counter[str]:
     frames, events, gaps = (lines_in(out, kind, camera) for kind in ("frames", "events", "gaps"))
     tally = Counter(frames=len(frames), events=len(events), gaps=len(gaps))
-    gap_times, lives = list(map(seconds_of, gaps)), defaultdict(set)
+    dropped = {n for one in gaps if "frames" in one for n in range(one["first_frame"], one["last_frame"] + 1)}
+    ups, lives = {one["since"] for one in gaps if one["gap"] == "up"}, defaultdict(set)
     seen = defaultdict(list)  # the times of the frames in each period's first half
     for before, line in itertools.pairwise(frames):
         first_s, last_s = seconds_of(before), seconds_of(line)
         tally["frames out of order"] += line["frame"] <= before["frame"] or last_s <= first_s
-        if line["frame"] > before["frame"] + 1 or last_s - first_s > 10:
-            tally["gaps not on record"] += not any(first_s - 2 <= one <= last_s + 35 for one in gap_times)
+        skipped = set(range(before["frame"] + 1, line["frame"]))
+        if not any(first_s < start < last_s + 5 for start in starts_s):  # a kill loses its last second's report
+            tally["drops not on record"] += len(skipped - dropped)
+        if last_s - first_s > 5 + len(skipped) / rate:
+            tally["gaps not on record"] += before["time"] not in ups
         for found in line["detections"]:
             tally["frames of the wrong version"] += found["score"] != {1: 0.9, 2: 0.8}[line["model_version"]]
             lives[found["track_id"]].add(sum(start <= last_s for start in starts_s))
