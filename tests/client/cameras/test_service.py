@@ -200,6 +200,15 @@ def test_a_camera_that_changes_its_size_or_freezes_with_its_sound_on(url, scene,
         next(one for one in results if one.frame and one.frame.utc_s > thawed_s)
 
 
+def test_python_gets_a_live_frame_in_tiles_with_its_picture(url, scene):
+    scene.size_hw = (128, 192)
+    with Detector(url) as detector, contextlib.closing(detector.detect_video(scene.url, track=True, tile=True)) as live:
+        frame, found = next(one for one in live if len(one[1]))
+    rows, columns = np.nonzero(frame.rgb[..., 1] > 180)
+    expected = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
+    assert np.abs(found.boxes_xyxy - expected).max(axis=1).min() <= 2
+
+
 def test_a_slow_reader_of_rtsp_gets_new_frames_through_a_restart(url, said):
     with contextlib.ExitStack() as first, contextlib.ExitStack() as stack:
         port = first.enter_context(rtsp_camera())
