@@ -252,7 +252,7 @@ def test_pictures_come_from_the_shards_wherever_they_are(server, shards, tmp_pat
     replay(own, tmp_path / "replay", url=server.grpc_url)
     run = Run.load(tmp_path / "replay")
     write_replay(tmp_path / "base", run)  # with no pictures of its own
-    write_replay(tmp_path / "new", dataclasses.replace(run, records=only(run.records, lambda _: slice(0, None, 2))))
+    write_replay(tmp_path / "new", dataclasses.replace(run, records=only(run.records, lambda _: slice(4, None))))
 
     def pictured(base, *flags):
         done, _ = compared(tmp_path / base, tmp_path / "new", tmp_path / "out", *flags)
