@@ -170,7 +170,7 @@ def test_the_users_model_under_one_of_our_names_is_not_replaced(recipe, tmp_path
     (tmp_path / "out/detector").mkdir(parents=True)
     (tmp_path / "out/detector/config.pbtxt").write_text('name: "detector"')
     monkeypatch.setattr(engines, "export_detector", no_work)
-    with refused_and_untouched(tmp_path, "detector does not belong to this build"):
+    with refused_and_untouched(tmp_path, "detector already exists and does not belong to this build"):
         build_repository(recipe, tmp_path / "out")
 
 

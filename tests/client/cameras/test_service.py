@@ -277,7 +277,7 @@ def test_the_service_waits_for_its_server_and_follows_a_rollout_a_full_disk_and_
     repository, out, [port] = tmp_path / "repository", tmp_path / "seen", free_ports("127.0.0.1", 1)
     subprocess.run(["cp", "-r", bright_repository, repository], check=True)
     second = save_onnx(tmp_path / "b.onnx", "end_to_end", model=BrightBox(0.8))
-    assert dalidet("build", "--model", second, "--out", repository, "--new-version").status == 0
+    assert dalidet("build", "--model", second, "--out", repository, "--new-version", "--device", "cpu").status == 0
     (tmp_path / "cameras.toml").write_text(table("a", scene.url) + table("b", scene.url))
     with service(tmp_path, f"127.0.0.1:{port}") as process:
         wait_for(lambda: stored(out, "gaps", "a", gap="dropped", cause="server"))
