@@ -101,8 +101,7 @@ class Servers(Resource):
                     raise Dropped("failed", NOT_FINITE)
                 if response.model_version == str(build.card.model_version):
                     return outputs, build.card
-                # It is sent again, since for a moment of a rollout Triton may give the old model the new number.
-                server.ask()
+                server.ask()  # for the card of the version that has been rolled out
                 failure = Dropped("server", _CHANGING)
                 continue
             kind = classify(error)

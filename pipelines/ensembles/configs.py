@@ -10,6 +10,7 @@ from tritonclient.grpc import model_config_pb2 as pb
 
 from dalidet.builds.card import CARD_PARAMETER, Card
 from dalidet.builds.engines import ENGINES
+from dalidet.builds.inventory import pin_version
 from dalidet.pipelines.ensembles.tensors import (
     DETECTOR_INPUTS,
     LABEL_OUTPUTS,
@@ -44,6 +45,7 @@ class Model:
 
 def ensemble(config: pb.ModelConfig, version: int) -> Model:
     """An ensemble has one empty version folder, whose number Triton reports with each answer."""
+    pin_version(config, version)
     return Model(config, {f"{version}/.keep": b""})
 
 

@@ -148,6 +148,7 @@ def _copied_configs(repository: Path, name: str) -> set[Path]:
 def _without_names(config: ModelConfig) -> ModelConfig:
     bare = copy.deepcopy(config)
     bare.name = bare.parameters[CARD_PARAMETER].string_value = ""
+    bare.ClearField("version_policy")  # which releases 1 and 2 did not write
     return bare
 
 

@@ -12,7 +12,7 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from dalidet.builds.card import TRIAL_NOTICE, Card
-from dalidet.builds.inventory import cards_of, models_among, read_configs
+from dalidet.builds.inventory import card_of, cards_of, models_among, pin_version, read_configs
 from dalidet.errors import InputError
 from dalidet.files import scratch_beside, swap_in
 from dalidet.server.supervising.outlet import log
@@ -98,8 +98,7 @@ class Stage:
             for name in sorted(_ensembles(configs))[:1]:
                 configs[name].name = TRIAL_NOTICE
                 configs[name].ClearField("parameters")
-                (aside / TRIAL_NOTICE / "1").mkdir(parents=True)
-                (aside / TRIAL_NOTICE / "config.pbtxt").write_text(text_format.MessageToString(configs[name]), "utf-8")
+                _write_ensemble(configs[name], 1, aside / TRIAL_NOTICE)
                 (aside / TRIAL_NOTICE).rename(self.folder / TRIAL_NOTICE)
             try:
                 yield
@@ -113,11 +112,23 @@ class Stage:
             if self._shown.get(name) != self._seen[name]:
                 with scratch_beside(self.folder) as new:
                     if name in ensembles:
-                        shutil.copytree(self._repository / name, new / name)
+                        self._copy(name, configs[name], new / name)
                     elif not self._link(name, new / name):
                         continue
                     swap_in(new / name, self.folder / name)
                 self._shown[name] = self._seen[name]
+
+    def _copy(self, name: str, config: ModelConfig, folder: Path) -> None:
+        """Ours keep their earlier version folders, since Triton may yet load an earlier config that it has read."""
+        if card := card_of(config):
+            _write_ensemble(config, card.model_version, folder)
+            for earlier in (self.folder / name).glob("[0-9]*/"):
+                (folder / earlier.name).mkdir(exist_ok=True)
+            for file in (self._repository / name).iterdir():  # such as the labels that a config may name
+                if file.is_file() and not (folder / file.name).exists():
+                    shutil.copy(file, folder)
+        else:
+            shutil.copytree(self._repository / name, folder)
 
     def _link(self, name: str, folder: Path) -> bool:
         """Fills `folder`, unless the server has these links already."""
@@ -128,6 +139,12 @@ class Stage:
         for entry in entries:
             (folder / entry).symlink_to(self._repository / name / entry)
         return True
+
+
+def _write_ensemble(config: ModelConfig, number: int, folder: Path) -> None:
+    pin_version(config, number)
+    (folder / str(number)).mkdir(parents=True, exist_ok=True)
+    (folder / "config.pbtxt").write_text(text_format.MessageToString(config), "utf-8")
 
 
 def _ensembles(configs: dict[str, ModelConfig]) -> set[str]:

@@ -27,6 +27,15 @@ def card_of(config: ModelConfig) -> Card | None:
     return Card.parse(config.parameters[CARD_PARAMETER].string_value)
 
 
+def pin_version(config: ModelConfig, number: int) -> None:
+    """Lets Triton load this config under no other number.
+
+    Triton lists an ensemble's version folders only once its steps have loaded, long after it has read the config. After
+    a rollout between the two, it would otherwise serve the old steps under the new number.
+    """
+    config.version_policy.specific.versions[:] = [number]
+
+
 def models_of_build(repository: Path, name: str | None = None) -> set[str]:
     """The ensembles of the build called `name`, or of every build, and their steps."""
     return models_among(read_configs(repository), name)
