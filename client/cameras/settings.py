@@ -3,9 +3,9 @@
 import os
 import re
 import tomllib
+import unicodedata
 import urllib.parse
 import zlib
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,7 +19,7 @@ from dalidet.data.addresses import has_host
 from dalidet.data.video import is_live
 from dalidet.errors import InputError, check_version
 from dalidet.files import read_text
-from dalidet.thresholds import Score, Thresholds, ThresholdsFile, classes_called, thresholds_for
+from dalidet.thresholds import Score, Thresholds, ThresholdsFile, by_class_name, classes_called, thresholds_for
 
 FILE_VERSION = 1
 
@@ -46,11 +46,7 @@ class Camera(BaseModel, extra="forbid", frozen=True):
     def at(cls, url: str, thresholds: Thresholds | None, card: Card, **settings: Any) -> "Camera":
         """One that is in no file. Without `thresholds`, it follows those that are stored with the model."""
         if thresholds:
-            names, times = card.class_names, Counter(card.class_names.values())
-            by_class = {
-                names[number] if times[names[number]] == 1 else str(number): least
-                for number, least in thresholds.by_class.items()
-            }
+            by_class = by_class_name(thresholds.by_class, card.class_names)
             settings |= {"min_score": thresholds.min_score, "thresholds": by_class}
         return cls.model_construct(url=url, **settings)
 
@@ -89,7 +85,7 @@ def read_cameras(path: Path, part: Part) -> dict[str, Camera]:
     cameras = {}
     for name, table in tables.items():
         try:
-            settings = defaults | table
+            settings = _with_defaults(table, defaults)
             if _part_of(name, _validated(settings | {"thresholds": {}}), part.count) == part.index:
                 cameras[name] = _resolved(settings, path.parent)
         except InputError as error:
@@ -97,13 +93,23 @@ def read_cameras(path: Path, part: Part) -> dict[str, Camera]:
     return cameras
 
 
+def _with_defaults(table: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Each line and zone is a setting of its own."""
+    settings = defaults | table
+    for kind in ("lines", "zones"):
+        if isinstance(table.get(kind), dict) and isinstance(defaults.get(kind), dict):
+            settings[kind] = defaults[kind] | table[kind]
+    return settings
+
+
 def _check_names(path: Path, names: list[str]) -> None:
-    folded = [name.casefold() for name in names]
+    folded = [unicodedata.normalize("NFC", name).casefold() for name in names]
     for number, name in enumerate(names):
-        if not _NAME.fullmatch(name):
+        # The vowel signs of Hindi or Thai, and accents as macOS types them, are no letters to `re`.
+        if not _NAME.fullmatch("".join("_" if unicodedata.category(one)[0] == "M" else one for one in name)):
             rule = "up to 50 letters, digits and _, with spaces, dots or - between them"
             raise InputError(f"{path}: the name of camera {number + 1} must be {rule}")
-        if folded.index(name.casefold()) != number:
+        if folded.index(folded[number]) != number:
             raise InputError(f"{path}: the name {name} differs from another only in capitals")
 
 
@@ -121,8 +127,10 @@ def _validated(settings: Mapping[str, Any]) -> Camera:
     try:
         return Camera.model_validate(settings)
     except ValidationError as error:
-        first = error.errors()[0]
+        first = min(error.errors(), key=lambda one: one["type"] == "missing")  # a misspelt key says more
     where = ".".join(str(step) for step in first["loc"][: 2 if first["loc"][0] in ("lines", "zones") else 1])
+    if first["type"] == "extra_forbidden" and "url" not in settings and isinstance(first["input"], dict):
+        raise InputError('it has no url; put a name that has a dot in quotes, as in [cameras."gate.north"]')
     if first["type"] == "extra_forbidden":
         raise InputError(f"{where} is not a setting; the settings are {', '.join(Camera.model_fields)}")
     raise InputError(f"{where}: {first['msg'].removeprefix('Value error, ')}")
@@ -132,7 +140,7 @@ def _resolved(settings: dict[str, Any], folder: Path) -> Camera:
     try:
         url = _with_secrets(settings["url"].strip(), folder)
         if isinstance(file := settings.get("thresholds"), str):
-            chosen = ThresholdsFile.read(folder / Path(file).expanduser())
+            chosen = ThresholdsFile.read(_path(file, folder))
             settings = {"min_score": chosen.min_score} | settings | {"thresholds": chosen.classes}
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
@@ -143,18 +151,23 @@ def _resolved(settings: dict[str, Any], folder: Path) -> Camera:
     return _validated(settings | {"url": url})
 
 
+def _path(text: str, folder: Path) -> Path:
+    return folder / os.path.expanduser(text)  # noqa: PTH111, since that of `Path` raises for an unknown user
+
+
 def _with_secrets(url: str, folder: Path) -> str:
     """Fills in `${VARIABLE}` and `${file:PATH}`. A user, a password or a query's value is percent-encoded."""
 
     def value(found: re.Match[str]) -> str:
         if found[1].startswith("file:"):
-            secret = read_text(folder / Path(found[1].removeprefix("file:")).expanduser()).strip("\r\n")
+            secret = read_text(_path(found[1].removeprefix("file:"), folder))
         elif not re.fullmatch(r"[A-Za-z_]\w*", found[1]):
             raise InputError("in url, write ${VARIABLE} or ${file:PATH}; in a password, write $ as %24")
         elif found[1] not in os.environ:
             raise InputError(f"url needs the environment variable {found[1]}, which is not set")
         else:
             secret = os.environ[found[1]]
+        secret = secret.strip("\r\n")  # a variable has these too, if it was set by a file from Windows
         before, after = _SECRET.sub("", url[: found.start()]), _SECRET.sub("", url[found.end() :])
         if "://" in before and "@" in after.partition("/")[0]:
             return urllib.parse.quote(os.fsencode(secret), safe=":" if before.endswith("://") else "")

@@ -68,12 +68,8 @@ class ThresholdsFile(BaseModel, extra="forbid", frozen=True):
 
     @classmethod
     def of(cls, thresholds: Thresholds, card: Card, goal: str) -> Self:
-        names, times = card.class_names, Counter(card.class_names.values())
-        classes = {
-            names[number] if times[names[number]] == 1 else str(number): least
-            for number, least in sorted(thresholds.by_class.items())
-            if least != thresholds.min_score
-        }
+        own = {number: least for number, least in sorted(thresholds.by_class.items()) if least != thresholds.min_score}
+        classes = by_class_name(own, card.class_names)
         origin = {"goal": goal, "model": card.model, "weights_sha256": card.weights_sha256}
         return cls.model_validate(origin | {"min_score": thresholds.min_score, "classes": classes})
 
@@ -124,6 +120,12 @@ def thresholds_for(card: Card, min_score: float | None = None, file: str | Path 
 def classes_called(text: str, names: Mapping[int, str]) -> list[int]:
     """Those of this name or, if there is none, the one of this id."""
     return [number for number, name in names.items() if name == text] or [one for one in names if str(one) == text]
+
+
+def by_class_name(scores: Mapping[int, float], names: Mapping[int, str]) -> dict[str, float]:
+    """Where two classes have one name, their ids stand in for it."""
+    times = Counter(names.values())
+    return {names[number] if times[names[number]] == 1 else str(number): least for number, least in scores.items()}
 
 
 def _by_class_id(scores: ByClass, names: Mapping[int, str]) -> dict[int, float]:

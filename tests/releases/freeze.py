@@ -11,13 +11,15 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import av
 
-from dalidet.client import Detector, merge, pack, predict, replay, verify
+from dalidet.client import Detector, merge, pack, predict, replay, verify, watch_cameras
 from dalidet.loader import Loader
 from dalidet.pipelines import Recipe, build_repository
 from tests.releases import surface
+from tests.support.data.scenes import LINE, SceneCamera
 from tests.support.data.videos import write_video
 from tests.support.models.detectors import save_tiny_detr
 from tests.support.models.onnx_models import save_onnx
@@ -27,6 +29,10 @@ from tests.support.servers import dalidet, started
 MTIME_S = 1_700_000_000  # of every file: predict knows its sources by their times, and a tar keeps whole seconds
 SOURCES = ["photos", "shards/shard-000002.tar", "clip.mp4"]
 LOADER = {"batch_size": 2, "shuffle": True, "seed": 5, "sample": {"augment": {"crop": 0.5, "flip": 0.5}}}
+CAMERAS = (
+    'version = 1\n[defaults]\nrate = 5\nmin_score = 0.11\n[cameras.gate]\nurl = "${SCENE}"\nsize = [96, 64]\n'
+    f"lines.middle = {LINE}\nzones.all = [[0, 0], [96, 0], [96, 64], [0, 64]]\n"
+)
 RECIPES = {
     "detr": 'version = 1\nmodel = "detr"\ndevice = "cpu"\nmax_batch_size = 4\nmax_boxes = 20\n',
     "detr-gpu": 'model = "detr"\ndevice = "gpu"\nengine = "onnx"\n',
@@ -106,6 +112,25 @@ def write_predictions(url):
     command("detect", "photos/a.jpg", "--draw", "detected", "--min-score", 0, "--url", url)
 
 
+def watch_until_an_event(url):
+    """Adds to `seen` by `cameras.toml`, and returns the lines."""
+    lines = []
+    with (
+        SceneCamera() as scene,
+        mock.patch.dict(os.environ, SCENE=scene.url),
+        contextlib.closing(watch_cameras("cameras.toml", "seen", url=url, processes=1)) as found,
+    ):
+        while not lines or lines[-1]["type"] != "event":
+            lines.append(next(found))
+            assert len(lines) < 300, "the model finds nothing"
+    return lines
+
+
+def write_cameras(url):
+    Path("cameras.toml").write_text(CAMERAS)
+    watch_until_an_event(url)
+
+
 def write_loader_state():
     with Loader("shards", "onnx", **LOADER) as loader:
         loader.set_epoch(1)
@@ -143,6 +168,7 @@ def main(number):
             write_sources()
             write_replays(server.grpc_url)
             write_predictions(server.grpc_url)
+            write_cameras(server.grpc_url)
         with started("compiled", only=["evaluate"], as_built=True) as server:
             replay("shards", "replay-compiled", url=server.grpc_url)
         write_loader_state()

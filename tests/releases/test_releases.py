@@ -19,7 +19,7 @@ from dalidet.loader import Loader
 from dalidet.migrations.repository import current_config
 from dalidet.pipelines import Recipe, build_repository
 from tests.releases import surface
-from tests.releases.freeze import SOURCES
+from tests.releases.freeze import SOURCES, watch_until_an_event, write_cameras
 from tests.support.servers import ROOT, dalidet, started
 
 RELEASES = sorted((ROOT / "tests/releases").glob("*.json"), reverse=True)
@@ -295,6 +295,25 @@ def test_a_predict_keeps_a_result_that_was_edited(workplace, url, out, edited):
     done = dalidet("predict", *SOURCES, "--out", out, "--url", url, "--draw", "--labels", "coco")
     assert done.status == 2 and edited in done.err
     assert (workplace / out / edited).read_text() == "corrected"
+
+
+@pytest.mark.slow
+@since_release_2
+def test_the_cameras_go_on_in_their_folder_though_its_frames_were_moved_away(workplace, url):
+    if not (workplace / "seen").exists():  # release 2 had no cameras
+        write_cameras(url)
+    kept = {path: path.read_text() for path in sorted(workplace.glob("seen/*/*.jsonl"))}
+    before = [json.loads(line) for text in kept.values() for line in text.splitlines()]
+    shutil.move(workplace / "seen/frames", workplace / "archive")
+    after = watch_until_an_event(url)
+    assert all(path.read_text().startswith(text) for path, text in kept.items() if path.parent.name != "frames")
+    old, new = ([line for line in lines if line["type"] == "frame"] for lines in (before, after))
+    assert missing(keys_of(old), keys_of(new)) == []
+    assert new[0]["frame"] > old[-1]["frame"]
+    gaps = [json.loads(line) for path in workplace.glob("seen/gaps/*") for line in path.read_text().splitlines()]
+    assert {line["since"] for line in gaps if line["gap"] == "up"} == {None, old[-1]["time"]}
+    old_ids, new_ids = ({one["track_id"] for line in lines for one in line["detections"]} for lines in (old, new))
+    assert max(old_ids) < min(new_ids)
 
 
 @since_release_2

@@ -48,6 +48,7 @@ class Parent(Resource):
         self._inbox: queue.Queue[Message] = queue.Queue(_MAX_WAITING)
         self._roster, self._governor, self._teller = Roster(address, self._inbox, processes), Governor(), Teller()
         self._positions: dict[str, Position] = {}
+        self._next_frames: dict[str, int] = {}  # by the reports, which also count the frames that got no line
         self._marks: dict[str, str] = {}  # of the lines and zones that each position is for
         self._accounts: dict[str, Account] = {}  # of what befalls a camera outside its worker
         self._loads: dict[str, Load] = {}  # the latest of each camera
@@ -117,11 +118,13 @@ class Parent(Resource):
                 log.warning("%s cannot start yet: %s", name, error)
             self._refusals[name] = str(error)
             return None
-        mark, known = regions_mark(camera), self._positions.get(name)
+        mark, known, stored_frame = regions_mark(camera), self._positions.get(name), position.next_frame
         if known and (known.last_utc_s or 0) >= (position.last_utc_s or 0):
             position = known if self._marks[name] == mark else known._replace(regions_hw=None)
         if self._ids_by_clock:
             position = position._replace(next_track_id=max(position.next_track_id, track_id_by_clock()))
+        self._next_frames[name] = max(position.next_frame, stored_frame, self._next_frames.get(name, 0))
+        position = position._replace(next_frame=self._next_frames[name])
         self._marks[name] = mark
         self._accounts.setdefault(name, Account(name, position.last_utc_s))
         self.meters.add(name)
@@ -169,7 +172,11 @@ class Parent(Resource):
         self._made.append(text)
 
     def _report(self, report: Report) -> None:
-        self.meters.received(report.camera, report.load.received)
+        name = report.camera
+        self.meters.received(name, report.load.received)
+        self._next_frames[name] += report.load.received
+        if self._store and any(gap["gap"] == "down" for gap in report.gaps):
+            self._store.note_gap(name, self._next_frames[name], self._positions.get(name, Position()).last_utc_s)
         for gap in report.gaps:
             self.meters.gap(gap)
             self._teller.tell(gap)

@@ -2,6 +2,7 @@
 
 import logging
 import queue
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -12,6 +13,13 @@ from dalidet.client.cameras.service.workers import Message, Share, Start, Stop, 
 from dalidet.client.cameras.settings import Camera
 
 log = logging.getLogger(__name__)
+
+_LONGEST_PAUSE_S = 60.0
+
+
+class _Crash(NamedTuple):
+    at_s: float
+    pause_s: float  # before the next start. It doubles while crashes follow each other, since a start costs much CPU
 
 
 class _Placed(NamedTuple):
@@ -27,7 +35,7 @@ class Roster:
         self.placed: dict[str, _Placed] = {}
         self._address, self._inbox, self._processes = address, inbox, processes
         self._workers: list[Worker] = []
-        self._suspects: set[str] = set()
+        self._crashes: dict[str, _Crash] = {}  # the last of each camera
         self._share = 1.0
 
     def arrange(self, wanted: Mapping[str, Camera], position_of: Callable[[str, Camera], Position | None]) -> None:
@@ -37,6 +45,8 @@ class Roster:
                 placed.worker.send(Stop(name))
                 self.placed[name] = placed._replace(is_stopping=True)
         for name, camera in wanted.items():
+            if (crash := self._crashes.get(name)) and time.monotonic() < crash.at_s + crash.pause_s:
+                continue
             if name not in self.placed and (position := position_of(name, camera)):
                 self.placed[name] = _Placed(camera, self._worker_for(name))
                 self.placed[name].worker.send(Start(name, camera, position))
@@ -56,7 +66,7 @@ class Roster:
         names = [name for name, placed in self.placed.items() if placed.worker is worker]
         for name in names:
             del self.placed[name]
-        self._suspects.update(names)
+            self._crashes[name] = _crash_after(self._crashes.get(name))
         if names:
             log.warning("the process that watches %s has ended; starting again", ", ".join(names))
         return names
@@ -72,7 +82,7 @@ class Roster:
             worker.kill()
 
     def _worker_for(self, name: str) -> Worker:
-        shared, is_shared = [one for one in self._workers if one.is_shared], name not in self._suspects
+        shared, is_shared = [one for one in self._workers if one.is_shared], name not in self._crashes
         loads = Counter(placed.worker for placed in self.placed.values())
         least = min(shared, key=loads.__getitem__, default=None)
         if is_shared and least and (not loads[least] or len(shared) >= self._processes):
@@ -80,3 +90,10 @@ class Roster:
         self._workers.append(worker := Worker(self._address, self._inbox, is_shared=is_shared))
         worker.send(Share(self._share))
         return worker
+
+
+def _crash_after(last: _Crash | None) -> _Crash:
+    now_s = time.monotonic()
+    if not last or now_s > last.at_s + last.pause_s + _LONGEST_PAUSE_S:
+        return _Crash(now_s, 0)
+    return _Crash(now_s, min(max(2 * last.pause_s, 2), _LONGEST_PAUSE_S))

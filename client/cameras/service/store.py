@@ -7,16 +7,15 @@ import os
 import re
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import xxhash
 from pydantic import BaseModel
 
-from dalidet.client.cameras.account import Fields, seconds_of
+from dalidet.client.cameras.account import Fields, iso, seconds_of
 from dalidet.client.cameras.results import RESERVED_IDS, Position
 from dalidet.client.cameras.settings import Camera
 from dalidet.data.lines import last_line, mend
@@ -33,6 +32,7 @@ _KINDS = (FRAMES, EVENTS, GAPS)
 _FILE = re.compile(r"(\d{4}-\d\d-\d\dT\d\d)\.(.+)\.jsonl")
 _HOUR = len("2026-01-01T00")
 _LISTING_S, _WEEDING_S = 1.0, 60.0
+_LATE_S = 60.0  # after its hour, when a file is finished and may have been moved away
 _MAX_HELD = 500_000  # events and gaps that wait for room on the disk
 
 
@@ -41,11 +41,9 @@ class _State(BaseModel, extra="forbid", frozen=True):
     next_track_id: int = 1  # no line has this id or a higher one
     regions: str = ""  # stands for the lines and zones that `regions_hw` belongs to
     regions_hw: tuple[int, int] | None = None
-
-
-class _Held(NamedTuple):
-    kind: str
-    line: Fields
+    # As of the latest gap. The files may know later ones, but may also have been moved away.
+    next_frame: int = 0
+    last_utc_s: float | None = None
 
 
 def regions_mark(camera: Camera) -> str:
@@ -62,7 +60,9 @@ class Store(Resource):
         self._states: dict[str, _State] = {}
         self._unsaved: set[str] = set()
         self._paths: dict[tuple[str, str], Path] = {}  # the file of each kind and camera that is known to end well
-        self._held: deque[_Held] = deque()
+        self._held: defaultdict[tuple[str, str], deque[Fields]] = defaultdict(deque)  # by kind and camera
+        self._held_count = 0
+        self._has_lost = False  # an event or gap, since nothing was last held
         for kind in (*_KINDS, STATE):
             (folder / kind).mkdir(parents=True, exist_ok=True)
         self._hours: dict[tuple[str, str], list[str]] = {}  # of the last two files of each kind and camera
@@ -71,7 +71,7 @@ class Store(Resource):
     def close(self) -> None:
         self._write_held()
         if self._held:
-            log.warning("%d events and gaps are lost, since %s cannot be written", len(self._held), self._folder)
+            log.warning("%d events and gaps are lost, since %s cannot be written", self._held_count, self._folder)
         for name in list(self._locks):
             self.release(name)
 
@@ -96,20 +96,24 @@ class Store(Resource):
         self.claim(name)
         state, mark = self._states[name], regions_mark(camera)
         if state.regions != mark:
-            self._states[name] = state = _State(next_track_id=state.next_track_id, regions=mark)
-            self._unsaved.add(name)
-        frame, _, _ = (self._last_line(kind, name) for kind in _KINDS)
-        if "frame" not in frame or "time" not in frame:
-            return Position(0, state.next_track_id, None, state.regions_hw)
-        return Position(frame["frame"] + 1, state.next_track_id, seconds_of(frame["time"]), state.regions_hw)
+            self._change(name, regions=mark, regions_hw=None)
+        frame, _, gap = (self._last_line(kind, name) for kind in _KINDS)
+        next_frame = max(state.next_frame, frame.get("frame", -1) + 1, gap.get("last_frame", -1) + 1)
+        last_utc_s = max(state.last_utc_s or 0, seconds_of(frame["time"]) if "time" in frame else 0)
+        return Position(next_frame, state.next_track_id, last_utc_s or None, self._states[name].regions_hw)
 
     def note(self, name: str, position: Position) -> None:
         """Comes before the lines that led to `position`, none of which is written until the state is."""
         state = self._states[name]
         if position.next_track_id > state.next_track_id or position.regions_hw != state.regions_hw:
             next_id = max(state.next_track_id, position.next_track_id + RESERVED_IDS)
-            self._states[name] = _State(next_track_id=next_id, regions=state.regions, regions_hw=position.regions_hw)
-            self._unsaved.add(name)
+            self._change(name, next_track_id=next_id, regions_hw=position.regions_hw)
+
+    def note_gap(self, name: str, next_frame: int, last_utc_s: float | None) -> None:
+        """Comes before the line that begins a gap, with which it is stored."""
+        state = self._states[name]
+        if next_frame > state.next_frame:
+            self._change(name, next_frame=next_frame, last_utc_s=last_utc_s or state.last_utc_s)
 
     def write_frame(self, name: str, time_text: str, text: str) -> str | None:
         """Returns the cause if it cannot be written."""
@@ -117,10 +121,18 @@ class Store(Resource):
 
     def write(self, kind: str, line: Fields) -> None:
         """An event or a gap. Once very many wait, counts of dropped frames give way first."""
-        if len(self._held) < (_MAX_HELD // 2 if line.get("gap") == "dropped" else _MAX_HELD):
-            self._held.append(_Held(kind, line))
-        if len(self._held) == 1:
-            self._write_held()
+        key = kind, line["camera"]
+        if key not in self._held:
+            if not (fault := self._append_late(kind, line)):
+                return
+            log.warning("%s: its %s cannot be written, and wait in memory: %s", line["camera"], kind, fault)
+        waiting = self._held[key]
+        if self._held_count < (_MAX_HELD // 2 if line.get("gap") == "dropped" else _MAX_HELD):
+            waiting.append(line)
+            self._held_count += 1
+        elif not self._has_lost:
+            self._has_lost = True
+            log.warning("too many lines wait to be written to %s, so further ones are lost", self._folder)
 
     def tend(self) -> None:
         """Is called every second or so."""
@@ -131,11 +143,22 @@ class Store(Resource):
         self._write_held()
 
     def _write_held(self) -> None:
-        while self._held:
-            kind, line = self._held[0]
-            if self._append(kind, line["camera"], line["time"], json.dumps(line)):
-                return
-            self._held.popleft()
+        """A file that cannot be written holds up no other."""
+        for (kind, name), waiting in list(self._held.items()):
+            while waiting and not self._append_late(kind, waiting[0]):
+                waiting.popleft()
+                self._held_count -= 1
+            if not waiting:
+                del self._held[kind, name]
+        self._has_lost = self._has_lost and bool(self._held)
+
+    def _append_late(self, kind: str, line: Fields) -> str | None:
+        """Never to a finished file. An event is certain only when its object moves on, which may be hours later."""
+        return self._append(kind, line["camera"], max(line["time"], iso(time.time() - _LATE_S)), json.dumps(line))
+
+    def _change(self, name: str, **fields: object) -> None:
+        self._states[name] = self._states[name].model_copy(update=fields)
+        self._unsaved.add(name)
 
     def _delete_older(self, seconds: float) -> None:
         """The files whose hour ended that long ago, of any camera that has been recorded here."""

@@ -45,6 +45,19 @@ def test_a_secret_is_encoded_only_where_it_is_one_value(read, tmp_path, url, sec
     assert read(f'[cameras."Front door"]\nurl = "{url}"')["Front door"].url == expected
 
 
+def test_a_variable_from_a_windows_file_and_names_in_any_script(read, monkeypatch):
+    monkeypatch.setenv("KEY", "abc\r")
+    names = ["मुख्य द्वार", "ประตู", "Cafe\u0301", "东门 2"]
+    cameras = read("".join(f'[cameras."{name}"]\nurl = "rtsp://me:${{KEY}}@host/a"\n' for name in names))
+    assert {name: one.url for name, one in cameras.items()} == dict.fromkeys(names, "rtsp://me:abc@host/a")
+
+
+def test_a_cameras_own_line_leaves_it_the_other_default_lines(read):
+    shared = "[defaults]\nlines.a = [[0, 5], [9, 5]]\nlines.b = [[0, 6], [9, 6]]\n"
+    lines = read(f"{shared}{GATE}lines.b = [[0, 7], [9, 7]]")["gate"].lines
+    assert lines == {"a": ((0, 5), (9, 5)), "b": ((0, 7), (9, 7))}
+
+
 def test_defaults_and_a_file_of_thresholds(read, tmp_path):
     (tmp_path / "thresholds.json").write_text(json.dumps({"min_score": 0.3, "classes": {"car": 0.6}}))
     cameras = read(f'[defaults]\nrate = 2\nthresholds = "thresholds.json"\n{GATE}{GATE.replace("gate", "b")}rate = 7')
@@ -71,6 +84,10 @@ def test_defaults_and_a_file_of_thresholds(read, tmp_path):
         (GATE.replace("SECRET", "${UNSET_PASSWORD}"), "UNSET_PASSWORD, which is not set"),
         (GATE.replace("rtsp://", ""), "url is not a live address"),
         ("[cameras.gate]\nrate = 1", "url: Field required"),
+        (GATE.replace("url", "URL"), "URL is not a setting"),
+        (GATE.replace("gate", "10.0.0.5"), "put a name that has a dot in quotes"),
+        (GATE.replace("SECRET", "${file:~nobody-at-all/key}"), "cannot read .*nobody-at-all/key"),
+        (GATE + 'thresholds = "~nobody-at-all/a.json"', "cannot read .*nobody-at-all/a.json"),
         ("rate = 1\n" + GATE, r"put what all cameras share under \[defaults\]"),
         ("version = 2\n" + GATE, "has the newer format 2"),
     ],

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import resource
 import signal
 import time
@@ -11,7 +12,7 @@ import pytest
 from dalidet import InputError
 from dalidet.client.cameras.account import gap_line, iso
 from dalidet.client.cameras.results import Position
-from dalidet.client.cameras.service.store import EVENTS, GAPS, Store
+from dalidet.client.cameras.service.store import EVENTS, FRAMES, GAPS, Store
 from dalidet.client.cameras.settings import Camera
 from tests.support.servers import wait_for
 
@@ -71,20 +72,54 @@ def test_a_full_disk_tears_no_line_and_loses_no_event(tmp_path):
     assert list(map(json.loads, written.read_text().splitlines())) == events
 
 
+def test_no_frame_number_comes_again_after_a_kill_in_an_outage(tmp_path):
+    with Store(tmp_path) as store:
+        store.position("gate", CAMERA)
+        write_frame(store, 7, iso(time.time()))
+        store.write(GAPS, gap_line("gate", "dropped", frames=20, first_frame=8, last_frame=27))
+    with Store(tmp_path) as store:
+        assert store.position("gate", CAMERA).next_frame == 28
+
+
+def test_a_late_event_does_not_bring_back_a_finished_file(tmp_path):
+    event = {"camera": "gate", "time": iso(time.time() - 3 * 3600)}
+    earliest = iso(time.time() - 60)[:13]
+    with Store(tmp_path) as store:
+        store.write(EVENTS, event)
+    [path] = (tmp_path / EVENTS).iterdir()
+    assert (path.name >= earliest, json.loads(path.read_text())) == (True, event)
+
+
+def test_a_file_that_cannot_be_written_holds_up_no_other_and_is_reported(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("dalidet"), "propagate", True)
+    monkeypatch.setattr("dalidet.client.cameras.service.store._MAX_HELD", 2)
+    hour = "2999-01-01T00"
+    with Store(tmp_path) as store:
+        (blocked := tmp_path / EVENTS / f"{hour}.gate.jsonl").mkdir()
+        for number in range(3):
+            for camera in ("gate", "yard"):
+                store.write(EVENTS, {"camera": camera, "time": hour, "track_id": number})
+        assert len(blocked.with_name(f"{hour}.yard.jsonl").read_text().splitlines()) == 3
+        assert "gate: its events cannot be written" in caplog.text and "further ones are lost" in caplog.text
+        blocked.rmdir()
+        store.tend()
+        assert [json.loads(line)["track_id"] for line in blocked.read_text().splitlines()] == [0, 1]
+
+
 def test_only_its_own_old_files_are_deleted_and_only_if_asked(tmp_path):
     with Store(tmp_path) as store:
         store.position("gate", CAMERA)
         for days in (0.9, 3):
-            store.write(GAPS, gap_line("gate", "up", time.time() - days * 86_400))
+            write_frame(store, 0, iso(time.time() - days * 86_400))
         store.tend()
-    old, recent = sorted((tmp_path / GAPS).iterdir())
+    old, recent = sorted((tmp_path / FRAMES).iterdir())
     others = [old.with_name(name) for name in ("notes.jsonl", "2020-01-01T00.mine.jsonl", f"{old.name}.gz")]
     for path in others:
         path.touch()
     with Store(tmp_path, keep_days=1) as store:
         store.tend()
         wait_for(lambda: not old.exists())
-    assert set((tmp_path / GAPS).iterdir()) == {recent, *others}
+    assert set((tmp_path / FRAMES).iterdir()) == {recent, *others}
 
 
 def test_a_later_format_is_refused(tmp_path):
