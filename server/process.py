@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dalidet.errors import InputError
 from dalidet.files import folder_lock
-from dalidet.machine import free_ports
+from dalidet.machine import free_ports, holding
 from dalidet.server.launching.launch import DEFAULT_PORTS, prepare
 from dalidet.server.supervising.log import ready_line
 from dalidet.server.supervising.supervisor import Supervisor
@@ -48,9 +48,10 @@ def serve(
     if repository.is_dir() and not any(repository.glob("*/config.pbtxt")):
         raise InputError(f"{repository} holds no models; run: dalidet build --out {repository}")
     host = host.strip("[]")
-    ports = choose_ports(host, {"grpc": grpc_port, "http": http_port, "metrics": metrics_port})
-    last_line = ready_line(triton_flags)
-    with watching(repository, watch) as flags:
+    wanted = {"grpc": grpc_port, "http": http_port, "metrics": metrics_port}
+    ports, last_line = choose_ports(host, wanted), ready_line(triton_flags)
+    picked = [ports[service] for service, port in wanted.items() if not port]  # Triton binds them only once it is ready
+    with holding(host, picked), watching(repository, watch) as flags:
         launch = prepare([f"--model-repository={repository}", *address_flags(host, ports), *triton_flags, *flags], gpus)
         supervisor = Supervisor(launch, last_line, ready_timeout_s, on_log)
         try:

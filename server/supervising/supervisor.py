@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dalidet.errors import DalidetError, ServerError
 from dalidet.files import folder_lock
-from dalidet.machine import free_ports
+from dalidet.machine import free_ports, holding
 from dalidet.server.launching.launch import Launch, reserving
 from dalidet.server.launching.workspace import plain_link, workspace
 from dalidet.server.probe import probe
@@ -199,7 +199,8 @@ class Supervisor:
         [port] = free_ports("127.0.0.1", 1)
         triton = Triton(self._launch.trial_command(repository, self._folder, port), self._folder, "Started HTTP", None)
         try:
-            self._await(triton)
+            with holding("127.0.0.1", [port]):
+                self._await(triton)
             while triton.exit_status() is None and not _is_listening(port):  # it says so a moment too early
                 self._pause(0.02)
             return probe(f"127.0.0.1:{port}")

@@ -3,8 +3,8 @@
 import ctypes
 import os
 import socket
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import distributions
 from typing import NamedTuple
 
@@ -79,6 +79,17 @@ def usable_gpus() -> list[Gpu]:
 
 def listen(host: str, port: int) -> socket.socket:
     return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+
+@contextmanager
+def holding(host: str, ports: Iterable[int]) -> Iterator[None]:
+    """Keeps Linux from giving these ports to a connection or to whoever asks for any. A server can still name them."""
+    with ExitStack() as holders:
+        for port in ports:
+            holder = holders.enter_context(socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind((host, port))
+        yield
 
 
 def free_ports(host: str, count: int) -> list[int]:

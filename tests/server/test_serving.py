@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import urllib.request
 
@@ -69,6 +70,20 @@ def refusal(*arguments):
     done = dalidet("serve", *ANY_PORTS, *arguments)
     assert (done.status, done.err.count("\n")) == (2, 1), done.err
     return done.err
+
+
+def test_a_port_that_was_picked_is_held_before_triton_binds_it(repository, monkeypatch):
+    def prepare(flags, _gpus):
+        ports = [int(flag.partition("=")[2]) for flag in flags if "-port=" in flag]
+        assert len(ports) == 3
+        for port in ports:
+            with socket.socket() as other, pytest.raises(OSError, match="in use"):
+                other.bind(("127.0.0.1", port))
+        raise InterruptedError
+
+    monkeypatch.setattr("dalidet.server.process.prepare", prepare)
+    with pytest.raises(InterruptedError), started(repository):
+        pass
 
 
 def test_a_busy_port_is_named(repository):
