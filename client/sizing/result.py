@@ -6,7 +6,7 @@ from typing import Any
 
 from dalidet.client.report.wording import counted
 from dalidet.client.sizing.files import FailedImage
-from dalidet.client.sizing.search import shown
+from dalidet.client.sizing.search import MIN_REQUESTS, shown
 from dalidet.client.sizing.trials import Point
 
 CAPACITY_VERSION = 1
@@ -92,17 +92,25 @@ def warnings(result: Capacity) -> list[str]:
         )
     if result.out_of_time:
         untried = "a higher rate" if best else "a lower rate"
-        lines.append(
-            f"The time ran out, and {untried} may meet the target. Give --max-seconds {2 * math.ceil(result.seconds)}."
-        )
+        lines.append(f"The time ran out, and {untried} may meet the target. Give --max-seconds {_longer_s(result)}.")
     if best and best.requests < _FIRM_REQUESTS:
         lines.append(
-            f"Only {best.requests} requests were timed at that rate, so it is rough. A larger --max-seconds times more."
+            f"Only {best.requests} requests were timed at that rate, so it is rough. "
+            "A larger --max-seconds gives a firmer answer."
         )
     if result.failures:
         unusable = counted(len(result.failures), "image")
         lines.append(f"{unusable} could not be used. The load was made of the other {result.images:,}.")
     return lines
+
+
+def _longer_s(result: Capacity) -> int:
+    """Returns at least twice the time that the search was allowed.
+
+    A search stops as soon as its next trial would not fit, which may be long before its time is over.
+    """
+    slowest_next_rate = result.images_per_s or result.curve[0].images_per_s / 2
+    return 2 * math.ceil(result.seconds + MIN_REQUESTS / slowest_next_rate)
 
 
 def table_rows(result: Capacity) -> list[tuple[str, ...]]:

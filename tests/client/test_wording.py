@@ -15,9 +15,11 @@ from dalidet.client.metrics.verdicts.verdict import Batching, Origin
 from dalidet.client.report.wording import replay_statement
 from dalidet.client.runs.records import Error, Fault
 from dalidet.client.sizing import result as capacity
+from dalidet.client.sizing.search import search
 from dalidet.client.sizing.trials import Point
 from dalidet.client.verification.conclusion import conclude
 from dalidet.client.verification.wording import statement_of
+from tests.support.queues import SimulatedLoad
 from tests.support.servers import dalidet
 from tests.support.simulated import SIZE_HW, detected, run_of, scenes, write_replay
 
@@ -176,3 +178,16 @@ def test_capacity():
     assert capacity.headline(measured(80)).startswith("At no rate that was tried does the server answer 99%")
     assert capacity.sentences(measured(80))[-1].startswith("More servers would not help")
     assert capacity.warnings(measured(20, requests=90))[0].startswith("Only 90 requests were timed at that rate")
+
+
+@pytest.mark.parametrize(("target_s", "allowed_s"), [(2, 80), (0.15, 80), (0.15, 130)])
+def test_capacity_advises_more_time_than_it_had(target_s, allowed_s):
+    found = search(load := SimulatedLoad(0.1), target_s, 4, max_seconds=allowed_s)
+    result = replace(
+        measured(20, out_of_time=found.out_of_time, seconds=load.clock),
+        images_per_s=found.best.images_per_s if found.best else 0,
+        curve=found.curve,
+    )
+    advised_s = int(re.search(r"Give --max-seconds (\d+)", capacity.warnings(result)[0])[1])
+    assert advised_s >= 2 * allowed_s
+    assert len(search(SimulatedLoad(0.1), target_s, 4, max_seconds=advised_s).curve) > len(found.curve)
