@@ -82,7 +82,7 @@ def progress_log(label: str) -> Iterator[Callable[[int, int], None]]:
 
     def show(done: int, total: int) -> None:
         nonlocal count
-        count = f"{done:,} of {total:,}, " if total else f"{done:,}, "
+        count = f"{done:,} of {total:,}, " if total else f"{done:,} done, "
 
     def print_lines() -> None:
         pause_s = _FIRST_LINE_S

@@ -89,5 +89,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         extra = _EXTRAS.get((error.name or "").partition(".")[0])
         if not extra:
             raise
-        print_error(f"this command needs {error.name}; install dalidet with its [{extra}] extra")
+        print_error(f"this command needs the Python module {error.name!r}; install dalidet with its [{extra}] extra")
     sys.exit(2)

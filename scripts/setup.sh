@@ -17,7 +17,7 @@ if ! supported .venv/bin/python || [ ! -x .venv/bin/pip ]; then
   "$python" -m venv --clear .venv || fail "$python cannot make environments (Debian and Ubuntu: apt install python3-venv)"
 fi
 
-echo "Installing dalidet[$extra] into .venv (about 7 GB; only the first time)" >&2
+echo "Installing dalidet[$extra] into .venv (about 7 GB and several minutes; only the first time)" >&2
 pip=(.venv/bin/python -m pip --disable-pip-version-check --quiet)
 # The two builds of ONNX Runtime share their files, so a change of hardware removes both first.
 if [ "$extra" = all ]; then other=onnxruntime-gpu; else other=onnxruntime; fi
@@ -29,3 +29,4 @@ from dalidet.server.launching.runtime import find_runtime
 try: find_runtime({'dali', 'onnxruntime'})
 except DalidetError as error: raise SystemExit(f'error: {error}')"
 echo "$stamp" > .venv/stamp
+echo "Installed. To use dalidet in a terminal, first run: . $(printf %q "$PWD")/.venv/bin/activate" >&2

@@ -88,6 +88,8 @@ class Stage:
         if cause:
             self._failed.add(attempt)
             log.error("%s was not loaded, and the live version is still served: %s", title, cause)
+        else:
+            log.info("The test of %s has passed, so the server loads it", title)
         return not cause
 
     @contextmanager

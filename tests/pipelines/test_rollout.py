@@ -215,3 +215,5 @@ def test_a_log_shows_progress(monkeypatch, capsys):
     with progress_bar("Replaying") as show:
         show(1200, 5000)
         wait_for(lambda: "Replaying: 1,200 of 5,000, " in capsys.readouterr().err, 20)
+        show(1300, 0)  # the total is not known
+        wait_for(lambda: "Replaying: 1,300 done, " in capsys.readouterr().err, 20)
