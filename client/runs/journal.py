@@ -36,7 +36,7 @@ RESTART_ADVICE = "choose another --out, or pass --restart to discard it"
 
 _SAVE_INTERVAL_S = 0.25
 _ROWS_AT_ONCE = 16
-_ROWS_PER_READER, _MOST_READERS = 250, 8  # a process takes a second to start, and about 80 MB
+_ROWS_PER_READER, _MOST_READERS = 250, 5  # a process takes a second to start, and about 95 MiB
 _APPLICATION_ID = int.from_bytes(b"dalj")
 _TABLES = ("facts", "records", "traffic", "pictures")
 # A key is bytes, since a file's name need not be UTF-8.

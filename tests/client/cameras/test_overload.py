@@ -14,8 +14,7 @@ def second(governor, capacity, cameras=10, rate=30):
     return sent * cameras
 
 
-def test_the_share_follows_the_capacity_and_both_changes_are_told(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("dalidet"), "propagate", True)
+def test_the_share_follows_the_capacity_and_both_changes_are_told(caplog):
     caplog.set_level(logging.INFO, "dalidet")
     governor, sent, shares = Governor(), [], []
     for _ in range(100):

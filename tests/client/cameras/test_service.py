@@ -69,7 +69,7 @@ def off():
 
 @pytest.fixture
 def said(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("dalidet"), "propagate", True)
+    monkeypatch.setattr(logging.getLogger("dalidet"), "propagate", False)  # or pytest may hear each line twice
     return caplog
 
 

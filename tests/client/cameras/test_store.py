@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import resource
 import signal
 import time
@@ -91,7 +90,6 @@ def test_a_late_event_does_not_bring_back_a_finished_file(tmp_path):
 
 
 def test_a_file_that_cannot_be_written_holds_up_no_other_and_is_reported(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("dalidet"), "propagate", True)
     monkeypatch.setattr("dalidet.client.cameras.service.store._MAX_HELD", 2)
     hour = "2999-01-01T00"
     with Store(tmp_path) as store:

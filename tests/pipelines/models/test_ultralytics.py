@@ -91,7 +91,7 @@ def test_rt_detr_gives_ultralytics_own_boxes(unlabelled, tmp_path):
                 references.assert_same_detections(detector.detect(encode(image)), own)
         done, verdict = run_verify(unlabelled, server, "forced", tmp_path / "out", "--limit", 3)
     assert (done.status, verdict["stage"]) == (1, "resize")
-    assert verdict["reference"]["runner"] == "Ultralytics' own predict"
+    assert verdict["reference"]["runner"] == "Ultralytics' predict"
 
 
 def test_a_classifier_is_refused_by_its_name(tmp_path):
@@ -132,7 +132,7 @@ def test_a_checkpoint_is_exported_and_held_to_its_own_predict(data, photos, unla
         done, verdict = run_verify(unlabelled, server, "own", tmp_path / "out")
     assert cards_in(tmp_path / "repository")["own"].preprocessing.canvas_hw == (SIDE, SIDE)
     assert (done.status, verdict["warnings"], verdict["agreement"]["share"]) == (0, [], 1)
-    assert "Ultralytics' own predict" in done.out
+    assert "Ultralytics' predict" in done.out
     assert sorted(path.name for path in folder.iterdir()) == ["best.onnx", "best.pt"]
     assert (folder / "best.onnx").read_text() == "the user's own"
 
