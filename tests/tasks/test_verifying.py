@@ -122,7 +122,7 @@ def without_ultralytics(monkeypatch):
 def test_a_sound_build_passes_by_its_own_ap_and_its_page_shows_the_shapes(workbench, task, tmp_path):
     verdict = workbench.verify(task, tmp_path, labelled=True)
     assert verdict["outcome"] == "passed", verdict["findings"] + verdict["unsettled"]
-    assert verdict["reference"]["runner"] == "Ultralytics' own predict"
+    assert verdict["reference"]["runner"] == "Ultralytics' predict"
     assert (verdict["ap"]["scored_by"], verdict["ap"]["served"] > 0.95) == (task, True)
     with pages.chromium() as browser, pages.opened(browser, tmp_path / "report.html") as page:
         for gallery, kind in (("differences", "shared"), ("cases", "right"), ("cases", "label")):
