@@ -72,6 +72,11 @@ def _may_be_rt_detr(outputs: Readout, layout: Layout) -> bool:
     return not layout.boxes[0].transposed and (is_named or not signs.is_dense(outputs, layout))
 
 
+def _has_anchors(outputs: Readout, layout: Layout) -> bool:
+    """With one row for each cell, small numbers are YOLOX's offsets, and no shares of the canvas."""
+    return not signs.has_cells(outputs, layout)
+
+
 def _is_yolov7(outputs: Readout, layout: Layout) -> bool:
     return not layout.has_batch_axis and layout.outputs == ["output"]
 
@@ -194,7 +199,7 @@ GENERAL = (
     _YOLO,
     _YOLO_NORMALISED,
     _YOLOV5,
-    replace(_YOLOV5, box_formats=_NORMALISED_CENTRES),
+    replace(_YOLOV5, box_formats=_NORMALISED_CENTRES, when=_has_anchors),
     _YOLOX,
     _END_TO_END,
     replace(_RT_DETR, when=_may_be_rt_detr, must_be_named=True),
