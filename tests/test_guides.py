@@ -25,7 +25,7 @@ GUIDES = ["cameras.md", "documents.md", "first-model.md", "onnx-file.md", "sizin
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "400")  # so that no table wraps a long path
+    monkeypatch.setattr("dalidet.cli.console.out.width", 400)  # so that no table wraps a long path
 
 
 def follow(guide, swaps=(), setup=()):
