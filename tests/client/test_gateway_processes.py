@@ -32,7 +32,8 @@ def connected(stack, address, sent=b""):
 def owner_of(connection, pids):
     """The process that has accepted it, if any has yet."""
     ends = [f"0100007F:{port:04X}" for _, port in (connection.getpeername(), connection.getsockname())]
-    [inode] = [row[9] for row in map(str.split, proc_text("net", "tcp").splitlines()) if row[1:3] == ends] or [0]
+    rows = map(str.split, proc_text("net", "tcp").splitlines())  # one can come twice if the table changes meanwhile
+    [inode] = {row[9] for row in rows if row[1:3] == ends} - {"0"} or [0]
     for pid in pids:
         held = (os.path.realpath(entry.path) for entry in os.scandir(f"/proc/{pid}/fd"))
         if any(name.endswith(f"socket:[{inode}]") for name in held):
