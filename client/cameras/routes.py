@@ -35,23 +35,13 @@ class Errand:
     wants_pictures: bool
 
 
-Route = Callable[["VideoStream", Iterator[LivePacket], Errand], None]
-"""Runs on a thread of its own, from a connection's first packet until its packets end.
-
-It calls `pacer.admit` for every frame, in the order of display, and settles each future that this returns: with an
-`Answer`, or with `Dropped`. It may do so from any thread and in any order. Numbers, times, rates, overload, tracks and
-lines are not its concern. If it raises, the camera is connected anew.
-The first packet need not be a key frame, but the first after a skip is.
-"""
-
-
-def route_for(stream: "VideoStream", errand: Errand) -> Route:
-    """Is asked at each connection."""
-    return decode_here
-
-
 def decode_here(stream: "VideoStream", packets: Iterator[LivePacket], errand: Errand) -> None:
-    """Decodes every frame on this machine's CPU, and sends those that are admitted as bitmaps."""
+    """Decodes every frame on this machine's CPU, and sends those that are admitted as bitmaps.
+
+    It runs on a thread of its own, from a connection's first packet until its packets end. It calls `pacer.admit` for
+    every frame, in the order of display, and settles each future that this returns with an `Answer` or with `Dropped`.
+    If it raises, the camera is connected anew. The first packet need not be a key frame, but the first after a skip is.
+    """
     aspect, converter = PixelAspect(stream), None
     senders = ThreadPoolExecutor(MOST_IN_FLIGHT, "dalidet-send")
     try:

@@ -10,6 +10,7 @@ from typing import Any, Generic
 
 import grpc
 
+from dalidet.admit.images import ppm_header
 from dalidet.builds.card import Card
 from dalidet.client.rpc.connection import Connection, build_of, card_in, outputs_in
 from dalidet.client.rpc.dispatcher import Dispatcher, Pace, default_concurrency
@@ -22,7 +23,7 @@ from dalidet.interfaces import Returned
 _ANSWER_AGE_S = 1.0  # the server may change its builds, and with them the limit on a file's size
 _TRIES = 3  # the card that is asked for at a rollout may still be the old one
 _QUEUE_SHARES = 8  # the tiles of one picture take one of these, and leave the rest to other callers
-_GREY = b"P6\n8 8\n255\n" + b"\x80" * 192
+_GREY = ppm_header(8, 8) + b"\x80" * 192
 
 
 class Unavailable(ServerError):

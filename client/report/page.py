@@ -68,6 +68,7 @@ def write_report(
     counts = counts_of(summary) if metrics.thresholds else None
     levels, latencies_ms = levels_of(summary), run.traffic.latencies_ms
     level = levels.tolist().index(shipped_threshold(summary))
+    by_threshold = _by_threshold(counts, len(levels)) if counts else {}
     galleries = {**differences, **galleries_of(summary, run.pictures)}
     write_page(
         path,
@@ -81,8 +82,8 @@ def write_report(
         ap_title=summary.tables.measure.title,
         level=level,
         counts=counts,
-        by_threshold=counts and _by_threshold(counts, len(levels)),
-        rates=counts and _rates(counts, level),
+        by_threshold=by_threshold,
+        rates=counts and _rates(counts, by_threshold, level),
         confusions=counts and _confusions(counts, level),
         threshold_lines=wording.threshold_lines(metrics.thresholds) if metrics.thresholds else [],
         best_by_class={one.id: one.best_f1 for one in metrics.thresholds.per_class} if metrics.thresholds else {},
@@ -106,14 +107,11 @@ def _threshold(value: float) -> str:
     return f"{value:.2f}" if round(value, 2) == value else str(value)
 
 
-def _rates(counts: dict[str, Any], level: int) -> dict[str, str]:
-    right, false = _at(counts["right"], level), _at(counts["false"], level)
-    return {
-        "precision": wording.percent(right / (right + false) if right + false else None),
-        "recall": wording.percent(right / counts["objects"]),
-        "F1": wording.percent(2 * right / (right + false + counts["objects"])),
-        "false boxes an image": f"{false / counts['images']:.2f}",
+def _rates(counts: dict[str, Any], by_threshold: Mapping[str, list[float]], level: int) -> dict[str, str]:
+    shares = {
+        name: wording.percent(curve[level] if level < len(curve) else None) for name, curve in by_threshold.items()
     }
+    return shares | {"false boxes an image": f"{_at(counts['false'], level) / counts['images']:.2f}"}
 
 
 def _confusions(counts: dict[str, Any], level: int) -> list[tuple[str, str, int]]:

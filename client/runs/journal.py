@@ -151,10 +151,8 @@ class Journal:
 
     def records(self, class_names: Mapping[int, str]) -> list[Record]:
         """In the order of the data."""
-        rows, read = (
-            self._database.execute("SELECT * FROM records"),
-            functools.partial(_records, class_names=class_names),
-        )
+        rows = self._database.execute("SELECT * FROM records")
+        read = functools.partial(_records, class_names=class_names)
         batches, processes = iter(lambda: rows.fetchmany(_ROWS_AT_ONCE), []), self._reading_processes()
         records = map_in_children(read, batches, processes) if processes > 1 else map(read, batches)
         return sorted(itertools.chain.from_iterable(records), key=lambda record: record.place)

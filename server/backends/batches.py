@@ -16,6 +16,7 @@ from dalidet.admit.requests import refusal_of
 from dalidet.migrations.repository import current_config
 from dalidet.server.cuda import end_if_cuda_is_broken
 from dalidet.server.isolation import isolating
+from dalidet.server.launching.gpus import NO_GPUS
 
 AnyArray = Any  # a NumPy array on the host, or a PyTorch tensor on the GPU
 AnyArrays = dict[str, AnyArray]
@@ -33,7 +34,7 @@ class BatchedModel(ABC):
         self.device_id = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
         self.output_names = [output["name"] for output in self.config["output"]]
         if self.device_id is None:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or DALI's image decoder takes half a gigabyte of a GPU
+            os.environ.update(NO_GPUS)  # or DALI's image decoder takes half a gigabyte of a GPU
         elif self.uses_torch():
             import torch
 

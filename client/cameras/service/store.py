@@ -211,10 +211,11 @@ class Store(Resource):
         path = self._folder / STATE / f"{name}.json"
         if not path.exists():
             return _State()
+        stored = path.read_bytes()
         with suppress(ValueError, AttributeError):
-            check_version(path, json.loads(path.read_bytes()).get("version"), FOLDER_VERSION)
+            check_version(path, json.loads(stored).get("version"), FOLDER_VERSION)
         with validating(f"{path} is damaged"):
-            return _State.model_validate_json(path.read_bytes())
+            return _State.model_validate_json(stored)
 
     def _save_state(self, name: str) -> None:
         new = self._folder / STATE / f".{name}.new"
