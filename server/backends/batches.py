@@ -1,5 +1,6 @@
 """What every adapter does: run Triton's requests as one batch, and keep a failure to the request that caused it."""
 
+import itertools
 import json
 import os
 from abc import ABC, abstractmethod
@@ -60,9 +61,13 @@ class BatchedModel(ABC):
 
     def answer(self, run: Callable[[list[AnyArrays]], list[AnyArrays]], requests: list[Any]) -> list[Any]:
         """`run` gives each request's outputs for its inputs; every tensor has its request's batch axis."""
+        return self.responses(lambda group: run([*map(inputs_of, group)]), requests)
+
+    def responses(self, run: Callable[[list[Any]], list[AnyArrays]], requests: list[Any]) -> list[Any]:
+        """The same, where `run` is given `requests` as they are: all of them or, after a failure, each alone."""
         responses = []
         with self.pulse:
-            outcomes = list(isolating(lambda group: run([*map(inputs_of, group)]), requests))
+            outcomes = list(isolating(run, requests))
         for _, outcome in outcomes:
             if isinstance(outcome, Exception):
                 end_if_cuda_is_broken(self.device_id, outcome)
@@ -82,13 +87,12 @@ class BatchedModel(ABC):
 
     def split(self, outputs: list[AnyArray], row_counts: list[int]) -> list[AnyArrays]:
         """Cuts the outputs of a whole batch into those of each request."""
-        answers, start = [], 0
-        for size in row_counts:
-            answers.append(
-                {name: rows[start : start + size] for name, rows in zip(self.output_names, outputs, strict=True)}
-            )
-            start += size
-        return answers
+        return split_rows(dict(zip(self.output_names, outputs, strict=True)), row_counts)
+
+
+def split_rows(tensors: AnyArrays, row_counts: list[int]) -> list[AnyArrays]:
+    spans = itertools.pairwise([0, *itertools.accumulate(row_counts)])
+    return [{name: rows[start:stop] for name, rows in tensors.items()} for start, stop in spans]
 
 
 def response_of(tensors: AnyArrays) -> Any:

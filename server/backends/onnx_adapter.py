@@ -1,19 +1,23 @@
 """The `onnxruntime` backend for Triton from pip. Like the native one, it has one session and pads nothing."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnxruntime
 import triton_python_backend_utils as pb_utils
 
-from dalidet.server.backends.batches import AnyArrays, BatchedModel, row_counts_of
+from dalidet.server.backends.batches import AnyArray, AnyArrays, BatchedModel, inputs_of, row_counts_of, split_rows
+from dalidet.server.backends.overlap import Overlap
 
 _CUDNN_SEARCHES = {"0": "EXHAUSTIVE", "1": "HEURISTIC", "2": "DEFAULT"}
+_OVERLAP_FROM = 8  # requests in a batch; fewer are a sign of light load, and are answered sooner without threads
 
 
 class TritonPythonModel(BatchedModel):
     def load(self) -> None:
+        self._overlap = Overlap()
         path = self.folder / (self.config.get("default_model_filename") or "model.onnx")
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
@@ -30,8 +34,17 @@ class TritonPythonModel(BatchedModel):
         if "CUDAExecutionProvider" not in self._session.get_providers():
             raise RuntimeError("ONNX Runtime could not use CUDA, so this GPU build would run on the CPU")
 
-    def execute(self, requests: list[Any]) -> list[Any]:
-        return self.answer(self._run_on_cpu if self.device_id is None else self._run_on_gpu, requests)
+    def execute(self, requests: list[Any]) -> list[Any] | None:
+        if len(requests) >= _OVERLAP_FROM:
+            with suppress(RuntimeError, MemoryError):  # with no room for the copy, each request is tried alone below
+                self._start(requests)
+                return None
+        self._overlap.wait_until_idle()
+        return self.answer(self._run, requests)
+
+    def finalize(self) -> None:
+        self._overlap.close()
+        super().finalize()
 
     def _cuda_options(self) -> dict[str, object]:
         options: dict[str, object] = {}
@@ -41,29 +54,47 @@ class TritonPythonModel(BatchedModel):
         search = _CUDNN_SEARCHES[self.parameter("cudnn_conv_algo_search", "0")]
         return options | {"device_id": self.device_id, "cudnn_conv_algo_search": search}
 
-    def _run_on_cpu(self, batch: list[AnyArrays]) -> list[AnyArrays]:
-        inputs = {name: _joined([request[name] for request in batch]) for name in batch[0]}
-        return self.split(self._session.run(self.output_names, inputs), row_counts_of(batch))
+    def _start(self, requests: list[Any]) -> None:
+        self.pulse.mark(busy=True)  # until the batch has run
+        batch = [*map(inputs_of, requests)]
+        inputs, row_counts = self._joined(batch), row_counts_of(batch)
+        copies = split_rows(inputs, row_counts)
 
-    def _run_on_gpu(self, batch: list[AnyArrays]) -> list[AnyArrays]:
+        def run(group: list[AnyArrays]) -> list[AnyArrays]:
+            return self.split(self._outputs(inputs), row_counts) if len(group) == len(copies) else self._run(group)
+
+        self._overlap.start(lambda: self.responses(run, copies), requests)
+
+    def _run(self, batch: list[AnyArrays]) -> list[AnyArrays]:
+        return self.split(self._outputs(self._joined(batch)), row_counts_of(batch))
+
+    def _joined(self, batch: list[AnyArrays]) -> AnyArrays:
+        """One array for each input, on the session's device. None of them is in Triton's memory."""
+        by_name = {name: [request[name] for request in batch] for name in batch[0]}
+        if self.device_id is None:
+            return {name: _concatenated(arrays) for name, arrays in by_name.items()}
         import torch
 
-        binding = self._session.io_binding()
-        inputs = []  # keeps the bound memory alive
-        for declared in self.config["input"]:
-            arrays = [request[declared["name"]] for request in batch]
+        device, joined = torch.device("cuda", self.device_id), {}
+        for name, arrays in by_name.items():
             if all(isinstance(array, np.ndarray) for array in arrays):
-                arrays = [_joined(arrays)]  # one upload
-            joined = torch.cat([torch.as_tensor(array, device="cuda") for array in arrays])
-            inputs.append(joined)
-            dtype = pb_utils.triton_string_to_numpy(declared["data_type"])
-            binding.bind_input(declared["name"], "cuda", self.device_id, dtype, joined.shape, joined.data_ptr())
+                arrays = [_concatenated(arrays)]  # one upload
+            joined[name] = torch.cat([torch.as_tensor(array, device=device) for array in arrays])
+        torch.cuda.current_stream(device).synchronize()
+        return joined
+
+    def _outputs(self, inputs: AnyArrays) -> list[AnyArray]:
+        if self.device_id is None:
+            return list(self._session.run(self.output_names, inputs))
+        binding = self._session.io_binding()
+        for declared in self.config["input"]:
+            tensor, dtype = inputs[declared["name"]], pb_utils.triton_string_to_numpy(declared["data_type"])
+            binding.bind_input(declared["name"], "cuda", self.device_id, dtype, tensor.shape, tensor.data_ptr())
         for name in self.output_names:
             binding.bind_output(name, "cpu")
-        torch.cuda.current_stream().synchronize()
         self._session.run_with_iobinding(binding)
-        return self.split(binding.copy_outputs_to_cpu(), row_counts_of(batch))
+        return list(binding.copy_outputs_to_cpu())
 
 
-def _joined(arrays: list[Any]) -> Any:
+def _concatenated(arrays: list[Any]) -> Any:
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

@@ -5,17 +5,21 @@ import queue
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
 from dalidet import InputError
 from dalidet.client import Detections, Detector
+from dalidet.errors import NOT_FINITE
 from dalidet.machine import gpu_count
-from dalidet.pipelines import build_repository
+from dalidet.pipelines import Recipe, build_repository
+from dalidet.pipelines.models.onnx.session import open_session
 from tests.support import references
+from tests.support.models.onnx_models import CANVAS_HW, save_onnx
 from tests.support.samples import NO_BOXES, UNDECODABLE, boxes, jpeg, npy
-from tests.support.servers import COMPILED, editing, executions, plain_call, plain_inputs, started
+from tests.support.servers import COMPILED, SPARING, editing, executions, plain_call, plain_inputs, started
 
 GOOD = [jpeg(100 + 11 * index, 140, seed=index) for index in range(7)]
 
@@ -42,12 +46,16 @@ def alone(patient):
 
 
 def send_together(server, requests):
+    return send_all(server, "evaluate", [{"IMAGE": image, "LABELS": labels} for image, labels in requests])
+
+
+def send_all(server, model, requests):
     answers = queue.Queue()
     with triton.InferenceServerClient(server.grpc_url) as client:
-        for index, (image, labels) in enumerate(requests):
+        for index, inputs in enumerate(requests):
             client.async_infer(
-                "evaluate",
-                plain_inputs(IMAGE=image, LABELS=labels),
+                model,
+                plain_inputs(**inputs),
                 lambda result, error, index=index: answers.put((index, error or result)),
             )
         return [answer for _, answer in sorted(answers.get(timeout=60) for _ in requests)]
@@ -94,6 +102,25 @@ def test_the_client_reports_undecodable_pixels_as_the_files_fault(patient):
     with Detector(patient[0].grpc_url) as detector:
         answers = list(detector.detect_many([GOOD[0], UNDECODABLE, *GOOD[1:]]))
     assert [type(answer) for answer in answers] == [Detections, InputError, *[Detections] * 6]
+
+
+def test_in_batches_that_overlap_each_request_gets_its_own_answer_or_error(tmp_path):
+    file = save_onnx(tmp_path / "a.onnx", "raw")
+    recipe = Recipe(model=str(file), engine="onnx", device=SPARING, max_batch_size=8)
+    repository = build_repository(recipe, tmp_path / "repository")
+    with editing(repository / "detector") as config:
+        config.dynamic_batching.max_queue_delay_microseconds = 1_000_000
+    pixels = np.random.default_rng(0).random((27, 1, 3, *CANVAS_HW), np.float32)  # the last three make a small batch
+    pixels[11] = np.nan
+    inputs = [{"PIXELS": one, "GEOMETRY": np.float32([[*CANVAS_HW, 1, 1, 0, 0]])} for one in pixels]
+    with started(repository, only=["detector"]) as server:
+        answers = send_all(server, "detector", inputs)
+        assert executions(server, "detector", at_least=27)[1] == 4
+    assert NOT_FINITE in answers.pop(11).message()
+    alone = open_session(onnx.load(repository / "detector/1/model.onnx"))
+    for answer, one in zip(answers, inputs[:11] + inputs[12:], strict=True):
+        expected = Detections(*(rows[0, :20] for rows in alone.run(["BOXES", "SCORES", "CLASSES"], one)))
+        references.assert_same_detections(detections_of(answer), expected, pixels=0.01, score=1e-4)
 
 
 # As NVIDIA's backend does: every request of the batch gets DALI's own words, with no status of its own.

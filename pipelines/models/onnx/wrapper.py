@@ -13,6 +13,7 @@ from dalidet.pipelines.models.onnx.file import OnnxFile
 from dalidet.pipelines.models.onnx.heads import Candidates
 from dalidet.pipelines.models.onnx.heads.in_graph import Output, write_candidates, write_corners
 from dalidet.pipelines.models.onnx.photos import photo_pixels
+from dalidet.pipelines.models.onnx.rewrites.suppression import SELECTED, UNMARKED
 from dalidet.pipelines.models.onnx.session import open_session, opset_of
 from dalidet.pipelines.models.onnx.tasks import EXTRAS, PROTOTYPES, Chosen
 from dalidet.pipelines.models.onnx.tasks.oriented import write_rotated_nms
@@ -125,10 +126,11 @@ def _suppress(op: Writer, values: dict[str, Value], file: OnnxFile, limit: int) 
     offsets = op("Mul", op("Concat", line, column, line, column, axis=2), (2 * _REACH + 1) * side)
     apart = op("Add", op("Clip", boxes, -_REACH * side, (_REACH + 1) * side), offsets)
     entries = op("Reshape", scores, [0, 1, -1])
-    chosen = op("NonMaxSuppression", apart, entries, [limit], [file.settings.iou], [file.settings.min_score])
+    settings = [limit], [file.settings.iou], [file.settings.min_score]
+    chosen = op("NonMaxSuppression", apart, entries, *settings, name=SELECTED)
     places = op.pick(chosen, [0, 2], axis=1)  # rows of image and box
     # Zeros, but a NaN stays one: a broken model must not pass for one that sees nothing.
-    dropped = op("Mul", scores, 0.0)
+    dropped = op("Mul", scores, 0.0, name=UNMARKED)
     ones = op("Expand", 1.0, op.cut(op("Shape", places), 0, 1, axis=0))
     return op("Mul", scores, op("ScatterND", dropped, places, ones))
 

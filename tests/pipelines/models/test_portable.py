@@ -93,6 +93,15 @@ def test_an_fp16_export_with_its_casts_at_the_end_runs_in_branches(tmp_path):
     assert_same_answers(*sessions, feed(card, 2))
 
 
+@pytest.mark.parametrize(("form", "opset"), [("raw", 12), ("val", 17)])
+def test_a_large_batch_gets_the_same_answers_from_its_own_nms(form, opset, tmp_path):
+    file = save_onnx(tmp_path / "a.onnx", form, opset=opset)
+    built, exported, card = built_and_exported(tmp_path, model=str(file), max_batch_size=8, **CASES[form][1])
+    branched = session_of(built, profile=tmp_path / "profile")
+    assert_same_answers(branched, session_of(exported), feed(card, 7))
+    assert len(nodes_run(branched, {"NonZero"})) == 1
+
+
 def test_a_node_that_only_a_subgraph_reads_is_kept_and_comes_first():
     graph = onnx.parser.parse_graph("""
         choose (bool flag, float[2] x) => (float[2] y) {

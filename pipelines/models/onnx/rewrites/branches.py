@@ -12,12 +12,14 @@ import onnx
 
 from dalidet.pipelines.models.onnx.order import needed_nodes
 from dalidet.pipelines.models.onnx.rewrites.cropping import content_sizes
+from dalidet.pipelines.models.onnx.rewrites.suppression import contenders_for, write_with_batched_nms
 from dalidet.pipelines.models.onnx.session import opset_of
 from dalidet.pipelines.models.onnx.writer import FLOAT, INT64, Value, Writer
 
 _BranchShape = tuple[int, int]
 
 _INNER = "net/"
+_BATCHED_NMS_FROM = 8  # images; for fewer, its hundred nodes launch more kernels than the operator does
 _SHARED_FROM = 64  # values; shapes and scalars stay in each branch, where ONNX Runtime keeps them on the host
 
 
@@ -91,7 +93,12 @@ def _branch(inner: onnx.ModelProto, batch: tuple[int, ...], images: Value) -> on
     pixels = op("Slice", "PIXELS", [0, 0], shape_hw, [2, 3]) if shape_hw else "PIXELS"
     op("Gather", pixels, rows, name=f"{_INNER}PIXELS")
     op("Gather", "GEOMETRY", rows, name=f"{_INNER}GEOMETRY")
-    op.nodes += needed_nodes(inner.graph)  # ONNX Runtime sorts only the outermost graph itself
+    nodes = needed_nodes(inner.graph)  # ONNX Runtime sorts only the outermost graph itself
+    if size >= _BATCHED_NMS_FROM:
+        height, width = (axis.dim_value for axis in inner.graph.input[0].type.tensor_type.shape.dim[2:])
+        write_with_batched_nms(op, nodes, contenders_for((height, width)))
+    else:
+        op.nodes += nodes
     outputs = [_renamed(output, op("Slice", output.name, [0], images, [0])) for output in inner.graph.output]
     return onnx.helper.make_graph(op.nodes, f"batch{_name(batch)}", [], outputs, inner.graph.initializer)
 
