@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from dalidet.builds.card import Card
+from dalidet.builds.card import DTYPES, Card
 
 _EXAMPLE_HW = (224, 288)  # where there is no canvas
 
@@ -76,7 +76,7 @@ def without_stack_traces() -> AbstractContextManager[object]:
 def export_program(detector: nn.Module, card: Card) -> torch.export.ExportedProgram:
     """With a free batch size, and a free height and width unless every image has the same."""
     height, width = example_size(card)
-    dtype = torch.float16 if card.precision == "fp16" else torch.float32
+    dtype = getattr(torch, DTYPES[card.precision])
     # A batch of one would be taken for a fixed size.
     example = (torch.zeros(2, 3, height, width, dtype=dtype), torch.tensor([[height, width, 1.0, 1, 0, 0]] * 2))
     free = torch.export.Dim.DYNAMIC

@@ -5,7 +5,7 @@ import warnings
 from nvidia.dali import fn, math, types
 from nvidia.dali.data_node import DataNode
 
-from dalidet.builds.card import Card, Preprocessing
+from dalidet.builds.card import DTYPES, Card, Preprocessing
 from dalidet.pipelines.dali.geometry import Placement, constant, select
 
 _INTERPOLATIONS = {"bilinear": types.INTERP_LINEAR, "bicubic": types.INTERP_CUBIC}
@@ -39,7 +39,7 @@ def onto_canvas(image: DataNode, placement: Placement, card: Card, layout: str =
         resize(image, placement, interpolation, antialias=settings.antialias),
         mean=[255 * value for value in settings.mean],
         std=[255 * value for value in settings.std],
-        dtype=types.FLOAT16 if card.pixel_type == "fp16" else types.FLOAT,
+        dtype=types.to_dali_type(DTYPES[card.pixel_type]),
         output_layout=layout,
         **_padding(placement, settings),
     )

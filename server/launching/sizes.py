@@ -1,8 +1,9 @@
 """How much room Triton must be given for a repository."""
 
+import numpy as np
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from dalidet.builds.card import Card
+from dalidet.builds.card import DTYPES, Card
 from dalidet.builds.engines import ENGINES
 from dalidet.builds.inventory import cards_of
 
@@ -24,7 +25,7 @@ def _queue_bytes(card: Card) -> int:
         return 0  # its pixels are not on a GPU, or never leave their process
     (height, width), scheduling = card.preprocessing.largest_hw(), card.scheduling
     waiting = 4 * scheduling.max_batch_size * scheduling.instances + (0 if decodes else scheduling.max_queue_size)
-    return waiting * 3 * height * width * (2 if card.pixel_type == "fp16" else 4)
+    return waiting * 3 * height * width * np.dtype(DTYPES[card.pixel_type]).itemsize
 
 
 def request_bytes(card: Card) -> int:

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from dalidet.builds.card import Card
+from dalidet.builds.card import DTYPES, Card
 from dalidet.errors import InputError
 from dalidet.pipelines.models.huggingface.families import Family
 from dalidet.pipelines.models.huggingface.padding import HiddenPadding, content_mask
@@ -125,7 +125,7 @@ def _load(folder: Path, family: Family, card: Card, size_hw: tuple[int, int]) ->
     _fold_batch_norms(network, size_hw)
     if family.adapt:
         family.adapt(network, size_hw)
-    if card.precision == "fp16":
+    if DTYPES[card.precision] == "float16":
         _halve(network, keep=family.fp32_heads)
     return CheckpointDetector(network, family, card).eval()
 

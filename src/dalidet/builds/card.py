@@ -42,6 +42,8 @@ TaskName = Literal["boxes", "masks", "keypoints", "oriented"]
 RowValue = Literal["box", "score", "class", "scores", "objectness", "image", "other"]
 Triple = tuple[float, float, float]
 
+DTYPES: dict[Precision, str] = {"fp32": "float32", "fp16": "float16"}  # as NumPy and PyTorch name them
+
 
 class Facts(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")

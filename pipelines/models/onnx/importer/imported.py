@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from dalidet.builds.card import Precision
+from dalidet.builds.card import DTYPES, Precision
 from dalidet.pipelines.models import NoProgram
 from dalidet.pipelines.models.onnx.importer.analysis import SELECTIONS, Graph, Node
 from dalidet.pipelines.models.onnx.importer.call import Call
@@ -31,7 +31,7 @@ class Imported(nn.Module):
     def __init__(self, graph: Graph, precision: Precision) -> None:
         super().__init__()
         self._graph = graph
-        self._types = _types_of(graph, torch.float16 if precision == "fp16" else torch.float32)
+        self._types = _types_of(graph, getattr(torch, DTYPES[precision]))
         self._buffers_by_name: dict[tuple[str, torch.dtype | None], str] = {}
         self._last_reader = {name: index for index, node in enumerate(graph.nodes) for name in node.inputs}
         for node, dtype in zip(graph.nodes, self._types, strict=True):
