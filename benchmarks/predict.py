@@ -10,6 +10,7 @@ warm-up, and is the better of one image at a time and batches. Both keep the det
 import argparse
 import itertools
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -33,9 +34,14 @@ _BATCH_SIZES = (1, 32)
 
 
 def linked(photos: list[Path], count: int, folder: Path) -> Path:
+    """Hard links, since `predict` reads a file only once however many symbolic ones name it."""
     folder.mkdir()
-    for index, photo in zip(range(count), itertools.cycle(photos)):
-        (folder / f"{index:07d}.jpg").symlink_to(photo.resolve())
+    paths = [folder / f"{index:07d}.jpg" for index in range(count)]
+    for index, path in enumerate(paths):
+        if index < len(photos):
+            shutil.copy(photos[index], path)
+        else:
+            path.hardlink_to(paths[index % len(photos)])
     return folder
 
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 NamedArrays = dict[str, NDArray[Any]]  # outputs by name, each with a row for each image
 
 _LENGTHS = struct.Struct("QQ")  # of the pickled message, and of the files after it
+_MOST_PARTS = os.sysconf("SC_IOV_MAX")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Images(NamedTuple):
     numbers: list[int]
     lengths: list[int]
     sizes_hw: list[tuple[int, int]]
+    are_baseline: list[bool]  # JPEGs that a GPU decodes with no help from the CPU
 
 
 class AdmittedPiece(NamedTuple):
@@ -82,9 +84,11 @@ class Link:
 
     def send(self, message: object, files: Sequence[Any] = ()) -> None:
         pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        data = b"".join([_LENGTHS.pack(len(pickled), sum(map(len, files))), pickled, *files])
+        parts = [_LENGTHS.pack(len(pickled), sum(map(len, files))), pickled, *files]
         with self._turn:
-            self._connection.sendall(data)
+            sent = self._connection.sendmsg(parts[:_MOST_PARTS])  # which spares a copy of every file
+            if sent < sum(map(len, parts)):
+                self._connection.sendall(b"".join(parts)[sent:])
 
     def __iter__(self) -> Iterator[tuple[Any, NDArray[np.uint8]]]:
         """Each message and its files, until the other end has gone."""

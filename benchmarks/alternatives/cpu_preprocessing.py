@@ -23,7 +23,7 @@ class CpuDecoder(Decoder):
     def __init__(self, task: EngineTask) -> None:
         self.task = task
         self._settings = Preprocessing.model_validate_json(os.environ["PREPROCESSING"])
-        # The engine has two decoders.
+        # The lane for JPEGs has two decoders.
         self._threads = ThreadPoolExecutor(
             int(os.environ["THREADS"]) // 2, initializer=lambda: torch.set_num_threads(1)
         )

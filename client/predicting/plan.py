@@ -1,6 +1,6 @@
 """The plan of a prediction: from an item to a request, and from its outcome to a record."""
 
-import dataclasses
+import functools
 import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ from typing import IO, Any, cast
 
 from dalidet.admit import Refusal
 from dalidet.client.predicting.items import Item
+from dalidet.client.predicting.lines import as_line
 from dalidet.client.predicting.pieces import PieceSender
 from dalidet.client.predicting.stamps import as_stamp, is_stamped_by_content
 from dalidet.client.report.drawing import save_drawn
@@ -62,19 +63,24 @@ class PredictionPlan(Plan):
         return ItemJob(ticket.place, ticket.entry.name, stamp, notes, files, problem, item=ticket)
 
     def record(self, job: ItemJob, outcome: Outcome[Any]) -> Record:
-        record = Record(job.place, job.key, job.checksum, job.notes)
+        """A frame's is not a line yet, since it may be tracked first."""
+        record = self._record(job, outcome)
+        return as_line(record, self.card, self.thresholds) if job.item.frame is None else record
+
+    def _record(self, job: ItemJob, outcome: Outcome[Any]) -> Record:
+        record = functools.partial(Record, job.place, job.key, job.checksum, job.notes)
         if outcome.error:
             message = str(outcome.error).removeprefix("IMAGE: ")
-            return dataclasses.replace(record, error=Error(Fault.of(outcome.error), message))
+            return record(error=Error(Fault.of(outcome.error), message))
         if outcome.model_version != str(self.card.model_version):  # whose classes may be others
             raise ServerError(
                 f"the model changed from version {self.card.model_version} to {outcome.model_version} during the run"
             )
         found = Detections.from_outputs(outcome.outputs, self.card.class_names)
         try:
-            return dataclasses.replace(record, detections=found, drawing=self._drawing(job, found))
+            return record(detections=found, drawing=self._drawing(job, found))
         except (Refusal, OSError, ValueError) as error:
-            return dataclasses.replace(record, error=Error(Fault.SAMPLE, f"cannot draw it: {error}"))
+            return record(error=Error(Fault.SAMPLE, f"cannot draw it: {error}"))
 
     def sender(self, dispatcher_of: Callable[[str, Pace], Dispatcher]) -> Sender:
         if not self.server_codecs:

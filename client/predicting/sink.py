@@ -1,4 +1,4 @@
-"""The sink of a prediction: it applies the thresholds, and writes a line for each image or frame.
+"""The sink of a prediction: it writes a line for each image or frame.
 
 Lines go into the journal first, and their two files follow it. So after a kill at any moment, each file is the
 beginning of the journal's lines.
@@ -12,13 +12,12 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from dalidet.client.full_answers import advice_when_full
 from dalidet.client.predicting.catalogue import Entry
+from dalidet.client.predicting.lines import Line, as_line
 from dalidet.client.predicting.plan import PredictionPlan
-from dalidet.client.predicting.tracks import VideoTracks, for_journal
+from dalidet.client.predicting.tracks import VideoTracks
 from dalidet.client.runs.journal import Identity, Journal
 from dalidet.client.runs.records import Delivery, Error, Fault, Record, Traffic
-from dalidet.client.tiles import advice_to_tile
 from dalidet.data.documents.document import page_suffix
 from dalidet.errors import check_version
 from dalidet.outputs import Outputs
@@ -32,38 +31,6 @@ PASSED_OVER, EVENTS = "passed_over.jsonl", "events.jsonl"
 STREAMS = (PREDICTIONS, FAILURES)
 
 _EXAMPLES = 5  # the names that the account gives for each reason
-
-
-class LineMaker:
-    """Makes a record's line, and gives each piece of advice at the first record that calls for it."""
-
-    def __init__(self, plan: PredictionPlan) -> None:
-        self._plan = plan
-        self._may_advise = not plan.tile
-        self._has_warned = False
-
-    def line(self, record: Record) -> dict[str, Any]:
-        if record.error:
-            where = {name: record.notes[name] for name in ("source", "frame", "time_s", "page") if name in record.notes}
-            return where | {"error": record.error.message}
-        if self._may_advise:
-            self._advise(record)
-        if not self._has_warned:
-            self._warn_if_full(record)
-        return {**record.notes, "detections": record.detections.above(self._plan.thresholds).to_dicts()}
-
-    def _advise(self, record: Record) -> None:
-        size_hw, found = (record.notes["height"], record.notes["width"]), record.detections
-        advice = advice_to_tile(size_hw, self._plan.card, found, is_page="page" in record.notes)
-        if advice:
-            self._may_advise = False
-            log.info("%s: %s", record.key, advice)
-
-    def _warn_if_full(self, record: Record) -> None:
-        advice = advice_when_full(record.detections, self._plan.card, self._plan.thresholds)
-        if advice:
-            self._has_warned = True
-            log.warning("%s: %s", record.key, advice)
 
 
 class Lines:
@@ -82,7 +49,8 @@ class Lines:
     ) -> None:
         self.journal, self.tracks = journal, tracks
         self.staging = outputs.staging
-        self._outputs, self._folders, self._maker = outputs, folders, LineMaker(plan)
+        self._outputs, self._folders, self._plan = outputs, folders, plan
+        self._may_advise, self._may_warn = not plan.tile, True
         self._written = dict.fromkeys(STREAMS, (0, 0))  # the journal's last row in each, and the byte where it ends
         self._check_streams()
         outputs.check([SUMMARY, PASSED_OVER, *folders])
@@ -116,13 +84,20 @@ class Lines:
         return self.journal.receiving()
 
     def take(self, delivery: Delivery) -> None:
-        record = self.tracks.follow(delivery.record) if self.tracks else delivery.record
-        if record.drawing:
-            name, jpeg = record.drawing
+        line = delivery.record
+        if not isinstance(line, Line):
+            line = as_line(self.tracks.follow(line) if self.tracks else line, self._plan.card, self._plan.thresholds)
+            delivery = delivery._replace(record=line)
+        if line.drawing:
+            name, jpeg = line.drawing
             (self.staging / DRAWN / name).write_bytes(jpeg)
-        notes, boxes = self._maker.line(record), for_journal(record.detections)
-        line = Record(record.place, record.key, record.checksum, notes, detections=boxes, error=record.error)
-        self.journal.take(delivery._replace(record=line))
+        if line.advice and self._may_advise:
+            self._may_advise = False
+            log.info("%s: %s", line.key, line.advice)
+        if line.warning and self._may_warn:
+            self._may_warn = False
+            log.warning("%s: %s", line.key, line.warning)
+        self.journal.take(delivery)
 
     def add_failure(self, entry: Entry, position: int, message: str) -> None:
         """Lists a failure of a file that has been sent."""

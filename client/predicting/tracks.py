@@ -18,8 +18,7 @@ from dalidet.client.runs.journal import Journal
 from dalidet.client.runs.records import Record
 from dalidet.client.tracking.counting import Counter, Counts, Event
 from dalidet.client.tracking.regions import Regions
-from dalidet.client.tracking.tracker import WEAKEST_SCORE, Tracker
-from dalidet.detections import Detections
+from dalidet.client.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
 
@@ -82,10 +81,3 @@ class VideoTracks:
     def _warn_of_regions_outside(self, notes: Mapping[str, Any]) -> None:
         if warning := self.regions.warning_for((notes["height"], notes["width"])):
             log.warning("%s: %s", notes["source"], warning)
-
-
-def for_journal(found: Detections) -> Detections:
-    """All that a tracker reads of an answer, and nothing of one that is not tracked."""
-    if found.track_ids is None:
-        return Detections.empty()
-    return Detections(found.boxes_xyxy, found.scores, found.class_ids)[found.scores >= WEAKEST_SCORE]

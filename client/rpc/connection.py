@@ -2,10 +2,11 @@
 
 import copy
 import functools
+import json
 import math
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import triton_to_np_dtype
 
 from dalidet.admit import BUILD_PARAMETER
+from dalidet.builds.bundles import LENGTHS_PARAMETER, bundled
 from dalidet.builds.card import CARD_PARAMETER, TRIAL_NOTICE, Card, prefixed
 from dalidet.client.rpc.failures import FailureKind, classify
 from dalidet.data.addresses import shown
@@ -102,6 +104,17 @@ class Connection:
         Otherwise the request holds `copies` of the sample.
         """
         request = self.request(role, inputs, batched=batched, build=build, copies=copies)
+        return self._stub.ModelInfer.future(request, timeout=timeout_s, metadata=self._metadata)
+
+    def infer_bundle(self, role: str, samples: Sequence[Any], timeout_s: float, *, build: str) -> grpc.Future:
+        """One request for samples whose inputs are files with the same names. See builds/bundles.py."""
+        request, lengths = self.request(role, {}, build=build), []
+        for name in sorted(samples[0]):
+            files = [sample[name] for sample in samples]
+            request.raw_input_contents.append(data := bundled(files))
+            request.inputs.add(name=name, datatype="UINT8", shape=(len(files), len(data) // len(files)))
+            lengths.append(list(map(len, files)))
+        request.parameters[LENGTHS_PARAMETER].string_param = json.dumps(lengths)
         return self._stub.ModelInfer.future(request, timeout=timeout_s, metadata=self._metadata)
 
     def infer_packed(self, request: bytes, timeout_s: float) -> grpc.Future:
@@ -242,10 +255,16 @@ def card_in(config: Any) -> Card:
 
 def outputs_in(response: Any) -> dict[str, NDArray[Any]]:
     """The tensors of a response's first sample, without the batch axis."""
-    return {
-        tensor.name: np.ndarray(tensor.shape[1:], _dtype(tensor.datatype), raw)
+    return outputs_of_each(response, 1)[0]
+
+
+def outputs_of_each(response: Any, count: int) -> list[dict[str, NDArray[Any]]]:
+    """The tensors of a response's first `count` samples, without the batch axis."""
+    tensors: list[tuple[str, NDArray[Any]]] = [
+        (tensor.name, np.ndarray(tensor.shape, _dtype(tensor.datatype), raw))
         for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True)
-    }
+    ]
+    return [{name: rows[row] for name, rows in tensors} for row in range(count)]
 
 
 @functools.cache

@@ -18,7 +18,8 @@ import grpc
 from dalidet.admit import UNDECODABLE
 from dalidet.builds.card import Card
 from dalidet.builds.engines import ENGINES
-from dalidet.client.rpc.connection import Connection, Inputs, build_of, card_in, outputs_in
+from dalidet.client.rpc.bundling import Bundling
+from dalidet.client.rpc.connection import Connection, Inputs, build_of, card_in, outputs_of_each
 from dalidet.client.rpc.failures import OUTAGES, FailureKind, classify, is_finite
 from dalidet.detections import Arrays
 from dalidet.errors import NOT_FINITE, DalidetError, InputError, ServerError
@@ -41,6 +42,7 @@ _HELD_BY_AN_ENGINE = 8  # batches: two for each of its workers
 _PROBE_INTERVAL_S = 0.25
 # No server starts this fast. After a longer silence it may be another, so it is asked for its build first.
 _SAME_SERVER_S = 0.5
+_OF_THE_SERVER = {*OUTAGES, FailureKind.OVERLOAD, FailureKind.CREDENTIALS, FailureKind.TIMEOUT}
 _OTHER_MODEL = "came back with another model"
 
 
@@ -92,12 +94,22 @@ class _Server:
 class _Request(Generic[Tag]):
     tag: Tag
     inputs: Inputs
+    may_share: bool  # a request with other samples
     started: float = 0.0
     errors: int = 0
     outages: int = 0
     refusals: int = 0
     copies: int = 1
     tried: list[_Server] = field(default_factory=list)
+
+    @property
+    def retries(self) -> int:
+        return self.errors + self.outages + self.refusals
+
+    def answered(self, outputs: Arrays, ended: float, model_version: str) -> Outcome[Tag]:
+        if not is_finite(outputs):
+            return Outcome(self.tag, error=ServerError(NOT_FINITE), retries=self.retries)
+        return Outcome(self.tag, outputs, None, 1000 * (ended - self.started), self.retries, model_version)
 
 
 class Dispatcher:
@@ -113,11 +125,13 @@ class Dispatcher:
         *,
         follow: Callable[[Card], object] | None = None,
         cancel: threading.Event | None = None,
+        bundles: bool = False,
     ) -> None:
         """A server in `absent` gets work once it answers with the model of `card`.
 
         A server that now has another build is an error, unless `follow` is there to take its card.
         Once another thread sets `cancel`, `run` withdraws its requests and raises `CancelledError`.
+        With `bundles`, a sample may wait for the next ones, to share a request with them.
         """
         now = time.monotonic()
         self._servers = [_Server(one, down_since=now if one in absent else None) for one in connections]
@@ -126,7 +140,8 @@ class Dispatcher:
         self._expect(card)
         self._role = role
         self._pace = pace
-        self._events: queue.SimpleQueue[Callable[[], Outcome[Any] | None]] = queue.SimpleQueue()
+        self._bundling = Bundling.for_run(card, role, pace.concurrency) if bundles else Bundling()
+        self._events: queue.SimpleQueue[Callable[[], list[Outcome[Any]] | None]] = queue.SimpleQueue()
         self._waiting: list[tuple[float, int, _Request[Any]]] = []  # a heap by the time to send
         self._order = itertools.count()
         self._calls: set[grpc.Future] = set()
@@ -139,28 +154,33 @@ class Dispatcher:
         items, unfinished = iter(work), 0
         try:
             while True:
-                while unfinished < self._pace.concurrency and (item := next(items, None)):
+                while self._has_room(unfinished) and (item := next(items, None)):
                     tag, inputs = item
                     if isinstance(inputs, InputError):
                         yield Outcome(tag, error=inputs)
                         continue
                     unfinished += 1
-                    self._hold(_Request(tag, inputs), 0.0)
-                    self._send_due()
+                    self._hold(request := _Request(tag, inputs, self._bundling.takes(inputs)), 0.0)
+                    if not request.may_share or len(self._waiting) >= self._bundling.size:
+                        self._send_due()
                 if not unfinished:
                     return
-                if outcome := self._step():
+                for outcome in self._step() or ():
                     unfinished -= 1
                     yield outcome
         finally:
             for call in list(self._calls):
                 call.cancel()
 
+    def _has_room(self, unfinished: int) -> bool:
+        """For the rest of a bundle. Answers that come one by one would otherwise be replaced one by one for good."""
+        return unfinished + max(1, self._bundling.size - len(self._waiting)) <= self._pace.concurrency
+
     def _expect(self, card: Card) -> None:
         self._card = card
         self._build = build_of(card)
 
-    def _step(self) -> Outcome[Any] | None:
+    def _step(self) -> list[Outcome[Any]] | None:
         self._probe_lost_servers()
         self._send_due()
         try:
@@ -182,8 +202,18 @@ class Dispatcher:
             if not alive:
                 return
             # A server that fails everything at once is always the least busy, so a retry goes elsewhere.
-            request = heapq.heappop(self._waiting)[2]
-            self._send(request, min(alive, key=lambda server: (request.tried.count(server), server.in_flight)))
+            bundle = self._next_bundle()
+            self._send(bundle, min(alive, key=lambda server: (bundle[0].tried.count(server), server.in_flight)))
+
+    def _next_bundle(self) -> list[_Request[Any]]:
+        """The request that is due, and those after it that can go with it."""
+        bundle = [first := heapq.heappop(self._waiting)[2]]
+        while first.may_share and self._waiting and len(bundle) < self._bundling.size:
+            following = self._waiting[0][2]
+            if not following.may_share or following.inputs.keys() != first.inputs.keys():
+                break
+            bundle.append(heapq.heappop(self._waiting)[2])
+        return bundle
 
     def _ask_after_silence(self, server: _Server) -> None:
         """Waits a moment for the answer, since a slow source may keep this thread from its events for long."""
@@ -196,34 +226,41 @@ class Dispatcher:
         else:
             self._read_probe(server, call, time.monotonic())
 
-    def _send(self, request: _Request[Any], server: _Server) -> None:
+    def _send(self, bundle: list[_Request[Any]], server: _Server) -> None:
         def report(call: grpc.Future) -> None:
             ended = time.monotonic()
             if call.code() == grpc.StatusCode.OK:
                 server.connection.heard_at = ended
-            self._events.put(lambda: self._settle(request, server, call, ended))
+            self._events.put(lambda: self._settle(bundle, server, call, ended))
 
-        request.started = request.started or time.monotonic()
-        request.tried.append(server)
-        server.in_flight += 1
-        call = server.connection.infer(
-            self._role, request.inputs, self._pace.timeout_s, build=self._build, copies=request.copies
-        )
+        for request in bundle:
+            request.started, request.may_share = request.started or time.monotonic(), False
+            request.tried.append(server)
+        server.in_flight += len(bundle)
+        connection, timeout_s = server.connection, self._pace.timeout_s
+        if len(bundle) > 1:
+            call = connection.infer_bundle(self._role, [one.inputs for one in bundle], timeout_s, build=self._build)
+        else:
+            call = connection.infer(self._role, request.inputs, timeout_s, build=self._build, copies=request.copies)
         self._calls.add(call)
         call.add_done_callback(report)
 
-    def _settle(self, request: _Request[Tag], server: _Server, call: grpc.Future, ended: float) -> Outcome[Tag] | None:
-        server.in_flight -= 1
+    def _settle(
+        self, bundle: list[_Request[Tag]], server: _Server, call: grpc.Future, ended: float
+    ) -> list[Outcome[Tag]]:
+        server.in_flight -= len(bundle)
         self._calls.discard(call)
-        retries = request.errors + request.outages + request.refusals
         if (error := call.exception()) is None:
-            response, latency_ms = call.result(), 1000 * (ended - request.started)
-            outputs = outputs_in(response)
-            if not is_finite(outputs):
-                return Outcome(request.tag, error=ServerError(NOT_FINITE), retries=retries)
-            return Outcome(request.tag, outputs, None, latency_ms, retries, response.model_version)
-        failure = self._retry_or_fail(request, server, error)
-        return Outcome(request.tag, error=failure, retries=retries) if failure else None
+            response = call.result()
+            answers = zip(bundle, outputs_of_each(response, len(bundle)), strict=True)
+            return [request.answered(outputs, ended, response.model_version) for request, outputs in answers]
+        if len(bundle) > 1 and classify(error) not in _OF_THE_SERVER:  # one of its samples may be at fault
+            self._bundling.pause()
+            for request in bundle:
+                self._hold(request, 0.0)
+            return []
+        failures = [(request.tag, request.retries, self._retry_or_fail(request, server, error)) for request in bundle]
+        return [Outcome(tag, error=failure, retries=retries) for tag, retries, failure in failures if failure]
 
     def _retry_or_fail(self, request: _Request[Any], server: _Server, error: grpc.RpcError) -> DalidetError | None:
         kind, details = classify(error), self._cause_of(error, server)

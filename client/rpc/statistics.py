@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from dalidet.client.rpc.connection import Connection
 from dalidet.errors import ServerError
 
-Totals = dict[tuple[str, str], NDArray[np.int64]]  # by server and step: requests, queue ns, compute ns, batches
+Totals = dict[tuple[str, str], NDArray[np.int64]]  # by server and step: requests, queue and compute ns, batches, images
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,13 @@ def read_totals(connections: Sequence[Connection], role: str) -> Totals:
                 if model := by_name.get(step.model_name):
                     times = model.inference_stats
                     compute_ns = times.compute_input.ns + times.compute_infer.ns + times.compute_output.ns
-                    row = [times.success.count, times.queue.ns, compute_ns, model.execution_count]
+                    row = [
+                        times.success.count,
+                        times.queue.ns,
+                        compute_ns,
+                        model.execution_count,
+                        model.inference_count,
+                    ]
                     totals[connection.url, step.model_name] = np.array(row, np.int64)
     return totals
 
@@ -47,8 +53,8 @@ def steps_between(before: Totals, after: Totals) -> list[StepTime]:
             name=step,
             queue_ms=round(float(queue_ns / requests) / 1e6, 3),
             compute_ms=round(float(compute_ns / requests) / 1e6, 3),
-            mean_batch_size=round(float(requests / batches), 2),
+            mean_batch_size=round(float(images / batches), 2),
         )
-        for step, (requests, queue_ns, compute_ns, batches) in sums.items()
+        for step, (requests, queue_ns, compute_ns, batches, images) in sums.items()
         if requests and batches
     ]

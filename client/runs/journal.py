@@ -269,7 +269,8 @@ def _row(record: Record) -> tuple[Any, ...]:
     key = record.key.encode(errors="surrogatepass")
     failure = (error.message.encode(errors="backslashreplace").decode(), int(error.fault)) if error else (None, 0)
     arrays = (one.tobytes() for one in (record.targets, found.boxes_xyxy, found.scores, found.class_ids))
-    return *record.place, key, record.checksum, *failure, json.dumps(record.notes), *arrays, _packed(found)
+    notes = record.notes_json or json.dumps(record.notes)
+    return *record.place, key, record.checksum, *failure, notes, *arrays, _packed(found)
 
 
 def _records(rows: Iterable[tuple[Any, ...]], class_names: Mapping[int, str]) -> list[Record]:

@@ -65,6 +65,7 @@ class Record:
     detections: Detections = field(default_factory=Detections.empty)
     error: Error | None = None
     drawing: tuple[str, bytes] | None = None  # a file's name and content, which the journal does not keep
+    notes_json: str = ""  # what the journal keeps in place of `notes`, where they are encoded already
 
     @property
     def name(self) -> str:

@@ -60,7 +60,7 @@ def send(
     plan: Plan, jobs: Iterable[NumberedJob], connections: Sequence[Connection], absent: Sequence[Connection] = ()
 ) -> Deliveries:
     """In order of completion. A server in `absent` gets work once it shows the plan's model."""
-    sender = plan.sender(lambda role, pace: Dispatcher(connections, plan.card, role, pace, absent))
+    sender = plan.sender(lambda role, pace: Dispatcher(connections, plan.card, role, pace, absent, bundles=True))
     work = (((turn, job), job.problem or job.files) for turn, job in jobs)
     for outcome in sender.run(work):
         turn, job = outcome.tag

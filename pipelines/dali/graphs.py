@@ -23,11 +23,15 @@ class DaliGraph:
     inputs: Tensors
     outputs: Tensors
     handles_pixels: bool = False
+    borrowed: str = ""  # an input that is read in place, so that whoever feeds it must keep it until the batch ends
 
     def nodes(self, card: Card) -> Sequence[DataNode]:
         """Its outputs, in the pipeline that is being defined."""
         sources = [
-            fn.external_source(name=one.name, dtype=_TYPES[one.dtype], ndim=len(one.dims)) for one in self.inputs
+            fn.external_source(
+                name=one.name, dtype=_TYPES[one.dtype], ndim=len(one.dims), no_copy=one.name == self.borrowed or None
+            )
+            for one in self.inputs
         ]
         return self.define(card, *sources)
 
@@ -81,7 +85,11 @@ def engine_graphs(card: Card) -> dict[str, DaliGraph]:
 
     return {
         "model.dali": DaliGraph(
-            resized_pixels, named(own, "IMAGE_FILE", "SIZE"), named(own, "PIXELS"), handles_pixels=True
+            resized_pixels,
+            named(own, "IMAGE_FILE", "SIZE"),
+            named(own, "PIXELS"),
+            handles_pixels=True,
+            borrowed="IMAGE_FILE",
         ),
         "geometry.dali": DaliGraph(geometry, named(card, "SIZE"), named(card, "GEOMETRY")),
         "labels.dali": DaliGraph(labels, named(card, "LABELS_FILE", "SIZE"), named(card, *LABEL_OUTPUTS)),

@@ -25,6 +25,7 @@ from dalidet.admit.lane import SlowLane
 from dalidet.admit.requests import check_build, take_inputs
 from dalidet.admit.samples import image_under, labels_under, naming
 from dalidet.admit.versions import check_dali
+from dalidet.builds.bundles import files_in
 from dalidet.builds.engines import PROGRESS_MARK
 from dalidet.errors import NOT_FINITE, VIDEO_NOT_DECODED, ServerError
 from dalidet.server.backends.batches import BatchedModel, response_of
@@ -84,23 +85,24 @@ class TritonPythonModel(BatchedModel):
 
     def execute(self, requests: list[Any]) -> None:
         """Returns when there is room for more, so that an overload waits in Triton's queue, which has a limit."""
-        ready = []
+        ready, count = [], 0
         for request, inputs in zip(requests, take_inputs(requests), strict=True):
+            count += len(inputs["IMAGE_FILE"])
             if "FRAMES" in inputs:
                 self._take_piece(request, inputs)
                 continue
-            for image in _images_of(request, inputs):
+            for image in self._images_of(request, inputs):
                 try:
-                    if self._admit_at_once(request, image):
+                    if self._admit_at_once(image):
                         ready.append(image)
                         continue
-                except (Refusal, Overload) as error:
+                except Refusal as error:
                     self._answer(image, error)
                     continue
                 self._unadmitted.acquire()
                 self._admitters.submit(self._admit_or_defer, image)
         self._submit(ready)
-        if len(requests) < self._batch_size <= 2 * len(self._engine):
+        if count < self._batch_size <= 2 * len(self._engine):
             time.sleep(_LINGER_S)  # the engine is busy, and a few large hand-overs cost less than many small ones
         self._engine.wait_for_fewer_than(2 * self._batch_size)
 
@@ -121,10 +123,27 @@ class TritonPythonModel(BatchedModel):
     def _tell(self, message: str) -> None:
         pb_utils.Logger.log_info(f"{PROGRESS_MARK}{self.config['name']}: {message}")
 
-    def _admit_at_once(self, request: Any, image: _RequestImage) -> bool:
+    def _images_of(self, triton_request: Any, inputs: dict[str, Any]) -> list[_RequestImage]:
+        """There are none if the whole request is refused, which is done here."""
+        sender, sizes_hw = triton_request.get_response_sender(), inputs.get("SIZE", ())
+        try:
+            parameters = {} if len(sizes_hw) else check_build(triton_request, self._rules)
+            files, *labels = files_in([inputs[name] for name in ("IMAGE_FILE", "LABELS") if name in inputs], parameters)
+        except (Refusal, Overload) as error:
+            sender.send(self.failure(error), flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            return []
+        request = _OpenRequest(sender, [None] * len(files), len(files))
+        images = [
+            _RequestImage(request, row, file.data, labels[0][row].tobytes() if labels else None)
+            for row, file in enumerate(files)
+        ]
+        for image, (height, width) in zip(images, sizes_hw, strict=False):
+            image.size_hw, image.came_admitted = (int(height), int(width)), True
+        return images
+
+    def _admit_at_once(self, image: _RequestImage) -> bool:
         if image.came_admitted:
             return True
-        check_build(request, self._rules)
         with naming("IMAGE"):
             check_length(image.file, self._rules["max_file_bytes"])
         plain = self._lane.quick_jpeg(image.file)
@@ -242,15 +261,3 @@ class TritonPythonModel(BatchedModel):
 def _rows_not_finite(outputs: NamedArrays) -> set[int]:
     finite = [np.isfinite(rows) for rows in outputs.values() if rows.dtype.kind == "f"]
     return {row for marks in finite if not marks.all() for row in np.nonzero(~marks)[0]}
-
-
-def _images_of(triton_request: Any, inputs: dict[str, Any]) -> list[_RequestImage]:
-    files, labels = inputs["IMAGE_FILE"], inputs.get("LABELS")
-    request = _OpenRequest(triton_request.get_response_sender(), [None] * len(files), len(files))
-    images = [
-        _RequestImage(request, row, files[row].data, None if labels is None else labels[row].tobytes())
-        for row in range(len(files))
-    ]
-    for image, (height, width) in zip(images, inputs.get("SIZE", ()), strict=False):
-        image.size_hw, image.came_admitted = (int(height), int(width)), True
-    return images

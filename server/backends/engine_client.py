@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
+from dalidet.admit.jpeg import is_baseline_jpeg
 from dalidet.errors import ENGINE_GONE
 from dalidet.server.link import AdmittedPiece, EngineTask, Images, Link, NamedArrays, ProgressNote
 
@@ -54,7 +55,8 @@ class EngineClient(Generic[Tag]):
 
     def submit(self, tags: list[Tag], files: list[Any], sizes_hw: list[tuple[int, int]]) -> None:
         """Any thread may call this. `files` are as `Images` says. Every tag reaches `on_answers` once."""
-        self._send(tags, files, lambda numbers: Images(numbers, [len(file) for file in files], sizes_hw))
+        lengths, are_baseline = list(map(len, files)), list(map(is_baseline_jpeg, files[::2]))
+        self._send(tags, files, lambda numbers: Images(numbers, lengths, sizes_hw, are_baseline))
 
     def submit_piece(self, tag: Tag, piece: AdmittedPiece, file: bytes) -> None:
         self._send([tag], [file], lambda numbers: piece._replace(number=numbers[0]))

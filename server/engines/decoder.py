@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from nvidia.dali.tensors import TensorCPU
 
 from dalidet.builds.dali_pipeline import WatchedPipeline, open_pipeline, start_with_full_batch
 from dalidet.programs.network import ShapeHw
@@ -48,7 +49,9 @@ class Decoder:
     def decode(self, files: list[Any], sizes_hw: list[ShapeHw]) -> tuple[torch.Tensor, NDArray[np.float32]]:
         """NHWC pixels, and GEOMETRY."""
         geometry, resized_hw = self._placer.place(sizes_hw)
-        [pixels] = self._pixels.run(IMAGE_FILE=files, SIZE=resized_hw)
+        # Held here, or DALI's own thread would wait for Python's lock to give up each file.
+        lent = [TensorCPU(file) for file in files]
+        [pixels] = self._pixels.run(IMAGE_FILE=lent, SIZE=resized_hw)
         return torch.from_dlpack(pixels.as_tensor()), geometry
 
 

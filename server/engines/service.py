@@ -7,9 +7,7 @@ import contextlib
 import gc
 import itertools
 import json
-import math
 import os
-import queue
 import socket
 import sys
 import threading
@@ -17,7 +15,6 @@ import traceback
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 if __name__ == "__main__":
     gc.set_threshold(100_000)  # until it has loaded, which would lose a quarter of its time to collections
@@ -33,26 +30,13 @@ from dalidet.programs.network import BatchLayout, ShapeHw
 from dalidet.server.cuda import end_if_cuda_is_broken
 from dalidet.server.engines.compiled import CompiledEngine, RunningBatch
 from dalidet.server.engines.decoder import Decoder, Labeller
+from dalidet.server.engines.lanes import Lane, WaitingImage, lane_tasks
 from dalidet.server.engines.video import VideoDetector
-from dalidet.server.engines.waiting import WaitingRoom
-from dalidet.server.isolation import isolating
-from dalidet.server.link import AdmittedPiece, Answers, EngineTask, Link, NamedArrays, ProgressNote, Started
+from dalidet.server.engines.waiting import Activity
+from dalidet.server.link import AdmittedPiece, Answers, EngineTask, Images, Link, NamedArrays, ProgressNote, Started
 
-_DECODERS = 2  # on a GPU: one parses its files while the other's are decoded
-_DEPTH = 4  # batches under way on a GPU
 _MOST_VIDEOS = 8  # pieces at a time on a GPU, which has several video decoders
 _GPU_BYTES_PER_VIDEO = 4 << 30  # so that the pieces take a small share of the GPU, even in 4K
-
-
-class _WaitingImage(NamedTuple):
-    file: NDArray[np.uint8]
-    labels: NDArray[np.uint8]
-    size_hw: tuple[int, int]
-    link: Link
-    number: int
-
-
-_Launches = list[tuple[list[_WaitingImage], RunningBatch | Exception]]
 
 
 class Service:
@@ -80,7 +64,7 @@ class Service:
             raise RuntimeError(f"PyTorch {torch.__version__} cannot use this GPU; check its CUDA driver")
         device = torch.device(f"cuda:{task.device_id}" if on_gpu else "cpu")
         with ThreadPoolExecutor(1) as background:
-            decoders = background.submit(lambda: [self._open_decoder() for _ in range(_DECODERS if on_gpu else 1)])
+            decoders = background.submit(lambda: [list(map(self._open_decoder, lane)) for lane in lane_tasks(task)])
             shapes = tuple((height, width) for height, width in task.shapes_hw)
             layout, first = BatchLayout(task.max_batch_size, shapes), self._links[0]
             self._engine = CompiledEngine(
@@ -88,29 +72,21 @@ class Service:
             )
         self._engine.capture()  # only now, when DALI's first allocations cannot fall into a graph
         self._pulse = Pulse(f"the engine of {Path(task.folder).parent.name}", on_gpu=on_gpu)
-        self._room: WaitingRoom[ShapeHw, _WaitingImage] = WaitingRoom(
-            self._engine.batch_sizes, _DEPTH if on_gpu else 2, self._pulse, lambda image: math.prod(image.size_hw)
-        )
-        self._finisher = ThreadPoolExecutor(1)
+        self._activity = Activity(self._pulse)
         if Path(task.folder, "labels.dali").exists():
             self._labeller = Labeller(task)
         if Path(task.folder, "video.dali").exists():
-            self._video = VideoDetector(task, self._engine, self._room.beside)
+            self._video = VideoDetector(task, self._engine, self._activity.during)
             memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
             self._video_threads = ThreadPoolExecutor(min(max(1, memory // _GPU_BYTES_PER_VIDEO), _MOST_VIDEOS))
-        self._decoders: queue.LifoQueue[Decoder | CombinedDecoder] = queue.LifoQueue()
-        for decoder in decoders.result():
-            self._decoders.put(decoder)
-            threading.Thread(target=self._start_batches, daemon=True).start()
+        self._lanes = [Lane(self._engine, own, self._activity, self._answer) for own in decoders.result()]
         gc.collect()
         gc.set_threshold(700)  # Python's own
         gc.freeze()  # with PyTorch loaded, a full collection would stop every request for a fifth of a second
 
-    def _open_decoder(self) -> Decoder | CombinedDecoder:
-        task = self.task
-        return stored_decoder(Path(task.folder), task.max_batch_size, task.threads, task.device_id) or self.decoder(
-            task
-        )
+    def _open_decoder(self, task: EngineTask) -> Decoder | CombinedDecoder:
+        stored = stored_decoder(Path(task.folder), task.max_batch_size, task.threads, task.device_id)
+        return stored or self.decoder(task)
 
     def _accept(self, listener: socket.socket) -> None:
         while True:
@@ -131,46 +107,24 @@ class Service:
             if isinstance(message, AdmittedPiece):
                 self._video_threads.submit(self._answer_piece, link, message, data)
                 continue
-            numbers, lengths, sizes_hw = message
-            files = [data[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(lengths)])]
-            images = list(map(_WaitingImage, files[::2], files[1::2], sizes_hw, itertools.repeat(link), numbers))
-            shapes = [
-                shape_for(size_hw, self._engine.layout.shapes_hw, self.task.preprocessing) for size_hw in sizes_hw
-            ]
-            if len(images) == 1 and self._room.enter_if_idle():  # waking two threads would take as long as the network
-                self._finish(self._start(shapes[0], images))
-            else:
-                self._room.add(zip(shapes, images, strict=True))
+            self._take_images(link, message, data)
         self._links.remove(link)
         if not self._links:
             if self._pulse:
                 self._pulse.close()
             os._exit(0)
 
-    def _start_batches(self) -> None:
-        while True:
-            self._finisher.submit(self._finish, self._start(*self._room.take()))
+    def _take_images(self, link: Link, message: Images, data: NDArray[np.uint8]) -> None:
+        files = [data[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(message.lengths)])]
+        images = map(WaitingImage, files[::2], files[1::2], message.sizes_hw, itertools.repeat(link), message.numbers)
+        by_lane: dict[Lane, list[tuple[ShapeHw, WaitingImage]]] = defaultdict(list)
+        for image, is_baseline in zip(images, message.are_baseline, strict=True):
+            shape_hw = shape_for(image.size_hw, self._engine.layout.shapes_hw, self.task.preprocessing)
+            by_lane[self._lanes[0 if is_baseline else -1]].append((shape_hw, image))
+        for lane, own in by_lane.items():
+            lane.add(own, may_block=len(message.numbers) == 1 and lane is self._lanes[0])
 
-    def _start(self, shape_hw: ShapeHw, images: list[_WaitingImage]) -> _Launches:
-        """One launch or, if that fails, a launch or an error for each image."""
-
-        def start(group: list[_WaitingImage]) -> RunningBatch:
-            self._engine.use_on_this_thread()
-            decoded = decoder.decode([image.file for image in group], [image.size_hw for image in group])
-            return self._engine.launch(*decoded, shape_hw)
-
-        decoder = self._decoders.get()
-        try:
-            return list(isolating(start, images))
-        finally:
-            self._decoders.put(decoder)
-
-    def _finish(self, launches: _Launches) -> None:
-        while launches:  # each gives its pixels back before the next batch asks for its own
-            self._answer(*launches.pop())
-        self._room.finish()
-
-    def _answer(self, images: list[_WaitingImage], launch: RunningBatch | Exception) -> None:
+    def _answer(self, images: list[WaitingImage], launch: RunningBatch | Exception) -> None:
         """Decodes the labels while the GPU works, and sends each worker its own answers."""
         groups: dict[tuple[Link, bool], list[int]] = defaultdict(list)  # places, by worker and by having labels
         for place, image in enumerate(images):
@@ -198,7 +152,7 @@ class Service:
             answers = Answers([piece.number], {}, str(cause))
         _send(link, answers)
 
-    def _targets_of(self, images: list[_WaitingImage]) -> NamedArrays:
+    def _targets_of(self, images: list[WaitingImage]) -> NamedArrays:
         if not images:
             return {}
         return self._labeller.decode([image.labels for image in images], [image.size_hw for image in images])

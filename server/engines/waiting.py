@@ -15,6 +15,32 @@ Waiter = TypeVar("Waiter")
 Shape = TypeVar("Shape", bound=Hashable)
 
 
+class Activity:
+    """Shows the watchdog when any of the engine's work last ended, or began after a rest."""
+
+    def __init__(self, pulse: Pulse) -> None:
+        self._pulse, self._under_way, self._turn = pulse, 0, threading.Lock()
+
+    def begin(self) -> None:
+        with self._turn:
+            self._under_way += 1
+            if self._under_way == 1:
+                self._pulse.mark(busy=True)
+
+    def end(self) -> None:
+        with self._turn:
+            self._under_way -= 1
+            self._pulse.mark(busy=self._under_way > 0)
+
+    @contextmanager
+    def during(self) -> Iterator[None]:
+        self.begin()
+        try:
+            yield
+        finally:
+            self.end()
+
+
 class WaitingRoom(Generic[Shape, Waiter]):
     """A batch holds images of one shape: that of the one that has waited longest, so that none starves.
 
@@ -22,14 +48,18 @@ class WaitingRoom(Generic[Shape, Waiter]):
     """
 
     def __init__(
-        self, batch_sizes: Mapping[Shape, Sequence[int]], depth: int, pulse: Pulse, pixels_of: Callable[[Waiter], int]
+        self,
+        batch_sizes: Mapping[Shape, Sequence[int]],
+        depth: int,
+        activity: Activity,
+        pixels_of: Callable[[Waiter], int],
     ) -> None:
         """Two batches may be under way, or `depth` while a full one is waiting."""
-        self._batch_sizes, self._depth, self._pulse, self._pixels_of = batch_sizes, depth, pulse, pixels_of
+        self._batch_sizes, self._depth, self._activity, self._pixels_of = batch_sizes, depth, activity, pixels_of
         self._full = max(sizes[-1] for sizes in batch_sizes.values())
         self._lines: dict[Shape, deque[tuple[int, Waiter]]] = defaultdict(deque)
         self._arrivals = itertools.count()
-        self._waiting = self._under_way = self._beside = 0
+        self._waiting = self._under_way = 0
         self._has_work = threading.Condition()
 
     def add(self, items: Iterable[tuple[Shape, Waiter]]) -> None:
@@ -63,32 +93,12 @@ class WaitingRoom(Generic[Shape, Waiter]):
     def finish(self) -> None:
         with self._has_work:
             self._under_way -= 1
-            self._mark()
+            self._activity.end()
             self._wake()
-
-    @contextmanager
-    def beside(self) -> Iterator[None]:
-        """For other work, which the watchdog is to see and which keeps no batch waiting."""
-        with self._has_work:
-            self._beside += 1
-            self._mark_if_first()
-        try:
-            yield
-        finally:
-            with self._has_work:
-                self._beside -= 1
-                self._mark()
 
     def _begin(self) -> None:
         self._under_way += 1
-        self._mark_if_first()
-
-    def _mark_if_first(self) -> None:
-        if self._under_way + self._beside == 1:
-            self._mark()
-
-    def _mark(self) -> None:
-        self._pulse.mark(busy=self._under_way + self._beside > 0)
+        self._activity.begin()
 
     def _is_busy(self) -> bool:
         return self._waiting >= self._full

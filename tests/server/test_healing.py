@@ -27,7 +27,7 @@ from dalidet.machine import free_ports
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.pipelines.tracing import export_program, finish
 from dalidet.server import serve
-from dalidet.server.engines.waiting import WaitingRoom
+from dalidet.server.engines.waiting import Activity, WaitingRoom
 from dalidet.server.supervising import supervisor
 from dalidet.server.supervising.snapshot import Snapshot
 from dalidet.server.supervising.watchdog import Watchdog
@@ -346,7 +346,7 @@ def test_a_pipeline_whose_jpegs_come_out_wrong_is_refused(yolo):
 
 
 def test_a_batch_of_the_engine_stays_within_its_pixels():
-    room = WaitingRoom({"shape": [1, 2, 4, 8]}, 9, Pulse("engine"), lambda megapixels: megapixels * 10**6)
+    room = WaitingRoom({"shape": [1, 2, 4, 8]}, 9, Activity(Pulse("engine")), lambda megapixels: megapixels * 10**6)
     room.add(("shape", megapixels) for megapixels in (200, 48, 48, 48, 1, 1))
     batches = []
     while sum(map(len, batches)) < 6:

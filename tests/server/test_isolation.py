@@ -3,6 +3,7 @@
 import itertools
 import queue
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import onnx
@@ -12,6 +13,8 @@ from tritonclient.utils import InferenceServerException
 
 from dalidet import InputError
 from dalidet.client import Detections, Detector
+from dalidet.client.rpc.connection import Connection
+from dalidet.client.rpc.dispatcher import Dispatcher, Pace
 from dalidet.errors import NOT_FINITE
 from dalidet.machine import gpu_count
 from dalidet.pipelines import Recipe, build_repository
@@ -22,11 +25,10 @@ from tests.support.samples import NO_BOXES, UNDECODABLE, boxes, jpeg, npy
 from tests.support.servers import COMPILED, SPARING, editing, executions, plain_call, plain_inputs, started
 
 GOOD = [jpeg(100 + 11 * index, 140, seed=index) for index in range(7)]
+ON_COMPILED = pytest.param("compiled", marks=() if gpu_count() else pytest.mark.slow)
 
 
-@pytest.fixture(
-    scope="module", params=["onnx", pytest.param("compiled", marks=() if gpu_count() else pytest.mark.slow)]
-)
+@pytest.fixture(scope="module", params=["onnx", ON_COMPILED])
 def patient(request, recipe, tmp_path_factory):
     """A server whose steps wait for a full batch, and the name of the step that decodes."""
     options = {"onnx": {"engine": "onnx"}, "compiled": COMPILED}[request.param]
@@ -121,6 +123,31 @@ def test_in_batches_that_overlap_each_request_gets_its_own_answer_or_error(tmp_p
     for answer, one in zip(answers, inputs[:11] + inputs[12:], strict=True):
         expected = Detections(*(rows[0, :20] for rows in alone.run(["BOXES", "SCORES", "CLASSES"], one)))
         references.assert_same_detections(detections_of(answer), expected, pixels=0.01, score=1e-4)
+
+
+@pytest.mark.parametrize("patient", ["onnx"], indirect=True)
+def test_a_step_that_knows_no_bundles_refuses_one(patient):
+    with closing(Connection(patient[0].grpc_url)) as connection:
+        call = connection.infer_bundle("detect", [{"IMAGE": GOOD[0]}] * 8, 20, build="")
+        assert "not an image" in call.exception().details()
+
+
+@pytest.mark.parametrize("patient", [ON_COMPILED], indirect=True)
+@pytest.mark.parametrize("bad", [UNDECODABLE, jpeg()[:-2], b""], ids=["found by decoding", "cut", "empty"])
+def test_samples_that_share_a_request_keep_their_own_answers_and_errors(patient, alone, bad):
+    server, decoder = patient
+    files = [*GOOD[:3], bad, *GOOD[3:], *GOOD, GOOD[0]]
+    work = [(index, {"IMAGE": file, "LABELS": npy(boxes(index, seed=index))}) for index, file in enumerate(files)]
+    before = executions(server, decoder)
+    with closing(Connection(server.grpc_url)) as connection:
+        dispatcher = Dispatcher([connection], connection.card(), "evaluate", Pace(32), bundles=True)
+        outcomes = {outcome.tag: outcome for outcome in dispatcher.run(work)}
+    assert isinstance(outcomes.pop(3).error, InputError) and len(outcomes) == 15
+    for index, outcome in outcomes.items():
+        found = Detections.from_outputs(outcome.outputs, {})[:20]
+        references.assert_same_detections(found, alone[GOOD.index(files[index])], pixels=1, score=5e-3)
+        np.testing.assert_array_equal(outcome.outputs["TARGETS"][:index], boxes(index, seed=index))
+    assert executions(server, decoder, since=before, at_least=10).tolist() == [2 + 8, 3]  # the failed one's go alone
 
 
 # As NVIDIA's backend does: every request of the batch gets DALI's own words, with no status of its own.

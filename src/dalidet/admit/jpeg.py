@@ -65,6 +65,17 @@ def admit_plain_jpeg(
     return None
 
 
+def is_baseline_jpeg(admitted: bytes | memoryview) -> bool:
+    """Whether a file that has passed admission is one that a GPU's hardware decoder takes."""
+    position = 2 if admitted[:2] == b"\xff\xd8" else len(admitted)
+    while position + 4 <= len(admitted):
+        _, marker, length = struct.unpack_from(">BBH", admitted, position)
+        if marker in _FRAMES:
+            return bool(marker != _PROGRESSIVE)
+        position += 2 + length
+    return False
+
+
 def open_jpeg(data: bytes) -> Image.Image:
     segments, _ = _segments(data)
     frame = next((segment for segment in segments if segment[1] in _FRAMES), b"")

@@ -14,12 +14,16 @@ from . import BUILD_PARAMETER, OTHER_BUILD, Overload, Refusal
 _KEPT_BYTES = 2**25
 
 
-def check_build(request: Any, rules: Mapping[str, Any]) -> None:
-    """A client may name the build that it expects. Another version of it may answer, since that shows in the answer."""
-    if BUILD_PARAMETER in (parameters := request.parameters()):
-        version, _, fingerprint = str(json.loads(parameters).get(BUILD_PARAMETER, "")).partition(":")
-        if version == str(rules["version"]) and fingerprint != rules["build"]:
-            raise Overload(OTHER_BUILD)
+def check_build(request: Any, rules: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the request's parameters, among which a client may name the build that it expects.
+
+    Another version of that build may answer, since that shows in the answer.
+    """
+    parameters: dict[str, Any] = json.loads(request.parameters() or "{}")
+    version, _, fingerprint = str(parameters.get(BUILD_PARAMETER, "")).partition(":")
+    if version == str(rules["version"]) and fingerprint != rules["build"]:
+        raise Overload(OTHER_BUILD)
+    return parameters
 
 
 def refusal_of(error: Refusal | Overload) -> Any:

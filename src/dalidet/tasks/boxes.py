@@ -114,6 +114,5 @@ def plain(column: NDArray[Any], *, decimals: int) -> Any:
     """As lists of Python's own values. JSON has no NaN or infinity, so those become None."""
     if column.dtype.kind != "f":
         return column.tolist()
-    values = column.astype(float).round(decimals).astype(object)
-    values[~np.isfinite(column)] = None
-    return values.tolist()
+    values, finite = column.astype(float).round(decimals), np.isfinite(column)
+    return (values if finite.all() else np.where(finite, values, None)).tolist()  # type: ignore[call-overload]

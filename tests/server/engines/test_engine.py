@@ -15,7 +15,7 @@ from dalidet.programs.archive import load_program, save_program
 from dalidet.programs.network import BatchLayout, Program
 from dalidet.server.engines.cache import open_network
 from dalidet.server.engines.compiled import CompiledEngine
-from dalidet.server.engines.waiting import WaitingRoom
+from dalidet.server.engines.waiting import Activity, WaitingRoom
 
 DEVICE = torch.device("cuda:0" if gpu_count() else "cpu")
 LAYOUT = BatchLayout(3, ((64, 96), (96, 64), (96, 96)))
@@ -162,7 +162,7 @@ def test_the_smallest_shape_that_holds_the_image(size_hw, shape_hw):
 
 
 def test_the_oldest_shape_goes_first_and_a_busy_engine_pads_nothing():
-    room = WaitingRoom(dict.fromkeys("ab", (1, 2, 4)), 9, Pulse("test"), lambda _: 1)
+    room = WaitingRoom(dict.fromkeys("ab", (1, 2, 4)), 9, Activity(Pulse("test")), lambda _: 1)
     room.add(zip("abaabbbb", range(8), strict=True))
     assert [room.take(), room.take()] == [("a", [0, 2]), ("b", [1, 4, 5, 6])]
     room.finish()
