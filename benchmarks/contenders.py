@@ -15,6 +15,7 @@ from pathlib import Path
 from load import Target
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from dalidet.builds.card import CARD_PARAMETER
 from dalidet.builds.engines import PROGRESS_MARK
 from dalidet.builds.inventory import cards_in, read_configs
 from dalidet.machine import free_ports
@@ -49,6 +50,7 @@ def triton_eager(ours: Path, checkpoint: str, scratch: Path, *, instances: int, 
     config.output.extend(one for one in configs["detect"].output if one.name in ("BOXES", "SCORES", "CLASSES", "COUNT"))
     config.dynamic_batching.SetInParent()
     config.instance_group.add(kind=configs["detector"].instance_group[0].kind, count=instances)
+    config.parameters[CARD_PARAMETER].CopyFrom(configs["detect"].parameters[CARD_PARAMETER])  # for the client
     config.parameters["checkpoint"].string_value = checkpoint
     sources = {
         "1/model.py": "triton_eager.py",

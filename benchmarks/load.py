@@ -1,30 +1,28 @@
-"""A closed-loop load from several processes, the same for every contender, so that no client is the limit."""
+"""The same load for every contender, from the sending processes of `dalidet capacity`."""
 
 import base64
 import functools
 import http.client
 import io
 import itertools
-import multiprocessing
-import os
-import queue
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import grpc
 import machine
 import numpy as np
-from tritonclient.grpc import service_pb2
 
 from dalidet.client.rpc.connection import Connection, outputs_in
+from dalidet.client.sizing.senders import Senders
+from dalidet.client.sizing.trials import Point, Timings, in_ms, percentile, random_arrivals
 from dalidet.detections import Detections
+from dalidet.machine import core_count
 
-PROCESSES = max(1, min(5, len(os.sched_getaffinity(0)) // 2))
-_TIMEOUT_S = 20
+PROCESSES = max(1, min(5, core_count() // 2))
+_TIMEOUT_S = 60
 
 
 @dataclass(frozen=True)
@@ -61,110 +59,64 @@ def read_files(folder: Path) -> list[bytes]:
     return [path.read_bytes() for path in sorted(folder.iterdir())]
 
 
-def _drive(target: Target, folder: Path, lanes: range, end: float) -> list[tuple[float, float]]:
-    """The start and end of every request that the lanes sent."""
-    if target.protocol == "grpc":
-        return _drive_grpc(target.address, folder, lanes, end)
-    files = read_files(folder)
+def _flat_out_over_http(target: Target, folder: Path, in_flight: int, seconds: float) -> Timings:
+    """For a contender that has no gRPC. Threads are enough for its few hundred requests a second."""
+    files, began = read_files(folder), time.monotonic()
 
-    def lane(number: int) -> list[tuple[float, float]]:
-        call, spans = caller(target), []
+    def lane(number: int) -> Iterator[float]:
+        call = caller(target)
         for file in itertools.islice(itertools.cycle(files), number * 7 % len(files), None):
-            if (start := time.monotonic()) >= end:
-                break
+            sent = time.monotonic()
             call(file)
-            spans.append((start, time.monotonic()))
-        return spans
+            yield time.monotonic() - sent
+            if time.monotonic() >= began + seconds:
+                return
 
-    with ThreadPoolExecutor(len(lanes)) as threads:
-        try:
-            return [span for spans in threads.map(lane, lanes) for span in spans]
-        except Exception as error:  # gRPC's own cannot be pickled
-            raise RuntimeError(repr(error)) from None
-
-
-@functools.cache
-def _requests(folder: Path) -> list[bytes]:
-    messages = [
-        service_pb2.ModelInferRequest(model_name="detect", raw_input_contents=[one]) for one in read_files(folder)
-    ]
-    for message in messages:
-        message.inputs.add(name="IMAGE", datatype="UINT8", shape=(1, len(message.raw_input_contents[0])))
-    return [message.SerializeToString() for message in messages]
-
-
-@functools.cache
-def _infer(address: str) -> grpc.UnaryUnaryMultiCallable:
-    channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
-    parse = service_pb2.ModelInferResponse.FromString
-    return channel.unary_unary("/inference.GRPCInferenceService/ModelInfer", response_deserializer=parse)
-
-
-def _drive_grpc(address: str, folder: Path, lanes: range, end: float) -> list[tuple[float, float]]:
-    """One thread keeps all the lanes busy, with requests that are serialized already."""
-    infer, answered, spans = _infer(address), queue.SimpleQueue(), []
-    requests = itertools.islice(itertools.cycle(_requests(folder)), lanes[0] * 37, None)
-
-    def start() -> None:
-        began = time.monotonic()
-        call = infer.future(next(requests), _TIMEOUT_S)
-        call.add_done_callback(lambda _: answered.put((call, began, time.monotonic())))
-
-    for _ in lanes:
-        start()
-    in_flight = len(lanes)
-    while in_flight:
-        call, began, ended = answered.get()
-        if error := call.exception():
-            raise RuntimeError(repr(error))  # gRPC's own cannot be pickled
-        spans.append((began, ended))
-        if ended < end:
-            start()
-        else:
-            in_flight -= 1
-    return spans
-
-
-def _preload(folders: list[Path]) -> None:
-    for folder in folders:
-        _requests(folder)
+    with ThreadPoolExecutor(in_flight) as threads:
+        latencies_s = np.concatenate(list(threads.map(list, map(lane, range(in_flight)))))
+    return Timings(latencies_s, np.zeros_like(latencies_s), time.monotonic() - began)
 
 
 class Load:
-    def __init__(self, pool: ProcessPoolExecutor) -> None:
-        self._pool = pool
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+        self._senders: dict[tuple[Target, Path], Senders] = {}
 
     def measure(
         self, target: Target, pid: int, folder: Path, concurrency: int, *, warm_up_s: float, seconds: float
     ) -> dict[str, float]:
-        """Each lane sends its next request when the last is answered.
+        """Each answer makes room for the next request. The rate is over the time until the last answer."""
+        http = target.protocol == "http"
+        run = functools.partial(_flat_out_over_http, target, folder) if http else self.senders(target, folder).flat_out
+        run(concurrency, warm_up_s)
+        cpu_s = machine.cpu_seconds(pid)
+        timings = run(concurrency, seconds)
+        cpu_s = machine.cpu_seconds(pid) - cpu_s
+        if timings.error:
+            raise RuntimeError(timings.error)
+        return {
+            "concurrency": concurrency,
+            "requests": len(timings),
+            "images_per_s": round(len(timings) / timings.seconds, 2),
+            **{f"p{rank}_ms": in_ms(percentile(timings.latencies_s, rank)) for rank in (50, 99)},
+            "cpu_s_per_image": round(cpu_s / len(timings), 6),
+        }
 
-        The answers within `seconds` after the warm-up count. The load does not pause between the two, since
-        filling and draining the queues would count against a server with long latencies.
-        """
-        start = time.monotonic() + warm_up_s
-        end = start + seconds
-        shares = [range(first, concurrency, PROCESSES) for first in range(min(PROCESSES, concurrency))]
-        work = [self._pool.submit(_drive, target, folder, lanes, end) for lanes in shares]
-        cpu_at_start, cpu_at_end = (_cpu_seconds_at(moment, pid) for moment in (start, end))
-        spans = [span for share in work for span in share.result()]
-        latencies_ms = [1000 * (answered - sent) for sent, answered in spans if start <= answered < end]
-        count = len(latencies_ms)
-        run = {"concurrency": concurrency, "requests": count, "images_per_s": round(count / seconds, 2)}
-        if count:
-            run |= {f"p{rank}_ms": round(float(np.percentile(latencies_ms, rank)), 2) for rank in (50, 99)}
-            run["cpu_s_per_image"] = round((cpu_at_end - cpu_at_start) / count, 6)
-        return run
+    def at_random(self, target: Target, folder: Path, images_per_s: float, p99_ms: float, seconds: float) -> dict:
+        """One point of the curve that `dalidet capacity` draws."""
+        due_s = random_arrivals(np.random.default_rng(0), images_per_s, round(images_per_s * seconds))
+        timings = self.senders(target, folder).at_random(due_s, p99_ms / 1000)
+        return asdict(Point.of(images_per_s, timings, p99_ms / 1000))
 
-
-def _cpu_seconds_at(moment: float, pid: int) -> float:
-    time.sleep(max(0.0, moment - time.monotonic()))
-    return machine.cpu_seconds(pid)
+    def senders(self, target: Target, folder: Path) -> Senders:
+        if (target, folder) not in self._senders:
+            connection = _connection(target.address)
+            senders = Senders(PROCESSES, read_files(folder), connection, connection.card())
+            self._senders[target, folder] = self._stack.enter_context(senders)
+        return self._senders[target, folder]
 
 
 @contextmanager
-def load_generator(folders: list[Path]) -> Iterator[Load]:
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(PROCESSES, context, _preload, (folders,)) as pool:
-        list(pool.map(time.sleep, [1.0] * PROCESSES))  # starts every process before anything is timed
-        yield Load(pool)
+def load_generator() -> Iterator[Load]:
+    with ExitStack() as stack:
+        yield Load(stack)

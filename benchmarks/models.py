@@ -4,6 +4,7 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 os.environ.update(YOLO_AUTOINSTALL="false", YOLO_OFFLINE="true", YOLO_VERBOSE="false")
 sys.path.insert(1, str(Path(__file__).parents[1]))
@@ -25,6 +26,8 @@ MODELS = {
     "DETR-R50": Model("transformers", "facebook/detr-resnet-50", trained=True),
 }
 
+_MIN_SCORE = 0.001  # from which a box goes to NMS
+
 # The widths and depths of D-FINE's largest size.
 _D_FINE_X = {"encoder_in_channels": [512, 1024, 2048], "encoder_hidden_dim": 384, "encoder_ffn_dim": 2048}
 _D_FINE_X |= {"decoder_in_channels": [384] * 3, "decoder_n_points": [3, 6, 3]}
@@ -41,12 +44,31 @@ def prepare(model: Model, weights: Path, folder: Path) -> tuple[str, str]:
 
         file = weights / f"{model.source}.onnx"
         yolo = trained_yolo(file) if model.trained else random_yolo(model.source, 640)
+        if not model.trained:
+            _thin_out(yolo.model, trained_yolo(weights / "yolov8n.onnx").model)
         yolo.save(checkpoint := str(folder / f"{model.source}.pt"))
         return str(file if model.trained else export(yolo, folder / file.name)), checkpoint
     if model.trained:
         return model.source, model.source
     _save_random(model.source, folder / model.source)
     return str(folder / model.source), str(folder / model.source)
+
+
+def _thin_out(random: Any, trained: Any) -> None:
+    """Moves the scores of a random YOLO until its NMS gets as many boxes from two photos as a trained one's does."""
+    import torch
+    from PIL import Image
+    from torchvision.transforms.functional import to_tensor
+
+    from tests.support.models.yolo_models import PHOTOS
+
+    pixels = torch.stack([to_tensor(Image.open(photo).resize((640, 640))) for photo in PHOTOS])
+    with torch.no_grad():
+        ours, theirs = (one.eval()(pixels)[0][:, 4:].amax(1).flatten().logit() for one in (random, trained))
+        least = torch.tensor(_MIN_SCORE).logit()
+        shift = least - ours.topk(int((theirs > least).sum())).values[-1]
+        for scores in random.model[-1].cv3:
+            scores[-1].bias += shift
 
 
 def _save_random(model_type: str, folder: Path) -> None:

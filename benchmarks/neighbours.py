@@ -69,7 +69,7 @@ def main() -> None:
         photos = Photos(options.shards, Path(scratch), 200)
         files, folder = neighbour.submit(large_files, photos.paths), photos.folders["coco"]
         repository = build_repository(Recipe(model=options.model, engine=options.engine), Path(scratch) / "repository")
-        with serve(repository, grpc_port=0, http_port=0, metrics_port=0) as server, load_generator([folder]) as load:
+        with serve(repository, grpc_port=0, http_port=0, metrics_port=0) as server, load_generator() as load:
 
             def rate() -> float:
                 where = (Target("grpc", server.grpc_url), server.pid, folder, options.concurrency)

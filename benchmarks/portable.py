@@ -68,7 +68,7 @@ def main() -> None:
         photos, scratch = Photos(options.shards, Path(folder), options.images), options.scratch or Path(folder)
         with ProcessPoolExecutor(len(NAMES), get_context("spawn")) as builders:
             builds = {name: builders.submit(build, name, options.weights, scratch) for name in options.only or NAMES}
-        with load_generator([photos.folders["coco"]]) as load:
+        with load_generator() as load:
             for name, built in builds.items():
                 began, card = time.monotonic(), cards_in(built.result())[""]
                 with machine.gpu_memory_mib() as memory, contenders.triton(built.result()) as (target, pid):

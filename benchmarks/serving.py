@@ -94,11 +94,10 @@ class Bench:
         ):
             result: Result = {"server": server, "tuning": tuning, "start_s": round(time.monotonic() - began, 1)}
             measure = functools.partial(self.load.measure, target, pid)
-            # Eager PyTorch is slow on each new shape in each process, and DETR's processor gives many.
-            warm_up_s = seconds * (0.1 if server.startswith("dalidet") else 1.6 if name == ALSO_AT_1080P else 0.4)
+            # Eager PyTorch is slow on each new shape in each process, and DETR's processor gives too many to list.
+            warm_up_s = seconds * (4 if server == "LitServe" else 0.1 if ours else 0.3)
             coco, large = self.photos.folders.values()
-            window_s = seconds if ours else seconds / 2
-            result["coco"] = measure(coco, self.options.saturation, warm_up_s=warm_up_s, seconds=window_s)
+            result["coco"] = measure(coco, self.options.saturation, warm_up_s=warm_up_s, seconds=seconds)
             result["alone"] = measure(coco, 1, warm_up_s=seconds / 50, seconds=seconds / 8)
             if MODELS[name].trained:
                 names = cards_in(built.repository)[""].class_names
@@ -219,7 +218,7 @@ def main() -> None:
         builds = build_all(
             options.only or list(MODELS), options.weights, options.scratch or Path(folder), report["failures"]
         )
-        with load_generator(list(photos.folders.values())) as load:
+        with load_generator() as load:
             measure_all(Bench(options, photos, load), builds, report)
     draw_chart(report, options.out / "serving.svg")
     sys.exit(1 if report["failures"] else 0)

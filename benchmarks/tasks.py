@@ -39,7 +39,7 @@ def main() -> None:
     folders = dict.fromkeys(MODELS, options.photos) | {"oriented": options.tiles}
     report = {"machine": machine.describe(), "seconds": options.seconds, "tasks": {task: {} for task in MODELS}}
 
-    with tempfile.TemporaryDirectory() as name, load_generator([options.photos, options.tiles]) as load:
+    with tempfile.TemporaryDirectory() as name, load_generator() as load:
         scratch = Path(name)
 
         def measure(task: str, server: str, started: tuple, **times: float) -> None:

@@ -90,21 +90,24 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=200)
     parser.add_argument("--seconds", type=float, default=10.0)
     parser.add_argument("--saturation", type=int, default=256, help="requests in flight; a quarter for large files")
+    parser.add_argument("--rate", type=float, default=3000, help="of the requests that arrive at random")
+    parser.add_argument("--p99-ms", type=float, default=50, help="that run is given up if many take longer")
     options = parser.parse_args()
     times = {"warm_up_s": options.seconds / 10, "seconds": options.seconds}
     with tempfile.TemporaryDirectory() as scratch:
         every = write_kinds(Photos(options.shards, Path(scratch), options.images), Path(scratch))
         folders, kinds = {kind: every[kind] for kind in options.only or every}, {}
-        with load_generator(list(folders.values())) as load, contenders.triton(options.repository) as started:
+        with load_generator() as load, contenders.triton(options.repository) as started:
             for kind, folder in folders.items():
                 kilobytes = round(np.mean([len(file) for file in read_files(folder)]) / 1000)
                 in_flight = max(1, options.saturation // (4 if kilobytes > 2000 else 1))
                 kinds[kind] = {"kilobytes": kilobytes, **load.measure(*started, folder, in_flight, **times)}
                 print(kind, kinds[kind], flush=True)
             eight = load.measure(*started, every["coco"], 8, **times)
+            random = load.at_random(started[0], every["coco"], options.rate, options.p99_ms, options.seconds)
         limits = machine.in_fresh_process(decoders_alone, options.repository, folders, options.seconds / 5)
-    print("eight in flight", eight, "\ndecoders alone", limits)
-    report = {"machine": machine.describe(), "seconds": options.seconds, "eight_in_flight": eight}
+    print("eight in flight", eight, "\nat random", random, "\ndecoders alone", limits)
+    report = {"machine": machine.describe(), "seconds": options.seconds, "eight_in_flight": eight, "at_random": random}
     report["kinds"] = {kind: result | {"decoders_alone": limits[kind]} for kind, result in kinds.items()}
     options.out.write_text(json.dumps(report, indent=1) + "\n")
 

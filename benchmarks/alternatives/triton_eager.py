@@ -1,11 +1,14 @@
 """The usual deployment: one Triton Python model around the eager detector."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 from eager import open_detector
+
+import dalidet
 
 
 class TritonPythonModel:
@@ -13,6 +16,9 @@ class TritonPythonModel:
         config = json.loads(args["model_config"])
         checkpoint, self._rows = config["parameters"]["checkpoint"]["string_value"], config["output"][0]["dims"][0]
         self._detect = open_detector(checkpoint, "cuda" if args["model_instance_kind"] == "GPU" else "cpu")
+        photo = (Path(dalidet.__file__).parent / "pipelines/models/onnx/photos/coffee.jpg").read_bytes()
+        for size in range(config["max_batch_size"], 0, -1):  # cuDNN plans anew for each, which must not be timed
+            self._detect([photo] * size)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         responses = []
