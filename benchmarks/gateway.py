@@ -21,7 +21,7 @@ from pathlib import Path
 import contenders
 import machine
 import numpy as np
-from load import PROCESSES, caller, read_files
+from load import PROCESSES, Target, caller, read_files
 from photos import Photos
 
 from dalidet.client.gateway.processes import default_processes
@@ -58,35 +58,40 @@ def in_turns(calls: dict[str, Callable[[bytes], object]], files: list[bytes]) ->
     return {name: round(value, 2) for name, value in (medians | {"added_ms": np.median(np.diff(times))}).items()}
 
 
+def measure(target: Target, folder: Path, processes: int, lanes: int, seconds: float, turns: int = 200) -> dict:
+    command = [Path(sys.executable).with_name("dalidet"), "gateway", "--url", target.address, "--port", "0"]
+    with (
+        subprocess.Popen([*command, "--processes", str(processes)], stdout=subprocess.PIPE, text=True) as gateway,
+        ProcessPoolExecutor(PROCESSES, get_context("spawn")) as pool,
+    ):
+        try:
+            list(pool.map(read_files, [folder] * PROCESSES))
+            address = re.search(r"http://([^/]+)", gateway.stdout.readline())[1]
+            report = in_turns({"grpc": caller(target), "gateway": poster(address)}, read_files(folder)[:turns])
+            start = time.monotonic() + 1
+            counts = pool.map(partial(answers_between, address, folder, start, start + seconds), [lanes] * PROCESSES)
+            time.sleep(1)
+            cpu_s = machine.cpu_seconds(gateway.pid)
+            count, cpu_s = sum(counts), machine.cpu_seconds(gateway.pid) - cpu_s
+        finally:
+            gateway.terminate()
+    return report | {"images_per_s": round(count / seconds, 1), "gateway_cpu_ms": round(1000 * cpu_s / count, 2)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shards")
     parser.add_argument("--model", required=True)
-    parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--lanes", type=int, default=12, help="requests in flight from each client process")
     parser.add_argument("--processes", type=int, default=default_processes(), help="of the gateway")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results") / "gateway.json")
     options = parser.parse_args()
     report = {"machine": machine.describe(), "model": Path(options.model).name, "processes": options.processes}
-    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(PROCESSES, get_context("spawn")) as pool:
+    with tempfile.TemporaryDirectory() as scratch:
         folder = Photos(options.shards, Path(scratch), 200).folders["coco"]
-        list(pool.map(read_files, [folder] * PROCESSES))
         with contenders.triton(build_repository(Recipe(model=options.model), Path(scratch) / "r")) as (target, _):
-            command = [Path(sys.executable).with_name("dalidet"), "gateway", "--url", target.address, "--port", "0"]
-            command += ["--processes", str(options.processes)]
-            with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as gateway:
-                try:
-                    address = re.search(r"http://([^/]+)", gateway.stdout.readline())[1]
-                    report |= in_turns({"grpc": caller(target), "gateway": poster(address)}, read_files(folder))
-                    start = time.monotonic() + 1
-                    work = partial(answers_between, address, folder, start, start + options.seconds)
-                    counts = pool.map(work, [options.lanes] * PROCESSES)
-                    time.sleep(1)
-                    cpu_s = machine.cpu_seconds(gateway.pid)
-                    count, cpu_s = sum(counts), machine.cpu_seconds(gateway.pid) - cpu_s
-                finally:
-                    gateway.terminate()
-    report |= {"images_per_s": round(count / options.seconds, 1), "gateway_cpu_ms": round(1000 * cpu_s / count, 2)}
+            report |= measure(target, folder, options.processes, options.lanes, options.seconds)
     options.out.write_text(json.dumps(report, indent=1) + "\n")
     print(json.dumps(report, indent=1))
 
