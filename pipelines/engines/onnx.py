@@ -65,13 +65,12 @@ def _place(export: Path, card: Card, path: Path) -> None:
     from dalidet.pipelines.models.onnx.rewrites.branches import with_branches
     from dalidet.pipelines.models.onnx.rewrites.cropping import one_by_one
     from dalidet.pipelines.models.onnx.rewrites.placement import keep_on_gpu
-    from dalidet.pipelines.models.onnx.rewrites.softmax import spell_out_softmax
 
     model = onnx.load(export)
     if card.device == "cpu":
         if card.crops_padding:
             onnx.save(one_by_one(model), path)
-        elif spell_out_softmax(model):
+        elif _suit_cpu(model, card):
             onnx.save(model, path)
         else:
             shutil.copyfile(export, path)
@@ -87,6 +86,15 @@ def _place(export: Path, card: Card, path: Path) -> None:
             axis.dim_value = side
     sizes = padded_batch_sizes(card.scheduling.max_batch_size)
     onnx.save(with_branches(model, sizes, card.shapes_hw) if len(sizes) > 1 or card.shapes_hw else model, path)
+
+
+def _suit_cpu(model: "ModelProto", card: Card) -> bool:
+    """False if nothing was changed."""
+    from dalidet.pipelines.models.onnx.rewrites.channels import cut_convolutions
+    from dalidet.pipelines.models.onnx.rewrites.softmax import spell_out_softmax
+
+    is_cut = bool(card.onnx) and cut_convolutions(model)
+    return spell_out_softmax(model) or is_cut
 
 
 BUILDER = Builder(_save, _configure, _place)

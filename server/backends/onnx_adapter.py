@@ -1,6 +1,5 @@
-"""The `onnxruntime` backend for Triton from pip. Like the native one, it has one session and pads nothing."""
+"""The `onnxruntime` backend for Triton from pip. Like the native one, it runs the file as it is and pads nothing."""
 
-import os
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +8,7 @@ import onnxruntime
 import triton_python_backend_utils as pb_utils
 
 from dalidet.server.backends.batches import AnyArray, AnyArrays, BatchedModel, inputs_of, row_counts_of, split_rows
+from dalidet.server.backends.onnx_sessions import CpuSessions, session_options
 from dalidet.server.backends.overlap import Overlap
 
 _CUDNN_SEARCHES = {"0": "EXHAUSTIVE", "1": "HEURISTIC", "2": "DEFAULT"}
@@ -19,15 +19,12 @@ class TritonPythonModel(BatchedModel):
     def load(self) -> None:
         self._overlap = Overlap()
         path = self.folder / (self.config.get("default_model_filename") or "model.onnx")
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
-        options.intra_op_num_threads = int(self.parameter("intra_op_thread_count", "0")) or len(os.sched_getaffinity(0))
+        wanted_threads = int(self.parameter("intra_op_thread_count", "0"))
         if self.device_id is None:
-            # Other steps and instances need the cores.
-            options.add_session_config_entry("session.force_spinning_stop", "1")
-            options.add_session_config_entry("session.intra_op.spin_duration_us", "100")
-            self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+            instances = sum(group["count"] for group in self.config["instance_group"])
+            self._on_cpu = CpuSessions(path, threads=wanted_threads, instances=instances)
             return
+        options = session_options(wanted_threads)
         onnxruntime.preload_dlls()  # CUDA and cuDNN, from the wheels that PyTorch brought
         self._session = onnxruntime.InferenceSession(path, options, [("CUDAExecutionProvider", self._cuda_options())])
         self._session.disable_fallback()
@@ -85,7 +82,7 @@ class TritonPythonModel(BatchedModel):
 
     def _outputs(self, inputs: AnyArrays) -> list[AnyArray]:
         if self.device_id is None:
-            return list(self._session.run(self.output_names, inputs))
+            return self._on_cpu.run(self.output_names, inputs)
         binding = self._session.io_binding()
         for declared in self.config["input"]:
             tensor, dtype = inputs[declared["name"]], pb_utils.triton_string_to_numpy(declared["data_type"])

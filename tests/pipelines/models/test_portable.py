@@ -15,9 +15,10 @@ from dalidet.builds.inventory import cards_in, read_configs
 from dalidet.client import Detections
 from dalidet.errors import NOT_FINITE
 from dalidet.pipelines import Recipe, build_repository
-from dalidet.pipelines.engines import export_detector
+from dalidet.pipelines.engines import export_detector, trial_photos
 from dalidet.pipelines.models import open_source
 from dalidet.pipelines.models.onnx.order import needed_nodes
+from dalidet.pipelines.models.onnx.rewrites.channels import cut_convolutions
 from dalidet.pipelines.models.onnx.rewrites.placement import keep_on_gpu
 from dalidet.pipelines.models.onnx.session import open_session, opset_of
 from tests.support import references
@@ -122,12 +123,56 @@ def test_a_nan_is_an_error_in_a_branch_too(tmp_path):
 
 
 @pytest.mark.parametrize(("opset", "left"), [(12, 1), pytest.param(13, 0, marks=pytest.mark.slow), (18, 0)])
-def test_a_cpu_build_spells_out_the_softmax_of_yolos_boxes_with_the_same_answers(opset, left, tmp_path):
+def test_a_cpu_build_rewrites_yolos_softmax_and_splits_with_the_same_answers(opset, left, tmp_path):
     file = export(random_yolo("yolov8n"), tmp_path / "a.onnx", imgsz=96, opset=opset)
     built, exported, card = built_and_exported(tmp_path, "cpu", model=str(file))
     counts = [sum(node.op_type == "Softmax" for node in onnx.load(one).graph.node) for one in (exported, built)]
     assert counts == [1, left]
-    assert_same_answers(session_of(built), session_of(exported), feed(card, 1))
+    assert sum(node.op_type == "Split" for node in onnx.load(built).graph.node) <= 1  # the head's, of nine
+    # Sums change their order. Noise drives this network's scores to 1, where the last digit decides what NMS keeps.
+    for photo in trial_photos(card):
+        assert_same_answers(session_of(built), session_of(exported), feed(card, 1) | {"PIXELS": photo[None]})
+
+
+class Joins(torch.nn.Module):
+    """A YOLO's block and neck, and beside them forms that only look alike."""
+
+    def __init__(self, groups=1, kernel=1, stride=1, hidden=32, activation=functional.silu, mode="nearest"):
+        super().__init__()
+        torch.manual_seed(0)
+        self.activation, self.mode = activation, mode
+        self.first = torch.nn.Conv2d(4, 2 * hidden, 3, padding=1, groups=groups)
+        self.coarse = torch.nn.Conv2d(hidden, 16, 2, stride=2)
+        self.last = torch.nn.Conv2d(2 * hidden + 16, 24, kernel, stride, groups=groups)
+
+    def forward(self, maps):
+        left, right = self.activation(self.first(maps)).split([self.coarse.in_channels] * 2, 1)
+        enlarged = functional.interpolate(self.coarse(right), scale_factor=2, mode=self.mode)
+        return self.last(torch.cat([enlarged, left, right], 1))
+
+
+@pytest.mark.parametrize(
+    ("options", "left"),
+    [
+        ({}, []),
+        ({"mode": "bilinear"}, []),
+        ({"activation": functional.relu}, ["Split"]),
+        ({"kernel": 3}, ["Concat"]),
+        ({"stride": 2}, ["Concat"]),
+        ({"groups": 2}, ["Split", "Concat"]),
+        ({"hidden": 24}, ["Split", "Concat"]),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore")  # the older exporter is the one that Ultralytics uses
+def test_convolutions_are_cut_only_where_the_result_stays_the_same(options, left, tmp_path):
+    network, maps = Joins(**options), torch.rand(2, 4, 8, 12)
+    torch.onnx.export(network, (maps,), tmp_path / "a.onnx", input_names=["maps"], opset_version=13, dynamo=False)
+    is_changed = cut_convolutions(model := onnx.load(tmp_path / "a.onnx"))
+    assert [node.op_type for node in model.graph.node if node.op_type in ("Split", "Concat")] == left
+    assert is_changed == (len(left) < 2)
+    [found] = open_session(model).run(None, {"maps": maps.numpy()})
+    np.testing.assert_allclose(found, network(maps).detach(), atol=1e-5)
 
 
 class Sampling(Grid):
