@@ -7,12 +7,17 @@ import struct
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from dalidet.data.video.streams import Order
+
 NamedArrays = dict[str, NDArray[Any]]  # outputs by name, each with a row for each image
+
+HAS_ROW = "has_row"  # in the answer to a `StreamOrder`: which of its wanted frames could be decoded
 
 _LENGTHS = struct.Struct("QQ")  # of the pickled message, and of the files after it
 _MOST_PARTS = os.sysconf("SC_IOV_MAX")
@@ -56,6 +61,14 @@ class AdmittedPiece(NamedTuple):
     size_hw: tuple[int, int]  # upright
     warp: NDArray[np.float32]  # (2, 3), from an upright point to the stored one
     colours: NDArray[np.float32]  # (3, 4), from DALI's (R, G, B, 1) to the true colour
+
+
+class StreamOrder(NamedTuple):
+    """An admitted request to a camera's decoder. No file follows."""
+
+    number: int
+    stream: bytes  # its id
+    order: "Order"
 
 
 class Answers(NamedTuple):

@@ -26,6 +26,7 @@ from dalidet.data.video.packets import (
     check_references,
     first_picture,
     places_of,
+    to_rgb,
 )
 from dalidet.data.video.units import Irregular, Units
 from dalidet.errors import InputError
@@ -120,17 +121,6 @@ def _warp(turn: Orientation, size_hw: tuple[int, int]) -> NDArray[np.float32]:
 
 def _colours(picture: "VideoFrame", device: str) -> NDArray[np.float32]:
     is_full = picture.color_range == _FULL_RANGE or picture.format.name == "yuvj420p"
-    true = _to_rgb(LUMA_SHARES[picture.colorspace], is_full=is_full)
-    by_dali = _to_rgb(BT_601, is_full=True, grey_chroma=_GREY_CHROMA[device])
+    true = to_rgb(LUMA_SHARES[picture.colorspace], is_full=is_full)
+    by_dali = to_rgb(BT_601, is_full=True, grey_chroma=_GREY_CHROMA[device])
     return np.asarray((true @ np.linalg.inv(by_dali))[:3], np.float32)
-
-
-def _to_rgb(luma_shares: tuple[float, float], *, is_full: bool, grey_chroma: float = 128) -> NDArray[np.float64]:
-    """From (Y, Cb, Cr, 1) to (R, G, B, 1)."""
-    red, blue = luma_shares
-    luma = np.array([red, 1 - red - blue, blue])
-    chroma = (np.eye(3)[[2, 0]] - luma) / [[2 - 2 * blue], [2 - 2 * red]]
-    encoding = np.eye(4)
-    encoding[:3, :3] = np.vstack([luma, chroma]) * (1 if is_full else np.array([[219], [224], [224]]) / 255)
-    encoding[:3, 3] = 0 if is_full else 16, grey_chroma, grey_chroma
-    return np.asarray(np.linalg.inv(encoding), np.float64)

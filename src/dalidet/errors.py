@@ -11,6 +11,8 @@ if TYPE_CHECKING:  # each of Triton's workers imports this module, and few of th
 NOT_FINITE = "the detector returned NaN or infinity"
 ENGINE_GONE = "the engine's process has ended"
 VIDEO_NOT_DECODED = "DALI could not decode the video"
+STREAM_LOST = "the server has no decoder at this point of the stream"
+STREAM_REFUSED = "the server cannot decode the stream"
 
 NO_JPEG_DECODER = (
     "the GPU has no room for its JPEG decoder, which would give wrong pixels. It has too little free memory, or too "

@@ -5,6 +5,9 @@ from collections.abc import Collection, Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dalidet.data.video.frame import HLG, PQ, PixelAspect, display_matrix, shown_width
 from dalidet.data.video.units import Irregular
 
@@ -103,3 +106,14 @@ def as_mp4(
                 copy.dts, copy.pts, copy.duration = index, place + _MAX_DELAY, 1
                 container.mux(copy)
     return file.getvalue()
+
+
+def to_rgb(luma_shares: tuple[float, float], *, is_full: bool, grey_chroma: float = 128) -> NDArray[np.float64]:
+    """From (Y, Cb, Cr, 1) to (R, G, B, 1)."""
+    red, blue = luma_shares
+    luma = np.array([red, 1 - red - blue, blue])
+    chroma = (np.eye(3)[[2, 0]] - luma) / [[2 - 2 * blue], [2 - 2 * red]]
+    encoding = np.eye(4)
+    encoding[:3, :3] = np.vstack([luma, chroma]) * (1 if is_full else np.array([[219], [224], [224]]) / 255)
+    encoding[:3, 3] = 0 if is_full else 16, grey_chroma, grey_chroma
+    return np.asarray(np.linalg.inv(encoding), np.float64)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from av import Packet
     from av.video.stream import VideoStream
 
-_START_CODE = b"\0\0\1"
+START_CODE = b"\0\0\1"
 
 
 class Irregular(Exception):
@@ -48,7 +48,7 @@ class Units:
         while end < len(data):
             start = end + self._length_bytes
             end = start + int.from_bytes(data[end:start])
-            for unit in data[start:end].split(_START_CODE):  # some encoders append a unit to another
+            for unit in data[start:end].split(START_CODE):  # some encoders append a unit to another
                 if end > len(data) or not unit or unit[0] & 0x80:
                     raise Irregular("a packet is damaged")
                 yield unit
