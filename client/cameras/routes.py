@@ -73,7 +73,8 @@ def _pictures(
 
     decoder = stream.codec_context
     is_large = decoder.width * decoder.height > _ONE_THREAD_PIXELS
-    stream.thread_type, decoder.thread_count = "AUTO", min(_MAX_THREADS, core_count()) if is_large else 1
+    if not decoder.is_open:
+        stream.thread_type, decoder.thread_count = "AUTO", min(_MAX_THREADS, core_count()) if is_large else 1
     arrivals: dict[int | None, Arrival] = {}  # by the packet's time
     latest, has_begun = None, False
     for one in itertools.chain(packets, [None]):

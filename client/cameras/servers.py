@@ -6,6 +6,7 @@ A run's dispatcher waits for a lost server and tries again. A live frame is wort
 import itertools
 import logging
 import random
+import secrets
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,15 +15,18 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import grpc
+
 from dalidet.builds.card import Card
 from dalidet.client.cameras.account import Cause, Dropped
-from dalidet.client.rpc.connection import Access, Connection, Inputs, build_of, card_in, outputs_in
+from dalidet.client.rpc.connection import STREAM_ENSEMBLE, Access, Connection, Inputs, build_of, card_in, outputs_in
 from dalidet.client.rpc.dispatcher import Outcome, Tag
 from dalidet.client.rpc.failures import OUTAGES, FailureKind, classify, is_finite
 from dalidet.client.rpc.fleet import open_connections
 from dalidet.client.tiles import Tiler
+from dalidet.data.video.streams import ID_BYTES, NO_PICTURE, Order, Verb
 from dalidet.detections import Arrays, Detections
-from dalidet.errors import NOT_FINITE, DalidetError, InputError
+from dalidet.errors import NOT_FINITE, STREAM_LOST, DalidetError, InputError
 from dalidet.interfaces import Resource
 
 log = logging.getLogger(__name__)
@@ -31,6 +35,7 @@ DEFAULT_TIMEOUT_S = 30.0
 
 _TRIES = 3
 _ASKING_S, _ASKING_LOST_S = 2.0, 0.25
+_BRIEF_S = 2.0  # the deadline of a request that decodes nothing
 _TILES_IN_FLIGHT = 8
 _CHANGING = "the server is changing its model"
 
@@ -69,6 +74,60 @@ class _Server:
             self.build = _Build(card, build_of(card))
 
 
+class Refused(Dropped):
+    """A server will not decode this stream, however often it is asked."""
+
+
+class Tie(Resource):
+    """One camera's own connection to one server, which holds its decoder. For one thread at a time."""
+
+    def __init__(self, server: _Server, timeout_s: float) -> None:
+        self._server, self._timeout_s, self._connection = server, timeout_s, server.connection.pinned()
+        self._own_card: Card | None = None
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def has_a_decoder(self) -> bool:
+        """Raises `Dropped`."""
+        outputs, _ = self.send(secrets.token_bytes(ID_BYTES), Order(Verb.ASK))
+        return bool(outputs["FRAME_COUNT"].item() != NO_PICTURE)
+
+    def send(self, stream: bytes, order: Order) -> tuple[Arrays, Card]:
+        """Raises `Dropped`, whose cause is `server` if the stream's decoder is lost."""
+        if not (build := self._server.build):
+            raise Dropped("server", self._server.absence)
+        inputs, timeout_s = {"PACKETS": order.packed(), "STREAM": stream}, self._timeout_s if order.steps else _BRIEF_S
+        try:
+            response = self._connection.call(STREAM_ENSEMBLE, inputs, timeout_s, build=build.mark)
+        except grpc.RpcError as error:
+            raise self._failure(error, order.verb) from None
+        return outputs_in(response), self._card_of(response.model_version, build.card)
+
+    def _failure(self, error: grpc.RpcError, verb: Verb) -> Dropped:
+        kind, details = classify(error), self._connection.details(error)
+        if STREAM_LOST in details:
+            return Dropped("server", details)
+        if kind is FailureKind.BAD_INPUT:
+            return Refused("failed", details.removeprefix("PACKETS: "))
+        if kind is FailureKind.UNKNOWN_MODEL and verb is Verb.ASK:
+            return Refused("server", f"the server has no {STREAM_ENSEMBLE}; build its model repository again")
+        if kind in OUTAGES:
+            self._server.ask()
+        return Dropped(_cause_of(kind), details)
+
+    def _card_of(self, version: str, usual: Card) -> Card:
+        """In a rollout, this server or this ensemble may have another version than the one that was last asked."""
+        if version == str(usual.model_version):
+            return usual
+        if not self._own_card or version != str(self._own_card.model_version):
+            with suppress(DalidetError):
+                self._own_card = card_in(self._connection.config(STREAM_ENSEMBLE))
+        if not self._own_card or version != str(self._own_card.model_version):
+            raise Dropped("server", _CHANGING)
+        return self._own_card
+
+
 class Servers(Resource):
     """Any thread may call it. The servers take requests in turns, and each answer comes with its own model's card."""
 
@@ -88,7 +147,14 @@ class Servers(Resource):
 
     def card(self) -> Card:
         """Of a server that is there. Raises `Dropped` if none is."""
-        return self._next()[1].card
+        return self._there()[0][1].card
+
+    def has_a_gpu(self) -> bool:
+        return any(build.card.device == "gpu" for server in self._servers if (build := server.build))
+
+    def tie(self) -> Tie:
+        """At random, since other processes choose too. Raises `Dropped` if no server is there."""
+        return Tie(random.choice(self._there())[0], self._timeout_s)
 
     def infer(self, role: str, inputs: Inputs) -> tuple[Arrays, Card]:
         """Raises `Dropped`."""
@@ -139,11 +205,15 @@ class Servers(Resource):
             yield from threads.map(lambda one: outcome(*one), work)
 
     def _next(self) -> tuple[_Server, _Build]:
+        there = self._there()
+        return there[next(self._turns) % len(there)]
+
+    def _there(self) -> list[tuple[_Server, _Build]]:
         self._asked.wait()
         there = [(server, build) for server in self._servers if (build := server.build)]
         if not there:
             raise Dropped("server", "; ".join(server.absence for server in self._servers))
-        return there[next(self._turns) % len(there)]
+        return there
 
     def _keep_asking(self, server: _Server) -> None:
         """Which also notices new thresholds, since they come with no new version."""

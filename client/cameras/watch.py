@@ -10,9 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from dalidet.client.cameras.account import Account, Dropped
+from dalidet.client.cameras.handover import decode_anywhere
 from dalidet.client.cameras.pacing import MOST_IN_FLIGHT, Answer, Backlog, Pacer, Sent
 from dalidet.client.cameras.results import FailedFrame, Position, Result, Results
-from dalidet.client.cameras.routes import Errand, decode_here
+from dalidet.client.cameras.routes import Errand
 from dalidet.client.cameras.servers import Servers
 from dalidet.client.cameras.settings import Camera
 from dalidet.client.tracking.tracker import LONGEST_GAP_S
@@ -104,7 +105,7 @@ class Watch(Resource):
         if feed.stream_count > 1 and self.pacer.pictured_s < 0:
             log.warning("%s has %d video streams; only the first is read", self._name, feed.stream_count)
         backlog, began_s = Backlog(), time.monotonic()
-        route = _Routing(lambda: decode_here(feed.stream, self.pacer.packets(backlog), self._errand))
+        route = _Routing(lambda: decode_anywhere(self._name, feed.stream, self.pacer.packets(backlog), self._errand))
         route.start()
         try:
             for one in feed.packets:

@@ -29,18 +29,20 @@ DEFAULT_URL = "127.0.0.1:8001"
 Inputs = Mapping[str, bytes | NDArray[Any]]  # one sample, without the batch axis
 
 ENSEMBLES = ("detect", "evaluate", "sample", "preprocess")
-VIDEO_ENSEMBLE = "detect_video"  # which only some builds have
+VIDEO_ENSEMBLE, STREAM_ENSEMBLE = "detect_video", "detect_stream"  # which only some builds have
 VERSION_NAME = re.compile(r"(.+_)?v\d+")
 _QUESTION_TIMEOUT_S = 10.0
 _CLOSE_WAIT_S = 1.0
 _CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
-    ("grpc.lb_policy_name", "round_robin"),  # over every address of a name, as of a headless Service
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),  # a new channel does not inherit an old one's backoff
 ]
+# For a name with several addresses, as that of a headless Service.
+_IN_TURNS = ("grpc.lb_policy_name", "round_robin")
+_ONE_AT_RANDOM = ("grpc.service_config", '{"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": true}}]}')
 _DATATYPES = {"uint8": "UINT8", "int32": "INT32", "int64": "INT64", "float16": "FP16", "float32": "FP32"}
 
 
@@ -66,16 +68,16 @@ class Access:
 
 
 class Connection:
-    def __init__(self, url: str, name: str = "", access: Access | None = None) -> None:
+    def __init__(self, url: str, name: str = "", access: Access | None = None, *, is_pinned: bool = False) -> None:
         if not re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):\d{1,5}", url):
             given = shown(url) if "://" in url else shown(f"grpc://{url}").removeprefix("grpc://")
             raise InputError(f"a server's address is HOST:PORT of its gRPC service, as in {DEFAULT_URL}, not {given}")
-        access = access or Access()
+        self._access = access = access or Access()
         self.url = url
         self.name = name
         self.heard_at = -math.inf  # when the server last answered as the build that its caller expects
         self._metadata = tuple((key.lower(), value) for key, value in access.headers.items())
-        self._channel = _open_channel(url, access)
+        self._channel = _open_channel(url, access, _ONE_AT_RANDOM if is_pinned else _IN_TURNS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._infer_packed = self._channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
 
@@ -95,6 +97,14 @@ class Connection:
         other = copy.copy(self)
         other.name, other.heard_at = name, -math.inf
         return other
+
+    def pinned(self) -> Self:
+        """A new connection, whose requests all reach the same one of the servers behind this address."""
+        return type(self)(self.url, self.name, self._access, is_pinned=True)
+
+    def call(self, role: str, inputs: Inputs, timeout_s: float, *, build: str) -> Any:
+        """As `infer`, but waits for the response, which takes no further thread. Raises `grpc.RpcError`."""
+        return self._stub.ModelInfer(self.request(role, inputs, build=build), timeout=timeout_s, metadata=self._metadata)
 
     def infer(
         self, role: str, inputs: Inputs, timeout_s: float, *, batched: bool = False, build: str = "", copies: int = 1
@@ -272,9 +282,9 @@ def _dtype(datatype: str) -> np.dtype[Any]:
     return np.dtype(triton_to_np_dtype(datatype))
 
 
-def _open_channel(url: str, access: Access) -> grpc.Channel:
+def _open_channel(url: str, access: Access, balancing: tuple[str, str]) -> grpc.Channel:
     local = url.startswith(("127.", "localhost:", "[::1]"))
-    options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not local))]
+    options = [*_CHANNEL_OPTIONS, balancing, ("grpc.enable_http_proxy", int(not local))]
     files = (access.ca_file, access.key_file, access.cert_file)
     if not access.tls and not any(files):
         return grpc.insecure_channel(f"dns:///{url}", options)

@@ -92,8 +92,8 @@ def detector_config(card: Card) -> pb.ModelConfig:
         config = _step(card, "detector", engine.backend, named(card, *DETECTOR_INPUTS), outputs)
         _place_on_device(config, card)
         return config
-    # A file that comes with its SIZE has been admitted, and one that comes with FRAMES is a piece of video.
-    inputs = named(card, "IMAGE_FILE", "SIZE", "LABELS", "FRAMES")
+    # A file that comes with its SIZE has been admitted. With FRAMES it is a piece of video, and with STREAM packets.
+    inputs = named(card, "IMAGE_FILE", "SIZE", "LABELS", "FRAMES", "STREAM")
     outputs += named(card, *LABEL_OUTPUTS, *frame_outputs(card))
     config = _step(card, "detector", engine.backend, inputs, outputs)
     for tensor in config.input[1:]:
@@ -124,7 +124,7 @@ def ensemble_config(
     config.max_batch_size = min(config.max_batch_size, *(step.max_batch_size for step in steps))
     config.parameters[CARD_PARAMETER].string_value = card.model_dump_json()
     produced = {tensor.name: tensor.name for tensor in inputs}
-    produced["IMAGE_FILE"] = "VIDEO" if "VIDEO" in produced else "IMAGE"  # unless a step admits it first
+    produced["IMAGE_FILE"] = inputs[0].name  # unless a step admits it first
     consumed = {tensor.name for tensors in (outputs, *(step.input for step in steps)) for tensor in tensors}
     for step in steps:
         wired = config.ensemble_scheduling.step.add(model_name=step.name, model_version=1)

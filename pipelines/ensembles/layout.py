@@ -58,6 +58,7 @@ def models_of(card: Card) -> dict[str, Model]:
     }
     if ENGINES[card.engine].decodes:
         ensembles["detect_video"] = (["detector"], ["VIDEO", "FRAMES"], frame_outputs(card))
+        ensembles["detect_stream"] = (["detector"], ["PACKETS", "STREAM"], frame_outputs(card))
     wiring = {role: (steps, named(card, *ins), named(card, *outs)) for role, (steps, ins, outs) in ensembles.items()}
     if card.sample:
         models["admit_sample"] = Model(configs.admit_sample_config(card), _admission_files())

@@ -8,6 +8,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 from dalidet.builds.card import Card
 from dalidet.builds.sample_settings import SampleSettings
+from dalidet.data.video.streams import ID_BYTES
 from dalidet.detections import RESERVED_NAMES
 from dalidet.errors import InputError
 from dalidet.tasks import TASK_TENSORS, TASKS
@@ -51,6 +52,8 @@ def tensors_of(card: Card) -> dict[str, Tensor]:
         Tensor("SEED", "INT64", (1,)),
         file_bytes("VIDEO"),
         Tensor("FRAMES", "INT32", (-1,)),  # the wanted ones, by their places in the order of display
+        file_bytes("PACKETS"),
+        Tensor("STREAM", "UINT8", (ID_BYTES,)),
     ]
     for name, (dtype, dims) in TASKS[card.task].tensors(card).items():
         tensors.append(Tensor(name, np_to_triton_dtype(np.dtype(dtype)), dims))

@@ -25,6 +25,7 @@ from dalidet.data.video.packets import (
     check_codec,
     check_references,
     first_picture,
+    is_full_range,
     places_of,
     to_rgb,
 )
@@ -47,7 +48,6 @@ _FILTERS = {
 # DALI keeps an NVDEC decoder under its cropped size and looks it up by the coded one. Each piece of 1080p, which is
 # coded as 1088, would leave a decoder behind. So DALI gets the uncropped picture, and the pipeline's warp crops it.
 _WHOLE_END, _WHOLE_START = "crop_bottom=0:crop_right=0", "crop_top=0:crop_left=0"
-_FULL_RANGE = 2
 _GREY_CHROMA = {"gpu": 127.5, "cpu": 128}  # as DALI's decoder takes it
 
 
@@ -120,7 +120,6 @@ def _warp(turn: Orientation, size_hw: tuple[int, int]) -> NDArray[np.float32]:
 
 
 def _colours(picture: "VideoFrame", device: str) -> NDArray[np.float32]:
-    is_full = picture.color_range == _FULL_RANGE or picture.format.name == "yuvj420p"
-    true = to_rgb(LUMA_SHARES[picture.colorspace], is_full=is_full)
+    true = to_rgb(LUMA_SHARES[picture.colorspace], is_full=is_full_range(picture))
     by_dali = to_rgb(BT_601, is_full=True, grey_chroma=_GREY_CHROMA[device])
     return np.asarray((true @ np.linalg.inv(by_dali))[:3], np.float32)

@@ -51,8 +51,6 @@ class Nvdec:
 
     def decode(self, number: int, packet: bytes, *, is_needed: bool) -> dict[int, Tensor]:
         """The packet's picture as NV12, under its number. There is none if it is not needed, or too damaged."""
-        if not packet:
-            return {}
         self._surfaces.clear()
         call("cuCtxSetCurrent", self._context)
         with suppress(DriverError):  # a damaged packet; the decoder's own failures are in `_error`
@@ -60,6 +58,9 @@ class Nvdec:
         if self._error:
             raise self._error
         return {number: self._copy_of(self._surfaces[-1])} if is_needed and self._surfaces else {}
+
+    def rest(self) -> dict[int, Tensor]:
+        return {}
 
     def close(self) -> None:
         with suppress(DriverError):

@@ -42,6 +42,9 @@ class Decoder(Protocol):
     def decode(self, number: int, packet: bytes, *, is_needed: bool) -> dict[int, torch.Tensor]:
         """NV12 pictures by the numbers of their packets, each no later than it is due for display."""
 
+    def rest(self) -> dict[int, torch.Tensor]:
+        """Those that it still holds when the packets have ended."""
+
     def close(self) -> None: ...
 
 
@@ -60,7 +63,10 @@ class _Stream:
         assert self.decoder
         wanted = []
         for number, (packet, shown, is_wanted) in enumerate(order.steps, order.first):
-            self._pictures |= self.decoder.decode(number, packet, is_needed=is_wanted or shown != number)
+            if packet:
+                self._pictures |= self.decoder.decode(number, packet, is_needed=is_wanted or shown != number)
+            elif is_wanted and shown != number and shown not in self._pictures:
+                self._pictures |= self.decoder.rest()
             picture = self._pictures.pop(shown, None)
             wanted += [picture] if is_wanted else []
             while len(self._pictures) > MAX_REORDERED:

@@ -1,9 +1,12 @@
 """FFmpeg's decoder in place of NVDEC, for a server without a GPU that has been told to decode."""
 
-from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+
+if TYPE_CHECKING:
+    from av import VideoFrame
 
 
 class SoftwareDecoder:
@@ -19,18 +22,24 @@ class SoftwareDecoder:
     def decode(self, number: int, packet: bytes, *, is_needed: bool) -> dict[int, torch.Tensor]:
         import av
 
-        numbered = av.Packet(packet) if packet else None
-        if numbered:
-            numbered.pts = number
-        pictures = {}
-        with suppress(av.InvalidDataError, av.EOFError):
-            for picture in self._context.decode(numbered):
-                if (picture.height, picture.width) != self._size_hw:
-                    raise ValueError("the stream's format is not the one that it was opened with")
-                if is_needed or picture.pts != number:
-                    planes = picture.reformat(format="nv12", dst_color_range=picture.color_range).to_ndarray()
-                    pictures[picture.pts or 0] = torch.from_numpy(np.array(planes))
-        return pictures
+        numbered = av.Packet(packet)
+        numbered.pts = number
+        try:
+            pictures = self._context.decode(numbered)
+        except av.InvalidDataError:
+            return {}
+        return self._planes([picture for picture in pictures if is_needed or picture.pts != number])
+
+    def rest(self) -> dict[int, torch.Tensor]:
+        pictures = self._context.decode(None)
+        self._context.flush_buffers()
+        return self._planes(pictures)
 
     def close(self) -> None:
         del self._context
+
+    def _planes(self, pictures: list["VideoFrame"]) -> dict[int, torch.Tensor]:
+        if any((picture.height, picture.width) != self._size_hw for picture in pictures):
+            raise ValueError("the stream's format is not the one that it was opened with")
+        converted = (one.reformat(format="nv12", dst_color_range=one.color_range) for one in pictures)
+        return {one.pts or 0: torch.from_numpy(np.array(one.to_ndarray())) for one in converted}

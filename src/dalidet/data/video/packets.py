@@ -27,6 +27,7 @@ BT_601 = (0.299, 0.114)
 LUMA_SHARES = {1: (0.2126, 0.0722), 2: BT_601, 5: BT_601, 6: BT_601, 9: (0.2627, 0.0593)}
 
 _MAX_DELAY = 7  # DALI sorts pictures in a buffer of eight
+_FULL_RANGE = 2
 _TICK = Fraction(1, 25)
 
 
@@ -42,10 +43,20 @@ def check_references(packets: Packets) -> None:
 
 
 def first_picture(stream: "VideoStream", entry: "Packet[VideoStream]") -> "VideoFrame":
+    """As `regular_picture`, for a video that DALI is to decode."""
+    picture = regular_picture(stream, entry)
+    # NVDEC rounds the coded size up, and DALI's cache of decoders then misses, or gives one of another size.
+    if (codec := stream.codec_context).name == "hevc" and (codec.coded_height % 16 or codec.coded_width % 16):
+        raise Irregular(f"it is coded as {codec.coded_width} x {codec.coded_height}, not in multiples of 16")
+    return picture
+
+
+def regular_picture(stream: "VideoStream", entry: "Packet[VideoStream]") -> "VideoFrame":
     """Only a decoded picture tells its size, colours and turn for certain."""
     import av
 
-    stream.thread_type = "SLICE"
+    if not stream.codec_context.is_open:
+        stream.thread_type = "SLICE"
     aspect = PixelAspect(stream)
     pictures = [*stream.decode(av.Packet(bytes(entry))), *stream.decode(None)]
     if len(pictures) != 1 or (picture := pictures[0]).is_corrupt:
@@ -61,9 +72,6 @@ def first_picture(stream: "VideoStream", entry: "Packet[VideoStream]") -> "Video
         raise Irregular("it is HDR")
     if picture.colorspace not in LUMA_SHARES:
         raise Irregular("its colours are not BT.601, BT.709 or BT.2020")
-    # NVDEC rounds the coded size up, and DALI's cache of decoders then misses, or gives one of another size.
-    if (codec := stream.codec_context).name == "hevc" and (codec.coded_height % 16 or codec.coded_width % 16):
-        raise Irregular(f"it is coded as {codec.coded_width} x {codec.coded_height}, not in multiples of 16")
     if picture.width * picture.height > MAX_PIXELS:
         raise Irregular(f"a frame has more than {MAX_PIXELS:,} pixels")
     return picture
@@ -106,6 +114,10 @@ def as_mp4(
                 copy.dts, copy.pts, copy.duration = index, place + _MAX_DELAY, 1
                 container.mux(copy)
     return file.getvalue()
+
+
+def is_full_range(picture: "VideoFrame") -> bool:
+    return picture.color_range == _FULL_RANGE or picture.format.name == "yuvj420p"
 
 
 def to_rgb(luma_shares: tuple[float, float], *, is_full: bool, grey_chroma: float = 128) -> NDArray[np.float64]:

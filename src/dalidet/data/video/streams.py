@@ -49,7 +49,7 @@ class Format(NamedTuple):
     def upright_hw(self) -> tuple[int, int]:
         return self.turn.upright((self.height, self.width))
 
-    def check(self, max_pixels: int) -> None:
+    def check(self, max_pixels: int = MAX_PIXELS) -> None:
         """Raises `Irregular`."""
         sides, most = (self.height, self.width), min(max_pixels, MAX_PIXELS)
         if not all(0 < side <= _MAX_SIDE and side % 2 == 0 for side in sides) or self.height * self.width > most:
@@ -59,7 +59,7 @@ class Format(NamedTuple):
 
 
 class Step(NamedTuple):
-    packet: bytes  # one picture, with start codes. After the last, empty ones bring out the pictures that are left
+    packet: bytes  # one picture, with start codes. It is empty if the step only shows an earlier one
     shown: int  # the number of the packet whose picture is due now
     is_wanted: bool
 
@@ -102,7 +102,6 @@ class Order(NamedTuple):
 class Contents(NamedTuple):
     """What a packet's headers say."""
 
-    pictures: int
     is_entry: bool  # whether decoding can begin at it
     may_be_early: bool  # whether its picture may be shown before one that was decoded earlier
     sequence_sets: list[bytes]
@@ -119,7 +118,7 @@ def contents_of(codec: str, packet: bytes) -> Contents:
         is_entry = any(unit[1] >> 4 == 0b1011 or unit[1] == 0b10001000 for _, unit in starts)
         may_be_early = any(unit[1] >> 4 == 0b1010 or unit[1] >> 2 == 0b100111 for _, unit in starts)
     sequence_sets = [unit.rstrip(b"\0") for kind, unit in sets if kind == _SEQUENCE_SET[codec]]
-    return Contents(len(starts), is_entry, may_be_early, sequence_sets, [START_CODE + unit for _, unit in sets])
+    return Contents(is_entry, may_be_early, sequence_sets, [START_CODE + unit for _, unit in sets])
 
 
 def _needed(codec: str, packet: bytes) -> bytes:
