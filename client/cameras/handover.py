@@ -13,7 +13,7 @@ from dalidet.client.cameras.account import Dropped
 from dalidet.client.cameras.relay import Relay
 from dalidet.client.cameras.routes import Errand, decode_here
 from dalidet.client.cameras.servers import Refused, Tie
-from dalidet.data.video.frame import Orientation
+from dalidet.data.video.frame import Orientation, PixelAspect
 from dalidet.data.video.live import Arrival, LivePacket
 from dalidet.data.video.packets import is_full_range, regular_picture
 from dalidet.data.video.streams import CODECS, MAX_REORDERED, NO_PICTURE, Format, contents_of
@@ -27,13 +27,14 @@ log = logging.getLogger(__name__)
 
 _AFTER_A_FAULT_S, _AFTER_A_NO_S = 2.0, 30.0  # until the server is asked again
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 10.0, 3600.0  # for which the client decodes when the server keeps failing
+_STEADY_S = 60.0  # after which a failure counts as the first
 _NO_KEY_FRAME_S = 60.0
 
 
 def decode_anywhere(name: str, stream: "VideoStream", packets: Iterator[LivePacket], errand: Errand) -> None:
     """As `decode_here`, but the server decodes whenever it can. The two change over at key frames."""
     if errand.tile or errand.wants_pictures:
-        decode_here(stream, packets, errand)
+        decode_here(stream, PixelAspect(stream), packets, errand)
     else:
         _Handover(name, stream, errand).run(packets)
 
@@ -42,12 +43,13 @@ class _Handover:
     def __init__(self, name: str, stream: "VideoStream", errand: Errand) -> None:
         self._name, self._stream, self._errand = name, stream, errand
         self._codec, header = stream.codec_context.codec.canonical_name, stream.codec_context.extradata or b""
-        self._obstacle = ""  # which lasts as long as the connection and its format
+        self._obstacle = ""  # which lasts as long as the connection
         if self._codec not in CODECS:
             self._obstacle = f"its codec is {self._codec}, not {' or '.join(CODECS)}"
         elif header.startswith(b"\1"):
             self._obstacle = "it does not come as RTSP, MPEG-TS or a bare stream"
-        self._header = None if self._obstacle else contents_of(self._codec, header)  # the latest parameter sets
+        self._header = contents_of(CODECS[0], b"") if self._obstacle else contents_of(self._codec, header)
+        self._aspect = PixelAspect(stream)
         self._next: LivePacket | None = None  # the key frame at which a route has ended
         self._tie: Tie | None = None  # to a server that has a free decoder
         self._asked: Card | None = None
@@ -56,7 +58,7 @@ class _Handover:
     def run(self, packets: Iterator[LivePacket]) -> None:
         rest = packets
         while True:
-            decode_here(self._stream, self._until_invited(rest), self._errand)
+            decode_here(self._stream, self._aspect, self._until_invited(rest), self._errand)
             while (key := self._next) and (relay := self._open(key)):
                 self._decode_there(relay, self._from(key, packets))
             if not key:
@@ -68,13 +70,14 @@ class _Handover:
         """Without the pictures that follow a key frame and are shown before it, since they need earlier ones."""
         self._next, has_begun = None, self._errand.pacer.pictured_s > 0
         yield key
+        is_reordered = self._stream.codec_context.reorder_depth > 0
         for one in packets:
-            if one.packet.is_keyframe or _time_of(one) >= _time_of(key):
+            if one.packet.is_keyframe or not (is_reordered and -math.inf < _time_of(one) < _time_of(key)):
                 yield one
                 break
             if has_begun:
                 self._errand.pacer.damaged()
-        for one in packets:  # noqa: UP028 - `yield from` would close them with this generator
+        for one in packets:
             yield one
 
     def _until_invited(self, packets: Iterator[LivePacket]) -> Iterator[LivePacket]:
@@ -87,65 +90,64 @@ class _Handover:
 
     def _is_entry(self, key: LivePacket) -> bool:
         """Also takes note of its parameter sets."""
-        if not self._header:
+        if self._obstacle:
             return True
         contents = contents_of(self._codec, bytes(key.packet))
-        if contents.sequence_sets:
-            self._obstacle = self._obstacle if contents.sequence_sets == self._header.sequence_sets else ""
-            self._header = contents
+        self._header = contents if contents.sequence_sets else self._header
         return contents.is_entry
 
     def _is_invited(self) -> bool:
         """A server without a GPU is asked only once, since the question waits behind its frames."""
+        if time.monotonic() < self._due_s:
+            return False
         try:
             card = self._errand.servers.card()
             if not ENGINES[card.engine].decodes or (card.device == "cpu" and card == self._asked):
                 return False
             if self._obstacle:
-                return self._decline(self._obstacle, 0)
-            if time.monotonic() < self._due_s:
-                return False
+                raise Refused("failed", self._obstacle)
             self._tie = self._errand.servers.tie()
-            if self._tie.has_a_decoder():
-                return True
-            self._asked = card
-            return self._decline("the server has no free decoder", _AFTER_A_NO_S)
+            if not self._tie.has_a_decoder():
+                raise Refused("server", "the server has no free decoder")
+            return True
         except Refused as refusal:
-            return self._decline(str(refusal), _AFTER_A_NO_S)
+            self._asked = card
+            self._decline(str(refusal), _AFTER_A_NO_S)
         except Dropped:
-            return self._decline("", _AFTER_A_FAULT_S)
+            self._decline("", _AFTER_A_FAULT_S)
+        return False
 
     def _open(self, key: LivePacket) -> Relay | None:
         import av
 
-        if self._obstacle or time.monotonic() < self._due_s or not self._is_entry(key):
+        if time.monotonic() < self._due_s or not self._is_entry(key):
             return None
         try:
             stored, self._tie = self._format_of(key), self._tie or self._errand.servers.tie()
             relay = Relay(self._errand.servers, self._tie, stored, self._with_header(key))
-        except (Irregular, Refused, av.FFmpegError) as cause:
-            self._obstacle = "its key frame is damaged" if isinstance(cause, av.FFmpegError) else str(cause)
-            self._decline(self._obstacle, _AFTER_A_FAULT_S)
-        except Dropped:
-            self._decline("", _AFTER_A_FAULT_S)
-        else:
-            self._tie, self._said = None, ""
-            return relay
-        return None
+        except (Irregular, Dropped, av.FFmpegError) as cause:
+            self._pause("its key frame is damaged" if isinstance(cause, av.FFmpegError) else str(cause))
+            return None
+        self._tie = None
+        return relay
 
-    def _decline(self, cause: str, for_s: float) -> bool:
+    def _pause(self, cause: str) -> None:
+        """Longer each time, as behind a proxy that sends each request to another server."""
+        self._pause_s = min(max(4 * self._pause_s, _FIRST_PAUSE_S), _LONGEST_PAUSE_S)
+        self._decline(cause, self._pause_s)
+
+    def _decline(self, cause: str, for_s: float) -> None:
         if self._tie:
             self._tie.close()
-        self._tie, self._due_s = None, max(self._due_s, time.monotonic() + for_s)
+        self._tie, self._due_s = None, time.monotonic() + for_s
         if cause and cause != self._said and self._errand.servers.has_a_gpu():
             log.info("%s is decoded by the client, which is much slower: %s", self._name, cause)
         self._said = cause or self._said
-        return False
 
     def _format_of(self, key: LivePacket) -> Format:
         decoder = self._stream.codec_context
         decoder.flush_buffers()
-        picture = regular_picture(self._stream, key.packet)
+        picture = regular_picture(self._stream, self._aspect, key.packet)
         if decoder.reorder_depth > MAX_REORDERED or (decoder.reorder_depth and key.packet.pts is None):
             raise Irregular("its pictures are far out of order, or have no times")
         turn = Orientation.of(picture)
@@ -154,14 +156,12 @@ class _Handover:
         return stored
 
     def _with_header(self, key: LivePacket) -> bytes:
-        assert self._header
         packet = bytes(key.packet)
         has_own = contents_of(self._codec, packet).sequence_sets
         return packet if has_own else b"".join([*self._header.parameter_sets, packet])
 
     def _decode_there(self, relay: Relay, packets: Iterator[LivePacket]) -> None:
         """Until the packets end, or up to a key frame after a change of format or after the server has failed."""
-        assert self._header
         sequence_sets, began_s = self._header.sequence_sets, time.monotonic()
         display, keyed_s = _Display(self._codec, self._stream.codec_context.reorder_depth), began_s
 
@@ -185,15 +185,10 @@ class _Handover:
                 put(b"", due)
         finally:
             relay.close()
-        if relay.failure:
-            self._pause(relay.failure, time.monotonic() - began_s)
-
-    def _pause(self, failure: Dropped, lasted_s: float) -> None:
-        """Longer each time, as behind a proxy that sends each request to another server."""
-        is_again = lasted_s < _NO_KEY_FRAME_S
-        self._pause_s = min(max(4 * self._pause_s, _FIRST_PAUSE_S), _LONGEST_PAUSE_S) if is_again else 0
-        if is_again:
-            self._decline(str(failure), self._pause_s)
+        if time.monotonic() > began_s + _STEADY_S:
+            self._pause_s, self._said = 0, ""
+        elif relay.failure:
+            self._pause(str(relay.failure))
 
 
 class _Display:

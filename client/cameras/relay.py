@@ -4,6 +4,7 @@ One request is under way at a time, and takes all that has gathered meanwhile, w
 are kept from the last key frame on, so that another decoder can take over, as after a rollout, with no frame lost.
 """
 
+import random
 import secrets
 import threading
 import time
@@ -20,9 +21,11 @@ from dalidet.detections import Arrays, Detections
 
 _MOST_UNSENT, _UNSENT_S = 8, 2.0  # packets whose frames are not wanted wait for others, up to so many and so long
 _MOST_KEPT, _MOST_KEPT_BYTES = 900, 32 << 20
-_MOST_REQUEST_BYTES = 4 << 20  # unless one packet is larger
+_MOST_REQUEST_BYTES = 1 << 19  # unless one packet is larger
 _MOST_LOSSES = 3  # of the decoder, from one key frame to the next
 _PAUSE_S = 0.02
+_SLOW_S, _STAY_S = 0.1, 60.0  # after a slow answer it chooses a server again, about so often at most
+_STALE_S = 2.0  # the frames of a request that failed after so long are not sent again
 
 
 @dataclass
@@ -35,7 +38,7 @@ class _Kept:
 
 
 class Relay:
-    """Made with a key frame, which is packet 0. Raises `Dropped` if the server does not take it."""
+    """Made with a key frame, which is packet 0. Raises `Dropped` if the server does not take it, or else owns `tie`."""
 
     def __init__(self, servers: Servers, tie: Tie, stored: Format, entry: bytes) -> None:
         self.failure: Dropped | None = None  # once it has given up. Every later frame is dropped for this cause
@@ -46,11 +49,8 @@ class Relay:
         self._name = b""  # of the open stream
         self._sent = self._added = self._losses = 0  # `_sent` is the number that the open stream expects
         self._changed, self._is_closed = threading.Condition(), False
-        try:
-            self._send(self._kept)
-        except Dropped:
-            tie.close()
-            raise
+        self._stay_s = 0.0  # until when
+        self._send(self._kept)
         threading.Thread(target=self._run, name="dalidet-relay", daemon=True).start()
 
     def put(self, packet: bytes, *, is_entry: bool, shown: int, answer: Future[Answer] | None) -> None:
@@ -75,10 +75,15 @@ class Relay:
     def _run(self) -> None:
         try:
             while (packets := self._take()) is not None:
+                began_s = time.monotonic()
                 try:
                     self._send(packets)
                 except Dropped as dropped:
+                    if time.monotonic() > began_s + _STALE_S:
+                        self._drop(dropped)
                     self._recover(dropped, packets)
+                if time.monotonic() > max(began_s + _SLOW_S, self._stay_s) and self._can_move():
+                    self._end_stream()  # which spreads the cameras over servers that have been added
         except Exception as error:
             self._give_up(Dropped("failed", f"sending it failed with {type(error).__name__}"))
         self._end_stream()
@@ -102,6 +107,10 @@ class Relay:
                     self._give_up(Dropped("server", "the server's decoder waits for a key frame"))
         return None
 
+    def _can_move(self) -> bool:
+        with self._changed:
+            return 0 < len(self._kept) <= MAX_STEPS and self._kept[0].is_entry
+
     def _has_work(self) -> bool:
         return self._is_closed or self._added >= _MOST_UNSENT or any(one.answer for one in reversed(self._kept))
 
@@ -120,6 +129,8 @@ class Relay:
             self._end_stream()
         self._tie = self._tie or self._servers.tie()
         verb, name = (Verb.GO_ON, self._name) if self._name else (Verb.OPEN, secrets.token_bytes(ID_BYTES))
+        if verb is Verb.OPEN:
+            self._stay_s = time.monotonic() + _STAY_S * random.uniform(0.5, 1.5)
         steps = [Step(one.packet, one.shown, one.answer is not None) for one in packets]
         outputs, card = self._tie.send(name, Order(verb, self._format, packets[0].number, steps))
         self._name, self._sent = name, packets[-1].number + 1
@@ -131,7 +142,9 @@ class Relay:
         if outputs["COUNT"][0] == NO_PICTURE:
             one.answer.set_exception(Dropped("failed", "the frame is damaged"))
         else:
-            one.answer.set_result(Answer(Detections.from_outputs(outputs, card.class_names), card, self._format.upright_hw))
+            one.answer.set_result(
+                Answer(Detections.from_outputs(outputs, card.class_names), card, self._format.upright_hw)
+            )
         one.answer = None
 
     def _recover(self, dropped: Dropped, packets: list[_Kept]) -> None:

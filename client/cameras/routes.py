@@ -35,14 +35,14 @@ class Errand:
     wants_pictures: bool
 
 
-def decode_here(stream: "VideoStream", packets: Iterator[LivePacket], errand: Errand) -> None:
+def decode_here(stream: "VideoStream", aspect: PixelAspect, packets: Iterator[LivePacket], errand: Errand) -> None:
     """Decodes every frame on this machine's CPU, and sends those that are admitted as bitmaps.
 
     It runs on a thread of its own, from a connection's first packet until its packets end. It calls `pacer.admit` for
     every frame, in the order of display, and settles each future that this returns with an `Answer` or with `Dropped`.
     If it raises, the camera is connected anew. The first packet need not be a key frame, but the first after a skip is.
     """
-    aspect, converter = PixelAspect(stream), None
+    converter = None
     senders = ThreadPoolExecutor(MOST_IN_FLIGHT, "dalidet-send")
     try:
         for picture, arrival in _pictures(stream, packets, errand.pacer.damaged):

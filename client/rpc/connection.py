@@ -104,7 +104,9 @@ class Connection:
 
     def call(self, role: str, inputs: Inputs, timeout_s: float, *, build: str) -> Any:
         """As `infer`, but waits for the response, which takes no further thread. Raises `grpc.RpcError`."""
-        return self._stub.ModelInfer(self.request(role, inputs, build=build), timeout=timeout_s, metadata=self._metadata)
+        return self._stub.ModelInfer(
+            self.request(role, inputs, build=build), timeout=timeout_s, metadata=self._metadata
+        )
 
     def infer(
         self, role: str, inputs: Inputs, timeout_s: float, *, batched: bool = False, build: str = "", copies: int = 1

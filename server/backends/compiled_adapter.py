@@ -31,6 +31,7 @@ from dalidet.errors import NOT_FINITE, VIDEO_NOT_DECODED, ServerError
 from dalidet.server.backends.batches import BatchedModel, response_of
 from dalidet.server.backends.engine_client import EngineAnswer, EngineClient
 from dalidet.server.backends.pieces import admit_piece
+from dalidet.server.backends.streams import StreamDesk
 from dalidet.server.link import EngineTask, NamedArrays, joined
 
 _SENDERS = 2  # each response is a round trip to Triton's process
@@ -79,15 +80,19 @@ class TritonPythonModel(BatchedModel):
         task = EngineTask(
             str(self.folder), self.device_id, self._batch_size, threads, shapes, self._rules["preprocessing"]
         )
-        self._engine: EngineClient[_RequestImage] = EngineClient(
-            self._engine_name(task), self.command, task, self._tell, self._on_answers
-        )
+        group = int(self.instance_name.rpartition("_")[2]) // int(self.parameter("workers_per_engine", "1"))
+        self._files = [(one.name, one.stat().st_ctime_ns) for one in sorted(self.folder.iterdir()) if one.is_file()]
+        self._engine: EngineClient[_RequestImage] = self._connect(task, group, self._on_answers)
+        self._streams = StreamDesk(self, self._rules, task, self._connect)
 
     def execute(self, requests: list[Any]) -> None:
         """Returns when there is room for more, so that an overload waits in Triton's queue, which has a limit."""
         ready, count = [], 0
         for request, inputs in zip(requests, take_inputs(requests), strict=True):
             count += len(inputs["IMAGE_FILE"])
+            if "STREAM" in inputs:
+                self._streams.take(request, inputs)
+                continue
             if "FRAMES" in inputs:
                 self._take_piece(request, inputs)
                 continue
@@ -110,15 +115,15 @@ class TritonPythonModel(BatchedModel):
         self._admitters.shutdown()
         self._piece_admitter.shutdown()
         self._lane.close()
+        self._streams.close()
         self._engine.close()
         self._senders.shutdown()
         super().finalize()
 
-    def _engine_name(self, task: EngineTask) -> str:
-        """The same for the workers that share an engine, and another once the model's files have changed."""
-        group = int(self.instance_name.rpartition("_")[2]) // int(self.parameter("workers_per_engine", "1"))
-        files = [(path.name, path.stat().st_ctime_ns) for path in sorted(self.folder.iterdir()) if path.is_file()]
-        return hashlib.sha256(repr((os.getppid(), group, task, files)).encode()).hexdigest()[:32]
+    def _connect(self, task: EngineTask, group: int, on_answers: Callable[..., object]) -> EngineClient[Any]:
+        """The name is the same for the workers that share an engine, and another once the model's files change."""
+        name = hashlib.sha256(repr((os.getppid(), group, task, self._files)).encode()).hexdigest()[:32]
+        return EngineClient(name, self.command, task, self._tell, on_answers)
 
     def _tell(self, message: str) -> None:
         pb_utils.Logger.log_info(f"{PROGRESS_MARK}{self.config['name']}: {message}")

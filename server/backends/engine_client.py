@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from dalidet.admit.jpeg import is_baseline_jpeg
 from dalidet.errors import ENGINE_GONE
-from dalidet.server.link import AdmittedPiece, EngineTask, Images, Link, NamedArrays, ProgressNote
+from dalidet.server.link import AdmittedPiece, EngineTask, Images, Link, NamedArrays, ProgressNote, StreamOrder
 
 Tag = TypeVar("Tag")
 EngineAnswer = NamedArrays | Exception  # the outputs for some tags, or what they all failed of
@@ -58,7 +58,7 @@ class EngineClient(Generic[Tag]):
         lengths, are_baseline = list(map(len, files)), list(map(is_baseline_jpeg, files[::2]))
         self._send(tags, files, lambda numbers: Images(numbers, lengths, sizes_hw, are_baseline))
 
-    def submit_piece(self, tag: Tag, piece: AdmittedPiece, file: bytes) -> None:
+    def submit_piece(self, tag: Tag, piece: AdmittedPiece | StreamOrder, file: bytes) -> None:
         self._send([tag], [file], lambda numbers: piece._replace(number=numbers[0]))
 
     def _send(self, tags: list[Tag], files: list[Any], message_of: Callable[[list[int]], object]) -> None:

@@ -14,6 +14,7 @@ import threading
 import traceback
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 if __name__ == "__main__":
@@ -29,11 +30,22 @@ from dalidet.migrations.repository import CombinedDecoder, stored_decoder
 from dalidet.programs.network import BatchLayout, ShapeHw
 from dalidet.server.cuda import end_if_cuda_is_broken
 from dalidet.server.engines.compiled import CompiledEngine, RunningBatch
-from dalidet.server.engines.decoder import Decoder, Labeller
+from dalidet.server.engines.decoder import Decoder, Labeller, Placer
 from dalidet.server.engines.lanes import Lane, WaitingImage, lane_tasks
+from dalidet.server.engines.streams.pool import Streams
 from dalidet.server.engines.video import VideoDetector
 from dalidet.server.engines.waiting import Activity
-from dalidet.server.link import AdmittedPiece, Answers, EngineTask, Images, Link, NamedArrays, ProgressNote, Started
+from dalidet.server.link import (
+    AdmittedPiece,
+    Answers,
+    EngineTask,
+    Images,
+    Link,
+    NamedArrays,
+    ProgressNote,
+    Started,
+    StreamOrder,
+)
 
 _MOST_VIDEOS = 8  # pieces at a time on a GPU, which has several video decoders
 _GPU_BYTES_PER_VIDEO = 4 << 30  # so that the pieces take a small share of the GPU, even in 4K
@@ -77,6 +89,7 @@ class Service:
             self._labeller = Labeller(task)
         if Path(task.folder, "video.dali").exists():
             self._video = VideoDetector(task, self._engine, self._activity.during)
+            self._streams = Streams(task, self._engine, Placer(task).place, self._activity.during)
             memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
             self._video_threads = ThreadPoolExecutor(min(max(1, memory // _GPU_BYTES_PER_VIDEO), _MOST_VIDEOS))
         self._lanes = [Lane(self._engine, own, self._activity, self._answer) for own in decoders.result()]
@@ -104,6 +117,9 @@ class Service:
 
     def _listen(self, link: Link) -> None:
         for message, data in link:
+            if isinstance(message, StreamOrder):
+                self._streams.take(message, partial(_send, link))
+                continue
             if isinstance(message, AdmittedPiece):
                 self._video_threads.submit(self._answer_piece, link, message, data)
                 continue

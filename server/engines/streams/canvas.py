@@ -50,9 +50,11 @@ class Painter:
         """Fills float32 NHWC `canvases`, one for each picture."""
         planes = torch.stack(list(pictures)).to(self._dtype)
         luma = _resized(planes[:, : self._height], *self._luma).unsqueeze(3)
-        chroma = _resized(planes[:, self._height :], *self._chroma).unflatten(2, (-1, 2))
+        chroma = _resized(planes[:, self._height :], *self._chroma).view(*luma.shape[:3], 2)
         by_luma, by_blue, by_red, black = self._colours
-        levels = torch.addcmul(black, luma, by_luma).addcmul_(chroma[..., :1], by_blue).addcmul_(chroma[..., 1:], by_red)
+        levels = (
+            torch.addcmul(black, luma, by_luma).addcmul_(chroma[..., :1], by_blue).addcmul_(chroma[..., 1:], by_red)
+        )
         levels = levels.clamp_(0, 255).round_()
         picture = canvases[:, self._window[0], self._window[1]]
         if picture.shape != canvases.shape:

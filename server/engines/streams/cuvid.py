@@ -2,7 +2,19 @@
 
 import ctypes
 import functools
-from ctypes import POINTER, Structure, c_char_p, c_int, c_longlong, c_short, c_size_t, c_ubyte, c_uint, c_ulong, c_void_p
+from ctypes import (
+    POINTER,
+    Structure,
+    c_char_p,
+    c_int,
+    c_longlong,
+    c_short,
+    c_size_t,
+    c_ubyte,
+    c_uint,
+    c_ulong,
+    c_void_p,
+)
 
 CODECS = {"h264": 4, "hevc": 8}
 CHROMA_420 = 1

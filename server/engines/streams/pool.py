@@ -169,9 +169,11 @@ class Streams:
         with self._placing:
             if not (placing := self._placings.get(stored)):
                 [geometry], [(height, width)] = self._place([stored.upright_hw])
+                shape_hw = shape_for(stored.upright_hw, self._engine.layout.shapes_hw, settings)
+                if settings["centred"]:  # the shape is the middle of the canvas
+                    geometry[4:] -= np.subtract(settings["canvas_hw"], shape_hw)[::-1] // 2
                 offset_xy = round(float(geometry[4])), round(float(geometry[5]))
                 painter = Painter(stored, (int(height), int(width)), offset_xy, settings, self._device)
-                shape_hw = shape_for(stored.upright_hw, self._engine.layout.shapes_hw, settings)
                 placing = self._placings[stored] = Placing(painter, geometry, shape_hw)
             return placing
 

@@ -1,6 +1,6 @@
 """FFmpeg's decoder in place of NVDEC, for a server without a GPU that has been told to decode."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ class SoftwareDecoder:
     def __init__(self, codec: str, size_hw: tuple[int, int]) -> None:
         import av
 
-        self._size_hw, self._context = size_hw, av.VideoCodecContext.create(codec, "r")
+        self._size_hw, self._context = size_hw, cast("av.VideoCodecContext", av.CodecContext.create(codec, "r"))
         self._context.thread_count = 1
         self._context.options = {"max_pixels": str((size_hw[0] + 128) * (size_hw[1] + 128))}
 
@@ -26,7 +26,7 @@ class SoftwareDecoder:
         numbered.pts = number
         try:
             pictures = self._context.decode(numbered)
-        except av.InvalidDataError:
+        except av.FFmpegError:  # a damaged packet
             return {}
         return self._planes([picture for picture in pictures if is_needed or picture.pts != number])
 

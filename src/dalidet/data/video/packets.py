@@ -44,20 +44,19 @@ def check_references(packets: Packets) -> None:
 
 def first_picture(stream: "VideoStream", entry: "Packet[VideoStream]") -> "VideoFrame":
     """As `regular_picture`, for a video that DALI is to decode."""
-    picture = regular_picture(stream, entry)
+    picture = regular_picture(stream, PixelAspect(stream), entry)
     # NVDEC rounds the coded size up, and DALI's cache of decoders then misses, or gives one of another size.
     if (codec := stream.codec_context).name == "hevc" and (codec.coded_height % 16 or codec.coded_width % 16):
         raise Irregular(f"it is coded as {codec.coded_width} x {codec.coded_height}, not in multiples of 16")
     return picture
 
 
-def regular_picture(stream: "VideoStream", entry: "Packet[VideoStream]") -> "VideoFrame":
+def regular_picture(stream: "VideoStream", aspect: PixelAspect, entry: "Packet[VideoStream]") -> "VideoFrame":
     """Only a decoded picture tells its size, colours and turn for certain."""
     import av
 
     if not stream.codec_context.is_open:
         stream.thread_type = "SLICE"
-    aspect = PixelAspect(stream)
     pictures = [*stream.decode(av.Packet(bytes(entry))), *stream.decode(None)]
     if len(pictures) != 1 or (picture := pictures[0]).is_corrupt:
         raise Irregular("its first picture is not whole")
