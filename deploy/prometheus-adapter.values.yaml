@@ -12,8 +12,8 @@ rules:
           pod: {resource: pod}
       name: {matches: ".*", as: triton_request_seconds}
       metricsQuery: >-
-        sum by (<<.GroupBy>>) (irate(nv_inference_request_duration_us{<<.LabelMatchers>>,model=~"(.*_)?(detect|evaluate)"}[4m])) / 1e6
-        / clamp_min(sum by (<<.GroupBy>>) (irate(nv_inference_request_success{<<.LabelMatchers>>,model=~"(.*_)?(detect|evaluate)"}[4m])), 0.001)
+        sum by (<<.GroupBy>>) (irate(nv_inference_request_duration_us{<<.LabelMatchers>>,model=~"(.*_)?(detect|detect_stream|evaluate)"}[4m])) / 1e6
+        / clamp_min(sum by (<<.GroupBy>>) (irate(nv_inference_request_success{<<.LabelMatchers>>,model=~"(.*_)?(detect|detect_stream|evaluate)"}[4m])), 0.001)
     # The mean number of pieces of video in a pod: the seconds that they spend there in each second.
     # Their time would say nothing of the load, since a piece has any number of frames.
     - seriesQuery: *series

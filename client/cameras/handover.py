@@ -1,6 +1,7 @@
 """The route of a camera that the server decodes, and when a camera takes it."""
 
 import heapq
+import itertools
 import logging
 import math
 import time
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 _AFTER_A_FAULT_S, _AFTER_A_NO_S = 2.0, 30.0  # until the server is asked again
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 10.0, 3600.0  # for which the client decodes when the server keeps failing
 _STEADY_S = 60.0  # after which a failure counts as the first
-_NO_KEY_FRAME_S = 60.0
+_FIRST_KEY_FRAME_S, _NO_KEY_FRAME_S = 5.0, 60.0
 
 
 def decode_anywhere(name: str, stream: "VideoStream", packets: Iterator[LivePacket], errand: Errand) -> None:
@@ -56,7 +57,7 @@ class _Handover:
         self._due_s, self._pause_s, self._said = 0.0, 0.0, ""
 
     def run(self, packets: Iterator[LivePacket]) -> None:
-        rest = packets
+        rest = packets if self._obstacle else _from_a_key_frame(packets)
         while True:
             decode_here(self._stream, self._aspect, self._until_invited(rest), self._errand)
             while (key := self._next) and (relay := self._open(key)):
@@ -215,6 +216,12 @@ class _Display:
     def _pop(self) -> tuple[int, Arrival]:
         self._last, number, arrival = heapq.heappop(self._held)
         return number, arrival
+
+
+def _from_a_key_frame(packets: Iterator[LivePacket]) -> Iterator[LivePacket]:
+    """What comes before it would be decoded in vain. Some cameras mark none, so this waits only a while."""
+    until_s = time.monotonic() + _FIRST_KEY_FRAME_S
+    return itertools.dropwhile(lambda one: not one.packet.is_keyframe and time.monotonic() < until_s, packets)
 
 
 def _time_of(one: LivePacket) -> float:

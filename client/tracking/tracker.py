@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dalidet.boxes import Boxes, box_iou
+from dalidet.boxes import Boxes, box_area, box_iou
 from dalidet.client.tracking import motion
 from dalidet.detections import NO_TRACK, Detections
 from dalidet.thresholds import CONFIDENT, Thresholds
@@ -88,7 +88,8 @@ class Tracker:
         """The row of `seen` for each track that goes on."""
         is_alike = self._tracks["class_id"][:, None] == seen.tracks["class_id"]
         if seen.repeats.any():
-            is_alike |= is_alike @ seen.repeats  # a box also has the classes of its repeats
+            # A box also has the classes of its repeats. NumPy multiplies floats far faster than it does booleans.
+            is_alike |= is_alike.astype(np.float32) @ seen.repeats.astype(np.float32) > 0
         # An object's track stays with its best box, whichever class that has in this frame.
         is_allowed = self._tracks["is_repeat"][:, None] == seen.tracks["is_repeat"]
         is_likely = is_allowed & is_alike & seen.is_strong
@@ -124,8 +125,15 @@ def repeats(boxes_xyxy: Boxes, class_ids: NDArray[Any], scores: NDArray[Any]) ->
     """(n, n): whether a row repeats a column's better box under another class, as for a van that is car and truck."""
     is_rival = class_ids[:, None] != class_ids
     if is_rival.any():
-        rank = (-scores).argsort(kind="stable").argsort()
-        is_rival &= (rank[:, None] > rank) & (box_iou(boxes_xyxy, boxes_xyxy) >= _REPEAT_IOU)
+        # A DETR gives hundreds of weak boxes, so the overlap is measured only where the corners are near.
+        for start, end in (boxes_xyxy[:, ::2].T, boxes_xyxy[:, 1::2].T):
+            reach = (end - start) * (1.001 / _REPEAT_IOU - 1)
+            is_rival &= (start >= (start - reach)[:, None]) & (start <= (start + reach)[:, None])
+        rows, columns = np.divmod(np.flatnonzero(is_rival), len(is_rival))
+        rank, own, other = (-scores).argsort(kind="stable").argsort(), boxes_xyxy[rows], boxes_xyxy[columns]
+        shared = (np.minimum(own[:, 2:], other[:, 2:]) - np.maximum(own[:, :2], other[:, :2])).clip(0).prod(axis=1)
+        overlap = shared / np.maximum(box_area(own) + box_area(other) - shared, 1e-9)
+        is_rival[rows, columns] = (rank[rows] > rank[columns]) & (overlap >= _REPEAT_IOU)
     return np.asarray(is_rival)
 
 

@@ -18,6 +18,7 @@ PODS = {
     "onnx": ({"detect": (100, 0.02), "detector": (100, 0.01), "preprocess": (5, 1)}, 0.02, 0),
     "named": ({"cars_detect": (30, 0.01), "v2_evaluate": (10, 0.05), "cars_detect_video": (2, 0.5)}, 0.02, 1),
     "video": ({"detect": (0, 0), "detect_video": (20, 0.4), "detector": (20, 0.1)}, 0, 8),
+    "cameras": ({"detect": (0, 0), "detect_stream": (900, 0.03)}, 0.03, 0),
     "one-long-piece-now-and-then": ({"detect": (50, 0.005), "detect_video": (0.1, 2)}, 0.005, 0.2),
 }
 

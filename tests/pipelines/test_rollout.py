@@ -127,7 +127,7 @@ def test_a_version_that_the_server_has_not_loaded_does_not_go_live(repository, s
     assert "no version 3, only 1, 2" in dalidet("rollout", 3, *where).err
 
     assert dalidet("rollout", 2, "--force", *where).status == dalidet("rollout", 1, "--remove", *where).status == 0
-    video = ["detect_video"] if cards_in(copy)[""].engine == "compiled" else []
+    video = ["detect_video", "detect_stream"] if cards_in(copy)[""].engine == "compiled" else []
     live = {path.name for path in copy.iterdir() if not path.name.startswith("v2_")}
     assert live == {"detect", "evaluate", "preprocess", *video}
 
