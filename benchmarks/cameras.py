@@ -51,7 +51,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--server-pid", type=int, help="of that server, to count its cores")
     parser.add_argument("--cameras", type=int, default=60)
     parser.add_argument("--seconds", type=float, default=60.0)
-    parser.add_argument("--warm-up", type=float, default=3.0, help="in seconds")
+    parser.add_argument("--warm-up", type=float, default=5.0, help="in seconds")
     parser.add_argument("--processes", type=int, help="of dalidet cameras")
     parser.add_argument("--mediamtx", default="mediamtx", help="its path")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results") / "cameras.json")

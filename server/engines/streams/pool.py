@@ -98,9 +98,13 @@ class Streams:
                 if order.verb is Verb.ASK:
                     return reply.send({HAS_ROW: np.array([self._used() < self._limit])})
                 stream = self._open(name, order) if order.verb is Verb.OPEN else self._resume(name, order)
+                if order.verb is Verb.CLOSE:
+                    self._close(name, stream)
+                    return reply.expect([])
                 pictures = self._decode(name, stream, order)
         except Exception as error:
             return reply.fail(error)
+        reply.turn = stream.turn  # which bounds the pictures that one stream can have waiting
         reply.expect([picture is not None for picture in pictures])
         whole = [picture for picture in pictures if picture is not None]
         if whole and (placing := stream.placing):
@@ -130,19 +134,14 @@ class Streams:
         return stream
 
     def _decode(self, name: bytes, stream: _Stream, order: Order) -> list[torch.Tensor | None]:
-        """Gives up the stream's turn."""
-        if order.verb is Verb.CLOSE:
-            self._close(name, stream)
-            return []
+        """Closes the stream if it fails."""
         try:
             if order.verb is Verb.OPEN:
                 stream.placing, stream.decoder = self._placing_of(order.format), self._decoder_for(order.format)
-            pictures = stream.wanted_pictures(order)
+            return stream.wanted_pictures(order)
         except Exception as error:
             self._close(name, stream)
             raise RuntimeError(f"{STREAM_REFUSED}: {error}") from None
-        stream.turn.release()
-        return pictures
 
     def _close(self, name: bytes, stream: _Stream) -> None:
         """Its turn is never given up, so nothing uses it again."""
@@ -183,6 +182,7 @@ class _Reply:
 
     def __init__(self, number: int, device_id: int | None, send: Callable[[Answers], object]) -> None:
         self._number, self._device_id, self._send = number, device_id, send
+        self.turn: threading.Lock | None = None  # of its stream, which is given up with the answer
         self._has_row: list[bool] = []
         self._rows: dict[int, Any] = {}
         self._lock = threading.Lock()
@@ -202,13 +202,15 @@ class _Reply:
             return self.fail(errors[0])
         self.send(joined(rows) | {HAS_ROW: np.array(self._has_row)})
 
-    def send(self, outputs: NamedArrays) -> None:
-        self._send(Answers([self._number], outputs))
+    def send(self, outputs: NamedArrays, error: str | None = None) -> None:
+        if self.turn:
+            self.turn.release()
+        self._send(Answers([self._number], outputs, error))
 
     def fail(self, error: Exception) -> None:
         if STREAM_LOST not in str(error):
             end_if_cuda_is_broken(self._device_id, error)
-        self._send(Answers([self._number], {}, str(error)))
+        self.send({}, str(error))
 
 
 def _limit_on(device: torch.device) -> int:
