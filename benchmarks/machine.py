@@ -3,11 +3,8 @@
 import os
 import platform
 import re
-import threading
-import time
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from importlib.metadata import distributions
 from multiprocessing import get_context
 from pathlib import Path
@@ -45,34 +42,12 @@ def cpu_seconds(pid: int) -> float:
     return total
 
 
-@contextmanager
-def gpu_memory_mib() -> Iterator[list[float]]:
-    """Samples of the GPU's memory in use beyond what was in use at the start, ten a second.
-
-    It ends when that memory is free: a killed process holds it for seconds, which would hide the next one's.
-    """
-    samples, stop = [0.0], threading.Event()
+def gpu_mib(pid: int) -> int:
+    """What a process and those under it hold of the GPU's memory. DALI and PyTorch keep what they have once used."""
     if not gpu_count():
-        yield samples
-        return
-    gpu = _gpu()
-    baseline = pynvml.nvmlDeviceGetMemoryInfo(gpu).used
-
-    def added_mib() -> float:
-        return float(pynvml.nvmlDeviceGetMemoryInfo(gpu).used - baseline) / 2**20
-
-    def watch() -> None:
-        while not stop.wait(0.1):
-            samples.append(added_mib())
-
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield samples
-    finally:
-        stop.set()
-        deadline = time.monotonic() + 20
-        while added_mib() > 100 and time.monotonic() < deadline:
-            time.sleep(0.1)
+        return 0
+    own = {process.pid for process in family(pid)}
+    return sum(one.usedGpuMemory for one in pynvml.nvmlDeviceGetComputeRunningProcesses(_gpu()) if one.pid in own) >> 20
 
 
 def _gpu() -> object:

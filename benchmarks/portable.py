@@ -71,7 +71,7 @@ def main() -> None:
         with load_generator() as load:
             for name, built in builds.items():
                 began, card = time.monotonic(), cards_in(built.result())[""]
-                with machine.gpu_memory_mib() as memory, contenders.triton(built.result()) as (target, pid):
+                with contenders.triton(built.result()) as (target, pid):
                     result = {"start_s": round(time.monotonic() - began, 1)}
                     times = {"warm_up_s": options.seconds / 5, "seconds": options.seconds}
                     result["runs"] = [
@@ -80,7 +80,7 @@ def main() -> None:
                     ]
                     if MODELS[name].trained:
                         result["ap"] = photos.ap(lambda file: caller(target)(file), card.class_names, 11)
-                    report["models"][name] = result | {"peak_gpu_mib": round(max(memory))}
+                    report["models"][name] = result | {"gpu_mib": machine.gpu_mib(pid)}
                 print(name, json.dumps(report["models"][name]), flush=True)
                 out.write_text(json.dumps(report, indent=1) + "\n")
 

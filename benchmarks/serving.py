@@ -3,7 +3,7 @@
     python benchmarks/serving.py SHARDS WEIGHTS [--out benchmarks/results]
 
 SHARDS is a folder from `dalidet pack`. WEIGHTS holds Ultralytics' exports yolov8n.onnx and yolo26n.onnx. All models
-are first built and compiled side by side; then one server runs at a time.
+are built, compiled and started side by side; then one server at a time is under load.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from multiprocessing import get_context
@@ -40,9 +40,8 @@ from dalidet.pipelines import Recipe, build_repository
 Start = Callable[..., AbstractContextManager[tuple[Target, int]]]
 Result = dict[str, Any]
 
-HEADLINE, ALSO_AT_1080P = "YOLOv8n", "DETR-R50"
+HEADLINE = "YOLOv8n"
 STARTS: dict[str, Start] = {
-    "dalidet": lambda ours, *_: contenders.triton(ours),
     "Triton Python model": contenders.triton_eager,
     "LitServe": contenders.litserve,
     "dalidet without DALI": contenders.cpu_preprocessing,
@@ -50,12 +49,11 @@ STARTS: dict[str, Start] = {
 # The model's own library behind a server, with the tunings to try.
 ALTERNATIVES: list[tuple[str, str, dict[str, int]]] = [
     ("YOLOv8n", "Triton Python model", {"instances": 14, "batch_size": 16}),
-    ("DETR-R50", "LitServe", {"workers": 12, "batch_size": 4, "wait_ms": 10}),
-    ("YOLO26n", "Triton Python model", {"instances": 14, "batch_size": 16}),
     ("YOLO11m", "Triton Python model", {"instances": 14, "batch_size": 16}),
     ("RT-DETRv2-R50", "Triton Python model", {"instances": 10, "batch_size": 16}),
+    ("YOLO26n", "Triton Python model", {"instances": 14, "batch_size": 16}),
     ("D-FINE-X", "Triton Python model", {"instances": 10, "batch_size": 16}),
-    ("YOLOv8n", "Triton Python model", {"instances": 8, "batch_size": 32}),
+    ("DETR-R50", "LitServe", {"workers": 12, "batch_size": 4, "wait_ms": 10}),
     ("YOLOv8n", "dalidet without DALI", {"threads": 12}),
 ]
 
@@ -85,31 +83,32 @@ class Bench:
     photos: Photos
     load: Load
 
-    def served(self, name: str, built: Built, server: str, tuning: dict[str, int]) -> Result:
-        began, seconds, ours = time.monotonic(), self.options.seconds, server == "dalidet"
+    def alternative(self, name: str, built: Built, server: str, tuning: dict[str, int]) -> Result:
         with (
             tempfile.TemporaryDirectory() as scratch,
-            machine.gpu_memory_mib() as memory,
-            STARTS[server](built.repository, built.checkpoint, Path(scratch), **tuning) as (target, pid),
+            STARTS[server](built.repository, built.checkpoint, Path(scratch), **tuning) as started,
         ):
-            result: Result = {"server": server, "tuning": tuning, "start_s": round(time.monotonic() - began, 1)}
-            measure = functools.partial(self.load.measure, target, pid)
-            # Eager PyTorch is slow on each new shape in each process, and DETR's processor gives too many to list.
-            warm_up_s = seconds * (4 if server == "LitServe" else 0.1 if ours else 0.3)
-            coco, large = self.photos.folders.values()
-            result["coco"] = measure(coco, self.options.saturation, warm_up_s=warm_up_s, seconds=seconds)
-            result["alone"] = measure(coco, 1, warm_up_s=seconds / 50, seconds=seconds / 8)
-            if MODELS[name].trained:
-                names = cards_in(built.repository)[""].class_names
-                result["ap"] = self.photos.ap(lambda file: caller(target)(file), names, self.options.saturation // 4)
-            if ours:
-                if name == ALSO_AT_1080P:
-                    result["1080p"] = measure(large, self.options.saturation, warm_up_s=warm_up_s, seconds=seconds)
-                if name == HEADLINE:
-                    result["perf_analyzer"] = self._by_perf_analyzer(target, Path(scratch))
-                    result["capacity"] = self._at_random_times(target, result["coco"]["images_per_s"], Path(scratch))
-                result["replay"] = self._replayed(target, result["coco"]["images_per_s"], Path(scratch))
-            return result | {"peak_gpu_mib": round(max(memory))}
+            return self.served(name, built, started, server) | {"tuning": tuning}
+
+    def served(self, name: str, built: Built, started: tuple[Target, int], server: str = "dalidet") -> Result:
+        seconds, measure = self.options.seconds, functools.partial(self.load.measure, *started)
+        # Eager PyTorch is slow on each new shape in each process, and DETR's processor gives too many to list.
+        warm_up_s, coco = seconds * (4 if server == "LitServe" else 0.1), self.photos.folders["coco"]
+        result: Result = {"server": server}
+        result["coco"] = measure(coco, self.options.saturation, warm_up_s=warm_up_s, seconds=seconds)
+        result["alone"] = measure(coco, 1, warm_up_s=seconds / 50, seconds=seconds / 10)
+        if MODELS[name].trained:
+            names = cards_in(built.repository)[""].class_names
+            result["ap"] = self.photos.ap(lambda file: caller(started[0])(file), names, self.options.saturation // 4)
+        return result | {"gpu_mib": machine.gpu_mib(started[1])}
+
+    def by_other_clients(self, target: Target, saturation: float) -> Result:
+        with tempfile.TemporaryDirectory() as name:
+            return {
+                "perf_analyzer": self._by_perf_analyzer(target, Path(name)),
+                "capacity": self._at_random_times(target, saturation, Path(name)),
+                "replay": self._replayed(target, saturation, Path(name)),
+            }
 
     def _replayed(self, target: Target, images_per_s: float, out: Path) -> Result:
         """Copies of the shard, because `repeat` would spare the client its journal. It stops before it scores."""
@@ -131,7 +130,7 @@ class Bench:
 
     def _at_random_times(self, target: Target, saturation: float, scratch: Path) -> Result:
         """A slow server gets the time for 2,000 requests."""
-        seconds = max(6 * self.options.seconds, 2000 / saturation)
+        seconds = max(2 * self.options.seconds, 2000 / saturation)
         limits = {"p99_ms": self.options.p99_ms, "max_seconds": seconds}
         found = capacity(self.photos.folders["coco"], scratch / "capacity", url=target.address, **limits)
         return {key: found[key] for key in ("p99_ms", "images_per_s", "client_limited", "out_of_time", "curve")}
@@ -153,7 +152,7 @@ class Bench:
 
 def engines_alone(builds: dict[str, Built], seconds: float) -> Iterator[tuple[str, dict[str, int]]]:
     script, pipes = Path(__file__).with_name("engine_alone.py"), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with machine.gpu_memory_mib(), ExitStack() as stack:
+    with ExitStack() as stack:
         processes = {
             name: stack.enter_context(
                 subprocess.Popen([sys.executable, script, built.repository, str(seconds)], **pipes)
@@ -197,15 +196,27 @@ def measure_all(bench: Bench, builds: dict[str, Built], report: Result) -> None:
     compiled = {name: built for name, built in builds.items() if results[name]["engine"] == "compiled"}
     for name, rates in engines_alone(compiled, options.seconds / 5):
         results[name]["engine_alone"] = rates
-    for name, server, tuning in [*((name, "dalidet", {}) for name in builds), *ALTERNATIVES]:
+
+    def note(name: str, what: str, measure: Callable[[], Result]) -> None:
+        try:
+            results[name]["servers"].append(result := measure())
+            print(name, json.dumps(result), flush=True)
+        except Exception as error:
+            report["failures"].append(f"{name} on {what} failed: {error!r}")
+            print(report["failures"][-1], file=sys.stderr)
+        (options.out / "serving.json").write_text(json.dumps(report, indent=1) + "\n")
+
+    def ours(name: str, started: tuple[Target, int]) -> Result:
+        result = bench.served(name, builds[name], started)
+        return result | (bench.by_other_clients(started[0], result["coco"]["images_per_s"]) if name == HEADLINE else {})
+
+    with ExitStack() as servers, ThreadPoolExecutor() as threads:
+        every = threads.map(lambda built: servers.enter_context(contenders.triton(built.repository)), builds.values())
+        for name, started in zip(builds, list(every), strict=True):
+            note(name, "dalidet", functools.partial(ours, name, started))
+    for name, server, tuning in ALTERNATIVES:
         if name in builds:
-            try:
-                results[name]["servers"].append(result := bench.served(name, builds[name], server, tuning))
-                print(name, json.dumps(result), flush=True)
-            except Exception as error:
-                report["failures"].append(f"{name} on {server} {tuning} failed: {error!r}")
-                print(report["failures"][-1], file=sys.stderr)
-            (options.out / "serving.json").write_text(json.dumps(report, indent=1) + "\n")
+            note(name, server, functools.partial(bench.alternative, name, builds[name], server, tuning))
 
 
 def main() -> None:
