@@ -5,13 +5,13 @@ import math
 from importlib.metadata import version
 
 from dalidet import __version__, machine
-from dalidet.admit.shrink import resized_size
-from dalidet.builds.card import Card, Device, Limits, Precision, Preprocessing, Scheduling
+from dalidet.builds.card import Card, Device, Limits, Precision, Scheduling
 from dalidet.builds.engines import ENGINES, Engine
 from dalidet.errors import InputError
-from dalidet.pipelines.models import STRIDE, ModelSource, NoProgram, in_whole_cells
+from dalidet.pipelines.models import ModelSource, NoProgram
 from dalidet.pipelines.models.onnx.tasks.masks import logits_for
 from dalidet.pipelines.recipe import MOST_DETECTIONS, Recipe
+from dalidet.pipelines.shapes import Shapes, shapes_of
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +19,6 @@ _CPU_BATCH_SIZE = 4
 _FEWEST_DETECTIONS = 100  # by default, so that the tensors of small models share one shape
 _AERIAL_BOXES = 3000  # labels of one picture: a harbour or a car park has many more than the usual limit
 _GPU_BYTES_PER_PIXEL = {"fp16": 220, "fp32": 440}  # of the canvas, for each image of a batch: DETR's, the largest
-_SHORT_SIDES = (9 / 16, 2 / 3, 3 / 4)  # of video, of a camera's photo and of a phone's
-_PHOTOS_HW = ((1200, 1200), (1200, 1600), (1200, 1800), (1600, 1200))
-
-_Shapes = tuple[tuple[int, int], ...]
 
 
 def plan(recipe: Recipe, source: ModelSource, no_program: NoProgram | None = None) -> Card:
@@ -36,7 +32,7 @@ def plan(recipe: Recipe, source: ModelSource, no_program: NoProgram | None = Non
     pixel_type = (source.own_precision or precision) if device == "gpu" else "fp32"
     max_detections = recipe.max_detections or min(max(source.max_detections, _FEWEST_DETECTIONS), MOST_DETECTIONS)
     keeps_all = max_detections >= source.max_detections and not source.finds_more
-    shapes_hw = _shapes(source, engine, device)
+    shapes_hw = shapes_of(source, engine, device)
     is_aerial = source.task == "oriented" and "max_boxes" not in recipe.model_fields_set
     max_boxes = _AERIAL_BOXES if is_aerial else recipe.max_boxes
     return Card(
@@ -124,48 +120,8 @@ def _checked_precision(source: ModelSource, precision: Precision, *, may_widen: 
     return precision
 
 
-def _shapes(source: ModelSource, engine: str, device: Device) -> _Shapes:
-    """For a model that masks: the parts of the canvas that the network runs on, smallest first."""
-    settings, shapes = source.preprocessing, set[tuple[int, int]]()
-    if not (source.masks_padding and settings.resize == "letterbox" and settings.canvas_hw):
-        return ()
-    if ENGINES[engine].runs_program:
-        shapes = _own_shapes(settings) if settings.hides_padding else _canvas_shapes(*settings.canvas_hw)
-    elif engine == "onnx" and device == "gpu" and settings.hides_padding:  # its batches mix wide and tall images
-        shapes = _covering_shapes(settings) | {settings.canvas_hw}
-    return tuple(sorted(shapes, key=lambda shape: (math.prod(shape), shape))) if len(shapes) > 1 else ()
-
-
-def _own_shapes(settings: Preprocessing) -> set[tuple[int, int]]:
-    """Those of usual photos at the checkpoint's own size, and those that hold any other image."""
-    photos = {in_whole_cells(resized_size(size_hw, settings.model_dump())) for size_hw in _PHOTOS_HW}
-    return photos | _covering_shapes(settings)
-
-
-def _covering_shapes(settings: Preprocessing) -> set[tuple[int, int]]:
-    """One that holds every wide image, and one that holds every tall one."""
-    canvas_hw = settings.largest_hw()
-    if not settings.edges:
-        return {canvas_hw}
-    wide_hw = in_whole_cells((min(settings.edges.shortest, canvas_hw[0]), canvas_hw[1]))
-    return {wide_hw, (wide_hw[1], wide_hw[0])}
-
-
-def _canvas_shapes(height: int, width: int) -> set[tuple[int, int]]:
-    """The canvas, and it cut down to a few usual aspect ratios."""
-    if height % STRIDE or width % STRIDE:
-        return set()
-
-    def short_side(long_side: int, share: float) -> int:
-        return max(2, math.ceil(long_side * share / STRIDE)) * STRIDE
-
-    wide = {(min(height, short_side(width, share)), width) for share in _SHORT_SIDES}
-    tall = {(height, min(width, short_side(height, share))) for share in _SHORT_SIDES[1:]}
-    return wide | tall | {(height, width)}
-
-
 def _scheduling(
-    recipe: Recipe, device: Device, engine: Engine, precision: Precision, source: ModelSource, shapes_hw: _Shapes
+    recipe: Recipe, device: Device, engine: Engine, precision: Precision, source: ModelSource, shapes_hw: Shapes
 ) -> Scheduling:
     wanted, canvas_hw = recipe.max_batch_size, source.preprocessing.canvas_hw
     if canvas_hw is None:

@@ -71,8 +71,15 @@ def build(recipe: Recipe, out: Path, *, new_version: bool, thresholds: Threshold
                 _check_way_is_clear(out, [model.config.name for model in models_of(card).values()], card.name)
         return install(card, export_detector(source, card), out, new_version=new_version)
 
+    card = plan(recipe, source)
+    if source.stride and card.shapes_hw:
+        try:
+            return build_as(card)
+        except NoProgram as cause:
+            log.warning("%s runs each image on the whole canvas, which is slower: %s", source.name, cause)
+            card = card.model_copy(update={"shapes_hw": ()})
     try:
-        return build_as(plan(recipe, source))
+        return build_as(card)
     except NoProgram as cause:
         return build_as(plan(recipe, source, cause))
 

@@ -125,6 +125,7 @@ def build(
     size = "the checkpoint's own sizes"
     if canvas_hw and not card.preprocessing.hides_padding:
         size = f"{card.preprocessing.resize} {canvas_hw[0]}x{canvas_hw[1]}"
+        size += ", cut down to fit each image" if card.onnx and card.shapes_hw else ""
     print_lines(f"Built {card.model} for {card.device.upper()}: {card.engine}, {card.precision}, {size}.")
     version, where = card.model_version, f"--model-repository {shlex.quote(str(out))}"
     if new_version:

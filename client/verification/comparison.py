@@ -118,7 +118,7 @@ class Comparison:
         self.pairs[record.place] = Pair(first.found, second.found, own.original_hw)
         self.differences.note_boxes(record, first, second)
         framed = self._compare_pixels(job.key, job.files["IMAGE"], image, own)
-        if framed and len(self._traced) < _TRACED:
+        if framed and len(self._traced) < _TRACED and self._reference.takes(framed):
             self._traced.append(Pair(served, self._reference.detect(framed), own.original_hw))
 
     def _compare_pixels(self, key: str, file: bytes, image: Image.Image, own: Framed) -> Framed | None:
@@ -140,7 +140,9 @@ class Comparison:
             height, width = self._card.shape_for(framed.original_hw)
         else:
             return framed
-        return dataclasses.replace(framed, pixels=framed.pixels[:, :height, :width])
+        (top, left), (x, y) = self._card.corner_of((height, width)), framed.offset_xy
+        pixels = framed.pixels[:, top : top + height, left : left + width]
+        return dataclasses.replace(framed, pixels=pixels, offset_xy=(x - left, y - top))
 
 
 def _answer(title: str, found: Detections, as_given: Detections, names: Names) -> ShownAnswer:

@@ -188,6 +188,8 @@ def _loss(answers: AnswersGate, comparison: Comparison, card: Card) -> list[Stag
 
 def _other_sizes(card: Card) -> str:
     cause = "the server resizes images to other sizes than the reference does"
+    if card.onnx and card.shapes_hw:
+        return f"{cause}. Name a reference that takes any size, or build again with rect = false under [onnx]"
     if given := [key for key in ("canvas", "resize") if key in card.recipe]:
         return f"{cause}. Build again without {' and '.join(f'--{key}' for key in given)}, in the recipe too"
     return f"{cause}. Build again with a larger --canvas"

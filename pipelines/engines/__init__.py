@@ -54,8 +54,7 @@ def trial_photos(card: Card) -> NDArray[np.float32]:
     """(2, 3, H, W) pixels of the smallest shape that the detector will get, on which its export is tried."""
     from dalidet.pipelines.models.onnx.photos import photo_pixels
 
-    shape_hw = card.shapes_hw[0] if card.shapes_hw else card.preprocessing.largest_hw()
-    return photo_pixels(card.preprocessing.model_copy(update={"canvas_hw": shape_hw}))
+    return photo_pixels(card.preprocessing, card.shapes_hw[0] if card.shapes_hw else card.preprocessing.largest_hw())
 
 
 def _cache_key(source: ModelSource, card: Card, name: str) -> str:

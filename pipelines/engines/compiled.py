@@ -9,6 +9,7 @@ from dalidet.pipelines.models import ModelSource, NoProgram
 
 def _save(source: ModelSource, card: Card, path: Path) -> None:
     """Raises `NoProgram` unless the engine will start with the result."""
+    from dalidet.pipelines.models.onnx.photos import photo_pixels
     from dalidet.programs.archive import save_program
     from dalidet.programs.trial import try_program
 
@@ -18,7 +19,9 @@ def _save(source: ModelSource, card: Card, path: Path) -> None:
             node.meta.pop("stack_trace", None)  # this machine's paths
         program.example_inputs = None
         save_program(program, path)
-        is_finite = try_program(path, trial_photos(card))
+        # A file's graph was traced at one of its shapes, and may have assumed something that another lacks.
+        others = [photo_pixels(card.preprocessing, shape_hw)[:1] for shape_hw in card.shapes_hw[1:] if card.onnx]
+        is_finite = try_program(path, trial_photos(card), *others)
     except (RuntimeError, AssertionError, IndexError, KeyError, TypeError) as error:
         raise NoProgram(f"the engine cannot run its program ({' '.join(str(error).split())[:200]})") from None
     if card.device == "gpu" and not is_finite:  # the server's warm-up would fail

@@ -68,9 +68,10 @@ def _place(export: Path, card: Card, path: Path) -> None:
 
     model = onnx.load(export)
     if card.device == "cpu":
-        if card.crops_padding:
-            onnx.save(one_by_one(model), path)
-        elif _suit_cpu(model, card):
+        is_changed = not card.crops_padding and _suit_cpu(model, card)
+        if card.crops_padding or card.shapes_hw:
+            onnx.save(one_by_one(model, card), path)
+        elif is_changed:
             onnx.save(model, path)
         else:
             shutil.copyfile(export, path)

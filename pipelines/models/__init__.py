@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 STRIDE = 32  # of the coarsest feature map
 
 
-def in_whole_cells(size_hw: Sequence[int]) -> tuple[int, int]:
+def in_whole_cells(size_hw: Sequence[int], stride: int = STRIDE) -> tuple[int, int]:
     """Each side rounded up to the stride, and to two cells at least, since an export takes a length of 1 for fixed."""
-    height, width = (max(2, math.ceil(side / STRIDE)) * STRIDE for side in size_hw)
+    height, width = (max(2, math.ceil(side / stride)) * stride for side in size_hw)
     return height, width
 
 
@@ -44,10 +44,15 @@ class ModelSource(ABC):
     task: TaskName = "boxes"
     skeleton: Skeleton | None = None
     masks_padding: bool = False  # so that any amount of it will do
+    stride: int | None = None  # where it is meant to run on the smallest rectangle of such cells that holds the image
     own_precision: Precision | None = None  # of a file's input, where the ONNX engine cannot change it
 
     def check_program(self, precision: Precision) -> None:  # noqa: B027
         """Raises `NoProgram` if `program` would fail, or give other answers than the model does."""
+
+    def runs_on(self, shape_hw: tuple[int, int]) -> bool:
+        """Whether the network takes an input of this height and width, which are multiples of `stride`."""
+        return True
 
     def onnx_batch_size(self, usual: int, wanted: int | None) -> int:
         """For `save_onnx`'s model, which must give an image the same answer alone and in a batch."""

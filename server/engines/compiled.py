@@ -53,10 +53,15 @@ class CompiledEngine:
             torch.cuda.set_stream(self._stream)
 
     def launch(self, images: Tensor, geometry: NDArray[Any], shape_hw: ShapeHw) -> RunningBatch:
-        """Queues the top left `shape_hw` of NHWC `images` behind the last batch, and returns at once."""
+        """Queues the `shape_hw` of NHWC `images` that holds their pictures behind the last batch. Returns at once."""
         rows, (height, width) = len(geometry), shape_hw
+        # That is the middle of the canvas, or its top left where pictures have no offset.
+        left = min(int(geometry[0, 4]), (images.shape[2] - width) // 2)
+        top = min(int(geometry[0, 5]), (images.shape[1] - height) // 2)
+        geometry = geometry - np.array([0, 0, 0, 0, left, top], geometry.dtype)
         with self._turn:
-            self._blocks(rows, shape_hw).view(rows, height, width, 3).copy_(images[:, :height, :width])
+            pixels = self._blocks(rows, shape_hw).view(rows, height, width, 3)
+            pixels.copy_(images[:, top : top + height, left : left + width])
             if not self._graphs:
                 self._geometry[:rows] = torch.from_numpy(geometry)
                 return RunningBatch(*self._forward(rows, shape_hw), None)

@@ -3,17 +3,20 @@
 Each line that it prints on stdout names the step that it is at.
 """
 
+import functools
 import gc
 import json
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 if __name__ == "__main__":
     gc.set_threshold(100_000)  # PyTorch and its compiler make millions of small objects
 
 import torch
 from torch import Tensor
+from torch._inductor.codegen import triton, triton_utils
 from torch._inductor.lowering import constrain_to_fx_strides, make_fallback
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -48,7 +51,12 @@ def compile_program(path: Path, layout: BatchLayout, device: torch.device, folde
     for call in {node.target for node in graph.graph.nodes if getattr(node.target, "namespace", "") == "dalidet"}:
         # Left to itself, Inductor first describes all that leads up to the call, which can take for ever.
         make_fallback(call, constrain_to_fx_strides, warn=False)  # type: ignore[no-untyped-call]
-    with torch._guards.tracing(torch._guards.TracingContext(mode)):
+    # Free sizes get the type of their kernel's indices, as in a template. In 64 bits they are slow to divide by.
+    narrow = functools.partial(triton_utils.signature_to_meta, is_template=True)
+    with (
+        torch._guards.tracing(torch._guards.TracingContext(mode)),
+        mock.patch.object(triton, "signature_to_meta", narrow),
+    ):
         artifact = torch._inductor.standalone_compile(
             graph, inputs, dynamic_shapes="from_tracing_context", options={"config_patches": _OPTIONS}
         )

@@ -26,20 +26,24 @@ def open_reference(card: Card, chosen: str | Path | None) -> Reference:
 
         frame = recipe.boxes_relative_to or card.recipe.get("boxes_relative_to")
         return PretrainedReference(recipe.model, frame, card.max_detections)
-    path = Path(recipe.model).expanduser()
+    path, limit = Path(recipe.model).expanduser(), card.max_detections
+    shapes_hw = card.shapes_hw if card.onnx else ()
     if path.suffix.lower() == ".pt":
         if not installed_version():
             raise InputError(f"{path.name} needs the ultralytics package; install it, or name an ONNX --reference")
         from dalidet.client.verification.references.predictor import UltralyticsReference
 
         canvas_hw = recipe.canvas or card.preprocessing.canvas_hw
-        return UltralyticsReference.of_checkpoint(path, canvas_hw, recipe.onnx, card.max_detections)
+        shapes_hw = shapes_hw if canvas_hw == card.preprocessing.canvas_hw else ()
+        return UltralyticsReference.of_checkpoint(path, canvas_hw, recipe.onnx, limit, shapes_hw)
     from dalidet.client.verification.references.exported import OnnxReference
     from dalidet.pipelines.models.onnx.file import open_onnx
 
     file = open_onnx(path, recipe)
+    if file.why_whole_canvas or file.inputs.canvas_hw != card.preprocessing.canvas_hw:
+        shapes_hw = ()
     if from_file or not file.outputs.metadata.by_ultralytics:
-        return OnnxReference(path, file, trust_recipe=from_file, max_detections=card.max_detections)
+        return OnnxReference(path, file, trust_recipe=from_file, max_detections=limit, shapes_hw=shapes_hw)
     if recipe.onnx and file.outputs.metadata.head:  # read as the file declares, whatever the build was told
         settings = recipe.onnx.model_copy(update={"head": None, "box_format": None})
         with suppress(InputError):
@@ -48,7 +52,7 @@ def open_reference(card: Card, chosen: str | Path | None) -> Reference:
         from dalidet.client.verification.references.predictor import UltralyticsReference
 
         try:
-            return UltralyticsReference.of_export(path, file, card.max_detections)
+            return UltralyticsReference.of_export(path, file, limit, shapes_hw)
         except InputError as error:
             log.warning("%s; ONNX Runtime runs it instead", error)
-    return OnnxReference(path, file, trust_recipe=False, max_detections=card.max_detections)
+    return OnnxReference(path, file, trust_recipe=False, max_detections=limit, shapes_hw=shapes_hw)

@@ -15,7 +15,7 @@ from dalidet.builds.card import Preprocessing
 from dalidet.client.metrics.verdicts.verdict import Origin
 from dalidet.client.verification.detection_stages import all_inside, clipped
 from dalidet.client.verification.references.exported_shapes import shapes_of, suppress_rotated
-from dalidet.client.verification.references.reference import Framed, Pixels, Reference
+from dalidet.client.verification.references.reference import Framed, InputShapes, Pixels, Reference, smallest_holding
 from dalidet.data.shards.shapes import called
 from dalidet.detections import Detections
 from dalidet.pipelines.models.onnx.file import OnnxFile
@@ -32,7 +32,10 @@ class OnnxReference(Reference):
     build's `max_detections` if that is more.
     """
 
-    def __init__(self, path: Path, file: OnnxFile, *, trust_recipe: bool, max_detections: int = 0) -> None:
+    def __init__(
+        self, path: Path, file: OnnxFile, *, trust_recipe: bool, max_detections: int = 0, shapes_hw: InputShapes = ()
+    ) -> None:
+        self._shapes_hw = shapes_hw
         self._limit = max(file.max_detections, max_detections)
         self._file, self._settings, self.class_names = file, file.preprocessing, file.outputs.class_names
         own_names = file.outputs.metadata.literal("names")
@@ -61,6 +64,9 @@ class OnnxReference(Reference):
         level = self._settings.pad_level
         self.padding = np.zeros(3, np.float32) if level is None else self._normalise(np.full((1, 1, 3), level))[:, 0, 0]
 
+    def takes(self, framed: Framed) -> bool:
+        return self._file.inputs.has_free_size or framed.pixels.shape[1:] == self._settings.canvas_hw
+
     def prepare(self, image: Image.Image) -> Framed:
         assert self._settings.canvas_hw
         height, width = canvas_hw = self._settings.canvas_hw
@@ -68,6 +74,7 @@ class OnnxReference(Reference):
             ratio = min(height / image.height, width / image.width)
             whole = round if self._settings.rounding == "nearest" else lambda side: int(side + 1e-9)
             height, width = max(1, whole(image.height * ratio)), max(1, whole(image.width * ratio))
+        canvas_hw = smallest_holding((height, width), [*self._shapes_hw, canvas_hw])
         offset = ((canvas_hw[1] - width) // 2, (canvas_hw[0] - height) // 2) if self._settings.centred else (0, 0)
         framed = Framed(np.tile(self.padding[:, None, None], canvas_hw), image.size[::-1], (height, width), offset)
         framed.pixels[:, *framed.region] = self.pixels_at(image, (height, width))

@@ -1,6 +1,8 @@
 """What verification needs of the original model."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +18,7 @@ from dalidet.detections import Detections
 from dalidet.tasks.keypoints import Keypoints
 
 Pixels = NDArray[np.float32]  # CHW
+InputShapes = Sequence[tuple[int, int]]  # the sizes of input that a build runs on, if it has several
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,10 @@ class Reference(ABC):
     padding: Pixels  # (3,): the value outside the image
     misreading: str | None = None  # why its own boxes make no sense, where it reads a file as the build does
 
+    def takes(self, framed: Framed) -> bool:
+        """Whether `detect` can run on these pixels as they are, which a file of another fixed size cannot."""
+        return True
+
     @abstractmethod
     def prepare(self, image: Image.Image) -> Framed:
         """The input that the model's own preprocessing makes."""
@@ -61,6 +68,10 @@ class Reference(ABC):
     @abstractmethod
     def detect(self, framed: Framed) -> Detections:
         """The network and its own post-processing. Best first, in the original image."""
+
+
+def smallest_holding(size_hw: Sequence[int], shapes_hw: InputShapes) -> tuple[int, int]:
+    return min((shape for shape in shapes_hw if np.less_equal(size_hw, shape).all()), key=math.prod)
 
 
 def keypoints_of(values: NDArray[np.float32]) -> Keypoints:

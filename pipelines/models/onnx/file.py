@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from dalidet.boxes import corners_of
+from dalidet.boxes import corners_of, layout_of
 from dalidet.builds.card import OnnxSettings, Preprocessing
 from dalidet.errors import InputError
+from dalidet.pipelines.models import STRIDE
 from dalidet.pipelines.models.onnx.heads import Array, Candidates, Readout
 from dalidet.pipelines.models.onnx.heads.choice import Chooser
 from dalidet.pipelines.models.onnx.heads.in_numpy import compute_candidates
@@ -66,6 +67,31 @@ class OnnxFile:
         if self.reading.needs_nms:
             return self.reading.exporter.max_detections or USUAL_DETECTIONS
         return max(self.probe.rows, USUAL_DETECTIONS) if self.reading.rows_may_vary else self.probe.rows
+
+    @property
+    def why_whole_canvas(self) -> str | None:
+        """What keeps it from running on a part of the canvas, if anything does."""
+        inputs, layout = self.inputs, self.reading.layout
+        causes = {
+            "the file's size is fixed": not inputs.has_free_size,
+            "a stretched image has no padding": self.preprocessing.resize == "stretch",
+            "the file takes a fixed batch": (inputs.fixed_batch or 1) > 1,
+            "the file's inputs or boxes depend on the size of the canvas": bool(
+                inputs.further or layout.coding or layout_of(layout.box_format)[1]
+            ),
+            f"the canvas is no multiple of {self._cell}": any(side % self._cell for side in inputs.canvas_hw),
+        }
+        return next((cause for cause, holds in causes.items() if holds), None)
+
+    @property
+    def stride(self) -> int | None:
+        """See `ModelSource`. A free size proves little, so unless the recipe asks, the file must state its stride."""
+        is_wanted = self.outputs.metadata.stride if self.settings.rect is None else self.settings.rect
+        return self._cell if is_wanted and not self.why_whole_canvas else None
+
+    @property
+    def _cell(self) -> int:
+        return max(STRIDE, self.outputs.metadata.stride or 0)
 
     @property
     def misreading(self) -> str | None:

@@ -26,6 +26,7 @@ class Inputs:
     image: str
     dtype: np.dtype[Any]
     canvas_hw: tuple[int, int]
+    has_free_size: bool
     fixed_batch: int | None
     has_batch_axis: bool
     channels_last: bool
@@ -66,11 +67,13 @@ def read_inputs(model: onnx.ModelProto, recipe: Recipe, metadata: Metadata) -> I
             "[batch, channels, height, width] or [batch, height, width, channels], with 3 channels or 1"
         )
     channels_last = sides[0] not in (1, 3) and (sides[2] in (1, 3) or sides[0] is not None)
-    canvas_hw = _canvas(image.name, sides[:2] if channels_last else sides[1:], recipe, metadata)
+    fixed_hw = sides[:2] if channels_last else sides[1:]
+    canvas_hw = _canvas(image.name, fixed_hw, recipe, metadata)
     return Inputs(
         image=image.name,
         dtype=dtype_of(image),
         canvas_hw=canvas_hw,
+        has_free_size=not any(fixed_hw),
         fixed_batch=batch,
         has_batch_axis=len(dims) == 4,
         channels_last=channels_last,

@@ -42,6 +42,12 @@ class Metadata:
         return self.entries.get("author") == "Ultralytics"
 
     @property
+    def stride(self) -> int | None:
+        """Of its coarsest feature map. Ultralytics and YOLOv5 state it."""
+        stride = self.entries.get("stride", "")
+        return int(stride) if stride.isdecimal() else None
+
+    @property
     def has_nms(self) -> bool:
         return "'nms': True" in self.entries.get("args", "")
 

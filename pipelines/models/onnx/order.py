@@ -24,6 +24,14 @@ def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     return order
 
 
+def with_prefix(model: onnx.ModelProto, prefix: str) -> onnx.ModelProto:
+    """A copy whose tensors have `prefix`, so that it can lie within another graph."""
+    inner = onnx.compose.add_prefix(model, prefix, rename_functions=False)  # only with the nodes does it do subgraphs
+    for node in inner.graph.node:
+        node.name = node.name.removeprefix(prefix)  # the guard's is a message
+    return inner
+
+
 def _read_by(node: onnx.NodeProto) -> Iterator[str]:
     """A subgraph may read any tensor of the graph around it."""
     yield from node.input

@@ -60,6 +60,7 @@ def _idle_keys(file: OnnxFile, recipe: Recipe) -> dict[str, str]:
         (layout.coding == "distributions", "boxes scores box_format", "head = 'gfl' finds and decodes the boxes"),
         (file.preprocessing.resize == "stretch", "centred pad_level", "a stretched image has no padding"),
         (file.inputs.is_grey, "channels", "the file's input is grey"),
+        (bool(file.settings.rect and file.why_whole_canvas), "rect", file.why_whole_canvas or ""),
         (True, "boxes_relative_to", "an ONNX file's boxes are always on the canvas"),
     ]
     given = file.outputs.settings.given | ({"boxes_relative_to"} if recipe.boxes_relative_to else set())

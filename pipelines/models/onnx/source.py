@@ -13,8 +13,10 @@ from dalidet.builds.card import Card, Precision
 from dalidet.errors import InputError
 from dalidet.pipelines.models import ModelSource
 from dalidet.pipelines.models.onnx.file import OnnxFile, open_onnx
+from dalidet.pipelines.models.onnx.photos import photo_pixels
 from dalidet.pipelines.models.onnx.review import review
-from dalidet.pipelines.models.onnx.wrapper import columns_of, wrap
+from dalidet.pipelines.models.onnx.session import SessionRunner
+from dalidet.pipelines.models.onnx.wrapper import candidates_model, columns_of, wrap
 from dalidet.pipelines.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -31,6 +33,13 @@ class OnnxSource(ModelSource):
 
     def check_program(self, precision: Precision) -> None:
         self._import.check.require_agreement(precision)
+
+    def runs_on(self, shape_hw: tuple[int, int]) -> bool:
+        try:
+            self._run_to_candidates(photo_pixels(self.preprocessing, shape_hw)[:1])
+        except InputError:
+            return False
+        return True
 
     def onnx_batch_size(self, usual: int, wanted: int | None) -> int:
         file = self.file
@@ -64,6 +73,10 @@ class OnnxSource(ModelSource):
         return self._import.program(card)
 
     @functools.cached_property
+    def _run_to_candidates(self) -> SessionRunner:
+        return SessionRunner(candidates_model(self.file)[0], lambda pixels: {"PIXELS": pixels})
+
+    @functools.cached_property
     def _import(self) -> "Import":
         from dalidet.pipelines.models.onnx.importer.program import Import  # late: the ONNX engine needs no PyTorch
 
@@ -89,6 +102,7 @@ def source_of(file: OnnxFile, recipe: Recipe, path: Path) -> OnnxSource:
         columns=columns_of(file),
         task=file.task.name,
         skeleton=file.task.skeleton,
+        stride=file.stride,
         own_precision="fp16" if file.inputs.dtype == np.float16 else "fp32",
         file=file,
     )

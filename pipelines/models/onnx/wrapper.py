@@ -21,6 +21,7 @@ from dalidet.pipelines.models.onnx.tasks.symbols import Symbol, SymbolFunctions
 from dalidet.pipelines.models.onnx.writer import FLOAT, INT32, Value, Writer
 
 _PREFIX = "model/"
+_ANY_PIXELS: list[str | int] = ["batch", 3, "height", "width"]
 
 _REACH = 4  # canvases past the edge, up to which NMS sees a box whole
 
@@ -38,14 +39,17 @@ def wrap(file: OnnxFile, card: Card) -> onnx.ModelProto:
         values = {name: op("Slice", rows, [0], images, [0]) for name, rows in values.items()}
     _finish(op, values, file, card)
     inputs, outputs = named(card, *DETECTOR_INPUTS), named(card, *detector_outputs(card))
-    return _with_graph(model, op, [*map(_declare, inputs)], [*map(_declare, outputs)])
+    declared = [*map(_declare, inputs)]
+    if card.shapes_hw:
+        declared[0] = onnx.helper.make_tensor_value_info("PIXELS", declared[0].type.tensor_type.elem_type, _ANY_PIXELS)
+    return _with_graph(model, op, declared, [*map(_declare, outputs)])
 
 
 def candidates_model(file: OnnxFile) -> tuple[onnx.ModelProto, list[str]]:
     """A model from float32 PIXELS to what `_up_to_candidates` gives, and the name of each output's content."""
     op = Writer(opset_of(file.model))
     model, values = _up_to_candidates(op, file, "PIXELS")
-    pixels = onnx.helper.make_tensor_value_info("PIXELS", FLOAT, ["batch", 3, *(file.preprocessing.canvas_hw or ())])
+    pixels = onnx.helper.make_tensor_value_info("PIXELS", FLOAT, _ANY_PIXELS)
     return _with_graph(model, op, [pixels], [onnx.ValueInfoProto(name=one) for one in values.values()]), list(values)
 
 

@@ -107,6 +107,7 @@ class OnnxSettings(Facts):
     columns: dict[ColumnName, str] = {}  # the output of the file that holds each
     row: tuple[RowValue, ...] | None = None  # what each row of a single output holds, in order
     nms: bool | None = None  # whether NMS is added
+    rect: bool | None = Field(default=None, exclude_if=lambda rect: rect is None)  # False runs the whole canvas
 
     @property
     def given(self) -> set[str]:
@@ -216,6 +217,11 @@ class Card(Facts):
         """The height and width on which the network runs an image of this original size."""
         shapes_hw = self.shapes_hw or [self.preprocessing.largest_hw()]
         return shape_for(size_hw, shapes_hw, self.preprocessing.model_dump())
+
+    def corner_of(self, shape_hw: tuple[int, int]) -> tuple[int, int]:
+        """The top and left of one of `shapes_hw` on the canvas. An image that is centred is so in its shape too."""
+        (height, width), centred = self.preprocessing.largest_hw(), self.preprocessing.centred
+        return ((height - shape_hw[0]) // 2, (width - shape_hw[1]) // 2) if centred else (0, 0)
 
     def admission_rules(self, *, whole_sample: bool = False) -> dict[str, Any]:
         rules = self.limits.model_dump() | {"label_format": self.label_format, "dali": self.libraries["dali"]}

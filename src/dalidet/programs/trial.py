@@ -25,13 +25,14 @@ class SumsInFp32(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def try_program(path: Path, photos: NDArray[Any]) -> bool:
-    """Runs the first of the (n, 3, H, W) `photos` alone, and then all. Returns whether every answer is finite."""
-    program, shape_hw = Program(path, torch.device("cpu")), (photos.shape[2], photos.shape[3])
-    pixels = torch.from_numpy(photos).permute(0, 2, 3, 1).to(program.dtype).contiguous()
-    layout, outputs = BatchLayout(len(photos), (shape_hw,)), list[Tensor]()
-    for images in (1, len(photos)):
-        blocks = pixels[:images].view(layout.blocks(images, shape_hw))
-        with torch.no_grad(), SumsInFp32():
-            outputs += program(blocks, torch.tensor([[*shape_hw, 1.0, 1, 0, 0]] * images)).values()
+def try_program(path: Path, *photo_sets: NDArray[Any]) -> bool:
+    """Runs the first of each set of (n, 3, H, W) photos alone, and then all. Returns whether every answer is finite."""
+    program, outputs = Program(path, torch.device("cpu")), list[Tensor]()
+    for photos in photo_sets:
+        shape_hw = (photos.shape[2], photos.shape[3])
+        pixels = torch.from_numpy(photos).permute(0, 2, 3, 1).to(program.dtype).contiguous()
+        for images in sorted({1, len(photos)}):
+            blocks = pixels[:images].view(BatchLayout(images, (shape_hw,)).blocks(images, shape_hw))
+            with torch.no_grad(), SumsInFp32():
+                outputs += program(blocks, torch.tensor([[*shape_hw, 1.0, 1, 0, 0]] * images)).values()
     return all(output.isfinite().all() for output in outputs)

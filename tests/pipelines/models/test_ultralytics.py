@@ -24,8 +24,14 @@ ROLES = ("detect", "evaluate", "preprocess")
 
 
 def predicted(model, image, **options):
-    rows = model.predict(image, rect=False, verbose=False, device="cpu", **options)[0].boxes.data.numpy()
+    rows = model.predict(image, verbose=False, device="cpu", **options)[0].boxes.data.numpy()
     return rows[:, :4].clip(0, image.size * 2), rows[:, 4], rows[:, 5]
+
+
+def on_its_shape(model, image, folder, name, **options):
+    """That is the rectangle of `predict` itself on a CPU, and one of a few on a GPU."""
+    shape_hw = cards_in(folder / "repository")[name].shape_for(image.size[::-1])
+    return predicted(model, image, imgsz=list(shape_hw), rect=False, **options)
 
 
 @pytest.fixture(scope="module")
@@ -65,13 +71,13 @@ def test_an_export_with_nms_gives_the_same_answer_at_any_load(data, photos, unla
         bare, {one.key: one.value for one in bare.metadata_props if one.key in ("names", "imgsz")}
     )
     onnx.save(bare, tmp_path / "bare.onnx")
-    forced = {"model": str(path), "max_batch_size": 4, "onnx": {"probe": False}}
+    forced = {"model": str(path), "max_batch_size": 4, "onnx": {"probe": False, "rect": False}}
     with served(
         tmp_path, bare={"model": str(tmp_path / "bare.onnx")}, plain={"model": str(path)}, forced=forced
     ) as server:
-        expected = [predicted(ultralytics.YOLO(path), image, imgsz=SIDE) for image in photos[:4]]
-        assert sum(len(scores) for _, scores, _ in expected) > 8
         for name in ("plain", "bare"):
+            expected = [on_its_shape(ultralytics.YOLO(path), image, tmp_path, name) for image in photos[:4]]
+            assert sum(len(scores) for _, scores, _ in expected) > 8
             with Detector(server.grpc_url, name=name) as detector:
                 answers = detector.detect_many([encode(image) for image in photos[:4]] * 4)
                 for found, own in zip(answers, expected * 4, strict=True):
@@ -127,10 +133,11 @@ def test_a_checkpoint_is_exported_and_held_to_its_own_predict(data, photos, unla
     with served(tmp_path, own={"model": str(folder / "best.pt"), "precision": "fp32"}) as server:
         with Detector(server.grpc_url, name="own") as detector:
             for image in photos[:3]:
-                own = predicted(ultralytics.YOLO(tmp_path / "copy.pt"), image, conf=0.1)
+                own = on_its_shape(ultralytics.YOLO(tmp_path / "copy.pt"), image, tmp_path, "own", conf=0.1)
                 references.assert_same_detections(detector.detect(encode(image)).above(0.1), own)
         done, verdict = run_verify(unlabelled, server, "own", tmp_path / "out")
-    assert cards_in(tmp_path / "repository")["own"].preprocessing.canvas_hw == (SIDE, SIDE)
+    card = cards_in(tmp_path / "repository")["own"]
+    assert (card.preprocessing.canvas_hw, card.shape_for((1080, 1920))) == ((SIDE, SIDE), (192, SIDE))
     assert (done.status, verdict["warnings"], verdict["agreement"]["share"]) == (0, [], 1)
     assert "Ultralytics' predict" in done.out
     assert sorted(path.name for path in folder.iterdir()) == ["best.onnx", "best.pt"]

@@ -23,21 +23,32 @@ OWN_NAMES = {"masks": "segment", "keypoints": "pose", "oriented": "obb"}
 class RedCells(nn.Module):
     """Before NMS, each cell gives its object twice. The shapes follow the picture's green and blue."""
 
-    def __init__(self, task, *, end_to_end=False, values_per_point=3, box_scale=1):
+    def __init__(self, task, *, end_to_end=False, values_per_point=3, box_scale=1, any_size=False):
         super().__init__()
         torch.manual_seed(0)
         self.task, self.end_to_end, self.values, self.box_scale = task, end_to_end, values_per_point, box_scale
+        self.any_size = any_size
         self.cells, self.prototypes = nn.Conv2d(3, 32, STRIDE, STRIDE), nn.Conv2d(3, 8, 4, 4)
         centres = torch.arange(STRIDE / 2, SIDE, STRIDE)
         self.register_buffer("centres", torch.stack(torch.meshgrid(centres, centres, indexing="xy")).flatten(1)[None])
         self.register_buffer("waves", torch.randn(1, 8, SIDE // 4, SIDE // 4))
         self.register_buffer("ranks", 0.7 + torch.randperm(len(centres) ** 2)[None, None] / 1500)
 
+    def of_places(self, features):
+        """The centres, ranks and waves. For any size they follow the feature map, as a YOLO's anchors do."""
+        if not self.any_size:
+            return self.centres, self.ranks, self.waves
+        y, x = torch.meshgrid(*((torch.arange(side) + 0.5) * STRIDE for side in features.shape[2:]), indexing="ij")
+        ranks = 0.83 + (0.37 * x + 0.113 * y).sin().reshape(1, 1, -1) / 8
+        waves = nn.functional.interpolate(features[:, 24:], scale_factor=2.0)
+        return torch.stack([x, y]).flatten(1)[None], ranks, 4 * waves
+
     def forward(self, images):
-        features = self.cells(images - 0.5).flatten(2)
+        features = self.cells(images - 0.5)
+        (anchors, ranks, waves), features = self.of_places(features), features.flatten(2)
         redness = nn.functional.avg_pool2d(images[:, :1] - images[:, 1:2], STRIDE).flatten(2)
-        score = (4 * redness - 1).clamp(0, 1) * self.ranks
-        centres, sizes = self.centres + features[:, :2], (features[:, 2:4].tanh() * 2 + 7) * self.box_scale
+        score = (4 * redness - 1).clamp(0, 1) * ranks
+        centres, sizes = anchors + features[:, :2], (features[:, 2:4].tanh() * 2 + 7) * self.box_scale
         sizes = torch.cat([sizes[:, :1] * 2.5, sizes[:, 1:] * (0.6 if self.task == "oriented" else 2)], 1)
         if self.task == "keypoints":
             places = [centres + 12 * features[:, 4 + 2 * point : 6 + 2 * point] for point in range(POINTS)]
@@ -45,7 +56,7 @@ class RedCells(nn.Module):
             extras = [torch.cat([place, seen[:, [point]]][: self.values - 1], 1) for point, place in enumerate(places)]
             extras = torch.cat(extras, 1)
         else:
-            extras = features[:, 4:12] if self.task == "masks" else features[:, 4:5] + 2 * self.ranks.mul(999).sin()
+            extras = features[:, 4:12] if self.task == "masks" else features[:, 4:5] + 2 * ranks.mul(999).sin()
         if self.end_to_end:
             box = [centres, sizes] if self.task == "oriented" else [centres - sizes / 2, centres + sizes / 2]
             rows = torch.cat([*box, score, 0 * score + 1, extras], 1).transpose(1, 2)
@@ -55,12 +66,13 @@ class RedCells(nn.Module):
                 [centres + shift, sizes, 0 * score, score * share, extras] for shift, share in [(0.2, 0.9), (0, 1)]
             ]
             rows = torch.cat([torch.cat(twin, 1) for twin in twins], 2)
-        return (rows, self.prototypes(images) + self.waves) if self.task == "masks" else rows
+        return (rows, self.prototypes(images) + waves) if self.task == "masks" else rows
 
 
 def save_task_model(path, task, *, opset=17, metadata=None, **options):
     """`options` go to `RedCells`."""
     model, outputs = RedCells(task, **options), ["output0", "output1"][: 1 + (task == "masks")]
+    sides = {2: "height", 3: "width"} if model.any_size else {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the older exporter
         torch.onnx.export(
@@ -69,7 +81,7 @@ def save_task_model(path, task, *, opset=17, metadata=None, **options):
             file := io.BytesIO(),
             input_names=["images"],
             output_names=outputs,
-            dynamic_axes={name: {0: "batch"} for name in ("images", *outputs)},
+            dynamic_axes={name: {0: "batch"} for name in outputs} | {"images": {0: "batch"} | sides},
             opset_version=opset,
             dynamo=False,
         )

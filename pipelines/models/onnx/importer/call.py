@@ -1,6 +1,6 @@
 """What an operator may ask about its node."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,12 @@ class Call:
     node: Node
     graph: Graph
     dtype: torch.dtype | None = None  # in which it computes, if that is not simply the type of its tensors
+    example: Graph | None = None  # the graph at one size of input, since the lengths in `graph` may be symbols
     _read: set[str] = field(default_factory=set)
+
+    @property
+    def in_numbers(self) -> "Call":
+        return replace(self, graph=self.example or self.graph)
 
     def get(self, name: str, default: Any = None) -> Any:
         """`default` is for an attribute to which ONNX gives none."""

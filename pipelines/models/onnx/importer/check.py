@@ -12,6 +12,7 @@ from dalidet.pipelines.models import NoProgram
 from dalidet.pipelines.models.onnx.heads import Array, Candidates
 from dalidet.pipelines.models.onnx.importer.analysis import SELECTIONS, Graph
 from dalidet.pipelines.models.onnx.importer.imported import Imported
+from dalidet.pipelines.models.onnx.importer.sizes import Sizes
 from dalidet.pipelines.models.onnx.session import open_session
 from dalidet.programs.trial import SumsInFp32
 
@@ -56,10 +57,10 @@ class Check:
         self._expected = [[run[name] for name in self._graph.outputs] for run in runs]
         self._rounded = {name: torch.from_numpy(np.concatenate([run[name] for run in runs])) for name in rounded}
 
-    def require_agreement(self, precision: Precision) -> None:
+    def require_agreement(self, precision: Precision, sizes: Sizes | None = None) -> None:
         """Raises `NoProgram` unless the photos, in one batch, give what ONNX Runtime gives for each alone."""
         with torch.no_grad(), SumsInFp32():
-            outputs = Imported(self._graph, precision)(torch.from_numpy(self._photos), self._rounded)
+            outputs = Imported(self._graph, precision, sizes)(torch.from_numpy(self._photos), self._rounded)
         tolerance = _TOLERANCES["fp16" if self._is_half else precision]
         for index, expected in enumerate(self._expected):
             found = [values.reshape(len(self._photos), -1)[index].float().numpy() for values in outputs]

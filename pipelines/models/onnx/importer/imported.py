@@ -3,6 +3,7 @@
 A tensor of shape (n, ...) is held as (images x n, ...), so a usual network becomes the usual batched one.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from dalidet.builds.card import DTYPES, Precision
 from dalidet.pipelines.models import NoProgram
@@ -17,6 +19,7 @@ from dalidet.pipelines.models.onnx.importer.analysis import SELECTIONS, Graph, N
 from dalidet.pipelines.models.onnx.importer.call import Call
 from dalidet.pipelines.models.onnx.importer.operators import ON_FEATURE_MAPS, OPERATORS, Operator
 from dalidet.pipelines.models.onnx.importer.padded import run_padded
+from dalidet.pipelines.models.onnx.importer.sizes import Sizes
 
 _BOX_WIDTH = 4
 
@@ -26,11 +29,16 @@ class Imported(nn.Module):
 
     That holds for every layer with at most four outputs, for all arithmetic after the last wider layer, and for
     whatever meets one of their results.
+
+    With `sizes`, it takes each of those sizes of input, and otherwise only the one that `graph` was analysed for.
     """
 
-    def __init__(self, graph: Graph, precision: Precision) -> None:
+    def __init__(self, graph: Graph, precision: Precision, sizes: Sizes | None = None) -> None:
         super().__init__()
-        self._graph = graph
+        self._graph, self._sizes = graph, sizes
+        self._tables = sizes.tables if sizes else {}
+        if sizes:
+            self.cells_hw = nn.Buffer(torch.tensor(sizes.cells_hw))
         self._types = _types_of(graph, getattr(torch, DTYPES[precision]))
         self._buffers_by_name: dict[tuple[str, torch.dtype | None], str] = {}
         self._last_reader = {name: index for index, node in enumerate(graph.nodes) for name in node.inputs}
@@ -38,7 +46,8 @@ class Imported(nn.Module):
             for name in node.inputs[: OPERATORS[node.operator].tensors]:
                 if name in graph.constants and (name, dtype) not in self._buffers_by_name:
                     self._buffers_by_name[name, dtype] = buffer = f"constant_{len(self._buffers_by_name)}"
-                    self.register_buffer(buffer, _typed(_constant(graph.constants[name], node), dtype))
+                    array = self._tables.get(name, graph.constants[name])
+                    self.register_buffer(buffer, _typed(_constant(array, node), dtype))
 
     def forward(self, pixels: Tensor, known: Mapping[str, Tensor] | None = None) -> list[Tensor]:
         """The graph's outputs, each with the images along its first axis. Rows of padding are 0.
@@ -46,14 +55,21 @@ class Imported(nn.Module):
         A tensor that is `known` takes the place of the one that its node makes.
         """
         graph, images = self._graph, pixels.shape[0]
+        table_row = None
+        if self._sizes:
+            lines, columns = (side // self._sizes.stride for side in pixels.shape[2:])
+            graph = self._sizes.graph_for(graph, (lines, columns))
+            pixels = pixels.reshape(images, *graph.shapes[graph.input][1:])  # so that each stride is seen to divide it
+            is_own = (self.cells_hw[:, 0] == lines) & (self.cells_hw[:, 1] == columns)
+            table_row = (is_own * torch.arange(len(is_own), device=pixels.device)).sum(0, keepdim=True)
         values: dict[str, Tensor] = {graph.input: pixels}
         masks: dict[str, Tensor] = {}  # see padded.py
         for index, (node, dtype) in enumerate(zip(graph.nodes, self._types, strict=True)):
             try:
-                results, real = self._run(Call(node, graph, dtype), values, masks, images)
+                results, real = self._run(Call(node, graph, dtype, self._graph), values, masks, images, table_row)
                 results = [(known or {}).get(name, result) for name, result in zip(node.outputs, results, strict=False)]
-                values |= self._by_name(node, results, images)
-                masks |= self._by_name(node, real, images)
+                values |= _by_name(node, graph, results, images)
+                masks |= _by_name(node, graph, real, images)
             except (RuntimeError, IndexError, ValueError, TypeError) as error:
                 cause = str(error).partition("\n")[0]
                 raise NoProgram(f"its {node.operator} does not run in PyTorch ({cause})") from None
@@ -63,7 +79,7 @@ class Imported(nn.Module):
         return [values[name].masked_fill(~masks[name], 0) if name in masks else values[name] for name in graph.outputs]
 
     def _run(
-        self, call: Call, values: dict[str, Tensor], masks: dict[str, Tensor], images: int
+        self, call: Call, values: dict[str, Tensor], masks: dict[str, Tensor], images: int, table_row: Tensor | None
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The node's results and, if they have padding, their masks."""
         node, operator = call.node, OPERATORS[call.node.operator]
@@ -78,7 +94,7 @@ class Imported(nn.Module):
             ones = [1] * (rank - len(call.shape(index))) if operator.broadcasts else []
             return tensor.reshape(images if names[index] in values else 1, *ones, *call.shape(index))
 
-        tensors = [laid_out(index, self._tensor(name, values, call.dtype)) for index, name in enumerate(names)]
+        tensors = [laid_out(index, self._tensor(name, values, call, table_row)) for index, name in enumerate(names)]
         if has_padding:
             made = run_padded(call, tensors, [laid_out(index, masks.get(name)) for index, name in enumerate(names)])
         else:
@@ -87,19 +103,24 @@ class Imported(nn.Module):
             raise NoProgram(f"it uses a further output of {node.operator}, which the compiled engine lacks")
         return made
 
-    def _by_name(self, node: Node, results: list[Tensor], images: int) -> dict[str, Tensor]:
-        """Each in the shape that it is held in."""
-        held = {}
-        for name, result in zip(node.outputs, results, strict=False):
-            first, *rest = self._graph.shapes[name] or (1,)
-            is_merged = result.shape[1:] == tuple(rest) and result.ndim > 1
-            held[name] = result if is_merged else result.reshape(images * first, *rest)
-        return held
+    def _tensor(self, name: str, values: dict[str, Tensor], call: Call, table_row: Tensor | None) -> Tensor | None:
+        if name in values or not name:
+            return _typed(values[name], call.dtype) if name else None
+        constant: Tensor = getattr(self, self._buffers_by_name[name, call.dtype])
+        if name not in self._tables:
+            return constant
+        shape = call.graph.constants[name].shape
+        return constant[table_row, torch.arange(math.prod(shape), device=constant.device)].reshape(shape)
 
-    def _tensor(self, name: str, values: dict[str, Tensor], dtype: torch.dtype | None) -> Tensor | None:
-        if name in values:
-            return _typed(values[name], dtype)
-        return getattr(self, self._buffers_by_name[name, dtype]) if name else None
+
+def _by_name(node: Node, graph: Graph, results: list[Tensor], images: int) -> dict[str, Tensor]:
+    """Each in the shape that it is held in."""
+    held = {}
+    for name, result in zip(node.outputs, results, strict=False):
+        first, *rest = graph.shapes[name] or (1,)
+        is_merged = result.ndim > 1 and statically_known_true(sym_eq([*result.shape[1:]], rest))
+        held[name] = result if is_merged else result.reshape(images * first, *rest)
+    return held
 
 
 def _is_rowwise(operator: Operator, call: Call, names: list[str]) -> bool:

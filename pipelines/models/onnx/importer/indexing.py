@@ -31,8 +31,8 @@ def sliced(call: Call, values: Tensor) -> Tensor:
         length = call.shape()[axis]
         if axis % len(call.shape()) == 0 and length == call.result[0] and step > 0:
             continue  # all of the first axis, which may hold the images
-        start, end, _ = slice(start, end, step).indices(length)
         if step < 0:
+            start, end, _ = slice(start, end, step).indices(length)
             values, start, end = values.flip(call.from_end(axis)), length - 1 - start, length - 1 - end
         values = torch.ops.aten.slice(values, call.from_end(axis), start, end, abs(step))
     return values

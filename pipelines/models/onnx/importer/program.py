@@ -8,10 +8,11 @@ from dalidet.builds.card import Card
 from dalidet.nms import nms
 from dalidet.nms.rotated import rotated_nms
 from dalidet.pipelines.models.onnx.file import OnnxFile
-from dalidet.pipelines.models.onnx.importer.analysis import analyse
+from dalidet.pipelines.models.onnx.importer.analysis import Graph, analyse
 from dalidet.pipelines.models.onnx.importer.check import Check
 from dalidet.pipelines.models.onnx.importer.imported import Imported
 from dalidet.pipelines.models.onnx.importer.operators import OPERATORS
+from dalidet.pipelines.models.onnx.importer.sizes import Sizes
 from dalidet.pipelines.models.onnx.photos import photo_pixels
 from dalidet.pipelines.models.onnx.tasks import EXTRAS, PROTOTYPES, Chosen
 from dalidet.pipelines.models.onnx.tasks.tensors import TensorFunctions
@@ -24,13 +25,26 @@ class Import:
 
     def __init__(self, file: OnnxFile) -> None:
         self._file = file
-        model, self._names = candidates_model(file)
-        photos, batch = photo_pixels(file.preprocessing), file.fixed_batch or 1
-        self._graph = analyse(model, np.stack([photos[0]] * batch), OPERATORS)
-        self.check = Check(model, self._graph, photos, batch)
+        self._model, self._names = candidates_model(file)
+        self._graph = self._graph_at(file.inputs.canvas_hw)
+        self.check = self._check_at(file.inputs.canvas_hw)
 
     def program(self, card: Card) -> torch.export.ExportedProgram:
-        return export_program(_Detector(Imported(self._graph, card.precision), self._names, self._file, card), card)
+        sizes = None
+        if card.shapes_hw and self._file.stride:
+            sizes = Sizes(self._graph_at, card.shapes_hw, self._file.stride)
+            for shape_hw in card.shapes_hw[:-1]:
+                self._check_at(shape_hw).require_agreement("fp32", sizes)
+        network = Imported(self._graph, card.precision, sizes)
+        return export_program(_Detector(network, self._names, self._file, card), card)
+
+    def _graph_at(self, shape_hw: tuple[int, int]) -> Graph:
+        photo = photo_pixels(self._file.preprocessing, shape_hw)[0]
+        return analyse(self._model, np.stack([photo] * (self._file.fixed_batch or 1)), OPERATORS)
+
+    def _check_at(self, shape_hw: tuple[int, int]) -> Check:
+        photos = photo_pixels(self._file.preprocessing, shape_hw)
+        return Check(self._model, self._graph, photos, self._file.fixed_batch or 1)
 
 
 class _Detector(nn.Module):

@@ -70,12 +70,16 @@ def resize(call: Call, features: Tensor) -> Tensor:
     own = (call.get(_COORDINATES), call.get("nearest_mode") if call.get("mode") == "nearest" else None)
     if own[0] == "half_pixel_symmetric" and own[1]:  # ONNX Runtime's ties fall by its own rounding errors
         raise call.refusal(_COORDINATES, "mode")
+    call, result = call.in_numbers, call.result
     axes = _axes(call)
     if len(call.result) == 4 and set(axes) <= {2, 3} and not call.get("antialias"):
         sides = [axes.get(axis, _Axis(call.result[axis], call.result[axis], 1)) for axis in (2, 3)]
         for options, *theirs in _MODES.get(call.get("mode"), []):
             if all(_reads_alike(side, own, theirs) for side in sides):
-                return functional.interpolate(features, call.result[2:], **options)
+                is_free = not all(isinstance(length, int) for length in result)
+                if is_free and own[1] and not any(side.new % side.old for side in sides):
+                    return _repeated(features, *(side.new // side.old for side in sides))
+                return functional.interpolate(features, result[2:], **options)
     for axis, side in axes.items():
         places = side.places(*own)
         if own[1]:
@@ -83,6 +87,12 @@ def resize(call: Call, features: Tensor) -> Tensor:
         else:
             features = _blended(features, axis, *_taps(call, side, places))
     return features
+
+
+def _repeated(features: Tensor, down: int, across: int) -> Tensor:
+    """For a free size, from which PyTorch's kernel would work out the scale by a GPU's inexact division."""
+    pixels = features.permute(0, 2, 3, 1)[:, :, None, :, None].expand(-1, -1, down, -1, across, -1)
+    return pixels.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
 
 
 def _axes(call: Call) -> dict[int, _Axis]:

@@ -12,13 +12,13 @@ from PIL import Image, ImageDraw
 from dalidet.builds.card import Preprocessing
 
 
-def photo_pixels(settings: Preprocessing) -> NDArray[np.float32]:
-    """(2, 3, H, W): each photo stretched over the canvas, in the model's own colours and scale."""
+def photo_pixels(settings: Preprocessing, shape_hw: tuple[int, int] | None = None) -> NDArray[np.float32]:
+    """(2, 3, H, W): each photo stretched over the canvas or `shape_hw`, in the model's own colours and scale."""
     photos = []
     for name in ("astronaut.jpg", "coffee.jpg"):
         with files(__name__).joinpath(name).open("rb") as file:
             photos.append(Image.open(file).copy())
-    return _pixels(photos, settings)
+    return _pixels(photos, settings.model_copy(update={"canvas_hw": shape_hw or settings.canvas_hw}))
 
 
 def drawing_pixels(settings: Preprocessing) -> NDArray[np.float32]:

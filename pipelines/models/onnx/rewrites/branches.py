@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from dalidet.pipelines.models.onnx.order import needed_nodes
+from dalidet.pipelines.models.onnx.order import needed_nodes, with_prefix
 from dalidet.pipelines.models.onnx.rewrites.cropping import content_sizes
 from dalidet.pipelines.models.onnx.rewrites.suppression import contenders_for, write_with_batched_nms
 from dalidet.pipelines.models.onnx.session import opset_of
@@ -30,9 +30,7 @@ def with_branches(
 
     It is cut down to the first of `shapes_hw`, if there are any, that holds all of them.
     """
-    inner = onnx.compose.add_prefix(model, _INNER, rename_functions=False)  # only with the nodes does it do subgraphs
-    for node in inner.graph.node:
-        node.name = node.name.removeprefix(_INNER)  # the guard's is a message
+    inner = with_prefix(model, _INNER)
     weights = _take_weights(inner.graph)
     op = Writer(opset_of(model), "batch/")
     images = op.cut(op("Shape", model.graph.input[0].name), 0, 1, axis=0)

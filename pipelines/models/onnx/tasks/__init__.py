@@ -22,6 +22,9 @@ class Functions(Protocol):
 
     def cast(self, values: Values, dtype: str) -> Values: ...
 
+    def length(self, values: Values, axis: int) -> Values:
+        """As a scalar, for an axis whose length is known only at run time."""
+
     def rows_at(self, values: Values, indices: Values) -> Values:
         """The rows of (B, n, columns) that the (B, k) whole numbers name."""
 

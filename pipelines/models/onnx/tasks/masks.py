@@ -33,16 +33,18 @@ class _Cells(NamedTuple):
 
 
 def mask_outputs(functions: Functions, chosen: Chosen, card: Card, *, lattice_hw: tuple[int, int]) -> Outputs:
+    """`lattice_hw` is that of the whole canvas."""
     canvas_hw, room = card.preprocessing.largest_hw(), card.mask_logits
     across, down = (_cells(chosen, "yx"[axis], canvas_hw[axis] / lattice_hw[axis]) for axis in (1, 0))
     is_real, step = chosen.scores > 0, _steps(functions, chosen, card, across.span, down.span)
     columns, rows = (_samples(cells.span, step).where(is_real, 0) for cells in (across, down))
     ends = (rows * columns).cumsum(1)
     starts, prototypes = ends - rows * columns, chosen.prototypes.flatten(2).permute(0, 2, 1)
+    lines, per_line = [functions.length(chosen.prototypes, axis) for axis in (2, 3)] if card.shapes_hw else lattice_hw
 
     def prototypes_at(x: Values, y: Values) -> Values:
-        cell = y.minimum(down.edge) * lattice_hw[1] + x.minimum(across.edge)
-        return functions.rows_at(prototypes, cell.where(cell > 0, 0).clamp(max=math.prod(lattice_hw) - 1))  # no NaN
+        cell = y.minimum(down.edge) * per_line + x.minimum(across.edge)
+        return functions.rows_at(prototypes, cell.where(cell > 0, 0).clamp(max=lines * per_line - 1))  # no NaN
 
     # Only the sign of what lies between two cells matters, so each mask is scaled to use the whole of int8.
     probes = functions.arange(_PROBES**2)

@@ -90,6 +90,9 @@ class SymbolFunctions:
     def cast(self, values: Symbol, dtype: str) -> Symbol:
         return Symbol(self.op, self.op("Cast", values.name, to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))))
 
+    def length(self, values: Symbol, axis: int) -> Symbol:
+        return Symbol(self.op, self.op("Cast", self.op.pick(self.op("Shape", values.name), axis, axis=0), to=FLOAT))
+
     def rows_at(self, values: Symbol, indices: Symbol) -> Symbol:
         """As one table for all images, from which ONNX Runtime copies whole rows."""
         op = self.op

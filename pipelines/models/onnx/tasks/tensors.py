@@ -18,5 +18,8 @@ class TensorFunctions:
     def cast(self, values: Tensor, dtype: str) -> Tensor:
         return values.to(getattr(torch, dtype))
 
+    def length(self, values: Tensor, axis: int) -> int:
+        return values.shape[axis]
+
     def rows_at(self, values: Tensor, indices: Tensor) -> Tensor:
         return rows_at(values, indices.long())
