@@ -13,7 +13,7 @@ def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     wanted = [maker[output.name] for output in graph.output]
     while wanted:
         if (index := wanted.pop()) not in needs:
-            needs[index] = [maker[name] for name in _read_by(graph.node[index]) if name in maker]
+            needs[index] = [maker[name] for name in read_by(graph.node[index]) if name in maker]
             wanted += needs[index]
     sorter, ready, order = graphlib.TopologicalSorter(needs), list[int](), []
     sorter.prepare()
@@ -32,9 +32,9 @@ def with_prefix(model: onnx.ModelProto, prefix: str) -> onnx.ModelProto:
     return inner
 
 
-def _read_by(node: onnx.NodeProto) -> Iterator[str]:
+def read_by(node: onnx.NodeProto) -> Iterator[str]:
     """A subgraph may read any tensor of the graph around it."""
     yield from node.input
     for attribute in node.attribute:
         own = {name for inner in attribute.g.node for name in inner.output} | {one.name for one in attribute.g.input}
-        yield from (name for inner in attribute.g.node for name in _read_by(inner) if name not in own)
+        yield from (name for inner in attribute.g.node for name in read_by(inner) if name not in own)

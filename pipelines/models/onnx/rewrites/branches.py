@@ -40,7 +40,7 @@ def with_branches(
         batches = [(size, *shape_hw) for size in sizes for shape_hw in shapes_hw]
         largest_hw = op.reduced("ReduceMax", op("Cast", content_sizes(op, "GEOMETRY"), to=FLOAT), [0])
         needs = op("Concat", images, op("Cast", op.pick(largest_hw, 0, axis=0), to=INT64), axis=0)
-    branch = _first_that_fits(inner, batches, images, needs)
+    branch = _first_that_fits(op, inner, batches, images, needs)
     op.nodes += branch.node
     for last, output in zip(branch.output, model.graph.output, strict=True):
         op("Identity", last.name, name=output.name)
@@ -50,23 +50,30 @@ def with_branches(
 
 
 def _first_that_fits(
-    inner: onnx.ModelProto, batches: Sequence[tuple[int, ...]], images: Value, needs: Value
+    outermost: Writer, inner: onnx.ModelProto, batches: Sequence[tuple[int, ...]], images: Value, needs: Value
 ) -> onnx.GraphProto:
     """Each of `batches`, like `needs`, is a size and perhaps a height and width. Each size's last fits any image."""
     if len(batches) == 1:
         return _branch(inner, batches[0], images)
     first = [batch for batch in batches if batch[0] == batches[0][0]]
-    first = first if len(first) < len(batches) else first[:1]
     op = Writer(opset_of(inner), f"batch/choice{_name(batches[0])}of{len(batches)}/")
-    excess = op("Cast", op("Greater", needs, first[-1]), to=FLOAT)
-    fits = op("Less", op.reduced("ReduceMax", excess, [0]), 1.0)
+    if len(first) < len(batches):  # within a branch, ONNX Runtime would compare on the GPU and wait for the result
+        fits = _fits(outermost, images, first[0][:1])
+    else:
+        first = first[:1]
+        fits = _fits(op, needs, first[0])
     outputs = [_renamed(output, f"{fits}/{output.name}") for output in inner.graph.output]
     arms = {
-        "then_branch": _first_that_fits(inner, first, images, needs),
-        "else_branch": _first_that_fits(inner, batches[len(first) :], images, needs),
+        "then_branch": _first_that_fits(outermost, inner, first, images, needs),
+        "else_branch": _first_that_fits(outermost, inner, batches[len(first) :], images, needs),
     }
     node = onnx.helper.make_node("If", [fits], [output.name for output in outputs], **arms)
     return onnx.helper.make_graph([*op.nodes, node], fits, [], outputs)
+
+
+def _fits(op: Writer, needs: Value, room: tuple[int, ...]) -> Value:
+    excess = op("Cast", op("Greater", needs, room), to=FLOAT)
+    return op("Less", op.reduced("ReduceMax", excess, [0]), 1.0)
 
 
 def _name(batch: tuple[int, ...]) -> str:

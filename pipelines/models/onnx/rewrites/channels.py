@@ -11,7 +11,7 @@ from typing import Any
 
 import onnx
 
-from dalidet.pipelines.models.onnx.order import needed_nodes
+from dalidet.pipelines.models.onnx.order import needed_nodes, read_by
 from dalidet.pipelines.models.onnx.session import opset_of
 from dalidet.pipelines.models.onnx.writer import FLOAT, Value, Writer
 
@@ -34,6 +34,10 @@ def cut_convolutions(model: onnx.ModelProto) -> bool:
     needed = needed_nodes(onnx.helper.make_graph(op.nodes, "", [], model.graph.output))
     del model.graph.node[:]
     model.graph.node.extend(needed)
+    sizes = {name for node in nodes if node.op_type == "Split" for name in node.input[1:]}
+    unused = sizes - {name for node in needed for name in read_by(node)}  # of which the native backend would warn
+    for tensor in [tensor for tensor in model.graph.initializer if tensor.name in unused]:
+        model.graph.initializer.remove(tensor)
     return True
 
 
