@@ -6,6 +6,7 @@ are kept from the last key frame on, so that another decoder can take over, as a
 
 import random
 import secrets
+import statistics
 import threading
 import time
 from concurrent.futures import Future
@@ -24,7 +25,7 @@ _MOST_KEPT, _MOST_KEPT_BYTES = 900, 32 << 20
 _MOST_REQUEST_BYTES = 1 << 19  # unless one packet is larger
 _MOST_LOSSES = 3  # of the decoder, from one key frame to the next
 _PAUSE_S = 0.02
-_SLOW_S, _STAY_S = 0.1, 60.0  # after a slow answer it chooses a server again, about so often at most
+_SLOW_S, _STAY_S = 0.1, 60.0  # if most answers have been so slow for about so long, it chooses a server again
 _STALE_S = 2.0  # the frames of a request that failed after so long are not sent again
 
 
@@ -35,6 +36,26 @@ class _Kept:
     is_entry: bool
     shown: int
     answer: Future[Answer] | None  # until it is settled
+
+
+class _Patience:
+    """Its periods differ from one camera to the next, since a server opens only one decoder at a time."""
+
+    def __init__(self) -> None:
+        self._begin()
+
+    def is_over(self, waited_s: float) -> bool:
+        """Takes the time of each request. True at the end of a period in which they were slow."""
+        self._waits_s.append(waited_s)
+        if time.monotonic() < self._until_s:
+            return False
+        was_slow = statistics.median(self._waits_s) > _SLOW_S
+        self._begin()
+        return was_slow
+
+    def _begin(self) -> None:
+        self._until_s = time.monotonic() + _STAY_S * random.uniform(0.5, 1.5)
+        self._waits_s: list[float] = []
 
 
 class Relay:
@@ -49,7 +70,7 @@ class Relay:
         self._name = b""  # of the open stream
         self._sent = self._added = self._losses = 0  # `_sent` is the number that the open stream expects
         self._changed, self._is_closed = threading.Condition(), False
-        self._stay_s = 0.0  # until when
+        self._patience = _Patience()
         self._send(self._kept)
         threading.Thread(target=self._run, name="dalidet-relay", daemon=True).start()
 
@@ -82,7 +103,7 @@ class Relay:
                     if time.monotonic() > began_s + _STALE_S:
                         self._drop(dropped)
                     self._recover(dropped, packets)
-                if time.monotonic() > max(began_s + _SLOW_S, self._stay_s) and self._can_move():
+                if self._patience.is_over(time.monotonic() - began_s) and self._can_move():
                     self._end_stream()  # which spreads the cameras over servers that have been added
         except Exception as error:
             self._give_up(Dropped("failed", f"sending it failed with {type(error).__name__}"))
@@ -109,7 +130,7 @@ class Relay:
 
     def _can_move(self) -> bool:
         with self._changed:
-            return 0 < len(self._kept) <= MAX_STEPS and self._kept[0].is_entry
+            return bool(self._kept) and self._kept[0].is_entry
 
     def _has_work(self) -> bool:
         return self._is_closed or self._added >= _MOST_UNSENT or any(one.answer for one in reversed(self._kept))
@@ -129,8 +150,6 @@ class Relay:
             self._end_stream()
         self._tie = self._tie or self._servers.tie()
         verb, name = (Verb.GO_ON, self._name) if self._name else (Verb.OPEN, secrets.token_bytes(ID_BYTES))
-        if verb is Verb.OPEN:
-            self._stay_s = time.monotonic() + _STAY_S * random.uniform(0.5, 1.5)
         steps = [Step(one.packet, one.shown, one.answer is not None) for one in packets]
         outputs, card = self._tie.send(name, Order(verb, self._format, packets[0].number, steps))
         self._name, self._sent = name, packets[-1].number + 1

@@ -102,7 +102,10 @@ class Nvdec:
                 height=height,
                 output_surfaces=1,
             )
-            call("cuvidCreateDecoder", byref(self._decoder), byref(settings))
+            try:
+                call("cuvidCreateDecoder", byref(self._decoder), byref(settings))
+            except DriverError as error:
+                raise DriverError(f"NVDEC does not take its size or profile, or the GPU is full ({error})") from None
             self._stack.callback(call, "cuvidDestroyDecoder", self._decoder)
             self._format = facts
         return int(surfaces)
@@ -139,5 +142,6 @@ class Nvdec:
 def _primary_context(device_id: int) -> c_void_p:
     """The one that PyTorch uses."""
     context = c_void_p()
+    call("cuInit", 0)
     call("cuDevicePrimaryCtxRetain", byref(context), device_id)
     return context

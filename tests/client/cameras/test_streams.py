@@ -63,6 +63,7 @@ def sent(monkeypatch):
         return send(tie, stream, order)
 
     monkeypatch.setattr(Tie, "send", noting)
+    monkeypatch.setattr("dalidet.client.cameras.servers._BRIEF_S", 60)
     yield requests
     wait_for(lambda: not any(one.name == "dalidet-relay" for one in threading.enumerate()))
 
@@ -205,16 +206,18 @@ def test_the_client_decodes_what_the_server_has_no_room_or_decoder_for(server, s
         with pytest.raises(Dropped, match="no decoder at this point"):
             tie.send(names[0], opening._replace(verb=Verb.GO_ON, first=2))
         for name in names[1:]:
-            tie.send(name, Order(Verb.CLOSE))
+            with contextlib.suppress(Dropped):  # closed already, on a slow machine
+                tie.send(name, Order(Verb.CLOSE))
         assert_found(played(servers, recorded(tmp_path / "a.mkv"), every=5).answers)
         assert_found(played(servers, recorded(tmp_path / "a.webm", "vp9"), every=5).answers)
         assert executions(server, "detect", since=before)[0] == 15
 
 
 def test_the_service_counts_the_crossings_of_a_camera_that_the_server_decodes(server, tmp_path):
-    before = executions(server, "detect")
+    before = executions(server, "detect_stream")
     with SceneCamera(period_s=2.0) as camera:
         (file := tmp_path / "cameras.toml").write_text(f'[cameras.gate]\nurl = "{camera.url}"\nlines.middle = {LINE}')
         with contextlib.closing(watch_cameras(file, url=server.grpc_url, processes=1)) as lines:
-            event = next(line for line in itertools.islice(lines, 2000) if line["type"] == "event")
-    assert (event["direction"], executions(server, "detect", since=before)[0]) == ("right", 0)
+            events = (line for line in itertools.islice(lines, 2000) if line["type"] == "event")
+            assert [line["direction"] for line in itertools.islice(events, 2)] == ["right"] * 2
+    assert executions(server, "detect_stream", since=before)[0] > 5

@@ -16,6 +16,7 @@ from dalidet.builds.card import Preprocessing
 from dalidet.data.video.frame import Converter, Orientation
 from dalidet.data.video.streams import Format, Order, Step, Verb, contents_of
 from dalidet.data.video.units import Irregular
+from dalidet.machine import gpu_count
 from dalidet.server.engines.streams import pool
 from dalidet.server.engines.streams.canvas import Painter
 from dalidet.server.engines.streams.nvdec import Nvdec
@@ -24,7 +25,7 @@ from dalidet.server.link import HAS_ROW, EngineTask, StreamOrder
 from tests.support.data.videos import write_video
 from tests.support.servers import wait_for
 
-DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda:0" if gpu_count() else "cpu")
 SIZE_HW = (180, 322)  # which neither codec codes without a margin
 UPRIGHT = Orientation(False, (1, 1))
 
