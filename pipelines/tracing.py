@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from typing import Any
 from unittest import mock
 
 import torch
@@ -73,13 +74,23 @@ def without_stack_traces() -> AbstractContextManager[object]:
     return mock.patch("torch.fx.config.do_not_emit_stack_traces", True)
 
 
-def export_program(detector: nn.Module, card: Card) -> torch.export.ExportedProgram:
-    """With a free batch size, and a free height and width unless every image has the same."""
+def export_program(detector: nn.Module, card: Card, stride: int | None = None) -> torch.export.ExportedProgram:
+    """With a free batch size, and a free height and width unless every image has the same.
+
+    With `stride`, those are multiples of it, which keeps the size of each feature map a simple formula.
+    """
     height, width = example_size(card)
     dtype = getattr(torch, DTYPES[card.precision])
     # A batch of one would be taken for a fixed size.
     example = (torch.zeros(2, 3, height, width, dtype=dtype), torch.tensor([[height, width, 1.0, 1, 0, 0]] * 2))
     free = torch.export.Dim.DYNAMIC
-    pixel_axes = [0] if _fixed_size(card) else [0, 2, 3]
+    pixel_axes: dict[int, Any] = dict.fromkeys([0] if _fixed_size(card) else [0, 2, 3], free)
+    if stride:
+        pixel_axes |= {2: stride * torch.export.Dim("lines", min=2), 3: stride * torch.export.Dim("columns", min=2)}
     with torch.no_grad(), without_stack_traces():
-        return torch.export.export(detector, example, dynamic_shapes=(dict.fromkeys(pixel_axes, free), {0: free}))
+        return torch.export.export(
+            detector,
+            example,
+            dynamic_shapes=(pixel_axes, {0: free}),
+            prefer_deferred_runtime_asserts_over_guards=bool(stride),
+        )

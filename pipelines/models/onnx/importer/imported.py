@@ -59,7 +59,6 @@ class Imported(nn.Module):
         if self._sizes:
             lines, columns = (side // self._sizes.stride for side in pixels.shape[2:])
             graph = self._sizes.graph_for(graph, (lines, columns))
-            pixels = pixels.reshape(images, *graph.shapes[graph.input][1:])  # so that each stride is seen to divide it
             is_own = (self.cells_hw[:, 0] == lines) & (self.cells_hw[:, 1] == columns)
             table_row = (is_own * torch.arange(len(is_own), device=pixels.device)).sum(0, keepdim=True)
         values: dict[str, Tensor] = {graph.input: pixels}

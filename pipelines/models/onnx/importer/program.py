@@ -36,7 +36,7 @@ class Import:
             for shape_hw in card.shapes_hw[:-1]:
                 self._check_at(shape_hw).require_agreement("fp32", sizes)
         network = Imported(self._graph, card.precision, sizes)
-        return export_program(_Detector(network, self._names, self._file, card), card)
+        return export_program(_Detector(network, self._names, self._file, card), card, sizes.stride if sizes else None)
 
     def _graph_at(self, shape_hw: tuple[int, int]) -> Graph:
         photo = photo_pixels(self._file.preprocessing, shape_hw)[0]
