@@ -63,7 +63,7 @@ def by_ultralytics(path: str) -> dict[str, Callable[[bytes], object]]:
         return model.predict(cv2.imdecode(np.frombuffer(file, np.uint8), cv2.IMREAD_COLOR), verbose=False, **options)
 
     return {
-        "Ultralytics, with dalidet's threshold": partial(predict, conf=0.001, max_det=100),
+        "Ultralytics, with dalidet's threshold": partial(predict, conf=0.001, max_det=300),
         "Ultralytics, with its own": partial(predict, conf=0.25, max_det=300),
     }
 
