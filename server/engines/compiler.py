@@ -6,6 +6,7 @@ Each line that it prints on stdout names the step that it is at.
 import functools
 import gc
 import json
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-from dalidet.programs.network import BatchLayout, Network, Program, ShapeHw
+from dalidet.programs.network import BatchLayout, Network, Program, ShapeHw, run_steps
+from dalidet.programs.silu_fusion import with_fused_silu
 from dalidet.server.engines.cache import ARTIFACT, WEIGHTS, configure_torch, load_compiled
 
 _OPTIONS = {
@@ -30,6 +32,7 @@ _OPTIONS = {
     "size_asserts": False,
     "alignment_asserts": False,
 }
+_FEWEST_PIXELS = 256 * 256
 _SCORE_TOLERANCE = {torch.float16: 0.03, torch.float32: 2e-3}
 
 
@@ -45,8 +48,9 @@ def compile_program(path: Path, layout: BatchLayout, device: torch.device, folde
     inputs: list[Any] = [mode.from_tensor(weight, static_shapes=True) for weight in program.weights]
     inputs += [_symbolic(mode, blocks, free), _symbolic(mode, geometry, [0])]
     torch._check(inputs[-1].shape[0] == inputs[-2].shape[0])
+    steps = with_fused_silu(program.steps) if _fuses_silu(layout, device) else program.steps
     with mode:
-        graph = make_fx(lambda *tensors: program.of_all(*tensors), tracing_mode="symbolic")(*inputs)
+        graph = make_fx(lambda *tensors: run_steps(steps, *tensors), tracing_mode="symbolic")(*inputs)
     print("making and tuning kernels", flush=True)
     for call in {node.target for node in graph.graph.nodes if getattr(node.target, "namespace", "") == "dalidet"}:
         # Left to itself, Inductor first describes all that leads up to the call, which can take for ever.
@@ -64,6 +68,12 @@ def compile_program(path: Path, layout: BatchLayout, device: torch.device, folde
     torch.save({"weights": program.weights, "dtype": program.dtype, "names": program.names}, folder / WEIGHTS)
     print("checking the result", flush=True)
     _check(load_compiled(folder, device)[0], program, layout, device)
+
+
+def _fuses_silu(layout: BatchLayout, device: torch.device) -> bool:
+    """Our convolutions are fitted to Hopper GPUs. On a tiny canvas they are not worth compiling."""
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    return is_hopper and math.prod(layout.shapes_hw[-1]) >= _FEWEST_PIXELS
 
 
 def _symbolic(mode: FakeTensorMode, tensor: Tensor, free_axes: list[int]) -> Any:

@@ -31,7 +31,7 @@ def fuse(module: GraphModule) -> None:
         elif node.target is aten.scaled_dot_product_attention.default:
             _keep_attention(node, masks)
         elif _is_half_floor_division(node):
-            _replace([node], floor_divided, node.args)
+            replace([node], floor_divided, node.args)
         elif node.target in _VIEWS:
             node.target = aten.reshape.default  # traced on contiguous tensors, run on channels-last ones
     graph.eliminate_dead_code()
@@ -41,7 +41,7 @@ def fuse(module: GraphModule) -> None:
             weight.data = weight.data.to(memory_format=torch.channels_last)
 
 
-def _arguments(node: Any) -> dict[str, Any]:
+def arguments_of(node: Any) -> dict[str, Any]:
     """By name, with the defaults."""
     schema = node.target._schema.arguments
     given = dict(zip((one.name for one in schema), node.args, strict=False)) | node.kwargs
@@ -62,7 +62,7 @@ def _sample_rows(node: Any) -> None:
     features, grid, *options = node.args
     if options == [0, 0, False] and grid.meta["val"].dtype == torch.float32:  # bilinear, with zeros outside
         is_widened = features.target is aten.to.dtype  # the kernel does that as it reads
-        _replace([node], sample_rows, (features.args[0] if is_widened else features, grid))
+        replace([node], sample_rows, (features.args[0] if is_widened else features, grid))
 
 
 def sample_rows(features: Tensor, grid: Tensor) -> Tensor:
@@ -73,19 +73,19 @@ def sample_rows(features: Tensor, grid: Tensor) -> Tensor:
 def _fuse_relu(relu: Node) -> None:
     source: Any = relu.args[0]
     if _is_lone_convolution(source):
-        _replace([relu, source], ours.convolution_relu.default, _convolution(source, None))
-    elif _only_used(source, (aten.linear.default,)) and len(source.args) == 3 and source.args[2] is not None:
-        _replace([relu, source], ours.linear_relu.default, source.args)
-    elif _only_used(source, _ADDS) and not source.kwargs:
+        replace([relu, source], ours.convolution_relu.default, _convolution(source, None))
+    elif only_used(source, (aten.linear.default,)) and len(source.args) == 3 and source.args[2] is not None:
+        replace([relu, source], ours.linear_relu.default, source.args)
+    elif only_used(source, _ADDS) and not source.kwargs:
         for branch, shortcut in (source.args, source.args[::-1]):
-            if _is_lone_convolution(branch) and _alike(shortcut, branch):
+            if _is_lone_convolution(branch) and alike(shortcut, branch):
                 _move_bias(shortcut, branch)
-                _replace([relu, source, branch], ours.convolution_relu.default, _convolution(branch, shortcut))
+                replace([relu, source, branch], ours.convolution_relu.default, _convolution(branch, shortcut))
                 return
 
 
 def _convolution(node: Node, shortcut: Any) -> tuple[Any, ...]:
-    given = _arguments(node)
+    given = arguments_of(node)
     return (
         given["input"],
         given["weight"],
@@ -110,7 +110,7 @@ def _move_bias(shortcut: Any, branch: Any) -> None:
 
 def _keep_attention(node: Node, masks: dict[Node, Node]) -> None:
     """Also turns a boolean mask into numbers once, where every layer would do it again."""
-    given = _arguments(node)
+    given = arguments_of(node)
     mask, query = given["attn_mask"], given["query"].meta["val"]
     if given["is_causal"] or given["enable_gqa"] or query.ndim != 4:
         return
@@ -118,7 +118,7 @@ def _keep_attention(node: Node, masks: dict[Node, Node]) -> None:
         with node.graph.inserting_before(node):
             masks[mask] = node.graph.call_function(additive_mask, (mask, query.dtype))
     tensors = (given["query"], given["key"], given["value"], masks.get(mask, mask))
-    _replace([node], ours.attention.default, (*tensors, given["scale"]))
+    replace([node], ours.attention.default, (*tensors, given["scale"]))
 
 
 def additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -126,16 +126,16 @@ def additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return blocked.masked_fill(mask, 0)
 
 
-def _only_used(node: Any, targets: tuple[Any, ...]) -> bool:
+def only_used(node: Any, targets: tuple[Any, ...]) -> bool:
     return isinstance(node, Node) and node.target in targets and len(node.users) == 1
 
 
 def _is_lone_convolution(node: Any) -> bool:
     """Without groups, for which cuDNN's fused kernels are slow."""
-    return _only_used(node, (aten.conv2d.default,)) and _arguments(node)["groups"] == 1
+    return only_used(node, (aten.conv2d.default,)) and arguments_of(node)["groups"] == 1
 
 
-def _alike(first: Any, second: Node) -> bool:
+def alike(first: Any, second: Node) -> bool:
     """In type, and in every length that is not free: the export has shown that the free ones fit."""
     if not isinstance(first, Node):
         return False
@@ -146,7 +146,7 @@ def _alike(first: Any, second: Node) -> bool:
     return all(statically_known_true(a == b) or not (isinstance(a, int) or isinstance(b, int)) for a, b in lengths)
 
 
-def _replace(nodes: list[Any], function: Any, arguments: tuple[Any, ...]) -> None:
+def replace(nodes: list[Any], function: Any, arguments: tuple[Any, ...]) -> None:
     graph = nodes[0].graph
     with graph.inserting_before(nodes[0]):
         fused = graph.call_function(function, arguments)

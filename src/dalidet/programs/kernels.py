@@ -47,6 +47,25 @@ def _convolved(
     return features.new_empty((features.shape[0], *size, weight.shape[0])).permute(0, 3, 1, 2)
 
 
+@torch.library.custom_op("dalidet::convolution_silu", mutates_args=())
+def convolution_silu(parts: list[Tensor], weight: Tensor, bias: Tensor, shortcut: Tensor | None, stride: int) -> Tensor:
+    """Convolves the concatenation of up to four `parts`, applies SiLU, and adds `shortcut`. Channels come last."""
+    if gpu_kernels_take(weight):
+        from dalidet.programs.gpu_convolutions import convolve
+
+        return convolve(parts, weight, bias, shortcut, stride)
+    features, weight = torch.cat(parts, 3).permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2)
+    sums = torch.conv2d(features, weight, bias, stride, weight.shape[2] // 2, 1, features.shape[1] // weight.shape[1])
+    result = functional.silu(sums).permute(0, 2, 3, 1)
+    return (result if shortcut is None else result + shortcut).contiguous()
+
+
+@convolution_silu.register_fake
+def _activated(parts: list[Tensor], weight: Tensor, bias: Tensor, shortcut: Tensor | None, stride: int) -> Tensor:
+    images, height, width, _ = parts[0].shape
+    return weight.new_empty((images, (height - 1) // stride + 1, (width - 1) // stride + 1, weight.shape[0]))
+
+
 @torch.library.custom_op("dalidet::linear_relu", mutates_args=())
 def linear_relu(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     rows = torch._addmm_activation(bias, features.reshape(-1, features.shape[-1]), weight.t())

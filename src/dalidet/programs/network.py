@@ -63,12 +63,13 @@ class Program(torch.nn.Module):
         self.weights, self.steps = _with_weights_as_arguments(module)
 
     def forward(self, blocks: Tensor, geometry: Tensor) -> dict[str, Tensor]:
-        return dict(zip(self.names, self.of_all(*self.weights, blocks, geometry), strict=True))
+        return dict(zip(self.names, run_steps(self.steps, *self.weights, blocks, geometry), strict=True))
 
-    def of_all(self, *tensors: Tensor) -> list[Tensor]:
-        *weights, blocks, geometry = tensors
-        pixels = blocks.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
-        return list(self.steps(*weights, pixels, geometry))
+
+def run_steps(steps: torch.fx.GraphModule, *tensors: Tensor) -> list[Tensor]:
+    *weights, blocks, geometry = tensors
+    pixels = blocks.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
+    return list(steps(*weights, pixels, geometry))
 
 
 def _with_weights_as_arguments(module: torch.fx.GraphModule) -> tuple[list[Tensor], torch.fx.GraphModule]:
@@ -78,6 +79,7 @@ def _with_weights_as_arguments(module: torch.fx.GraphModule) -> tuple[list[Tenso
     for node in module.graph.find_nodes(op="get_attr"):
         if isinstance(value := operator.attrgetter(node.target)(module), Tensor):
             copies[node] = graph.placeholder(f"weight_{len(weights)}")
+            copies[node].meta["val"] = value
             weights.append(value.detach())
     for node in module.graph.nodes:
         if node not in copies:

@@ -7,11 +7,14 @@ from multiprocessing import get_context
 import pytest
 import torch
 
-from dalidet.machine import gpu_count
+from dalidet.machine import gpu_count, gpus
 from dalidet.nms import kernel, nms
-from dalidet.programs import gpu_kernels
+from dalidet.programs import gpu_convolutions, gpu_kernels
 
 DEVICE = "cuda" if gpu_count() else "cpu"
+hopper_or_none = pytest.mark.skipif(
+    any(gpu.capability != (9, 0) for gpu in gpus()), reason="needs a GPU of Hopper's kind"
+)
 
 
 def by_kernel(boxes, scores, classes, *options):
@@ -103,3 +106,65 @@ def test_sampling_inside_and_outside_the_map(launch, size_hw):
     found = launch(gpu_kernels.sample, features.to(DEVICE), grid.to(DEVICE))
     expected = torch.nn.functional.grid_sample(features.permute(0, 3, 1, 2).float(), grid, align_corners=False)
     torch.testing.assert_close(found.cpu(), expected.permute(0, 2, 3, 1), atol=2e-5, rtol=0)
+
+
+def in_a_wider_tensor(tensor, before):
+    return torch.nn.functional.pad(tensor, (before, 16), value=torch.nan)[..., before:-16]
+
+
+LAYERS = {  # the channels of each part, filters, taps, stride, groups, and the input's height and width
+    "1x1": ([64], 80, 1, 1, 1, (5, 7)),
+    "1x1 of two parts": ([32, 16], 32, 1, 1, 1, (9, 9)),
+    "1x1 of four parts": ([64, 128, 64, 64], 256, 1, 1, 1, (1, 1)),
+    "1x1 of many pixels": ([32, 32], 512, 1, 1, 1, (20, 20)),
+    "3x3": ([128], 256, 3, 1, 1, (9, 7)),
+    "3x3 of few channels": ([32], 32, 3, 1, 1, (8, 17)),
+    "3x3 in steps of 2": ([32], 64, 3, 2, 1, (18, 12)),
+    "3x3 in steps of 2 over odd sides": ([32], 64, 3, 2, 1, (7, 5)),
+    "colours": ([3], 48, 3, 2, 1, (13, 24)),
+    "depthwise": ([80], 80, 3, 1, 80, (5, 17)),
+}
+
+
+def layer(name, images, size_hw=None):
+    channels, filters, taps, stride, groups, own_size_hw = LAYERS[name]
+    torch.manual_seed(0)
+    parts = [torch.randn(images, *size_hw or own_size_hw, count, device=DEVICE).half() for count in channels]
+    weight = torch.randn(filters, taps, taps, sum(channels) // groups, device=DEVICE)
+    return parts, (2 * weight / weight[0].numel() ** 0.5).half(), torch.randn(filters, device=DEVICE).half(), stride
+
+
+def assert_is_convolution(found, parts, weight, bias, shortcut, stride):
+    features, weight = (tensor.permute(0, 3, 1, 2).double().cpu() for tensor in (torch.cat(parts, 3), weight))
+    geometry = (stride, weight.shape[2] // 2, 1, features.shape[1] // weight.shape[1])
+    sums = torch.conv2d(features, weight, bias.double().cpu(), *geometry).permute(0, 2, 3, 1)
+    expected = torch.nn.functional.silu(sums) + (0 if shortcut is None else shortcut.cpu())
+    torch.testing.assert_close(found.double().cpu(), expected, atol=4e-3, rtol=1e-3)  # fp16's rounding
+
+
+@hopper_or_none
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(("images", "before"), [(2, None), (1, 16), (1, 3)], ids=["whole", "slices", "unaligned"])
+def test_a_convolution_with_its_silu_and_shortcut(launch, name, images, before):
+    (parts, weight, bias, stride), shortcut = layer(name, images), None
+    if before:
+        parts = [in_a_wider_tensor(part, before) for part in parts]
+        places = parts[0][:, ::stride, ::stride].shape[:3]
+        shortcut = in_a_wider_tensor(torch.randn(*places, len(weight), device=DEVICE).half(), before)
+    operands = (parts, weight, bias, shortcut, stride)
+    assert_is_convolution(launch(gpu_convolutions.convolve, *operands), *operands)
+
+
+@hopper_or_none
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_convolution_gives_the_same_bits_in_any_batch(name):
+    parts, weight, bias, stride = layer(name, images=32, size_hw=(60, 80))
+
+    def in_batches_of(images):
+        batches = zip(*(part.split(images) for part in parts), strict=True)
+        return torch.cat([gpu_convolutions.convolve(list(one), weight, bias, None, stride) for one in batches])
+
+    together = in_batches_of(32)
+    assert_is_convolution(together[-1:], [part[-1:] for part in parts], weight, bias, None, stride)
+    assert [torch.equal(in_batches_of(images), together) for images in (1, 2, 3, 8)] == [True] * 4
