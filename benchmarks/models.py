@@ -2,9 +2,14 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import torch
+from PIL import Image, ImageOps
+from torchvision.transforms.functional import to_tensor
 
 os.environ.update(YOLO_AUTOINSTALL="false", YOLO_OFFLINE="true", YOLO_VERBOSE="false")
 sys.path.insert(1, str(Path(__file__).parents[1]))
@@ -26,7 +31,9 @@ MODELS = {
     "DETR-R50": Model("transformers", "facebook/detr-resnet-50", trained=True),
 }
 
-_MIN_SCORE = 0.001  # from which a box goes to NMS
+_CANVAS = (640, 640)
+_NMS_SCORE, _SHOWN_SCORE = 0.001, 0.25
+_THINNING_PHOTOS = 16
 
 # The widths and depths of D-FINE's largest size.
 _D_FINE_X = {"encoder_in_channels": [512, 1024, 2048], "encoder_hidden_dim": 384, "encoder_ffn_dim": 2048}
@@ -36,43 +43,57 @@ _HGNET_B5 |= {"stage_mid_channels": [64, 128, 256, 512], "stage_out_channels": [
 _HGNET_B5 |= {"stage_num_blocks": [1, 2, 5, 2], "stage_numb_of_layers": [6] * 4, "hidden_sizes": [128, 512, 1024, 2048]}
 
 
-def prepare(model: Model, weights: Path, folder: Path) -> tuple[str, str]:
-    """What `dalidet build --model` gets, and the same weights as their own library loads them."""
+def prepare(model: Model, weights: Path, folder: Path, photos: Sequence[Path] = ()) -> tuple[str, str]:
+    """What `dalidet build --model` gets, and the same weights as their own library loads them.
+
+    Random weights are made to find as many boxes in `photos` as the trained YOLOv8n does.
+    """
+    from tests.support.models.yolo_models import export, random_yolo, trained_yolo
+
     folder.mkdir(parents=True, exist_ok=True)
     if model.kind == "yolo":
-        from tests.support.models.yolo_models import export, random_yolo, trained_yolo
-
         file = weights / f"{model.source}.onnx"
         yolo = trained_yolo(file) if model.trained else random_yolo(model.source, 640)
         if not model.trained:
-            _thin_out(yolo.model, trained_yolo(weights / "yolov8n.onnx").model)
+            _thin_yolo(yolo.model.eval(), trained_yolo(weights / "yolov8n.onnx").model, photos[:_THINNING_PHOTOS])
         yolo.save(checkpoint := str(folder / f"{model.source}.pt"))
         return str(file if model.trained else export(yolo, folder / file.name)), checkpoint
     if model.trained:
         return model.source, model.source
-    _save_random(model.source, folder / model.source)
+    _save_random(model.source, folder / model.source, trained_yolo(weights / "yolov8n.onnx"), photos[:_THINNING_PHOTOS])
     return str(folder / model.source), str(folder / model.source)
 
 
-def _thin_out(random: Any, trained: Any) -> None:
-    """Moves the scores of a random YOLO until its NMS gets as many boxes from two photos as a trained one's does."""
-    import torch
-    from PIL import Image
-    from torchvision.transforms.functional import to_tensor
-
-    from tests.support.models.yolo_models import PHOTOS
-
-    pixels = torch.stack([to_tensor(Image.open(photo).resize((640, 640))) for photo in PHOTOS])
+def _thin_yolo(random: Any, trained: Any, photos: Sequence[Path]) -> None:
+    """By the boxes that go to NMS."""
+    canvases = [to_tensor(ImageOps.pad(_rgb(photo), _CANVAS, color=(114,) * 3))[None] for photo in photos]
     with torch.no_grad():
-        ours, theirs = (one.eval()(pixels)[0][:, 4:].amax(1).flatten().logit() for one in (random, trained))
-        least = torch.tensor(_MIN_SCORE).logit()
-        shift = least - ours.topk(int((theirs > least).sum())).values[-1]
+        ours, theirs = (torch.cat([one(x)[0][0, 4:].amax(0) for x in canvases]) for one in (random, trained))
+        shift = _shift_for(ours.logit(), int((theirs > _NMS_SCORE).sum()), _NMS_SCORE)
         for scores in random.model[-1].cv3:
             scores[-1].bias += shift
 
 
-def _save_random(model_type: str, folder: Path) -> None:
-    import torch
+def _thin_transformer(random: Any, trained: Any, photos: Sequence[Path]) -> None:
+    """By the boxes that are shown and tracked."""
+    count = sum(len(trained.predict(_rgb(photo), conf=_SHOWN_SCORE, device="cpu")[0]) for photo in photos)
+    with torch.no_grad():
+        logits = torch.cat([random(to_tensor(_rgb(photo).resize(_CANVAS))[None]).logits.flatten() for photo in photos])
+        shift = _shift_for(logits, count, _SHOWN_SCORE)
+        for scores in random.class_embed:
+            scores.bias += shift
+
+
+def _shift_for(logits: torch.Tensor, count: int, score: float) -> torch.Tensor:
+    """What to add to `logits` so that `count` of them reach `score`."""
+    return torch.tensor(score).logit() - logits.topk(count).values[-1]
+
+
+def _rgb(photo: Path) -> Image.Image:
+    return Image.open(photo).convert("RGB")
+
+
+def _save_random(model_type: str, folder: Path, trained: Any, photos: Sequence[Path]) -> None:
     import transformers
 
     from dalidet.data.classes import COCO_80
@@ -81,5 +102,7 @@ def _save_random(model_type: str, folder: Path) -> None:
     torch.manual_seed(0)
     sizes = _D_FINE_X | {"backbone_config": transformers.HGNetV2Config(**_HGNET_B5)} if model_type == "d_fine" else {}
     config = transformers.AutoConfig.for_model(model_type, id2label=COCO_80, **sizes)
-    calibrate(transformers.AutoModelForObjectDetection.from_config(config).eval(), (640, 640)).save_pretrained(folder)
+    model = calibrate(transformers.AutoModelForObjectDetection.from_config(config).eval(), _CANVAS)
+    _thin_transformer(model, trained, photos)
+    model.save_pretrained(folder)
     transformers.RTDetrImageProcessor().save_pretrained(folder)

@@ -34,11 +34,11 @@ from dalidet.server.launching.runtime import find_runtime
 NAMES = ["YOLOv8n", "RT-DETRv2-R50", "DETR-R50"]
 
 
-def build(name: str, weights: Path, scratch: Path) -> Path:
+def build(name: str, weights: Path, scratch: Path, photos: list[Path]) -> Path:
     repository = scratch / name / "repository"
     if repository.exists():
         return repository
-    model, _ = prepare(MODELS[name], weights, scratch / name)
+    model, _ = prepare(MODELS[name], weights, scratch / name, photos)
     if MODELS[name].kind == "yolo":
         from tests.support.models.yolo_models import export, trained_yolo
 
@@ -67,7 +67,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         photos, scratch = Photos(options.shards, Path(folder), options.images), options.scratch or Path(folder)
         with ProcessPoolExecutor(len(NAMES), get_context("spawn")) as builders:
-            builds = {name: builders.submit(build, name, options.weights, scratch) for name in options.only or NAMES}
+            builds = {
+                name: builders.submit(build, name, options.weights, scratch, photos.paths)
+                for name in options.only or NAMES
+            }
         with load_generator() as load:
             for name, built in builds.items():
                 began, card = time.monotonic(), cards_in(built.result())[""]

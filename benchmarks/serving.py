@@ -65,9 +65,9 @@ class Built:
     seconds: dict[str, float]
 
 
-def build(name: str, weights: Path, scratch: Path) -> Built:
+def build(name: str, weights: Path, scratch: Path, photos: list[Path]) -> Built:
     """As `dalidet build --model X` with no other flag, and then the first start, which compiles."""
-    model, checkpoint = prepare(MODELS[name], weights, scratch / name)
+    model, checkpoint = prepare(MODELS[name], weights, scratch / name, photos)
     began = time.monotonic()
     repository = build_repository(Recipe(model=model), scratch / name / "repository")
     built = time.monotonic()
@@ -179,9 +179,11 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def build_all(names: list[str], weights: Path, scratch: Path, failures: list[str]) -> dict[str, Built]:
+def build_all(
+    names: list[str], weights: Path, scratch: Path, photos: list[Path], failures: list[str]
+) -> dict[str, Built]:
     with ProcessPoolExecutor(max(1, core_count() // 2), get_context("spawn")) as builders:
-        futures = {name: builders.submit(build, name, weights.resolve(), scratch) for name in names}
+        futures = {name: builders.submit(build, name, weights.resolve(), scratch, photos) for name in names}
     failures += [f"{name} was not built: {one.exception()!r}" for name, one in futures.items() if one.exception()]
     return {name: future.result() for name, future in futures.items() if not future.exception()}
 
@@ -227,7 +229,11 @@ def main() -> None:
         report = {"machine": machine.describe(), "images": len(photos.paths), "seconds": options.seconds}
         report |= {"mean_kilobytes": photos.mean_kilobytes(), "models": {}, "failures": []}
         builds = build_all(
-            options.only or list(MODELS), options.weights, options.scratch or Path(folder), report["failures"]
+            options.only or list(MODELS),
+            options.weights,
+            options.scratch or Path(folder),
+            photos.paths,
+            report["failures"],
         )
         with load_generator() as load:
             measure_all(Bench(options, photos, load), builds, report)
