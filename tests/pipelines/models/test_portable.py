@@ -162,7 +162,6 @@ class Joins(torch.nn.Module):
         ({"groups": 2}, ["Split", "Concat"]),
         ({"hidden": 24}, ["Split", "Concat"]),
     ],
-    ids=str,
 )
 @pytest.mark.filterwarnings("ignore")  # the older exporter is the one that Ultralytics uses
 def test_convolutions_are_cut_only_where_the_result_stays_the_same(options, left, tmp_path):
