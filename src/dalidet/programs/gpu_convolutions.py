@@ -1,4 +1,4 @@
-"""Convolutions with their bias, SiLU and shortcut for Hopper GPUs, in Triton (the language).
+"""Convolutions with their bias, activation and shortcut for Hopper GPUs, in Triton (the language).
 
 Tensors are fp16 with the channels last. The tiles follow the size of the batch, but the order of each sum does not.
 """
@@ -47,8 +47,22 @@ def convolve(parts: list[Tensor], weight: Tensor, bias: Tensor, shortcut: Tensor
     return result if shortcut is None else result.add_(shortcut)
 
 
+def convolve_with_relu(features: Tensor, weight: Tensor, bias: Tensor, shortcut: Tensor | None) -> Tensor:
+    """A 1 x 1 layer of a ResNet, whose shortcut is added before the activation."""
+    result = weight.new_empty((*features.shape[:3], len(weight)))
+    _convolve_dense([features], weight.contiguous(), bias.contiguous(), shortcut, 1, result, relu=True)
+    return result
+
+
 def _convolve_dense(
-    parts: list[Tensor], weight: Tensor, bias: Tensor, shortcut: Tensor | None, stride: int, result: Tensor
+    parts: list[Tensor],
+    weight: Tensor,
+    bias: Tensor,
+    shortcut: Tensor | None,
+    stride: int,
+    result: Tensor,
+    *,
+    relu: bool = False,
 ) -> None:
     """The GPU's copy engine (TMA) moves each tile. It reads zeros outside a tensor, and those are the padding."""
     taps, depth = weight.shape[1], math.gcd(64, *(part.shape[3] for part in parts))
@@ -68,7 +82,9 @@ def _convolve_dense(
     results = TensorDescriptor.from_tensor(result, tile.box)
     # As the second factor, a box of pixels goes from shared memory to the tensor cores without passing the registers.
     transposed = tile.filters >= 64 and not repeats
-    _dense[(blocks,)](*sources, weights, bias, added, results, tiles, taps, transposed, repeats, num_stages=stages)
+    _dense[(blocks,)](
+        *sources, weights, bias, added, results, tiles, taps, transposed, repeats, relu, num_stages=stages
+    )
 
 
 def _tile_for(shape: Sequence[int], taps: int, processors: int) -> _Tile:
@@ -145,12 +161,15 @@ def _dense(
     TAPS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     REPEATS: tl.constexpr,
+    RELU: tl.constexpr,
 ) -> None:
     if REPEATS:
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-            _dense_tile(tile, first, second, third, fourth, weight, bias, shortcut, result, TAPS, TRANSPOSED)
+            _dense_tile(tile, first, second, third, fourth, weight, bias, shortcut, result, TAPS, TRANSPOSED, RELU)
     else:
-        _dense_tile(tl.program_id(0), first, second, third, fourth, weight, bias, shortcut, result, TAPS, TRANSPOSED)
+        _dense_tile(
+            tl.program_id(0), first, second, third, fourth, weight, bias, shortcut, result, TAPS, TRANSPOSED, RELU
+        )
 
 
 @triton.jit
@@ -166,6 +185,7 @@ def _dense_tile(
     result: tl.tensor_descriptor,
     TAPS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    RELU: tl.constexpr,
 ) -> None:
     """A matrix product of pixels and filters, summed over blocks of channels and over taps."""
     IMAGES: tl.constexpr = result.block_shape[0]
@@ -193,9 +213,13 @@ def _dense_tile(
         sums = tl.dot(weights, pixels.T, sums) if TRANSPOSED else tl.dot(pixels, weights.T, sums)
     filters = lowest + tl.arange(0, FILTERS)
     shift = tl.load(bias + filters, filters < result.shape[3]).to(tl.float32)
-    values = _silu((sums.T if TRANSPOSED else sums) + shift[None, :])
+    values = (sums.T if TRANSPOSED else sums) + shift[None, :]
+    if not RELU:
+        values = _silu(values)
     if shortcut is not None:
         values += shortcut.load([image, y, x, lowest]).reshape(PIXELS, FILTERS).to(tl.float32)
+    if RELU:
+        values = tl.maximum(values, 0.0, tl.PropagateNan.ALL)
     result.store([image, y, x, lowest], values.to(tl.float16).reshape(IMAGES, ROWS, COLUMNS, FILTERS))
 
 

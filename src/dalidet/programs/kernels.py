@@ -7,6 +7,7 @@ from torch.nn import functional
 from dalidet.nms import gpu_kernels_take
 
 _CHANNELS_LAST = torch.channels_last
+_MOST_WEIGHTS = 128 * 256
 
 
 @torch.library.custom_op("dalidet::convolution_relu", mutates_args=())
@@ -19,17 +20,33 @@ def convolution_relu(
     padding: list[int],
     dilation: list[int],
 ) -> Tensor:
-    """cuDNN adds the bias and the shortcut and applies the ReLU before the result reaches memory."""
+    """The bias, the shortcut and the ReLU are applied before the result reaches memory."""
     features, geometry = features.contiguous(memory_format=_CHANNELS_LAST), (stride, padding, dilation, 1)
     if not features.is_cuda:
         result = torch.conv2d(features, weight, bias, *geometry)
         result = (result if shortcut is None else result + shortcut).relu_()
+    elif bias is not None and _beats_cudnn(weight, stride, padding):
+        from dalidet.programs.gpu_convolutions import convolve_with_relu
+
+        added = None if shortcut is None else shortcut.permute(0, 2, 3, 1)
+        result = convolve_with_relu(features.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1), bias, added)
+        result = result.permute(0, 3, 1, 2)
     elif shortcut is None:
         result = torch.cudnn_convolution_relu(features, weight, bias, *geometry)
     else:
         shortcut = shortcut.contiguous(memory_format=_CHANNELS_LAST)
         result = torch.cudnn_convolution_add_relu(features, weight, shortcut, 1, bias, *geometry)
     return result.contiguous(memory_format=_CHANNELS_LAST)
+
+
+def _beats_cudnn(weight: Tensor, stride: list[int], padding: list[int]) -> bool:
+    """On Hopper, ours is up to a third faster for a ResNet's first 1 x 1 layers, whose time goes to memory."""
+    filters, channels, *taps = weight.shape
+    is_pointwise = (*taps, *stride, *padding) == (1, 1, 1, 1, 0, 0)
+    is_narrow = filters % 64 == channels % 64 == 0 and filters * channels <= _MOST_WEIGHTS
+    if not (is_pointwise and is_narrow and weight.dtype == torch.float16 and gpu_kernels_take(weight)):
+        return False
+    return torch.cuda.get_device_capability(weight.device) == (9, 0)
 
 
 @convolution_relu.register_fake

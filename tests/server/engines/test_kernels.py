@@ -156,6 +156,17 @@ def test_a_convolution_with_its_silu_and_shortcut(launch, name, images, before):
 
 
 @hopper_or_none
+@pytest.mark.parametrize("has_shortcut", [False, True])
+def test_a_convolution_with_its_shortcut_and_then_relu(launch, has_shortcut):
+    [features], weight, bias, _ = layer("1x1", images=2)
+    shortcut = torch.randn(*features.shape[:3], len(weight), device=DEVICE).half() if has_shortcut else None
+    features[1, 2, 3, 4] = torch.nan
+    found = launch(gpu_convolutions.convolve_with_relu, features, weight, bias, shortcut)
+    sums = features.double() @ weight.flatten(1).double().T + bias + (shortcut if has_shortcut else 0)
+    torch.testing.assert_close(found.double(), sums.relu(), atol=4e-3, rtol=1e-3, equal_nan=True)
+
+
+@hopper_or_none
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_convolution_gives_the_same_bits_in_any_batch(name):
