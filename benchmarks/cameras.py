@@ -52,6 +52,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--cameras", type=int, default=60)
     parser.add_argument("--seconds", type=float, default=60.0)
     parser.add_argument("--warm-up", type=float, default=5.0, help="in seconds")
+    parser.add_argument("--min-score", type=float, default=0.5, help="from which a box is kept, and starts a track")
     parser.add_argument("--processes", type=int, help="of dalidet cameras")
     parser.add_argument("--mediamtx", default="mediamtx", help="its path")
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results") / "cameras.json")
@@ -184,7 +185,7 @@ def measure(options: argparse.Namespace, url: str, server_pid: int | None, folde
     [port], out = free_ports("127.0.0.1", 1), folder / "seen"
     tables = [f'cameras.c{number}.url = "rtsp://127.0.0.1:{port}/{number}"' for number in range(options.cameras)]
     line = f"defaults.lines.middle = [[0, {height * 2 // 3}], [{width}, {height * 2 // 3}]]"
-    (folder / "cameras.toml").write_text("\n".join([line, *tables]))
+    (folder / "cameras.toml").write_text("\n".join([line, f"defaults.min_score = {options.min_score}", *tables]))
     command = [Path(sys.executable).with_name("dalidet"), "cameras", folder / "cameras.toml", "--out", out]
     command += ["--url", url, "--metrics-port", 0, *(["--processes", options.processes] if options.processes else [])]
     with ExitStack() as stack:
@@ -202,7 +203,7 @@ def measure(options: argparse.Namespace, url: str, server_pid: int | None, folde
         asked = requests_to(url) - asked
         time.sleep(1.5)  # for the last frames' lines, and the one after them
     result = {"clip": clip, "cameras": options.cameras, "seconds": options.seconds, "starting_s": round(starting_s, 1)}
-    result |= summary(out, options.cameras, rate, began_s, ended_s)
+    result |= {"min_score": options.min_score} | summary(out, options.cameras, rate, began_s, ended_s)
     return result | {"requests": {"packets": asked[STREAM_ENSEMBLE], "bitmaps": asked["detect"]}, "cores": cores}
 
 

@@ -67,10 +67,18 @@ def prepare(model: Model, weights: Path, folder: Path, photos: Sequence[Path] = 
 def _thin_yolo(random: Any, trained: Any, photos: Sequence[Path]) -> None:
     """By the boxes that go to NMS."""
     canvases = [to_tensor(ImageOps.pad(_rgb(photo), _CANVAS, color=(114,) * 3))[None] for photo in photos]
+
+    def best_logits(model: Any) -> torch.Tensor:
+        return torch.cat([model(canvas)[0][0, 4:].amax(0) for canvas in canvases]).logit(1e-7)
+
     with torch.no_grad():
-        ours, theirs = (torch.cat([one(x)[0][0, 4:].amax(0) for x in canvases]) for one in (random, trained))
-        shift = _shift_for(ours.logit(), int((theirs > _NMS_SCORE).sum()), _NMS_SCORE)
-        for scores in random.model[-1].cv3:
+        count, layers = int((best_logits(trained).sigmoid() > _NMS_SCORE).sum()), random.model[-1].cv3
+        logits = best_logits(random)
+        spread = logits.topk(count).values[-1] - logits.median()
+        for scores in layers:  # with a wider spread, most scores would sink below float32's rounding
+            scores[-1].weight /= spread.clamp(min=1)
+        shift = _shift_for(best_logits(random), count, _NMS_SCORE)
+        for scores in layers:
             scores[-1].bias += shift
 
 
