@@ -23,12 +23,10 @@ from photos import Photos
 from PIL import Image
 
 from dalidet.admit.images import admit_image
-from dalidet.builds.inventory import cards_in
+from dalidet.builds.inventory import cards_in, read_configs
 from dalidet.client.frames import as_file
-from dalidet.machine import core_count
 
 _LARGE_FILES = 16
-_DECODERS = 3
 _MIX = ["coco"] * 7 + ["progressive", "png", "webp"]
 
 
@@ -54,14 +52,16 @@ def write_kinds(photos: Photos, scratch: Path) -> dict[str, Path]:
 
 
 def decoders_alone(repository: Path, folders: dict[str, Path], seconds: float) -> dict[str, int]:
-    """Images a second for the build's own DALI pipeline, with every core, on files that are admitted already."""
+    """Images a second for all the decoders of the build's engine together, on files that are admitted already."""
     from dalidet.server.engines.decoder import Decoder
+    from dalidet.server.engines.lanes import lane_tasks
     from dalidet.server.link import EngineTask
 
     card = cards_in(repository)[""]
-    size, threads = card.scheduling.max_batch_size, max(1, core_count() // _DECODERS)
+    size = card.scheduling.max_batch_size
+    threads = int(read_configs(repository)["detector"].parameters["num_threads"].string_value)
     task = EngineTask(str(repository / "detector/1"), 0 if card.device == "gpu" else None, size, threads, [], {})
-    decoders = [Decoder(task) for _ in range(_DECODERS)]
+    decoders = [Decoder(own) for lane in lane_tasks(task) for own in lane]
 
     def rate_on(folder: Path) -> int:
         images = [admit_image(file, max_file_bytes=2**27, max_pixels=2**27) for file in read_files(folder)]
@@ -75,10 +75,11 @@ def decoders_alone(repository: Path, folders: dict[str, Path], seconds: float) -
                 done += size
             return done
 
-        with ThreadPoolExecutor(_DECODERS) as pool:
+        with ThreadPoolExecutor(len(decoders)) as pool:
             return round(sum(pool.map(decode, decoders)) / (time.monotonic() - began))
 
-    return {kind: rate_on(folder) for kind, folder in folders.items()}
+    # The first run of each kind makes the decoders' buffers grow.
+    return {kind: [rate_on(folder) for _ in range(2)][-1] for kind, folder in folders.items()}
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ import torch
 from dalidet import InputError
 from dalidet.client import pack
 from dalidet.loader import Loader
+from tests.support.loaders import sparing_loader
 from tests.support.sample_cases import SAMPLES, assert_sample, members_for
 from tests.support.samples import UNDECODABLE, boxes, jpeg, members_of, npy, write_tar
 from tests.support.servers import ROOT, run
@@ -51,7 +52,7 @@ def test_a_recipe_gives_what_its_repository_gives(recipe, repository, shards):
 def test_sample_options_match_numpy_and_pillow(sample_repository, tmp_path, name):
     samples = {f"k{seed}": members_for(name, count, seed=seed) for seed, count in enumerate([0, 300, 1, 7, 0])}
     files = {f"{key}.{member}": file for key, members in samples.items() for member, file in members.items()}
-    loader = Loader(
+    loader = sparing_loader(
         write_tar(tmp_path / "a.tar", files), sample_repository, name=name, batch_size=4, world_size=2, rank=1
     )
     [batch] = loader
@@ -76,14 +77,14 @@ def test_dicts_hold_the_real_boxes_and_the_data_sets_ids(repository, tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(coco))
     shards = pack(tmp_path / "a.json", tmp_path / "shards")
     for drop_crowds, expected in ((False, [[2, 4, 22, 44], [0, 0, 60, 60]]), (True, [[2, 4, 22, 44]])):
-        loader = Loader(shards, repository, batch_size=2, targets="dicts", drop_crowds=drop_crowds)
+        loader = sparing_loader(shards, repository, batch_size=2, targets="dicts", drop_crowds=drop_crowds)
         [[target]] = [batch.targets for batch in loader]
         assert (target["boxes"].tolist(), target["image_id"], loader.class_names) == (expected, 77, {9: "cat"})
         assert (target["labels"].tolist(), target["labels"].dtype) == ([9] * len(expected), torch.int64)
 
 
 def test_epochs_reshuffle_and_can_be_had_again(repository, shards, labelled):
-    loader = Loader(shards, repository, batch_size=16, shuffle=True, seed=3, sample={"augment": {"crop": 0.5}})
+    loader = sparing_loader(shards, repository, batch_size=16, shuffle=True, seed=3, sample={"augment": {"crop": 0.5}})
     first, second = list(loader), list(loader)
     assert len(loader) == len(first) == 3
     assert sorted(keys_of(first)) == sorted(keys_of(second)) == list(labelled)
@@ -129,7 +130,7 @@ def test_two_processes_cover_an_uneven_data_set_exactly_once(repository, labelle
 def test_balanced_batches_have_p_classes_of_k_samples(repository):
     classes = [[0]] * 30 + [[1]] * 4 + [[2, 0]] * 3 + [[3]] + [[]] * 2
     samples = [(jpeg(8, 8), [[0, 0, 5, 5, number] for number in numbers]) for numbers in classes]
-    ranks = [list(Loader(samples, repository, balance=(2, 3), rank=rank, world_size=2)) for rank in range(2)]
+    ranks = [list(sparing_loader(samples, repository, balance=(2, 3), rank=rank, world_size=2)) for rank in range(2)]
     assert [len(batches) for batches in ranks] == [4, 4]
     seen = collections.defaultdict(list)
     for batch in ranks[0] + ranks[1]:
@@ -140,7 +141,7 @@ def test_balanced_batches_have_p_classes_of_k_samples(repository):
     assert [len(keys) for keys in seen.values()] == [12] * 4
     assert [len(set(seen[number])) for number in range(4)] == [12, 4, 3, 1]
     with pytest.raises(InputError, match="asks for 5 classes in a batch, and the data has 4"):
-        next(iter(Loader(samples, repository, balance=(5, 1))))
+        next(iter(sparing_loader(samples, repository, balance=(5, 1))))
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -166,7 +167,7 @@ def test_more_shards_than_open_files(repository, tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(list(Path("/proc/self/fd").iterdir())) + 400, limits[1]))
     try:
-        assert keys_of(Loader(tmp_path, repository, batch_size=100)) == list(map(str, range(600)))
+        assert keys_of(sparing_loader(tmp_path, repository, batch_size=100)) == list(map(str, range(600)))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dalidet import InputError
-from dalidet.loader import Loader
+from tests.support.loaders import sparing_loader
 from tests.support.samples import boxes, jpeg, members_of, write_tar
 from tests.support.servers import run
 
@@ -35,12 +35,12 @@ def saved(loader):
     ids=["workers", "ranks", "balance"],
 )
 def test_a_state_from_any_step_gives_the_remaining_batches(repository, shards, options):
-    first, batches, states = Loader(shards, repository, **AUGMENTED, **options), [], []
+    first, batches, states = sparing_loader(shards, repository, **AUGMENTED, **options), [], []
     for _ in range(3):
         for batch in first:
             batches.append(batch)
             states.append(saved(first))
-    steps, resumed = len(first), Loader(shards, repository, **AUGMENTED, **options)
+    steps, resumed = len(first), sparing_loader(shards, repository, **AUGMENTED, **options)
     for taken in (steps + 2, 2 * steps):
         resumed.load_state_dict(state := states[taken - 1])
         assert saved(resumed) == state
@@ -53,7 +53,9 @@ def test_a_state_from_any_step_gives_the_remaining_batches(repository, shards, o
 
 
 def test_one_ranks_state_serves_another(repository, shards):
-    zero, one = (Loader(shards, repository, batch_size=4, shuffle=True, rank=rank, world_size=2) for rank in range(2))
+    zero, one = (
+        sparing_loader(shards, repository, batch_size=4, shuffle=True, rank=rank, world_size=2) for rank in range(2)
+    )
     expected = list(one)
     assert len(list(itertools.islice(zero, 2))) == 2
     one.load_state_dict(saved(zero))
@@ -64,7 +66,7 @@ def test_a_generator_resumes_after_a_step_that_was_all_skipped(repository):
     def samples():
         return ((str(key), b"oops" if key in (2, 3) else jpeg(seed=key), boxes(1)) for key in range(8))
 
-    first, resumed = (Loader(samples, repository, batch_size=2, on_error="skip") for _ in range(2))
+    first, resumed = (sparing_loader(samples, repository, batch_size=2, on_error="skip") for _ in range(2))
     assert [batch.keys for batch in itertools.islice(first, 2)] == [["0", "1"], ["4", "5"]]
     resumed.load_state_dict(saved(first))
     assert [batch.keys for batch in resumed] == [["6", "7"]]
@@ -72,11 +74,11 @@ def test_a_generator_resumes_after_a_step_that_was_all_skipped(repository):
 
 
 def test_a_state_of_other_steps_is_refused(repository, shards, labelled, tmp_path):
-    loader = Loader(shards, repository, batch_size=4)
+    loader = sparing_loader(shards, repository, batch_size=4)
     reordered = write_tar(tmp_path / "a.tar", members_of(dict(reversed(labelled.items()))))
     states = {
-        "batch_size 5 and this loader has 4": saved(Loader(shards, repository, batch_size=5)),
-        "saved with keys": saved(Loader(reordered, repository, batch_size=4)),
+        "batch_size 5 and this loader has 4": saved(sparing_loader(shards, repository, batch_size=5)),
+        "saved with keys": saved(sparing_loader(reordered, repository, batch_size=4)),
         "newer format 2": saved(loader) | {"version": 2},
         "not what a loader's state_dict returns": {"epoch": 1},
     }
@@ -91,7 +93,7 @@ from dalidet import InputError
 from dalidet.loader import Loader
 
 def made(workers):
-    return Loader(*sys.argv[1:], batch_size=8, framework="dlpack", device="cpu", workers=workers)
+    return sparing_loader(*sys.argv[1:], batch_size=8, framework="dlpack", device="cpu", workers=workers)
 
 def epoch(loader):
     signal.alarm(30)

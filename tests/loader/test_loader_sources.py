@@ -11,7 +11,8 @@ import torch
 from PIL import ExifTags, Image
 
 from dalidet import InputError
-from dalidet.loader import Loader, TFRecords
+from dalidet.loader import TFRecords
+from tests.support.loaders import sparing_loader
 from tests.support.samples import boxes, encode, members_of, png, write_tar
 
 SAMPLES = {f"k{seed}": (png(seed=seed), boxes(seed % 4, seed=seed)) for seed in range(7)}
@@ -26,7 +27,7 @@ def joined(loader):
 @pytest.fixture(scope="module")
 def expected(repository, tmp_path_factory):
     shard = write_tar(tmp_path_factory.mktemp("source") / "a.tar", members_of(SAMPLES))
-    return joined(Loader(shard, repository, batch_size=3))
+    return joined(sparing_loader(shard, repository, batch_size=3))
 
 
 def strided():
@@ -69,13 +70,15 @@ class Photos(torch.utils.data.Dataset):
     ids=["list", "callable", "strided", "reused buffer", "data set", "data set in workers"],
 )
 def test_own_sources_match_shards_in_every_epoch(repository, expected, source, options):
-    loader = Loader(source, repository, batch_size=3, **options)
+    loader = sparing_loader(source, repository, batch_size=3, **options)
     for _ in range(2):
         assert all(map(torch.equal, joined(loader), expected))
 
 
 def test_ranks_share_a_generator_and_a_spent_one_is_no_empty_epoch(repository):
-    loaders = [Loader(one_reused_buffer(), repository, batch_size=3, rank=rank, world_size=2) for rank in range(2)]
+    loaders = [
+        sparing_loader(one_reused_buffer(), repository, batch_size=3, rank=rank, world_size=2) for rank in range(2)
+    ]
     keys = [[batch.keys for batch in loader] for loader in loaders]
     assert keys == [[["k0", "k1", "k2"], ["k6"]], [["k3", "k4", "k5"], [""]]]
     with pytest.raises(InputError, match="a generator lasts one epoch"):
@@ -86,13 +89,13 @@ def test_workers_draw_other_random_numbers_in_each_step_and_epoch(repository):
     def draw(index):
         return f"{random.random()} {np.random.rand()} {torch.rand(1).item()}", *PAIRS[0]
 
-    loader = Loader(draw, repository, length=4, batch_size=1, workers=2)
+    loader = sparing_loader(draw, repository, length=4, batch_size=1, workers=2)
     assert len({number for _ in range(2) for batch in loader for number in batch.keys[0].split()}) == 24
 
 
 def test_a_mask_may_be_an_array(repository):
     ids = np.arange(128 * 128).reshape(128, 128).T
-    [batch] = Loader(
+    [batch] = sparing_loader(
         [{"image": png(128, 128), "mask": ids}], repository, batch_size=1, sample={"mask": True, "boxes": False}
     )
     assert batch.targets is None
@@ -118,7 +121,7 @@ def test_a_mask_may_be_an_array(repository):
 )
 def test_a_wrong_return_value_says_what_was_expected(repository, value, cause):
     with pytest.raises(InputError, match=cause):
-        list(Loader(lambda index: value, repository, length=1, batch_size=1))
+        list(sparing_loader(lambda index: value, repository, length=1, batch_size=1))
 
 
 @pytest.mark.parametrize(
@@ -132,7 +135,7 @@ def test_a_wrong_return_value_says_what_was_expected(repository, value, cause):
 )
 def test_a_wrong_source_is_named(repository, source, options, cause):
     with pytest.raises(InputError, match=cause):
-        list(Loader(source, repository, batch_size=1, **options))
+        list(sparing_loader(source, repository, batch_size=1, **options))
 
 
 def varint(number):
@@ -195,7 +198,7 @@ def test_tfrecords_match_shards_shuffled_across_files(repository, expected, tmp_
     records = [example(key, *sample) for key, sample in SAMPLES.items()]
     (tmp_path / "val-0.tfrecord").write_bytes(framed(records[:3]))
     (tmp_path / "val-1.tfrecord").write_bytes(framed([*records[3:], b"\xff" * 50]))
-    loader = Loader(TFRecords(tmp_path / "val-*"), repository, batch_size=3, shuffle=True, on_error="skip")
+    loader = sparing_loader(TFRecords(tmp_path / "val-*"), repository, batch_size=3, shuffle=True, on_error="skip")
     batches = list(loader)
     order = [list(SAMPLES).index(key) for batch in batches for key in batch.keys]
     assert sorted(order) == list(range(7)) != order

@@ -13,7 +13,7 @@ import pytest
 from dalidet import DalidetError, InputError
 from dalidet.client import pack, replay, verify
 from dalidet.data.shards import shard_set
-from dalidet.loader import Loader
+from tests.support.loaders import sparing_loader
 from tests.support.samples import jpeg
 from tests.support.servers import run
 
@@ -36,7 +36,7 @@ def ids_in(loader):
 
 
 def loader_of(shards, repository, **options):
-    return Loader(shards, repository, batch_size=50, targets="dicts", **options)
+    return sparing_loader(shards, repository, batch_size=50, targets="dicts", **options)
 
 
 @pytest.mark.parametrize("moves", [0, 1, 4, 7, 10, 12])

@@ -20,11 +20,11 @@ from dalidet.data.shards.shard_set import ShardSet
 from dalidet.data.stamp import DataChanged
 from dalidet.data.store import find_shards
 from dalidet.data.video import frames
-from dalidet.loader import Loader
 from dalidet.loader.sources import ShardSource
 from tests.data.shards.test_shards import web_server
 from tests.support.data import buckets
 from tests.support.data.videos import write_video
+from tests.support.loaders import sparing_loader
 from tests.support.samples import jpeg, npy, write_tar
 from tests.support.servers import dalidet
 
@@ -268,8 +268,8 @@ def test_replay_and_verify_through_a_restart(s3, upload, server, shards, baselin
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_loader_through_a_restart(s3, upload, repository, shards, workers):
     options = {"batch_size": 4, "shuffle": True, "seed": 3}
-    local = list(Loader(shards, repository, **options))
-    with Loader(upload(files_in(shards)), repository, workers=workers, **options) as loader:
+    local = list(sparing_loader(shards, repository, **options))
+    with sparing_loader(upload(files_in(shards)), repository, workers=workers, **options) as loader:
         if workers:
             s3.restart()  # before they are forked, as they would hold its socket open
         for batch, expected in zip(loader, local, strict=True):

@@ -10,8 +10,8 @@ from torchvision.ops import box_convert
 
 from dalidet import InputError
 from dalidet.client import replay, verify
-from dalidet.loader import Loader
 from tests.support import references
+from tests.support.loaders import sparing_loader
 from tests.support.samples import boxes, jpeg
 from tests.support.servers import dalidet
 
@@ -80,7 +80,7 @@ def assert_truth(out, expected):
 
 
 def targets_of(shard, recipe, **options):
-    with Loader(shard, recipe, batch_size=len(ROWS), **options) as loader:
+    with sparing_loader(shard, recipe, batch_size=len(ROWS), **options) as loader:
         [batch] = loader
     return batch.targets.cpu().numpy()
 
@@ -122,7 +122,7 @@ def test_crowds_are_kept_in_replay_verify_and_the_loader(server, repository, lab
     assert sum(entry["objects"] for entry in metrics["per_class"]) == objects
     verdict = verify(shard, tmp_path / "verified", url=server.grpc_url)
     assert (verdict["unlabelled"], verdict["ap"]["served"]) == (0, pytest.approx(metrics["ap"], abs=1e-3))
-    with Loader(shard, repository, batch_size=10, drop_crowds=True) as loader:
+    with sparing_loader(shard, repository, batch_size=10, drop_crowds=True) as loader:
         assert [int((batch.targets[..., 4] >= 0).sum()) for batch in loader] == [objects]
 
 
@@ -155,7 +155,7 @@ def test_what_cannot_be_read_for_certain_is_refused_once(server, repository, tmp
     assert (done.status, done.err.count("sample k")) == (2, 1)
     assert not (tmp_path / "out/metrics.json").exists()
     with pytest.raises(InputError, match=rf"a\.tar: sample k0: .*{cause}"):
-        Loader(shard, repository, batch_size=1, on_error="skip")
+        sparing_loader(shard, repository, batch_size=1, on_error="skip")
 
 
 def test_one_bad_sample_fails_alone_and_five_class_ids_are_no_box(server, tmp_path):

@@ -18,8 +18,8 @@ from dalidet.client import replay, verify
 from dalidet.data.remote import retries
 from dalidet.data.shards import shard_set
 from dalidet.data.shards.shard import write_shard
-from dalidet.loader import Loader
 from tests.support import references
+from tests.support.loaders import sparing_loader
 from tests.support.models.detectors import CLASS_NAMES
 from tests.support.samples import jpeg, members_of, npy, write_tar
 from tests.support.servers import dalidet
@@ -129,7 +129,7 @@ def test_xz_and_bz2_are_known_by_content_and_found_in_folders(read, repository, 
     (folder / "c.tar.zst").write_bytes(ZSTD)  # which c.tar was decompressed from
     keys = [f"BZh91AY&SY{mark}" for mark in range(5)]
     assert read(folder) == (list(zip(keys, range(5), strict=True)), {})
-    with Loader(folder, repository, batch_size=5) as loader:
+    with sparing_loader(folder, repository, batch_size=5) as loader:
         assert [batch.keys for batch in loader] == [keys]
 
 
