@@ -32,7 +32,7 @@ Concurrency = Annotated[
     Option(
         min=1,
         metavar="N",
-        help="How many requests to have under way at once. Default: enough to fill the server's batches.",
+        help="How many images to have under way at once. Default: enough to fill the server's batches.",
     ),
 ]
 Patience = Annotated[

@@ -103,7 +103,7 @@ def _conclude(document: dict[str, Any], out: Path) -> None:
     print_lines()
     if speed.answered:
         latency = ", ".join(f"{name} {value:.1f} ms" for name, value in vars(speed.latency_ms).items())
-        load = f"{speed.images_per_s:.1f} images a second, with {counted(conditions.concurrency, 'request')} at a time"
+        load = f"{speed.images_per_s:.1f} images a second, with {counted(conditions.concurrency, 'image')} at a time"
         print_lines(f"The server answered {load}. Latency: {latency}.")
     print_lines(*statement.details, f"The report is {out / 'report.html'}")
     with (out / "failures.jsonl").open(encoding="utf-8") as lines:

@@ -93,7 +93,7 @@ from dalidet import InputError
 from dalidet.loader import Loader
 
 def made(workers):
-    return sparing_loader(*sys.argv[1:], batch_size=8, framework="dlpack", device="cpu", workers=workers)
+    return Loader(*sys.argv[1:], batch_size=8, framework="dlpack", device="cpu", workers=workers)
 
 def epoch(loader):
     signal.alarm(30)
