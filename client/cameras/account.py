@@ -1,6 +1,7 @@
 """What becomes of a camera's frames that get no line, and the times when it gives none."""
 
 import logging
+import math
 import threading
 import time
 from collections import Counter
@@ -43,6 +44,7 @@ class Load(NamedTuple):
     received: int
     sent: int
     late: int  # those that it would have sent, had there been room or time
+    is_settling: bool = False  # its decoder is opening, or has just opened
 
 
 class Report(NamedTuple):
@@ -65,12 +67,16 @@ class Account:
 
     def __init__(self, camera: str, last_utc_s: float | None) -> None:
         self._camera, self._last_utc_s = camera, last_utc_s  # of the last frame that got a line
+        self.settled_s = -math.inf  # until when its frames wait for a new decoder, by `time.monotonic`
         self._lock = threading.Lock()
         self._gaps: list[Fields] = []
         self._drops: dict[Cause, _Drops] = {}
         self._load = Counter[str]()
         self._down: dict[Cause, str] = {}  # what has been said of the present gap
         self._down_at_s = self._answered_s = time.monotonic()
+
+    def is_settling(self) -> bool:
+        return time.monotonic() < self.settled_s
 
     def count(self, what: Literal["received", "sent", "late"], frames: int = 1) -> None:
         with self._lock:
@@ -110,7 +116,7 @@ class Account:
             numbers = {"frames": one.frames, "first_frame": one.first_frame, "last_frame": one.last_frame}
             gaps.append(gap_line(self._camera, "dropped", one.utc_s, cause=cause, detail=one.detail, **numbers))
         gaps.sort(key=lambda line: line["time"])
-        return Report(self._camera, gaps, Load(load["received"], load["sent"], load["late"]))
+        return Report(self._camera, gaps, Load(load["received"], load["sent"], load["late"], self.is_settling()))
 
     def _since(self) -> str | None:
         return None if self._last_utc_s is None else iso(self._last_utc_s)

@@ -125,7 +125,7 @@ class _Handover:
             return None
         try:
             stored, self._tie = self._format_of(key), self._tie or self._errand.servers.tie()
-            relay = Relay(self._errand.servers, self._tie, stored, self._with_header(key))
+            relay = Relay(self._errand.servers, self._tie, stored, self._with_header(key), self._errand.pacer.opening)
         except (Irregular, Dropped, av.FFmpegError) as cause:
             self._pause("its key frame is damaged" if isinstance(cause, av.FFmpegError) else str(cause))
             return None

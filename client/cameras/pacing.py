@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ MOST_IN_FLIGHT = 16  # frames of one camera
 
 _MAX_WAIT_S = 0.5  # of a frame for its turn, and of an answer that is in good time
 _MAX_BACKLOG_S, _MAX_BACKLOG_BYTES = 2.0, 64 << 20
+_SETTLING_S = 5.0  # after its decoder has opened, in which a camera may catch up
 _BUSY = "the server or this machine cannot keep up"
 
 
@@ -52,9 +54,10 @@ class Backlog:
         self._bytes = self._skipped = 0
         self._needs_key = self._has_ended = False
 
-    def put(self, one: LivePacket) -> None:
+    def put(self, one: LivePacket, *, is_settling: bool) -> None:
+        most_s = _MAX_BACKLOG_S + (2 * _SETTLING_S if is_settling else 0)
         with self._changed:
-            is_late = self._packets and one.arrival.steady_s - self._packets[0].arrival.steady_s > _MAX_BACKLOG_S
+            is_late = self._packets and one.arrival.steady_s - self._packets[0].arrival.steady_s > most_s
             if (is_late and one.packet.is_keyframe) or self._bytes > _MAX_BACKLOG_BYTES:
                 self._skipped, self._bytes, self._needs_key = self._skipped + len(self._packets), 0, True
                 self._packets.clear()
@@ -114,8 +117,21 @@ class Pacer:
             self._taken_s = one.arrival.steady_s
             yield one
 
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        """Around the opening of a decoder. No frame is late meanwhile, nor for a few seconds after it.
+
+        A GPU opens its decoders one after another, so many cameras that start together wait for seconds.
+        """
+        self._account.settled_s, settling_s = math.inf, 0.0
+        try:
+            yield
+            settling_s = _SETTLING_S
+        finally:
+            self._account.settled_s = time.monotonic() + settling_s
+
     def admit(self, arrival: Arrival) -> Future[Answer] | None:
-        """Takes each frame, in the order of display, and may wait half a second for room.
+        """Takes each frame, in the order of display, and may wait for room: half a second, or for a new decoder.
 
         Returns None if the frame is not to be sent. Otherwise the caller must give the future a result or an error.
         """
@@ -169,11 +185,7 @@ class Pacer:
 
     def _send(self, number: int, time_s: float, arrival: Arrival) -> Future[Answer]:
         with self._changed:
-            left_s = self._taken_s + _MAX_WAIT_S - time.monotonic()
-            if left_s > 0:
-                has_room = self._changed.wait_for(lambda: self._in_flight < self._room or self._is_closed, left_s)
-            else:  # a frame that is late already goes only alone, so that the camera catches up
-                has_room = not self._in_flight
+            has_room = self._wait_for_room()
             if self._is_closed:
                 raise Dropped("service", "stopped")
             self._account.count("sent" if has_room else "late")
@@ -182,6 +194,13 @@ class Pacer:
             self._in_flight += 1
             self.sent.put(sent := Sent(number, time_s, arrival, Future(), time.monotonic()))
             return sent.answer
+
+    def _wait_for_room(self) -> bool:
+        while (left_s := max(self._taken_s + _MAX_WAIT_S, self._account.settled_s) - time.monotonic()) > 0:
+            if self._in_flight < self._room or self._is_closed:
+                return True
+            self._changed.wait(min(left_s, _MAX_WAIT_S))
+        return not self._in_flight  # a frame that is late goes only alone, so that the camera catches up
 
     def _skip(self, count: int, seconds: float) -> None:
         numbers = range(self.next_number, self.next_number + count)

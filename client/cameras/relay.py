@@ -9,8 +9,9 @@ import secrets
 import statistics
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 
 from dalidet.builds.card import Card
@@ -61,13 +62,22 @@ class _Patience:
 class Relay:
     """Made with a key frame, which is packet 0. Raises `Dropped` if the server does not take it, or else owns `tie`."""
 
-    def __init__(self, servers: Servers, tie: Tie, stored: Format, entry: bytes) -> None:
+    def __init__(
+        self,
+        servers: Servers,
+        tie: Tie,
+        stored: Format,
+        entry: bytes,
+        opening: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`opening` goes around the request for its first decoder, and for each that replaces a lost one."""
         self.failure: Dropped | None = None  # once it has given up. Every later frame is dropped for this cause
         self.next_number = 1
-        self._servers, self._format = servers, stored
+        self._servers, self._format, self._opening = servers, stored, opening
         self._kept = [_Kept(0, entry, True, NO_PICTURE, None)]
         self._tie: Tie | None = tie
         self._name = b""  # of the open stream
+        self._is_waiting = True  # for a decoder, and not by its own choice, as when it leaves a slow server
         self._sent = self._added = self._losses = 0  # `_sent` is the number that the open stream expects
         self._changed, self._is_closed = threading.Condition(), False
         self._patience = _Patience()
@@ -151,8 +161,9 @@ class Relay:
         self._tie = self._tie or self._servers.tie()
         verb, name = (Verb.GO_ON, self._name) if self._name else (Verb.OPEN, secrets.token_bytes(ID_BYTES))
         steps = [Step(one.packet, one.shown, one.answer is not None) for one in packets]
-        outputs, card = self._tie.send(name, Order(verb, self._format, packets[0].number, steps))
-        self._name, self._sent = name, packets[-1].number + 1
+        with self._opening() if self._is_waiting else nullcontext():
+            outputs, card = self._tie.send(name, Order(verb, self._format, packets[0].number, steps))
+        self._name, self._sent, self._is_waiting = name, packets[-1].number + 1, False
         for row, one in enumerate(one for one in packets if one.answer):
             self._settle(one, {name.removeprefix("FRAME_"): rows[row] for name, rows in outputs.items()}, card)
 
@@ -171,11 +182,12 @@ class Relay:
             self._give_up(dropped)
         elif dropped.cause == "server" and self._tie:
             self._tie.close()
-            self._tie, self._name, self._losses = None, b"", self._losses + 1
+            self._tie, self._name, self._is_waiting, self._losses = None, b"", True, self._losses + 1
             if self._losses > _MOST_LOSSES:
                 self._give_up(dropped)
             time.sleep(_PAUSE_S * self._losses)
         else:
+            self._is_waiting = self._is_waiting and dropped.cause == "server"
             if dropped.cause == "failed":  # in the network, after the packets were decoded
                 self._sent = packets[-1].number + 1
             self._drop(dropped)

@@ -113,7 +113,7 @@ class Watch(Resource):
                     break
                 if one.arrival.steady_s > max(began_s, self.pacer.pictured_s) + _NO_PICTURE_S:
                     raise InputError("it sends no picture that can be decoded")
-                backlog.put(one)
+                backlog.put(one, is_settling=self.account.is_settling())
         finally:
             backlog.end()
             route.join()  # before the stream is closed

@@ -5,6 +5,7 @@ import itertools
 import os
 import secrets
 import threading
+import time
 from concurrent.futures import Future, wait
 from unittest import mock
 
@@ -15,8 +16,11 @@ import pytest
 from dalidet.client import watch_cameras
 from dalidet.client.cameras.account import Dropped
 from dalidet.client.cameras.handover import decode_anywhere
+from dalidet.client.cameras.results import Position
 from dalidet.client.cameras.routes import Errand
 from dalidet.client.cameras.servers import Address, Refused, Servers, Tie
+from dalidet.client.cameras.settings import Camera
+from dalidet.client.cameras.watch import Handling, Watch
 from dalidet.data.video.frame import Orientation
 from dalidet.data.video.live import Arrival, LivePacket
 from dalidet.data.video.streams import Format, Order, Step, Verb
@@ -84,6 +88,8 @@ def recorded(path, codec="h264", size_hw=SIZE_HW, **options):
 
 class Patient:
     """In place of the pacer, which drops frames by the clock. It lets `room` frames be under way."""
+
+    opening = contextlib.nullcontext
 
     def __init__(self, every, room):
         self.answers, self.stamps_s, self.pictured_s, self._every, self._room = {}, [], -1, every, room
@@ -156,6 +162,46 @@ def test_a_decoder_that_is_lost_within_a_gop_costs_no_frame(servers, sent, tmp_p
     assert len(answers) == FRAMES
     assert_found(answers)
     assert len({name for name, order in sent if order.verb is Verb.OPEN}) == 3
+
+
+def test_decoders_that_open_slowly_and_in_turn_cost_no_frame_at_a_start_or_when_all_are_lost(
+    servers, sent, monkeypatch
+):
+    monkeypatch.setattr("dalidet.client.cameras.pacing._SETTLING_S", 60)  # for a busy machine
+    send, driver, opened, doomed = Tie.send, threading.Lock(), [], set()
+
+    def slowly(tie, stream, order):
+        with driver:  # an opening also stalls the decoders that are open
+            if order.verb is Verb.OPEN:
+                time.sleep(1.1)
+                opened.append(stream)
+        if stream in doomed:
+            doomed.remove(stream)
+            send(tie, stream, Order(Verb.CLOSE))
+        return send(tie, stream, order)
+
+    def wait_for_lines(decoders):
+        wait_for(lambda: len(opened) == decoders)
+        now_s = time.monotonic()
+        wait_for(lambda: all(own and own[-1].frame.arrived_s > now_s for own in results))
+
+    monkeypatch.setattr(Tie, "send", slowly)
+    results = [[], [], []]
+    with SceneCamera(rate=15) as camera, contextlib.ExitStack() as stack:
+        watches = [
+            stack.enter_context(Watch("gate", Camera(url=camera.url), Position(), Handling(), servers, own.append))
+            for own in results
+        ]
+        wait_for_lines(3)
+        doomed.update(opened)
+        wait_for_lines(6)
+        reports, numbers = (
+            [one.account.report() for one in watches],
+            [[one.frame.number for one in own] for own in results],
+        )
+    assert [report.load.late for report in reports] == [0, 0, 0]
+    assert [[gap["gap"] for gap in report.gaps] for report in reports] == [["down", "up"]] * 3
+    assert all(own == list(range(len(own))) for own in numbers)
 
 
 def test_a_camera_whose_server_is_slow_chooses_again(servers, sent, tmp_path, monkeypatch):
