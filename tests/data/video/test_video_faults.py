@@ -132,6 +132,7 @@ def test_a_browsers_recording_may_end_with_the_first_byte_of_a_block(tmp_path):
         *(("a.ts", "libx265"), ("a.m2ts", "libx265"), ("a.vob", "libx265"), ("a.mpg", "mpeg2video")),
         *(("a.avi", "mpeg4"), ("a.flv", "libx264"), ("a.wmv", "wmv2"), ("a.mxf", "mpeg2video")),
         *(("a.webm", "libvpx"), ("a.ogv", "libvpx"), ("a.y4m", "rawvideo"), ("a.mjpeg", "mjpeg")),
+        *(("a.hevc", "libx265"), ("a.h264", "libx264")),
     ],
 )
 def test_a_cut_is_noticed(tmp_path, name, encoder):
@@ -144,3 +145,27 @@ def test_a_cut_is_noticed(tmp_path, name, encoder):
         assert failure.startswith("is cut short") and failure.endswith(f" after frame {len(found) - 1}")
         np.testing.assert_equal([one.rgb for one in found], [one.rgb for one in whole[: len(found)]])
         assert len(found) >= 10
+
+
+@pytest.mark.parametrize(("name", "encoder"), [("a.hevc", "libx265"), ("a.h264", "libx264")])
+def test_a_bare_stream_that_ends_after_any_whole_packet_is_not_taken_for_cut(tmp_path, name, encoder):
+    path = write_steady(tmp_path / name, encoder, counts=(14,))
+    content = path.read_bytes()
+    for count, (start, size) in enumerate(spans_of(path), 1):
+        path.write_bytes(content[: start + size] + bytes(count % 2 * 100))
+        found, failure = read_all(path)
+        assert (len(found), failure) == (count, None)
+
+
+@pytest.mark.parametrize("encoder", ["libx265", "ffv1"])
+def test_a_nut_file_that_is_cut_within_a_frame_gives_no_wrong_one(tmp_path, encoder):
+    path = write_steady(tmp_path / "a.nut", encoder, counts=(14,))
+    content, expected, counts = path.read_bytes(), by_pyav(path), []
+    assert read_all(path)[1] is None
+    for start, size in spans_of(path)[4:]:
+        path.write_bytes(content[: start + size // 2])
+        found, failure = read_all(path)
+        assert failure.startswith(("is cut short", "is damaged, unfinished"))
+        assert_among(found, expected)
+        counts.append(len(found))
+    assert max(counts) > 4

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
+from dalidet.data.video.bare import is_partial
 from dalidet.data.video.structure import MatroskaWalk, boxes_overrun, is_cut, read_at, ts_header
 from dalidet.errors import InputError
 
@@ -26,7 +27,8 @@ MJPEG_SUFFIXES = (".mjpeg", ".mjpg")
 
 # FFmpeg's own guess takes short MJPEG for a still, and a document with photos in it for MJPEG.
 _MJPEG_START = re.compile(rb"\xff\xd8\xff|\s*--.*content-type: *image/jpeg", re.DOTALL | re.IGNORECASE)
-_UNFRAMED = ("mpegts", "mpeg", "dv")  # FFmpeg gives the rest of a cut picture in these as if it were whole
+_BARE = ("h264", "hevc")
+_UNFRAMED = ("mpegts", "mpeg", "dv", "nut", *_BARE)  # FFmpeg gives the rest of a cut picture in these as if whole
 _END_OF_JPEG = b"\xff\xd9"
 _MAX_STEP_BACK_S = 1  # a clock that goes back further has started again, even between keyframes
 
@@ -123,6 +125,7 @@ def _as_flagged(container: "InputContainer", stream: "VideoStream", file: IO[byt
 
     kind, walk = container.format.name, MatroskaWalk(file)
     ends_within_packet, last, count = False, range(0), 0
+    keyframe = latest = None
     try:
         for packet in packets_of(container, list(container.streams)):
             ends_within_packet = packet.is_corrupt and kind != "mpegts"
@@ -131,6 +134,7 @@ def _as_flagged(container: "InputContainer", stream: "VideoStream", file: IO[byt
             if kind == "mpegts" and 0 < (packet.pos or 0) < last.start:
                 continue  # the one that `_with_renumbering_marked` has given up
             last, count = range(packet.pos, packet.pos + packet.size) if packet.pos else last, count + 1
+            keyframe, latest = packet if packet.is_keyframe else keyframe, packet
             if walk.skips(last.start):
                 yield Fault.SKIPPED
             is_damaged = ends_within_packet or (kind == "mjpeg" and _END_OF_JPEG not in bytes(packet))
@@ -140,6 +144,8 @@ def _as_flagged(container: "InputContainer", stream: "VideoStream", file: IO[byt
     if walk.skips():
         yield Fault.SKIPPED
     lacks_frames = kind == "mxf" and count < (stream.duration or 0)  # which it declares in frames
+    if kind in _BARE and keyframe and latest:
+        ends_within_packet = is_partial(stream, keyframe, latest)
     if ends_within_packet or lacks_frames or walk.is_cut or is_cut(file, container, last):
         yield Fault.CUT
 

@@ -16,6 +16,7 @@ _IN_CLUSTER = {0xE7, 0x5854, 0xA7, 0xAB, _BLOCK, 0xA0, 0xAF}
 _ELEMENTS = {int.from_bytes(_EBML), _SEGMENT, 0xEC, 0xBF, *_IN_SEGMENT, *_IN_CLUSTER}  # with padding and checksums
 _SEARCH_BYTES = 1 << 20
 _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
+_NUT_INDEX = bytes.fromhex("4e58dd672f23e64e")
 _PACK = 0xBA
 _MAX_OGG_PAGE = 1 << 16
 _DV_FRAME_BYTES = (120_000, 144_000)  # at 30 and at 25 a second
@@ -108,6 +109,9 @@ def is_cut(file: IO[bytes], container: "InputContainer", last: range) -> bool:
             return read_at(file, last.stop, 1) == b"F"  # of FRAME
         case "dv":
             return all(size % frame_bytes for frame_bytes in _DV_FRAME_BYTES)
+        case "nut":  # it ends with its index, whose last 12 bytes give its length and a checksum
+            index_bytes = int.from_bytes(read_at(file, size - 12, 8))
+            return index_bytes > size or read_at(file, size - index_bytes, 8) != _NUT_INDEX
         case "avi":
             return _riffs_overrun(file, size)
         case "flv":
