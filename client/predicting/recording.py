@@ -23,6 +23,7 @@ from dalidet.client.cameras.alone import OneCamera
 from dalidet.client.cameras.results import RESERVED_IDS, LiveFrame, Position, Result
 from dalidet.client.cameras.servers import Address
 from dalidet.client.cameras.settings import Camera
+from dalidet.client.cameras.visits import exit_after, open_visits
 from dalidet.client.cameras.watch import Handling
 from dalidet.client.predicting.catalogue import Entry
 from dalidet.client.predicting.plan import PredictionPlan
@@ -96,6 +97,9 @@ class Recording:
         self._publish({})
         for name in self._streams:
             (outputs.folder / name).touch()
+        for entry in open_visits(self._events()) if self._regions.zones else ():  # which a kill has left
+            when = {"frame": self._next_frame - 1, "time_s": max(self._last_time_s, entry["time_s"])}
+            self._write(EVENTS, exit_after(entry, self._last_time_s - entry["time_s"]) | when)
 
     def record(
         self, camera: Camera, address: Address, handling: Handling, on_done: Callable[[int], object]
@@ -193,13 +197,18 @@ class Recording:
     def _counts(self) -> Counts:
         """Of the events in the file."""
         counts = counting.Counter(**dict(self._regions)).counts
+        for event in self._events():
+            with suppress(KeyError, TypeError):
+                kind = "line" if "line" in event else "zone"
+                counts[f"{kind}s"][event[kind]][event["direction"]] += 1
+        return counts
+
+    def _events(self) -> Iterator[dict[str, Any]]:
         with (self._outputs.folder / EVENTS).open("a+b") as file:
             file.seek(0)
             for text in file:
-                with suppress(ValueError, KeyError, TypeError):  # someone else's line
-                    kind = "line" if "line" in (event := json.loads(text)) else "zone"
-                    counts[f"{kind}s"][event[kind]][event["direction"]] += 1
-        return counts
+                with suppress(ValueError, TypeError):  # someone else's line
+                    yield dict(json.loads(text))
 
     def _difference(self, earlier: Mapping[str, Any], journal: Journal) -> str:
         """What the folder holds a prediction of, in place of this one. Empty if this run may add to it."""

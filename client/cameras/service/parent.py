@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from dalidet.client.cameras.account import Account, Fields, Load, Report, Teller, iso
+from dalidet.client.cameras.account import Account, Fields, Load, Report, Teller, iso, seconds_of
 from dalidet.client.cameras.overload import REPORT_INTERVAL_S, Governor
 from dalidet.client.cameras.results import Position, track_id_by_clock
 from dalidet.client.cameras.servers import Address
@@ -19,6 +19,7 @@ from dalidet.client.cameras.service.roster import Roster
 from dalidet.client.cameras.service.store import EVENTS, GAPS, Store, regions_mark
 from dalidet.client.cameras.service.workers import Ended, Lines, Message, Reports, Said, Stopped
 from dalidet.client.cameras.settings import Camera
+from dalidet.client.cameras.visits import exit_after, open_visits
 from dalidet.errors import InputError
 from dalidet.interfaces import Resource
 
@@ -52,6 +53,7 @@ class Parent(Resource):
         self._marks: dict[str, str] = {}  # of the lines and zones that each position is for
         self._accounts: dict[str, Account] = {}  # of what befalls a camera outside its worker
         self._loads: dict[str, Load] = {}  # the latest of each camera
+        self._visits: dict[str, list[Fields]] = {}  # each camera's entries to zones that have no exit yet
         self._refusals: dict[str, str] = {}  # why a camera cannot start
         self._made: list[str] = []  # lines that are stored, and not yet given out
         if store:
@@ -104,7 +106,7 @@ class Parent(Resource):
         if self._store:
             self._store.tend()
         for name in self._accounts.keys() - wanted.keys() - self._roster.placed.keys():
-            del self._accounts[name]
+            del self._accounts[name], self._visits[name]
             self.meters.remove(name)
             if self._store:
                 self._store.release(name)
@@ -128,6 +130,8 @@ class Parent(Resource):
         self._marks[name] = mark
         self._accounts.setdefault(name, Account(name, position.last_utc_s))
         self.meters.add(name)
+        self._visits.setdefault(name, self._store.visits(name) if self._store else [])
+        self._end_visits(name, position)
         return position
 
     def _take(self, message: Message) -> None:
@@ -145,7 +149,8 @@ class Parent(Resource):
                 log.log(level, "%s", text)
             case Ended(worker):
                 for name in self._roster.ended(worker):
-                    crashed = Account(name, self._positions.get(name, Position()).last_utc_s)
+                    self._end_visits(name, position := self._positions.get(name, Position()))
+                    crashed = Account(name, position.last_utc_s)
                     crashed.down("service", "its process has ended")
                     self._report(crashed.report())
 
@@ -156,8 +161,26 @@ class Parent(Resource):
         if lines.frame:
             self._write_frame(lines.camera, lines.frame, lines.arrived_s, lines.position)
         for event in lines.events:
-            self.meters.event(event)
-            self._write_line(EVENTS, event)
+            self._write_event(lines.camera, event)
+
+    def _end_visits(self, name: str, position: Position) -> None:
+        """Those whose tracks a kill or a crash has ended. They leave at the camera's last frame."""
+        for entry in self._visits[name]:
+            self._write_event(name, exit_after(entry, (position.last_utc_s or 0) - seconds_of(entry["time"])))
+
+    def _write_event(self, name: str, event: Fields) -> None:
+        """In an order in which no kill leads to a second exit, or to one without an entry."""
+        self.meters.event(event)
+        if event["direction"] == "exit":
+            self._follow_visit(name, event)
+        self._write_line(EVENTS, event)
+        if event["direction"] == "enter":
+            self._follow_visit(name, event)
+
+    def _follow_visit(self, name: str, event: Fields) -> None:
+        self._visits[name] = open_visits([*self._visits[name], event])
+        if self._store:
+            self._store.note_visits(name, self._visits[name])
 
     def _write_frame(self, name: str, text: str, arrived_s: float, position: Position) -> None:
         assert position.last_utc_s

@@ -59,6 +59,7 @@ class Store(Resource):
         self._locks: dict[str, ExitStack] = {}
         self._states: dict[str, _State] = {}
         self._unsaved: set[str] = set()
+        self._unsaved_visits: dict[str, list[Fields]] = {}
         self._paths: dict[tuple[str, str], Path] = {}  # the file of each kind and camera that is known to end well
         self._held: defaultdict[tuple[str, str], deque[Fields]] = defaultdict(deque)  # by kind and camera
         self._held_count = 0
@@ -115,6 +116,20 @@ class Store(Resource):
         if next_frame > state.next_frame:
             self._change(name, next_frame=next_frame, last_utc_s=last_utc_s or state.last_utc_s)
 
+    def visits(self, name: str) -> list[Fields]:
+        """As `note_visits` last stored them. A power cut may have left the file empty."""
+        with suppress(OSError, ValueError):
+            return list(json.loads((self._folder / STATE / f"{name}.visits").read_bytes()))
+        return []
+
+    def note_visits(self, name: str, entries: list[Fields]) -> None:
+        """Apart from the state, since they change too often to wait for the disk each time."""
+        self._unsaved_visits[name], new = entries, self._folder / STATE / f".{name}.new"
+        with suppress(OSError):
+            new.write_text(json.dumps(entries), encoding="utf-8")
+            new.replace(new.with_name(f"{name}.visits"))
+            del self._unsaved_visits[name]
+
     def write_frame(self, name: str, time_text: str, text: str) -> str | None:
         """Returns the cause if it cannot be written."""
         return self._append(FRAMES, name, time_text, text)
@@ -144,6 +159,8 @@ class Store(Resource):
 
     def _write_held(self) -> None:
         """A file that cannot be written holds up no other."""
+        for name, entries in list(self._unsaved_visits.items()):
+            self.note_visits(name, entries)
         for (kind, name), waiting in list(self._held.items()):
             while waiting and not self._append_late(kind, waiting[0]):
                 waiting.popleft()

@@ -31,12 +31,14 @@ from dalidet.machine import free_ports
 from dalidet.server import serve
 from tests.client.runs.test_predict import decoded, lines
 from tests.support.data.scenes import LINE, SceneCamera
+from tests.support.data.scenes import scene as picture_at
 from tests.support.data.videos import camera as rtsp_camera
 from tests.support.data.videos import number_in
 from tests.support.models.onnx_models import BrightBox, save_onnx
 from tests.support.servers import DALIDET, ROOT, blocks, dalidet, descendants, is_running, started, wait_for
 
 PERIOD_S = 2.0
+BAY = [[0, 0], [96, 0], [96, 64], [0, 64]]
 
 
 @pytest.fixture(scope="module")
@@ -315,3 +317,57 @@ def test_the_containers_own_command_prints_lines_until_its_reader_has_enough(url
         process.stdout.close()
         assert process.wait() == 0
     assert {path.name for path in tmp_path.iterdir()} == {"cameras.toml", "log"}
+
+
+def parked(_, period_s, size_hw):
+    return picture_at(period_s / 4, period_s, size_hw)
+
+
+def assert_each_entry_has_one_exit(events, frames):
+    """The object never leaves, so each visit ends at the last frame that shows its track."""
+    assert [line["direction"] for line in events] == ["enter", "exit"] * (len(events) // 2)
+    for entry, leaving in zip(events[::2], events[1::2], strict=True):
+        last = [line for line in frames if entry["track_id"] in track_ids([line])][-1]
+        assert (leaving["track_id"], leaving["zone"]) == (entry["track_id"], "bay")
+        assert seconds_of(leaving) == pytest.approx(seconds_of(last), abs=0.01)
+        assert leaving["duration_s"] == pytest.approx(seconds_of(last) - seconds_of(entry), abs=0.01)
+
+
+def test_an_object_in_a_zone_gets_its_exit_after_a_crash_and_after_a_kill(url, tmp_path):
+    out = tmp_path / "seen"
+
+    def wait_for_entries(count):
+        wait_for(lambda: len(stored(out, "events", direction="enter")) == count)
+        frames = len(stored(out, "frames"))
+        wait_for(lambda: len(stored(out, "frames")) > frames + 2)
+
+    with SceneCamera(picture=parked) as camera:
+        (tmp_path / "cameras.toml").write_text(f'[cameras.gate]\nurl = "{camera.url}"\nzones.bay = {BAY}')
+        with service(tmp_path, url) as process:
+            wait_for_entries(1)
+            os.kill(*descendants(process.pid), signal.SIGKILL)
+            wait_for_entries(2)
+        with service(tmp_path, url):
+            wait_for_entries(3)
+    assert_each_entry_has_one_exit(stored(out, "events")[:-1], stored(out, "frames"))
+    assert len(stored(out, "events")) == 5
+
+
+def test_predict_writes_the_exit_that_a_killed_run_could_not(url, tmp_path):
+    def record(events, ending):
+        def stop(count, _):
+            if count > 5 and len(lines(tmp_path, "events.jsonl")) >= events:
+                raise ending
+
+        return predict(camera.url, tmp_path, url=url, zones={"bay": BAY}, on_progress=stop)
+
+    with SceneCamera(picture=parked) as camera:
+        with pytest.raises(MemoryError):
+            record(1, MemoryError)
+        assert len(lines(tmp_path, "events.jsonl")) == 1
+        before, summary = lines(tmp_path), record(3, KeyboardInterrupt)
+    assert summary["counts"][camera.url]["zones"] == {"bay": {"enter": 2, "exit": 2}}
+    entry, leaving = lines(tmp_path, "events.jsonl")[:2]
+    assert [leaving[key] for key in ("direction", "track_id")] == ["exit", entry["track_id"]]
+    assert (leaving["frame"], leaving["time_s"]) == (before[-1]["frame"], before[-1]["time_s"])
+    assert leaving["duration_s"] == pytest.approx(leaving["time_s"] - entry["time_s"], abs=0.001)
