@@ -1,5 +1,6 @@
 """The parts of the canvas that a network runs on, so that it spends little time on padding."""
 
+import logging
 import math
 from collections.abc import Iterable
 
@@ -7,6 +8,8 @@ from dalidet.admit.shrink import resized_size
 from dalidet.builds.card import Device, Preprocessing
 from dalidet.builds.engines import ENGINES
 from dalidet.pipelines.models import STRIDE, ModelSource, in_whole_cells
+
+log = logging.getLogger(__name__)
 
 Shapes = tuple[tuple[int, int], ...]
 
@@ -25,7 +28,10 @@ def shapes_of(source: ModelSource, engine: str, device: Device) -> Shapes:
     runs_program = ENGINES[engine].runs_program
     if source.stride and (runs_program or device == "cpu"):  # on a GPU, Triton's batches mix wide and tall images
         rectangles = _usual_rectangles if runs_program else _all_rectangles
-        shapes = _that_run(source, rectangles(settings, source.stride) - {settings.canvas_hw}) | {settings.canvas_hw}
+        tried = rectangles(settings, source.stride) - {settings.canvas_hw}
+        shapes = _that_run(source, tried) | {settings.canvas_hw}
+        if tried and len(shapes) == 1:
+            log.info("%s runs each image on the whole canvas, since it fails on smaller rectangles", source.name)
     elif source.masks_padding and runs_program:
         shapes = _own_shapes(settings) if settings.hides_padding else _canvas_shapes(*settings.canvas_hw)
     elif source.masks_padding and engine == "onnx" and device == "gpu" and settings.hides_padding:

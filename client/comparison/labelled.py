@@ -216,7 +216,7 @@ def _warnings(before: _Analysed, after: _Analysed, unpictured: int) -> list[str]
     if first.conditions.concurrency != second.conditions.concurrency:
         counts = f"{first.conditions.concurrency} and {second.conditions.concurrency}"
         warnings.append(
-            f"the replays had {counts} requests in flight; give both one --concurrency to compare their speed"
+            f"the replays had {counts} images in flight; give both one --concurrency to compare their speed"
         )
     if unpictured:
         warnings.append(

@@ -17,7 +17,7 @@ _OVERLAP_FROM = 8  # requests in a batch; fewer are a sign of light load, and ar
 
 class TritonPythonModel(BatchedModel):
     def load(self) -> None:
-        self._overlap = Overlap()
+        self._overlap = Overlap(self.failure)
         path = self.folder / (self.config.get("default_model_filename") or "model.onnx")
         wanted_threads = int(self.parameter("intra_op_thread_count", "0"))
         if self.device_id is None:

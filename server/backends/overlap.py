@@ -15,7 +15,9 @@ _SENDERS = 2  # each response is a round trip to Triton's process
 class Overlap:
     """Batches run one at a time, in the order in which they are given."""
 
-    def __init__(self) -> None:
+    def __init__(self, failure: Callable[[Exception], Any]) -> None:
+        """`failure` gives the response to a request whose own could not be made or sent."""
+        self._failure = failure
         self._runner, self._senders = ThreadPoolExecutor(1), ThreadPoolExecutor(_SENDERS)
         self._running: list[Future[None]] = []
         self._sending: list[Future[None]] = []
@@ -38,10 +40,15 @@ class Overlap:
         self._senders.shutdown()
 
     def _run(self, respond: Callable[[], list[Any]], senders: list[Any]) -> None:
-        responses = respond()
+        try:
+            responses = respond()
+        except Exception as error:
+            responses = [self._failure(error) for _ in senders]
         wait(self._sending)
-        final = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-        self._sending = [
-            self._senders.submit(sender.send, response, flags=final)
-            for sender, response in zip(senders, responses, strict=True)
-        ]
+        self._sending = [self._senders.submit(self._send, *pair) for pair in zip(senders, responses, strict=True)]
+
+    def _send(self, sender: Any, response: Any) -> None:
+        try:
+            sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        except Exception as error:  # as when the shared memory is full
+            sender.send(self._failure(error), flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)

@@ -1,6 +1,6 @@
 """The way of an image through the compiled engine: it waits for a batch, is decoded, and is run.
 
-On a GPU there are two lanes, so that baseline JPEGs never wait for the files that the CPU must decode.
+On a GPU there are two lanes, so that baseline JPEGs share no batch with the files that the CPU must decode.
 """
 
 import queue

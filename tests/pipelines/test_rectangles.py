@@ -129,6 +129,7 @@ def test_when_the_whole_canvas_is_kept(path, tmp_path):
     assert [len(card_of(unknown, onnx=keys).shapes_hw) for keys in (None, {"rect": True})] == [0, 9]
     fixed = save_task_model(tmp_path / "fixed.onnx", "oriented")
     assert card_of(fixed).shapes_hw == ()
+    assert card_of(fixed, onnx={"rect": False}).fingerprint() == card_of(fixed).fingerprint()
     with pytest.raises(InputError, match="rect has no effect, since the file's size is fixed"):
         card_of(fixed, onnx={"rect": True})
 

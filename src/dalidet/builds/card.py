@@ -236,7 +236,9 @@ class Card(Facts):
         """
         names = {"version", "name", "model", "model_version", "version_of"}
         notes = {"recipe", "libraries", "own_max_detections", "thresholds"}
-        facts = self.model_dump_json(exclude={*names, *notes, "scheduling"}, exclude_defaults=True)
+        left_out: dict[str, Any] = dict.fromkeys({*names, *notes, "scheduling"}, True)
+        left_out["onnx"] = {"rect"}  # whose effect is in `shapes_hw`
+        facts = self.model_dump_json(exclude=left_out, exclude_defaults=True)
         return hashlib.sha256(facts.encode()).hexdigest()
 
 
