@@ -174,6 +174,17 @@ def test_convolutions_are_cut_only_where_the_result_stays_the_same(options, left
     np.testing.assert_allclose(found, network(maps).detach(), atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_convolution_between_a_concat_and_a_split_loses_both(tmp_path):
+    network, maps = torch.nn.Sequential(Joins(), Joins()), torch.rand(2, 4, 8, 12)
+    network[0].last, network[1].first = torch.nn.Identity(), torch.nn.Conv2d(80, 64, 1)
+    torch.onnx.export(network, (maps,), tmp_path / "a.onnx", input_names=["maps"], opset_version=13, dynamo=False)
+    cut_convolutions(model := onnx.load(tmp_path / "a.onnx"))
+    assert not {"Split", "Concat"} & {node.op_type for node in model.graph.node}
+    [found] = open_session(model).run(None, {"maps": maps.numpy()})
+    np.testing.assert_allclose(found, network(maps).detach(), atol=1e-5)
+
+
 class Sampling(Grid):
     """With the operators whose newer forms have no CUDA kernel in ONNX Runtime 1.24."""
 

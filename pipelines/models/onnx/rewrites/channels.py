@@ -81,28 +81,36 @@ def _write_split(op: Writer, split: onnx.NodeProto, network: _Network) -> bool:
         return False
     for part, span in spans:
         filters = [op.cut(weights, *span, axis=0) for weights in conv.input[1:] if weights]
-        sums = op("Conv", conv.input[0], *filters, **_attributes(conv))
+        own = conv.input[0], *filters
+        sums = _joined(op, conv, own, network) or op("Conv", *own, **_attributes(conv))
         op("Mul", sums, op("Sigmoid", sums), name=part)
     return True
 
 
 def _write_joined_conv(op: Writer, conv: onnx.NodeProto, network: _Network) -> bool:
-    """Concat and a convolution of single pixels become the sum of a convolution of each part."""
-    if conv.op_type != "Conv" or not _is_pointwise(conv) or not (concat := network.maker(conv.input[0], "Concat")):
+    if conv.op_type != "Conv" or not _joined(op, conv, conv.input, network):
         return False
+    op.nodes[-1].output[0] = conv.output[0]
+    return True
+
+
+def _joined(op: Writer, conv: onnx.NodeProto, inputs: Sequence[Value], network: _Network) -> Value | None:
+    """Concat and a convolution of single pixels become the sum of a convolution of each part. None for any other."""
+    pixels, filters, *bias = inputs
+    if not _is_pointwise(conv) or not (concat := network.maker(pixels, "Concat")):
+        return None
     if _attributes(concat)["axis"] != 1 or not (spans := network.spans(concat.input)):
-        return False
-    total, bias = "", conv.input[2:]
+        return None
+    total = ""
     for part, span in spans:
-        weights = op.cut(conv.input[1], *span, axis=1)
+        weights = op.cut(filters, *span, axis=1)
         resize = network.maker(part, "Resize")
         if resize and network.only_repeats_pixels(resize):  # then there are fewer to convolve before it
             term = op("Resize", op("Conv", resize.input[0], weights, *bias), *resize.input[1:], **_attributes(resize))
         else:
             term = op("Conv", part, weights, *bias)
         total, bias = op("Add", term, total) if total else term, []
-    op.nodes[-1].output[0] = conv.output[0]
-    return True
+    return total
 
 
 def _is_pointwise(conv: onnx.NodeProto) -> bool:
