@@ -4,7 +4,7 @@
 
 A square crosses each camera's line at known times. Meanwhile the service, the server and the cameras are killed, and
 the model is rolled out and back. The service is killed only in the first third, so that no restart hides a leak.
-It exits with 1 unless every check passes.
+With --packets the server decodes, as on a GPU, but with FFmpeg. It exits with 1 unless every check passes.
 """
 
 import argparse
@@ -28,6 +28,7 @@ from typing import Any
 
 import machine
 import psutil
+from cameras import requests_to
 from machine import in_fresh_process
 
 from dalidet.machine import free_ports
@@ -88,13 +89,13 @@ class WrittenLines:
         )
 
 
-def build(scratch: Path) -> Path:
+def build(scratch: Path, engine: str) -> Path:
     """Two versions, which can be told apart by their scores."""
     sys.path.insert(1, str(ROOT))
     from tests.support.models.onnx_models import BrightBox, save_onnx
     from tests.support.servers import dalidet
 
-    for score, flags in ((0.9, ["--device", "cpu"]), (0.8, ["--new-version"])):
+    for score, flags in ((0.9, ["--device", "cpu", "--engine", engine]), (0.8, ["--new-version"])):
         model = save_onnx(scratch / f"{score}.onnx", "end_to_end", model=BrightBox(score))
         done = dalidet("build", "--model", model, "--out", scratch / "repository", *flags)
         assert done.status == 0, done.err
@@ -143,6 +144,8 @@ def check_camera(out: Path, camera: str, rate: int, starts_s: list[float]) -> Co
     tally["crossings the wrong way"] = sum(line["direction"] != "right" for line in events if "line" in line)
     named = Counter((line["track_id"], line.get("line", line.get("zone")), line["direction"]) for line in events)
     tally["events repeated"] = sum(count - 1 for count in named.values())
+    visits = Counter(line["direction"] for line in events if "zone" in line)
+    tally["entries and exits that differ"] = abs(visits["enter"] - visits["exit"])
     whole = [period for period, own in seen.items() if len(own) >= rate * PERIOD_S / 2 - 1]
     tally["crossings seen whole"], tally["crossings missed"] = len(whole), sum(not crossings[one] for one in whole)
     tally["versions"] = len({line["model_version"] for line in frames})
@@ -150,8 +153,8 @@ def check_camera(out: Path, camera: str, rate: int, starts_s: list[float]) -> Co
     return tally
 
 
-def soak(scratch: Path, minutes: float, count: int, rate: int) -> dict[str, Any]:
-    repository, out, chance = in_fresh_process(build, scratch), scratch / "seen", random.Random(0)
+def soak(scratch: Path, minutes: float, count: int, rate: int, engine: str) -> dict[str, Any]:
+    repository, out, chance = in_fresh_process(build, scratch, engine), scratch / "seen", random.Random(0)
     grpc, *ports = free_ports("127.0.0.1", count + 1)
     regions = "[defaults]\nlines.middle = [[48, 0], [48, 64]]\nzones.bay = [[30, 0], [70, 0], [70, 64], [30, 64]]\n"
     tables = (f'[cameras.c{index}]\nurl = "tcp://127.0.0.1:{port}"\n' for index, port in enumerate(ports))
@@ -208,7 +211,7 @@ def soak(scratch: Path, minutes: float, count: int, rate: int) -> dict[str, Any]
                 disturb(what)
                 wait_for_lines()
         pass_time(PERIOD_S)
-        status = service.stop()
+        asked, status = requests_to(url), service.stop()
     finally:
         for program in (service, *cameras):
             program.kill()
@@ -221,6 +224,7 @@ def soak(scratch: Path, minutes: float, count: int, rate: int) -> dict[str, Any]
     halves = life[: len(life) // 2], life[len(life) // 2 :]
     levels = {key: [statistics.median(one[key] for one in half) for half in halves] for key in life[0]}
     totals = {key: tally.pop(key) for key in ("frames", "events", "gaps", "crossings seen whole", "versions")}
+    totals["requests since the server's last start"] = dict(asked)
     faults = dict(tally) | {
         "files that lost a line": written.changed_files(),
         "cameras that missed a version": 2 * count - totals.pop("versions"),
@@ -228,7 +232,7 @@ def soak(scratch: Path, minutes: float, count: int, rate: int) -> dict[str, Any]
         "tracebacks": len(re.findall("Traceback", (scratch / "service.log").read_text())),
         "exit status": status,
     }
-    settings = {"minutes": minutes, "cameras": count, "rate": rate, "kills and rollouts": done}
+    settings = {"minutes": minutes, "cameras": count, "rate": rate, "engine": engine, "kills and rollouts": done}
     return settings | totals | {"in each half": levels, "faults": faults, "passed": not any(faults.values())}
 
 
@@ -238,16 +242,19 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--cameras", type=int, default=3)
     parser.add_argument("--rate", type=int, default=5, help="frames a second of each camera")
+    parser.add_argument("--packets", action="store_true", help="let the server decode")
     parser.add_argument("--keep", type=Path, help="a new folder in which the lines and logs stay")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "DALIDET_DECODERS": str(4 * options.cameras), "DALIDET_INDUCTOR": "0"}
+    engine, name = ("compiled", "cameras_soak_packets") if options.packets else ("onnx", "cameras_soak")
     with tempfile.TemporaryDirectory() as folder:
         scratch = options.keep.resolve() if options.keep else Path(folder)
         scratch.mkdir(parents=True, exist_ok=not options.keep)
-        report = {"machine": machine.describe()} | soak(scratch, options.minutes, options.cameras, options.rate)
+        report = soak(scratch, options.minutes, options.cameras, options.rate, engine)
+    report = {"machine": machine.describe()} | report
     options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "cameras_soak.json").write_text(json.dumps(report, indent=1) + "\n")
+    (options.out / f"{name}.json").write_text(json.dumps(report, indent=1) + "\n")
     print(json.dumps(report, indent=1))
     sys.exit(0 if report["passed"] else 1)
 

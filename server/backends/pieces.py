@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dalidet.admit import Refusal, check_length
-from dalidet.data.video.demuxing import demuxed
+from dalidet.data.video.containers.demuxing import demuxed
 from dalidet.data.video.frame import Orientation
 from dalidet.data.video.packets import (
     BT_601,

@@ -11,8 +11,8 @@ from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
 from dalidet.admit.images import upright_rgb
+from dalidet.data.video.containers.structure import read_at
 from dalidet.data.video.frame import Frame
-from dalidet.data.video.structure import read_at
 from dalidet.errors import InputError
 
 ANIMATED_ENDINGS = (".gif", ".png", ".apng", ".webp", ".avif", ".avifs")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import IO, TYPE_CHECKING, NamedTuple
 
-from dalidet.data.video.demuxing import Fault, Read, demuxed, marked_packets
+from dalidet.data.video.containers.demuxing import Fault, Read, demuxed, marked_packets
 from dalidet.data.video.frame import PixelAspect
 from dalidet.data.video.timeline import Stamps, Timeline
 from dalidet.errors import InputError

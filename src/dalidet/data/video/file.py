@@ -9,8 +9,8 @@ from dalidet.data.addresses import shown
 from dalidet.data.remote.files import open_file
 from dalidet.data.store import is_url
 from dalidet.data.video.animation import animated_frames, is_animated
+from dalidet.data.video.containers.demuxing import MJPEG_SUFFIXES, demuxed, stream_indices
 from dalidet.data.video.decoding import Keyframe, sound_pictures
-from dalidet.data.video.demuxing import MJPEG_SUFFIXES, demuxed, stream_indices
 from dalidet.data.video.frame import Converter, Frame, check_every, require_av
 from dalidet.errors import InputError
 

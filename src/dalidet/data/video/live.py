@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from dalidet.data.addresses import STREAM_SCHEMES, has_host, without_secrets
 from dalidet.data.remote import cameras
-from dalidet.data.video.demuxing import CONTAINERS, packets_of
+from dalidet.data.video.containers.demuxing import CONTAINERS, packets_of
 from dalidet.errors import InputError
 
 if TYPE_CHECKING:

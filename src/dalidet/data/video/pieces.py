@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from dalidet.data.video.containers.demuxing import Fault, Read, demuxed, marked_packets
 from dalidet.data.video.decoding import Keyframe
-from dalidet.data.video.demuxing import Fault, Read, demuxed, marked_packets
 from dalidet.data.video.file import Reading, frames_in, read_streams
 from dalidet.data.video.frame import Converter, Frame, Orientation
 from dalidet.data.video.packets import MAX_FRAMES, as_mp4, check_codec, check_references, first_picture, places_of

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
-from dalidet.data.video.bare import is_partial
-from dalidet.data.video.structure import MatroskaWalk, boxes_overrun, is_cut, read_at, ts_header
+from dalidet.data.video.containers.bare import is_partial
+from dalidet.data.video.containers.structure import MatroskaWalk, boxes_overrun, is_cut, read_at, ts_header
 from dalidet.errors import InputError
 
 if TYPE_CHECKING:

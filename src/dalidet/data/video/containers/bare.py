@@ -3,11 +3,12 @@
 from contextlib import suppress
 from typing import TYPE_CHECKING, cast
 
+from dalidet.data.video.units import START_CODE
+
 if TYPE_CHECKING:
     from av import Packet, VideoCodecContext
     from av.video.stream import VideoStream
 
-_START_CODE = b"\0\0\1"
 _FILLERS = (b"\x5a\xc3" * 32, b"\xb7\x2d" * 32, b"\xff" * 64)  # any one may happen to decode as FFmpeg's zeros do
 
 
@@ -18,7 +19,7 @@ def is_partial(stream: "VideoStream", keyframe: "Packet[VideoStream]", last: "Pa
     """
     before, data = [] if last is keyframe else [bytes(keyframe)], bytes(last)
     plain = _planes(stream, [*before, data])
-    return data.endswith(_START_CODE) or any(_planes(stream, [*before, data + one]) != plain for one in _FILLERS)
+    return data.endswith(START_CODE) or any(_planes(stream, [*before, data + one]) != plain for one in _FILLERS)
 
 
 def _planes(stream: "VideoStream", packets: list[bytes]) -> list[bytes]:

@@ -1,0 +1,1 @@
+"""From a file's bytes to its packets, with each cut and each damaged place marked."""
