@@ -31,6 +31,7 @@ import psutil
 from cameras import requests_to
 from machine import in_fresh_process
 
+from dalidet.client.rpc.connection import STREAM_ENSEMBLE
 from dalidet.machine import free_ports
 
 ROOT = Path(__file__).parents[1]
@@ -224,7 +225,7 @@ def soak(scratch: Path, minutes: float, count: int, rate: int, engine: str) -> d
     halves = life[: len(life) // 2], life[len(life) // 2 :]
     levels = {key: [statistics.median(one[key] for one in half) for half in halves] for key in life[0]}
     totals = {key: tally.pop(key) for key in ("frames", "events", "gaps", "crossings seen whole", "versions")}
-    totals["requests since the server's last start"] = dict(asked)
+    totals["requests since the server's last start"] = {"packets": asked[STREAM_ENSEMBLE], "bitmaps": asked["detect"]}
     faults = dict(tally) | {
         "files that lost a line": written.changed_files(),
         "cameras that missed a version": 2 * count - totals.pop("versions"),
