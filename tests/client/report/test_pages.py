@@ -281,6 +281,8 @@ def test_every_row_of_a_long_table_is_reached_by_wheel_keyboard_and_search(brows
             assert len(column(page, 0)) < len(every)
             if reach == "wheel":
                 page.locator("#classes tbody button").first.hover()
+                # The wheel is aimed at the last frame that was drawn, which must show the table under the pointer.
+                page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
                 page.mouse.wheel(0, 200)
             elif reach == "keyboard":
                 tab_to(page, "#classes tbody button")
