@@ -27,13 +27,15 @@ from numpy.typing import NDArray
 from dalidet.admit.pulse import Pulse
 from dalidet.builds.card import shape_for
 from dalidet.migrations.repository import CombinedDecoder, stored_decoder
-from dalidet.programs.network import BatchLayout, ShapeHw
+from dalidet.programs.network import BatchLayout
 from dalidet.server.cuda import end_if_cuda_is_broken
 from dalidet.server.engines.compiled import CompiledEngine, RunningBatch
 from dalidet.server.engines.decoder import Decoder, Labeller, Placer
-from dalidet.server.engines.lanes import Lane, WaitingImage, lane_tasks
+from dalidet.server.engines.lanes import Lane, Lanes, WaitingImage, lane_tasks
+from dalidet.server.engines.streams.batches import Batcher
+from dalidet.server.engines.streams.pieces import Pieces
+from dalidet.server.engines.streams.placings import Placings
 from dalidet.server.engines.streams.pool import Streams
-from dalidet.server.engines.video import VideoDetector
 from dalidet.server.engines.waiting import Activity
 from dalidet.server.link import (
     AdmittedPiece,
@@ -46,9 +48,6 @@ from dalidet.server.link import (
     Started,
     StreamOrder,
 )
-
-_MOST_VIDEOS = 8  # pieces at a time on a GPU, which has several video decoders
-_GPU_BYTES_PER_VIDEO = 4 << 30  # so that the pieces take a small share of the GPU, even in 4K
 
 
 class Service:
@@ -75,8 +74,9 @@ class Service:
         if on_gpu and not torch.cuda.is_available():
             raise RuntimeError(f"PyTorch {torch.__version__} cannot use this GPU; check its CUDA driver")
         device = torch.device(f"cuda:{task.device_id}" if on_gpu else "cpu")
+        first_tasks, *other_tasks = lane_tasks(task)
         with ThreadPoolExecutor(1) as background:
-            decoders = background.submit(lambda: [list(map(self._open_decoder, lane)) for lane in lane_tasks(task)])
+            decoders = background.submit(self._open_decoders, first_tasks)
             shapes = tuple((height, width) for height, width in task.shapes_hw)
             layout, first = BatchLayout(task.max_batch_size, shapes), self._links[0]
             self._engine = CompiledEngine(
@@ -87,19 +87,25 @@ class Service:
         self._activity = Activity(self._pulse)
         if Path(task.folder, "labels.dali").exists():
             self._labeller = Labeller(task)
-        if Path(task.folder, "video.dali").exists():
-            self._video = VideoDetector(task, self._engine, self._activity.during)
-            self._streams = Streams(task, self._engine, Placer(task).place, self._activity.during)
-            memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
-            self._video_threads = ThreadPoolExecutor(min(max(1, memory // _GPU_BYTES_PER_VIDEO), _MOST_VIDEOS))
-        self._lanes = [Lane(self._engine, own, self._activity, self._answer) for own in decoders.result()]
+        if Path(task.folder, "geometry.dali").exists():
+            placings = Placings(task, self._engine.layout.shapes_hw, Placer(task).place)
+            batcher = Batcher(self._engine, self._activity.during)
+            self._streams = Streams(task.device_id, placings, batcher, self._activity.during)
+            self._pieces = Pieces(task.device_id, placings, batcher, self._activity.during)
+        open_second = (lambda: self._lane_of(self._open_decoders(other_tasks[0]))) if other_tasks else None
+        self._lanes = Lanes(self._lane_of(decoders.result()), open_second)
         gc.collect()
         gc.set_threshold(700)  # Python's own
         gc.freeze()  # with PyTorch loaded, a full collection would stop every request for a fifth of a second
 
-    def _open_decoder(self, task: EngineTask) -> Decoder | CombinedDecoder:
-        stored = stored_decoder(Path(task.folder), task.max_batch_size, task.threads, task.device_id)
-        return stored or self.decoder(task)
+    def _open_decoders(self, tasks: list[EngineTask]) -> list[Decoder | CombinedDecoder]:
+        return [
+            stored_decoder(Path(task.folder), task.max_batch_size, task.threads, task.device_id) or self.decoder(task)
+            for task in tasks
+        ]
+
+    def _lane_of(self, decoders: list[Decoder | CombinedDecoder]) -> Lane:
+        return Lane(self._engine, decoders, self._activity, self._answer)
 
     def _accept(self, listener: socket.socket) -> None:
         while True:
@@ -119,11 +125,10 @@ class Service:
         for message, data in link:
             if isinstance(message, StreamOrder):
                 self._streams.take(message, partial(_send, link))
-                continue
-            if isinstance(message, AdmittedPiece):
-                self._video_threads.submit(self._answer_piece, link, message, data)
-                continue
-            self._take_images(link, message, data)
+            elif isinstance(message, AdmittedPiece):
+                self._pieces.take(message, partial(_send, link))
+            else:
+                self._take_images(link, message, data)
         self._links.remove(link)
         if not self._links:
             if self._pulse:
@@ -133,12 +138,9 @@ class Service:
     def _take_images(self, link: Link, message: Images, data: NDArray[np.uint8]) -> None:
         files = [data[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(message.lengths)])]
         images = map(WaitingImage, files[::2], files[1::2], message.sizes_hw, itertools.repeat(link), message.numbers)
-        by_lane: dict[Lane, list[tuple[ShapeHw, WaitingImage]]] = defaultdict(list)
-        for image, is_baseline in zip(images, message.are_baseline, strict=True):
-            shape_hw = shape_for(image.size_hw, self._engine.layout.shapes_hw, self.task.preprocessing)
-            by_lane[self._lanes[0 if is_baseline else -1]].append((shape_hw, image))
-        for lane, own in by_lane.items():
-            lane.add(own, may_block=len(message.numbers) == 1 and lane is self._lanes[0])
+        shapes_hw, preprocessing = self._engine.layout.shapes_hw, self.task.preprocessing
+        shaped = [(shape_for(one.size_hw, shapes_hw, preprocessing), one) for one in images]
+        self._lanes.add(shaped, message.are_baseline)
 
     def _answer(self, images: list[WaitingImage], launch: RunningBatch | Exception) -> None:
         """Decodes the labels while the GPU works, and sends each worker its own answers."""
@@ -159,14 +161,6 @@ class Service:
             if has_labels:
                 own |= {name: rows[np.searchsorted(labelled, places)] for name, rows in targets.items()}
             _send(link, Answers([images[place].number for place in places], own, error))
-
-    def _answer_piece(self, link: Link, piece: AdmittedPiece, file: NDArray[np.uint8]) -> None:
-        try:
-            answers = Answers([piece.number], self._video.detect(piece, file))
-        except Exception as cause:
-            end_if_cuda_is_broken(self.task.device_id, cause)
-            answers = Answers([piece.number], {}, str(cause))
-        _send(link, answers)
 
     def _targets_of(self, images: list[WaitingImage]) -> NamedArrays:
         if not images:

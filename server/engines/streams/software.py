@@ -1,4 +1,4 @@
-"""FFmpeg's decoder in place of NVDEC, for a server without a GPU that has been told to decode."""
+"""FFmpeg's decoder in place of NVDEC, for a server without a GPU."""
 
 from typing import TYPE_CHECKING, cast
 
@@ -16,7 +16,7 @@ class SoftwareDecoder:
         import av
 
         self._size_hw, self._context = size_hw, cast("av.VideoCodecContext", av.CodecContext.create(codec, "r"))
-        self._context.thread_count = 1
+        self._context.thread_count, self.failures = 1, 0
         self._context.options = {"max_pixels": str((size_hw[0] + 128) * (size_hw[1] + 128))}
 
     def decode(self, number: int, packet: bytes, *, is_needed: bool) -> dict[int, torch.Tensor]:
@@ -26,14 +26,20 @@ class SoftwareDecoder:
         numbered.pts = number
         try:
             pictures = self._context.decode(numbered)
-        except av.FFmpegError:  # a damaged packet
+        except av.FFmpegError:
+            self.failures += 1
             return {}
+        self.failures += sum(picture.is_corrupt for picture in pictures)
         return self._planes([picture for picture in pictures if is_needed or picture.pts != number])
 
     def rest(self) -> dict[int, torch.Tensor]:
         pictures = self._context.decode(None)
-        self._context.flush_buffers()
+        self.restart()
+        self.failures += sum(picture.is_corrupt for picture in pictures)
         return self._planes(pictures)
+
+    def restart(self) -> None:
+        self._context.flush_buffers()
 
     def close(self) -> None:
         del self._context
