@@ -97,7 +97,7 @@ class Bench:
         result: Result = {"server": server}
         result["coco"] = measure(coco, self.options.saturation, warm_up_s=warm_up_s, seconds=seconds)
         result["alone"] = measure(coco, 1, warm_up_s=seconds / 50, seconds=seconds / 10)
-        if MODELS[name].trained:
+        if MODELS[name].trained and server == "dalidet":
             names = cards_in(built.repository)[""].class_names
             result["ap"] = self.photos.ap(lambda file: caller(started[0])(file), names, self.options.saturation // 4)
         return result | {"gpu_mib": machine.gpu_mib(started[1])}

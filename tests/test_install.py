@@ -45,7 +45,8 @@ def git_url(source):
 
 
 @pytest.mark.no_gpu
-@pytest.mark.parametrize("package", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("package", [wheel, git_url])
 def test_build_serve_and_replay_once_installed(package, checkpoint, shards, baseline, tmp_path):
     source, home = source_copy(tmp_path / "source"), tmp_path / "venv"
     venv.create(home, symlinks=True)

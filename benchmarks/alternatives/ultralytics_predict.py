@@ -15,8 +15,9 @@ from ultralytics.engine.results import Results
 class UltralyticsDetector:
     def __init__(self, checkpoint: str, device: str) -> None:
         self._model = YOLO(checkpoint)
-        # dalidet's threshold. A square canvas, since cuDNN plans anew for each shape of batch.
-        self._options = {"device": device, "conf": 0.001, "rect": False, "verbose": False}
+        # Its own threshold, which leaves its NMS less work than dalidet's has.
+        # A square canvas, since cuDNN plans anew for each shape of batch.
+        self._options = {"device": device, "rect": False, "verbose": False}
         self._options |= {} if device == "cpu" else {"quantize": 16}
         self._options |= {"nms": False} if getattr(self._model.model, "end2end", False) else {}
         self._model.predict(np.zeros((64, 64, 3), np.uint8), **self._options)

@@ -193,6 +193,7 @@ def test_jax_takes_a_batch_through_dlpack_with_no_torch(repository, shards):
     )
 
 
+@pytest.mark.slow
 def test_the_training_example_learns(repository, shards):
     done = run(sys.executable, ROOT / "examples/train.py", shards, repository)
     assert done.status == 0, done.err

@@ -172,6 +172,7 @@ def test_a_gpu_build_needs_no_gpu_and_never_falls_back_to_the_cpu(checkpoint, en
 
 def test_a_recipe_file_from_windows_and_flags_over_it(recipe, checkpoint, tmp_path):
     text = f'model = "{checkpoint}"\nlabel_format = "xywh_normalized"\nmax_boxes = 5\nprecision = "fp32"\n'
+    text += 'resize = "letterbox"\nmax_batch_size = 8\n'  # as `recipe`, whose export it then shares
     (tmp_path / "r.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
     done = dalidet("build", "--recipe", tmp_path / "r.toml", "--max-boxes", 9, "--out", tmp_path / "out")
     assert done.status == 0, done.err

@@ -94,7 +94,8 @@ def test_a_cpu_gives_the_default_answer_of_predict(task, tmp_path):
         assert_best_are_found(predicted(path, PICTURES[-1], rect=False), found)
 
 
-@pytest.mark.parametrize("task", ["masks", pytest.param("oriented", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["masks", "oriented"])
 def test_one_program_is_right_on_every_shape(task, tmp_path):
     assert_compiled_engine_is_ultralytics(save_task_model(tmp_path / "a.onnx", task, any_size=True), tmp_path, PICTURES)
 

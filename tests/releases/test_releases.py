@@ -145,6 +145,7 @@ def test_a_removed_name_is_noticed(promised, monkeypatch):
     assert {"dalidet.client.merge", "dalidet.client.Detections.above"} < set(lost)
 
 
+@pytest.mark.slow
 def test_each_recipe_builds_the_same_models_and_tensors(promised, stored, tmp_path):
     for name, tensors in promised["tensors"].items():
         # The changelog's steps for callers that rely on the shape of PIXELS, or on 100 rows.

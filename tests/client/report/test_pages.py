@@ -88,6 +88,7 @@ def test_the_slider_moves_the_counts_and_the_boxes(browser, records, replayed, w
 
 
 @WINDOWS
+@pytest.mark.slow
 def test_classes_are_sorted_found_and_chosen_and_pictures_enlarge(browser, replayed, window):
     with opened(browser, replayed / "report.html", *window) as page:
         keys, gallery = page.keyboard, page.locator("[data-gallery=cases]")
@@ -213,6 +214,7 @@ def test_each_confusion_and_cell_of_the_matrix_has_a_crop_on_the_page(browser, t
 
 
 @WINDOWS
+@pytest.mark.slow
 def test_a_chosen_class_comes_into_view_and_its_boxes_are_reached_by_keyboard(browser, replayed, window):
     with opened(browser, replayed / "report.html", *window) as page:
         keys, table = page.keyboard, page.locator(".explorer .scrolling")
@@ -271,6 +273,7 @@ def test_a_comparison_draws_the_models_own_box_and_the_label_that_it_misses(reco
     assert drawn >= {"found", "both", "false", "lost", "neither"}
 
 
+@pytest.mark.slow
 def test_every_row_of_a_long_table_is_reached_by_wheel_keyboard_and_search(browser, tmp_path):
     random, names = np.random.default_rng(0), {number: f"thing {number}" for number in range(400)}
     out = write_replay(tmp_path, run_of(detected(random, scenes(random, 300, len(names)), len(names)), names))
@@ -293,6 +296,7 @@ def test_every_row_of_a_long_table_is_reached_by_wheel_keyboard_and_search(brows
 
 
 @WINDOWS
+@pytest.mark.slow
 def test_a_comparison_shows_lost_objects_in_pairs(browser, records, replayed, tmp_path, window):
     new = write_replay(tmp_path / "new", run_of(only(records, lambda found: found.class_ids != 0), NAMES))
     assert dalidet("compare", replayed, new, "--out", tmp_path / "out", "--class", HOSTILE).status == 1
@@ -308,6 +312,7 @@ def test_a_comparison_shows_lost_objects_in_pairs(browser, records, replayed, tm
         )
 
 
+@pytest.mark.slow
 def test_verify_shows_both_answers_and_the_pixels_at_fault(browser, recipe, checkpoint, tmp_path):
     stretched = build_repository(
         recipe.model_copy(update={"resize": "stretch", "canvas": (64, 96)}), tmp_path / "repository"
