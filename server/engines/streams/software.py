@@ -14,7 +14,10 @@ class SoftwareDecoder:
 
     def __init__(self, codec: str, size_hw: tuple[int, int]) -> None:
         import av
+        from av.video.reformatter import VideoReformatter
 
+        # PyAV's own belongs to the calling thread, and a process that is forked while that thread lives hangs.
+        self._reformatter = VideoReformatter()
         self._size_hw, self._context = size_hw, cast("av.VideoCodecContext", av.CodecContext.create(codec, "r"))
         self._context.thread_count, self.failures = 1, 0
         self._context.options = {"max_pixels": str((size_hw[0] + 128) * (size_hw[1] + 128))}
@@ -47,5 +50,7 @@ class SoftwareDecoder:
     def _planes(self, pictures: list["VideoFrame"]) -> dict[int, torch.Tensor]:
         if any((picture.height, picture.width) != self._size_hw for picture in pictures):
             raise ValueError("the stream's format is not the one that it was opened with")
-        converted = (one.reformat(format="nv12", dst_color_range=one.color_range) for one in pictures)
+        converted = (
+            self._reformatter.reformat(one, format="nv12", dst_color_range=one.color_range) for one in pictures
+        )
         return {one.pts or 0: torch.from_numpy(np.array(one.to_ndarray())) for one in converted}
