@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from dalidet.data.video.streams import Format, Order
+    from dalidet.data.video.streams import Order
 
 NamedArrays = dict[str, NDArray[Any]]  # outputs by name, each with a row for each image
 
@@ -53,13 +53,14 @@ class Images(NamedTuple):
 
 
 class AdmittedPiece(NamedTuple):
-    """An admitted piece of video. No file follows. Its answer has a row for each wanted frame."""
+    """An admitted piece of video, whose file follows. Its answer has a row for each wanted frame."""
 
     number: int
-    format: "Format"
-    header: bytes  # its parameter sets, as its container gave them
-    packets: list[bytes]  # one picture each, in the order of decoding
-    wanted: list[int]  # the numbers of packets, in the order of display
+    length: int  # in frames
+    places: list[int]  # of those that are wanted, rising
+    size_hw: tuple[int, int]  # upright
+    warp: NDArray[np.float32]  # (2, 3), from an upright point to the stored one
+    colours: NDArray[np.float32]  # (3, 4), from DALI's (R, G, B, 1) to the true colour
 
 
 class StreamOrder(NamedTuple):

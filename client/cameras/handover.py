@@ -14,9 +14,9 @@ from dalidet.client.cameras.account import Dropped
 from dalidet.client.cameras.relay import Relay
 from dalidet.client.cameras.routes import Errand, decode_here
 from dalidet.client.cameras.servers import Refused, Tie
-from dalidet.data.video.frame import PixelAspect
+from dalidet.data.video.frame import Orientation, PixelAspect
 from dalidet.data.video.live import Arrival, LivePacket
-from dalidet.data.video.packets import regular_picture
+from dalidet.data.video.packets import is_full_range, regular_picture
 from dalidet.data.video.streams import CODECS, MAX_REORDERED, NO_PICTURE, Format, contents_of
 from dalidet.data.video.units import Irregular
 from dalidet.errors import InputError
@@ -151,7 +151,10 @@ class _Handover:
         picture = regular_picture(self._stream, self._aspect, key.packet)
         if decoder.reorder_depth > MAX_REORDERED or (decoder.reorder_depth and key.packet.pts is None):
             raise Irregular("its pictures are far out of order, or have no times")
-        return Format.of(self._stream, picture)
+        turn = Orientation.of(picture)
+        stored = Format(self._codec, picture.height, picture.width, picture.colorspace, is_full_range(picture), turn)
+        stored.check()
+        return stored
 
     def _with_header(self, key: LivePacket) -> bytes:
         packet = bytes(key.packet)

@@ -30,7 +30,7 @@ def onto_canvas(image: DataNode, placement: Placement, card: Card, layout: str =
     """An HWC image: resized, normalised and padded to the canvas."""
     settings = card.preprocessing
     interpolation = _INTERPOLATIONS[settings.interpolation]
-    if card.device == "cpu" and not placement.window_yx:
+    if card.device == "cpu" and not placement.window_yx and "F" not in layout:
         # On a CPU, DALI's filters take 5 ms even over an image that keeps its size. This gives the same pixels.
         change = fn.reductions.max(math.abs(image.shape(dtype=types.FLOAT)[:2] - placement.resized_hw))
         interpolation = fn.cast(select(change == 0, int(types.INTERP_NN), int(interpolation)), dtype=types.INTERP_TYPE)

@@ -8,6 +8,7 @@ import numpy as np
 from dalidet.builds.card import Card
 from dalidet.builds.engines import ENGINES
 from dalidet.pipelines.dali.graphs import engine_graphs, graphs_of, serialize
+from dalidet.pipelines.dali.video import video_graph
 from dalidet.pipelines.engines import builder_of
 from dalidet.pipelines.ensembles import configs
 from dalidet.pipelines.ensembles.configs import Model, ensemble
@@ -31,7 +32,8 @@ def models_of(card: Card) -> dict[str, Model]:
     config = configs.detector_config(card)
     builder_of(card).configure(config, card)
     if ENGINES[card.engine].decodes:
-        pipelines = {f"1/{name}": serialize(graph, card) for name, graph in engine_graphs(card).items()}
+        graphs = engine_graphs(card) | {"video.dali": video_graph(card)}
+        pipelines = {f"1/{name}": serialize(graph, card) for name, graph in graphs.items()}
         models["detector"] = Model(config, pipelines)
         detecting = evaluating = ["detector"]
         if card.device == "gpu":  # only `preprocess` uses this step, and a second process takes a gigabyte of the GPU

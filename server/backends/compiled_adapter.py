@@ -214,12 +214,12 @@ class TritonPythonModel(BatchedModel):
         device = "cpu" if self.device_id is None else "gpu"
         try:
             with naming("VIDEO"):
-                piece = admit_piece(bytes(video.file), video.places or [], self._rules, device)
+                piece, file = admit_piece(bytes(video.file), video.places or [], self._rules, device)
         except Exception as error:
             self._on_answers([video], error)
         else:
             video.file = None
-            self._engine.submit_video(video, piece)
+            self._engine.submit_piece(video, piece, file)
 
     def _answer_of_piece(self, outcome: EngineAnswer) -> EngineAnswer:
         self._pieces.release()

@@ -58,8 +58,8 @@ class EngineClient(Generic[Tag]):
         lengths, are_baseline = list(map(len, files)), list(map(is_baseline_jpeg, files[::2]))
         self._send(tags, files, lambda numbers: Images(numbers, lengths, sizes_hw, are_baseline))
 
-    def submit_video(self, tag: Tag, request: AdmittedPiece | StreamOrder) -> None:
-        self._send([tag], [], lambda numbers: request._replace(number=numbers[0]))
+    def submit_piece(self, tag: Tag, piece: AdmittedPiece | StreamOrder, file: bytes) -> None:
+        self._send([tag], [file], lambda numbers: piece._replace(number=numbers[0]))
 
     def _send(self, tags: list[Tag], files: list[Any], message_of: Callable[[list[int]], object]) -> None:
         with self._answered:

@@ -62,7 +62,7 @@ class StreamDesk:
         except Exception as error:
             sender.send(self._model.failure(error), flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
         else:
-            client.submit_video(sender, StreamOrder(0, name, order))
+            client.submit_piece(sender, StreamOrder(0, name, order), b"")
 
     def close(self) -> None:
         for client in self._clients.values():

@@ -32,10 +32,8 @@ from dalidet.server.cuda import end_if_cuda_is_broken
 from dalidet.server.engines.compiled import CompiledEngine, RunningBatch
 from dalidet.server.engines.decoder import Decoder, Labeller, Placer
 from dalidet.server.engines.lanes import Lane, Lanes, WaitingImage, lane_tasks
-from dalidet.server.engines.streams.batches import Batcher
-from dalidet.server.engines.streams.pieces import Pieces
-from dalidet.server.engines.streams.placings import Placings
 from dalidet.server.engines.streams.pool import Streams
+from dalidet.server.engines.video import VideoDetector
 from dalidet.server.engines.waiting import Activity
 from dalidet.server.link import (
     AdmittedPiece,
@@ -48,6 +46,9 @@ from dalidet.server.link import (
     Started,
     StreamOrder,
 )
+
+_MOST_VIDEOS = 8  # pieces at a time on a GPU, which has several video decoders
+_GPU_BYTES_PER_VIDEO = 4 << 30  # so that the pieces take a small share of the GPU, even in 4K
 
 
 class Service:
@@ -87,11 +88,11 @@ class Service:
         self._activity = Activity(self._pulse)
         if Path(task.folder, "labels.dali").exists():
             self._labeller = Labeller(task)
-        if Path(task.folder, "geometry.dali").exists():
-            placings = Placings(task, self._engine.layout.shapes_hw, Placer(task).place)
-            batcher = Batcher(self._engine, self._activity.during)
-            self._streams = Streams(task.device_id, placings, batcher, self._activity.during)
-            self._pieces = Pieces(task.device_id, placings, batcher, self._activity.during)
+        if Path(task.folder, "video.dali").exists():
+            self._video = VideoDetector(task, self._engine, self._activity.during)
+            self._streams = Streams(task, self._engine, Placer(task).place, self._activity.during)
+            memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
+            self._video_threads = ThreadPoolExecutor(min(max(1, memory // _GPU_BYTES_PER_VIDEO), _MOST_VIDEOS))
         open_second = (lambda: self._lane_of(self._open_decoders(other_tasks[0]))) if other_tasks else None
         self._lanes = Lanes(self._lane_of(decoders.result()), open_second)
         gc.collect()
@@ -126,7 +127,7 @@ class Service:
             if isinstance(message, StreamOrder):
                 self._streams.take(message, partial(_send, link))
             elif isinstance(message, AdmittedPiece):
-                self._pieces.take(message, partial(_send, link))
+                self._video_threads.submit(self._answer_piece, link, message, data)
             else:
                 self._take_images(link, message, data)
         self._links.remove(link)
@@ -161,6 +162,14 @@ class Service:
             if has_labels:
                 own |= {name: rows[np.searchsorted(labelled, places)] for name, rows in targets.items()}
             _send(link, Answers([images[place].number for place in places], own, error))
+
+    def _answer_piece(self, link: Link, piece: AdmittedPiece, file: NDArray[np.uint8]) -> None:
+        try:
+            answers = Answers([piece.number], self._video.detect(piece, file))
+        except Exception as cause:
+            end_if_cuda_is_broken(self.task.device_id, cause)
+            answers = Answers([piece.number], {}, str(cause))
+        _send(link, answers)
 
     def _targets_of(self, images: list[WaitingImage]) -> NamedArrays:
         if not images:

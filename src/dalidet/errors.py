@@ -10,7 +10,7 @@ if TYPE_CHECKING:  # each of Triton's workers imports this module, and few of th
 # In a server's message, by which the client knows the fault.
 NOT_FINITE = "the detector returned NaN or infinity"
 ENGINE_GONE = "the engine's process has ended"
-VIDEO_NOT_DECODED = "the server could not decode the video"
+VIDEO_NOT_DECODED = "DALI could not decode the video"
 STREAM_LOST = "the server has no decoder at this point of the stream"
 STREAM_REFUSED = "the server cannot decode the stream"
 

@@ -1,16 +1,18 @@
-"""Runs the pictures of all cameras and pieces through the engine together."""
+"""Runs the pictures of all cameras through the engine together."""
 
 import itertools
 import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from dalidet.server.engines.streams.placings import Placing
+from dalidet.server.engines.streams.canvas import Painter
 from dalidet.server.link import NamedArrays
 
 if TYPE_CHECKING:
@@ -20,6 +22,15 @@ Working = Callable[[], AbstractContextManager[None]]  # around each piece of wor
 
 _UNDER_WAY = 2  # batches: one is prepared while the other runs
 _INTERVAL_S = 0.005  # between batches that are not full. Each costs as much Python as several pictures do
+
+
+@dataclass(frozen=True, eq=False)
+class Placing:
+    """How the pictures of one format enter the network."""
+
+    painter: Painter
+    geometry: NDArray[np.float32]  # (6,)
+    shape_hw: tuple[int, int]
 
 
 class Waiting(NamedTuple):

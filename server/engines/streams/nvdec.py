@@ -32,7 +32,6 @@ class Nvdec:
         self._format: tuple[int, ...] = ()
         self._surfaces: list[int] = []  # that the latest packet was decoded into
         self._error: Exception | None = None
-        self.failures = 0
         self._settings = cuvid.ParserSettings(  # which keeps the callbacks alive
             codec=cuvid.CODECS[codec],
             surfaces=1,  # until `_on_format` gives the number
@@ -58,18 +57,10 @@ class Nvdec:
             call("cuvidParseVideoData", self._parser, byref(cuvid.Packet(cuvid.END_OF_PICTURE, len(packet), packet)))
         if self._error:
             raise self._error
-        self.failures += not self._surfaces
         return {number: self._copy_of(self._surfaces[-1])} if is_needed and self._surfaces else {}
 
     def rest(self) -> dict[int, Tensor]:
         return {}
-
-    def restart(self) -> None:
-        """The parser is what remembers earlier pictures, and a new one costs little."""
-        call("cuCtxSetCurrent", self._context)
-        call("cuvidDestroyVideoParser", self._parser)
-        self._parser.value = None
-        call("cuvidCreateVideoParser", byref(self._parser), byref(self._settings))
 
     def close(self) -> None:
         with suppress(DriverError):

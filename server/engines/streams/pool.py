@@ -4,29 +4,48 @@ import math
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from dalidet.builds.card import shape_for
 from dalidet.data.video.streams import MAX_REORDERED, Format, Order, Verb
 from dalidet.errors import STREAM_LOST, STREAM_REFUSED
 from dalidet.server.cuda import end_if_cuda_is_broken
-from dalidet.server.engines.streams.batches import Batcher, Waiting, Working
+from dalidet.server.engines.streams.batches import Batcher, Placing, Waiting, Working
+from dalidet.server.engines.streams.canvas import Painter
 from dalidet.server.engines.streams.cuvid import library
-from dalidet.server.engines.streams.decoders import Decoder, open_decoder
-from dalidet.server.engines.streams.placings import Placing, Placings
-from dalidet.server.link import HAS_ROW, Answers, NamedArrays, StreamOrder, joined
+from dalidet.server.engines.streams.nvdec import Nvdec
+from dalidet.server.engines.streams.software import SoftwareDecoder
+from dalidet.server.link import HAS_ROW, Answers, EngineTask, NamedArrays, StreamOrder, joined
+
+if TYPE_CHECKING:
+    from dalidet.server.engines.compiled import CompiledEngine
+
+Place = Callable[[list[tuple[int, int]]], tuple[NDArray[np.float32], NDArray[np.int32]]]  # as `Placer.place`
 
 LIMIT_VARIABLE = "DALIDET_DECODERS"
 
 _GPU_BYTES_PER_DECODER = 512 << 20  # so that they take about a quarter of the GPU when all are in use
 _USUAL_PIXELS = 1920 * 1088  # a larger stream counts as several
 _IDLE_S = 10.0
+
+
+class Decoder(Protocol):
+    def decode(self, number: int, packet: bytes, *, is_needed: bool) -> dict[int, torch.Tensor]:
+        """NV12 pictures by the numbers of their packets, each no later than it is due for display."""
+
+    def rest(self) -> dict[int, torch.Tensor]:
+        """Those that it still holds when the packets have ended."""
+
+    def close(self) -> None: ...
 
 
 class _Stream:
@@ -57,17 +76,20 @@ class _Stream:
 
 
 class Streams:
-    def __init__(self, device_id: int | None, placings: Placings, batcher: Batcher, working: Working) -> None:
-        self._device_id, self._placings, self._batcher, self._working = device_id, placings, batcher, working
-        self._limit = _limit_on(device_id)
+    def __init__(self, task: EngineTask, engine: "CompiledEngine", place: Place, working: Working) -> None:
+        self._task, self._engine, self._place, self._working = task, engine, place, working
+        self._device = torch.device("cpu" if task.device_id is None else f"cuda:{task.device_id}")
+        self._limit = _limit_on(self._device)
         self._streams: dict[bytes, _Stream] = {}
-        self._counting = threading.Lock()
+        self._placings: weakref.WeakValueDictionary[Format, Placing] = weakref.WeakValueDictionary()
+        self._counting, self._placing = threading.Lock(), threading.Lock()
         self._threads = ThreadPoolExecutor(self._limit + 1)  # so that no stream waits for another's decoder
+        self._batcher = Batcher(engine, working)
         threading.Thread(target=self._close_idle, daemon=True).start()
 
     def take(self, request: StreamOrder, send: Callable[[Answers], object]) -> None:
         """Returns at once. `HAS_ROW` in the answer says which of the wanted frames have a row in its other outputs."""
-        self._threads.submit(self._obey, request, _Reply(request.number, self._device_id, send))
+        self._threads.submit(self._obey, request, _Reply(request.number, self._task.device_id, send))
 
     def _obey(self, request: StreamOrder, reply: "_Reply") -> None:
         _, name, order = request
@@ -115,8 +137,7 @@ class Streams:
         """Closes the stream if it fails."""
         try:
             if order.verb is Verb.OPEN:
-                stream.placing = self._placings.of(order.format)
-                stream.decoder = open_decoder(order.format, self._device_id)
+                stream.placing, stream.decoder = self._placing_of(order.format), self._decoder_for(order.format)
             return stream.wanted_pictures(order)
         except Exception as error:
             self._close(name, stream)
@@ -137,6 +158,23 @@ class Streams:
         for name, stream in list(self._streams.items()):
             if stream.used_s < since_s and stream.turn.acquire(blocking=False):
                 self._close(name, stream)
+
+    def _decoder_for(self, stored: Format) -> Decoder:
+        size_hw, device_id = (stored.height, stored.width), self._task.device_id
+        return SoftwareDecoder(stored.codec, size_hw) if device_id is None else Nvdec(stored.codec, size_hw, device_id)
+
+    def _placing_of(self, stored: Format) -> Placing:
+        settings = self._task.preprocessing
+        with self._placing:
+            if not (placing := self._placings.get(stored)):
+                [geometry], [(height, width)] = self._place([stored.upright_hw])
+                shape_hw = shape_for(stored.upright_hw, self._engine.layout.shapes_hw, settings)
+                if settings["centred"]:  # the shape is the middle of the canvas
+                    geometry[4:] -= np.subtract(settings["canvas_hw"], shape_hw)[::-1] // 2
+                offset_xy = round(float(geometry[4])), round(float(geometry[5]))
+                painter = Painter(stored, (int(height), int(width)), offset_xy, settings, self._device)
+                placing = self._placings[stored] = Placing(painter, geometry, shape_hw)
+            return placing
 
 
 class _Reply:
@@ -175,14 +213,14 @@ class _Reply:
         self.send({}, str(error))
 
 
-def _limit_on(device_id: int | None) -> int:
+def _limit_on(device: torch.device) -> int:
     """How many streams of 1080p may be open."""
     if given := os.environ.get(LIMIT_VARIABLE):
         if not given.isdecimal():
             raise ValueError(f"{LIMIT_VARIABLE} is a number of decoders, from 0, not {given!r}")
         return int(given)
-    if device_id is not None:
+    if device.type == "cuda":
         with suppress(OSError):  # a container without the driver's video libraries
             library("nvcuvid")
-            return int(torch.cuda.get_device_properties(device_id).total_memory // _GPU_BYTES_PER_DECODER)
+            return int(torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_PER_DECODER)
     return 0

@@ -1,4 +1,4 @@
-"""FFmpeg's decoder in place of NVDEC, for a server without a GPU."""
+"""FFmpeg's decoder in place of NVDEC, for a server without a GPU that has been told to decode."""
 
 from typing import TYPE_CHECKING, cast
 
@@ -19,7 +19,7 @@ class SoftwareDecoder:
         # PyAV's own belongs to the calling thread, and a process that is forked while that thread lives hangs.
         self._reformatter = VideoReformatter()
         self._size_hw, self._context = size_hw, cast("av.VideoCodecContext", av.CodecContext.create(codec, "r"))
-        self._context.thread_count, self.failures = 1, 0
+        self._context.thread_count = 1
         self._context.options = {"max_pixels": str((size_hw[0] + 128) * (size_hw[1] + 128))}
 
     def decode(self, number: int, packet: bytes, *, is_needed: bool) -> dict[int, torch.Tensor]:
@@ -29,20 +29,14 @@ class SoftwareDecoder:
         numbered.pts = number
         try:
             pictures = self._context.decode(numbered)
-        except av.FFmpegError:
-            self.failures += 1
+        except av.FFmpegError:  # a damaged packet
             return {}
-        self.failures += sum(picture.is_corrupt for picture in pictures)
         return self._planes([picture for picture in pictures if is_needed or picture.pts != number])
 
     def rest(self) -> dict[int, torch.Tensor]:
         pictures = self._context.decode(None)
-        self.restart()
-        self.failures += sum(picture.is_corrupt for picture in pictures)
-        return self._planes(pictures)
-
-    def restart(self) -> None:
         self._context.flush_buffers()
+        return self._planes(pictures)
 
     def close(self) -> None:
         del self._context

@@ -71,8 +71,16 @@ def test_a_unit_that_hides_within_another_is_checked_too(tmp_path):
     [
         (joined, 100, "its format changes"),
         (with_x264(f"{X264}:interlaced=1"), 0, "it is interlaced"),
+        (with_x264("keyint=1"), 0, "it has only keyframes"),
         (with_x264(X264, prepare=lambda stream: setattr(stream, "pix_fmt", "yuv444p")), 0, "its pixels are yuv444p"),
         (with_x264("intra-refresh=1:keyint=10:bframes=0:scenecut=0:qp=4", 150), 0, "its keyframes are too far apart"),
+        (
+            lambda folder: write_large_video(
+                folder / "a.mp4", "h265", 10, (152, 192), encoding={"x265-params": "log-level=none"}
+            ),
+            0,
+            "it is coded as 192 x 152, not in multiples of 16",
+        ),
         (lambda folder: write_large_video(folder / "a.ts", "h264", 30), 0, "its container is not MP4, MOV or MKV"),
         (lambda folder: write_large_video(folder / "a.mkv", "vp9", 30), 0, "its codec is vp9, not h264 or hevc"),
         (

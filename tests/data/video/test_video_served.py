@@ -1,4 +1,4 @@
-"""`detect_video` on the live server, through `predict` and for a plain caller."""
+"""`detect_video` on the live server, through `predict` and for a plain caller. On a CPU the codec is VP9."""
 
 import json
 
@@ -10,7 +10,7 @@ from tritonclient.utils import InferenceServerException
 from dalidet.client.predicting import procedure
 from dalidet.data.video import frames
 from dalidet.pipelines import Recipe, build_repository
-from tests.support.data.large_videos import ALL, DEVICE, SERVED, by_pyav, collected, damaged, write_large_video
+from tests.support.data.large_videos import ALL, SERVED, by_pyav, collected, damaged, write_large_video
 from tests.support.data.videos import write_video
 from tests.support.models.onnx_models import save_onnx
 from tests.support.samples import encode
@@ -83,9 +83,8 @@ def test_a_cut_video_resumes_within_a_piece_and_fails_once(compiled, predict, la
 
 
 @pytest.mark.slow
-def test_the_client_decodes_a_piece_that_the_server_cannot(compiled, predict, tmp_path, caplog, monkeypatch):
-    monkeypatch.setitem(procedure._SENT_UNDECODED, "cpu", ["av1"])
-    path = write_video(tmp_path / "a.mp4", "h265" if DEVICE == "gpu" else "av1")  # too small for NVDEC, or unknown
+def test_the_client_decodes_a_piece_that_the_server_cannot(compiled, predict, tmp_path, caplog):
+    path = write_video(tmp_path / "a.mp4", "h265")  # too small for NVDEC, and not a CPU's codec
     lines, failures, [stills, _] = predict(path)
     assert (failures, stills) == ([], len(lines))
     assert caplog.text.count("the client decodes what the server does not") == 1

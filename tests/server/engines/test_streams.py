@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import random
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -19,7 +20,6 @@ from dalidet.machine import gpu_count
 from dalidet.server.engines.streams import pool
 from dalidet.server.engines.streams.canvas import Painter
 from dalidet.server.engines.streams.nvdec import Nvdec
-from dalidet.server.engines.streams.placings import Placings
 from dalidet.server.engines.streams.software import SoftwareDecoder
 from dalidet.server.link import HAS_ROW, EngineTask, StreamOrder
 from tests.support.data.videos import write_video
@@ -105,8 +105,8 @@ def test_an_idle_decoder_makes_room_for_another(monkeypatch):
     monkeypatch.setenv(pool.LIMIT_VARIABLE, "1")
     monkeypatch.setattr(pool, "_IDLE_S", 1.0)
     task = EngineTask("", DEVICE.index, 1, 1, [], Preprocessing(resize="letterbox", canvas_hw=(32, 32)).model_dump())
-    placings, answers = Placings(task, ((32, 32),), place), queue.SimpleQueue()
-    streams = pool.Streams(task.device_id, placings, None, contextlib.nullcontext)
+    engine = SimpleNamespace(layout=SimpleNamespace(shapes_hw=[(32, 32)]), use_on_this_thread=lambda: None)
+    streams, answers = pool.Streams(task, engine, place, contextlib.nullcontext), queue.SimpleQueue()
     opening = Order(Verb.OPEN, Format("h264", *SIZE_HW, 2, False, UPRIGHT))
     assert ask(opening).error is None
     wait_for(lambda: ask(Order(Verb.ASK)).outputs[HAS_ROW][0])

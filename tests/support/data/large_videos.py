@@ -13,7 +13,7 @@ from dalidet.machine import gpu_count
 from tests.support.data.videos import numbered, write_video
 from tests.support.servers import ROOT
 
-DEVICE, SERVED = ("gpu", ["h264", "h265"]) if gpu_count() else ("cpu", ["h264", "h265", "vp9"])
+DEVICE, SERVED = ("gpu", ["h264", "h265"]) if gpu_count() else ("cpu", ["vp9"])
 ALL = ("h264", "hevc", "vp9")
 SIZE_HW = (160, 192)  # NVDEC takes no H.265 under 144 pixels
 TIMES_MS = list(itertools.accumulate([40, 20, 100, 33, 67] * 50, initial=0))

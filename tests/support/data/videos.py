@@ -25,7 +25,6 @@ ENCODERS = {
         "libx265",
         {"preset": "ultrafast", "x265-params": "bframes=3:b-adapt=0:keyint=10:open-gop=1:log-level=none:pools=none"},
     ),
-    "av1": ("libsvtav1", {"preset": "12", "g": "10"}),
     "vp9": ("libvpx-vp9", {"g": "10", "deadline": "realtime", "cpu-used": "8", "crf": "10", "b": "0"}),
 }
 TIMES_MS = [0, *itertools.accumulate([40, 20, 100, 33, 67] * 6)][:30] + [1700 + 40 * step for step in range(6)]

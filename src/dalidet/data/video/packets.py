@@ -17,14 +17,16 @@ if TYPE_CHECKING:
 
 Packets: TypeAlias = "Sequence[Packet[VideoStream]]"  # in the order of decoding
 
-SERVER_CODECS = {"gpu": ("h264", "hevc"), "cpu": ("h264", "hevc", "vp9")}  # by the build's device
+# By the build's device. DALI has no decoder of H.264 or H.265 for the CPU.
+SERVER_CODECS = {"gpu": ("h264", "hevc"), "cpu": ("vp9",)}
 MAX_FRAMES = 1000  # of a piece
+FRAMES_PER_RUN = 8  # of the server's pipeline. DALI's `decoders.video` would hold a whole piece, which is gigabytes
 MAX_PIXELS = 4096 * 2304  # of a frame, of which a decoder holds about thirty
 # The shares of red and blue in luma, by FFmpeg's number for the matrix. 2 is untagged.
-_BT_601 = (0.299, 0.114)
-LUMA_SHARES = {1: (0.2126, 0.0722), 2: _BT_601, 5: _BT_601, 6: _BT_601, 9: (0.2627, 0.0593)}
+BT_601 = (0.299, 0.114)
+LUMA_SHARES = {1: (0.2126, 0.0722), 2: BT_601, 5: BT_601, 6: BT_601, 9: (0.2627, 0.0593)}
 
-_MAX_DELAY = 7  # by which a picture may be shown sooner than its packet comes
+_MAX_DELAY = 7  # DALI sorts pictures in a buffer of eight
 _FULL_RANGE = 2
 _TICK = Fraction(1, 25)
 
@@ -32,6 +34,21 @@ _TICK = Fraction(1, 25)
 def check_codec(stream: "VideoStream", codecs: Collection[str]) -> None:
     if (codec := stream.codec_context.codec.canonical_name) not in codecs:
         raise Irregular(f"its codec is {codec}, not {' or '.join(codecs)}")
+
+
+def check_references(packets: Packets) -> None:
+    """DALI's NVDEC decoder fails with "invalid argument" on a stream that keeps no reference pictures."""
+    if len(packets) > 1 and all(packet.is_keyframe for packet in packets):
+        raise Irregular("it has only keyframes")
+
+
+def first_picture(stream: "VideoStream", entry: "Packet[VideoStream]") -> "VideoFrame":
+    """As `regular_picture`, for a video that DALI is to decode."""
+    picture = regular_picture(stream, PixelAspect(stream), entry)
+    # NVDEC rounds the coded size up, and DALI's cache of decoders then misses, or gives one of another size.
+    if (codec := stream.codec_context).name == "hevc" and (codec.coded_height % 16 or codec.coded_width % 16):
+        raise Irregular(f"it is coded as {codec.coded_width} x {codec.coded_height}, not in multiples of 16")
+    return picture
 
 
 def regular_picture(stream: "VideoStream", aspect: PixelAspect, entry: "Packet[VideoStream]") -> "VideoFrame":
@@ -71,20 +88,30 @@ def places_of(packets: Packets) -> list[int]:
     return places
 
 
-def as_mp4(stream: "VideoStream", packets: Packets, first: "VideoFrame") -> bytes:
-    """A file in which the packets follow at a steady rate."""
+def as_mp4(
+    stream: "VideoStream",
+    packets: Packets,
+    first: "VideoFrame",
+    filters: str = "null",
+    size_hw: tuple[int, int] | None = None,
+) -> bytes:
+    """A file in which the packets follow at a steady rate. FFmpeg's bitstream `filters` may give them a new size."""
     import av
+    from av.bitstream import BitStreamFilterContext
 
     options = {"use_editlist": "0", "movflags": "write_colr"}
     with av.open(file := io.BytesIO(), "w", "mp4", container_options=options) as container:
         track = container.add_stream_from_template(stream, opaque=True)
-        track.time_base, track.height, track.width = _TICK, first.height, first.width
+        rewriter = BitStreamFilterContext(filters, stream, track)
+        track.time_base, (track.height, track.width) = _TICK, size_hw or (first.height, first.width)
         track.set_display_matrix(display_matrix(first))
         for index, (packet, place) in enumerate(zip(packets, places_of(packets), strict=True)):
-            copy = av.Packet(bytes(packet))
-            copy.stream, copy.time_base, copy.is_keyframe = track, _TICK, packet.is_keyframe
-            copy.dts, copy.pts, copy.duration = index, place + _MAX_DELAY, 1
-            container.mux(copy)
+            bare = av.Packet(bytes(packet))
+            bare.is_keyframe = packet.is_keyframe
+            for copy in rewriter.filter(bare):
+                copy.stream, copy.time_base = track, _TICK
+                copy.dts, copy.pts, copy.duration = index, place + _MAX_DELAY, 1
+                container.mux(copy)
     return file.getvalue()
 
 
@@ -92,12 +119,12 @@ def is_full_range(picture: "VideoFrame") -> bool:
     return picture.color_range == _FULL_RANGE or picture.format.name == "yuvj420p"
 
 
-def to_rgb(luma_shares: tuple[float, float], *, is_full: bool) -> NDArray[np.float64]:
+def to_rgb(luma_shares: tuple[float, float], *, is_full: bool, grey_chroma: float = 128) -> NDArray[np.float64]:
     """From (Y, Cb, Cr, 1) to (R, G, B, 1)."""
     red, blue = luma_shares
     luma = np.array([red, 1 - red - blue, blue])
     chroma = (np.eye(3)[[2, 0]] - luma) / [[2 - 2 * blue], [2 - 2 * red]]
     encoding = np.eye(4)
     encoding[:3, :3] = np.vstack([luma, chroma]) * (1 if is_full else np.array([[219], [224], [224]]) / 255)
-    encoding[:3, 3] = 0 if is_full else 16, 128, 128
+    encoding[:3, 3] = 0 if is_full else 16, grey_chroma, grey_chroma
     return np.asarray(np.linalg.inv(encoding), np.float64)

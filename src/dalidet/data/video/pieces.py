@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from dalidet.data.video.containers.demuxing import Fault, Read, demuxed, marked_packets
 from dalidet.data.video.decoding import Keyframe
 from dalidet.data.video.file import Reading, frames_in, read_streams
-from dalidet.data.video.frame import Converter, Frame, PixelAspect
-from dalidet.data.video.packets import MAX_FRAMES, as_mp4, check_codec, places_of, regular_picture
-from dalidet.data.video.streams import Format
+from dalidet.data.video.frame import Converter, Frame, Orientation
+from dalidet.data.video.packets import MAX_FRAMES, as_mp4, check_codec, check_references, first_picture, places_of
 from dalidet.data.video.units import Irregular, Units
 from dalidet.errors import InputError
 
@@ -119,12 +118,12 @@ class _Cutter:
         if not is_entry:
             raise Irregular("it does not begin with a keyframe")
         self._has_b_frames = self._stream.codec_context.has_b_frames
-        self._first = regular_picture(self._stream, PixelAspect(self._stream), packet)
-        self._size_hw = Format.of(self._stream, self._first).upright_hw
+        self._first = first_picture(self._stream, packet)
 
     def _release(self, end: int) -> Iterator[Piece]:
         """The frames that are shown from the first held packet up to the one at `end`."""
         held, places = self._held, places_of(self._held)
+        check_references(held)
         self._check_order(places)
         limit = places[end] if end < len(held) else len(held)
         if max(places[:end]) >= limit:
@@ -140,7 +139,8 @@ class _Cutter:
             if number >= self._reading.start and number % self._reading.every == 0
         ]
         if wanted:
-            yield Piece(as_mp4(self._stream, packets, self._first), self._size_hw, wanted, self._reading.stream)
+            size_hw = Orientation.of(self._first).upright((self._first.height, self._first.width))
+            yield Piece(as_mp4(self._stream, packets, self._first), size_hw, wanted, self._reading.stream)
         if end < len(held):
             self.keyframe = Keyframe(passed + end, first_number + len(shown_ones))
         self._held = held[end:]

@@ -7,15 +7,11 @@ the order of display, and whether it wants that one's detections.
 import struct
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from dalidet.data.video.frame import Orientation
-from dalidet.data.video.packets import LUMA_SHARES, MAX_PIXELS, is_full_range
+from dalidet.data.video.packets import LUMA_SHARES, MAX_PIXELS
 from dalidet.data.video.units import START_CODE, Irregular
-
-if TYPE_CHECKING:
-    from av import VideoFrame
-    from av.video.stream import VideoStream
 
 CODECS = ("h264", "hevc")
 ID_BYTES = 16
@@ -48,14 +44,6 @@ class Format(NamedTuple):
     matrix: int  # a key of `LUMA_SHARES`
     is_full_range: bool
     turn: Orientation
-
-    @classmethod
-    def of(cls, stream: "VideoStream", picture: "VideoFrame") -> "Format":
-        """From a `regular_picture`. Raises `Irregular`."""
-        codec, turn = stream.codec_context.codec.canonical_name, Orientation.of(picture)
-        stored = cls(codec, picture.height, picture.width, picture.colorspace, is_full_range(picture), turn)
-        stored.check()
-        return stored
 
     @property
     def upright_hw(self) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """What the headers of H.264's and H.265's units say of a packet, with no decoding.
 
-The server pairs a decoder's pictures with the packets one by one, and sizes its buffers once. So a piece may have only
-packets that hold one whole picture each, under the parameter sets of the stream's header.
+DALI pairs the decoder's pictures with the packets one by one, and sizes its buffers once. So it may get only packets
+that hold one whole picture each, under the parameter sets of the stream's header.
 """
 
 from collections.abc import Iterator
