@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Working = Callable[[], AbstractContextManager[None]]  # around each piece of work, for the watchdog
 
 _UNDER_WAY = 2  # batches: one is prepared while the other runs
-_INTERVAL_S = 0.005  # between batches that are not full. Each costs as much Python as several pictures do
+_INTERVAL_S = 0.01  # between batches that are not full. Each costs as much Python as several pictures do
 
 
 @dataclass(frozen=True, eq=False)

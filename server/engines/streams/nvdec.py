@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dalidet.data.video.streams import MAX_WANTED
 from dalidet.server.engines.streams import cuvid
 from dalidet.server.engines.streams.cuvid import DriverError, call
 
@@ -31,6 +32,7 @@ class Nvdec:
         self._parser, self._decoder, self._stream, self._copied = (c_void_p() for _ in range(4))
         self._format: tuple[int, ...] = ()
         self._surfaces: list[int] = []  # that the latest packet was decoded into
+        self._copying: list[Tensor] = []  # held, so that nothing else gets their memory meanwhile
         self._error: Exception | None = None
         self._settings = cuvid.ParserSettings(  # which keeps the callbacks alive
             codec=cuvid.CODECS[codec],
@@ -62,9 +64,17 @@ class Nvdec:
     def rest(self) -> dict[int, Tensor]:
         return {}
 
+    def wait(self) -> None:
+        if self._copying:
+            call("cuEventRecord", self._copied, self._stream)
+            call("cuEventSynchronize", self._copied)
+            self._copying.clear()
+
     def close(self) -> None:
         with suppress(DriverError):
             call("cuCtxSetCurrent", self._context)
+            self.wait()
+        with suppress(DriverError):
             self._stack.close()
 
     def _guarded(self, callback: Callable[[Any], int], _: object, pointer: Any) -> int:
@@ -121,9 +131,12 @@ class Nvdec:
         return 1
 
     def _copy_of(self, surface: int) -> Tensor:
-        """It is complete on return, so any CUDA stream may read it."""
+        """It is complete after `wait`. The next picture is mapped on the same stream, and so after this copy."""
         height, width = self._size_hw
         planes = torch.empty((height * 3 // 2, width), dtype=torch.uint8, device=self._device)
+        if len(self._copying) >= MAX_WANTED:
+            self.wait()
+        self._copying.append(planes)
         address, pitch = c_void_p(), c_uint()
         settings = cuvid.MapSettings(is_progressive=1, stream=self._stream)
         call("cuvidMapVideoFrame64", self._decoder, surface, byref(address), byref(pitch), byref(settings))
@@ -131,8 +144,6 @@ class Nvdec:
             source = cuvid.Place(kind=cuvid.DEVICE_MEMORY, device=address, pitch=pitch.value)
             target = cuvid.Place(kind=cuvid.DEVICE_MEMORY, device=planes.data_ptr(), pitch=width)
             call("cuMemcpy2DAsync_v2", byref(cuvid.Copy(source, target, width, height * 3 // 2)), self._stream)
-            call("cuEventRecord", self._copied, self._stream)
-            call("cuEventSynchronize", self._copied)
         finally:
             call("cuvidUnmapVideoFrame64", self._decoder, address)
         return planes

@@ -36,6 +36,7 @@ LIMIT_VARIABLE = "DALIDET_DECODERS"
 _GPU_BYTES_PER_DECODER = 512 << 20  # so that they take about a quarter of the GPU when all are in use
 _USUAL_PIXELS = 1920 * 1088  # a larger stream counts as several
 _IDLE_S = 10.0
+_GPU_THREADS = 6  # that decode at a time. More of them only wait for each other, and decode fewer pictures
 
 
 class Decoder(Protocol):
@@ -44,6 +45,9 @@ class Decoder(Protocol):
 
     def rest(self) -> dict[int, torch.Tensor]:
         """Those that it still holds when the packets have ended."""
+
+    def wait(self) -> None:
+        """Until the pictures that it has given are complete, so that any CUDA stream may read them."""
 
     def close(self) -> None: ...
 
@@ -71,6 +75,7 @@ class _Stream:
             wanted += [picture] if is_wanted else []
             while len(self._pictures) > MAX_REORDERED:
                 del self._pictures[min(self._pictures)]
+        self.decoder.wait()
         self.next_number, self.used_s = order.first + len(order.steps), time.monotonic()
         return wanted
 
@@ -83,13 +88,15 @@ class Streams:
         self._streams: dict[bytes, _Stream] = {}
         self._placings: weakref.WeakValueDictionary[Format, Placing] = weakref.WeakValueDictionary()
         self._counting, self._placing = threading.Lock(), threading.Lock()
-        self._threads = ThreadPoolExecutor(self._limit + 1)  # so that no stream waits for another's decoder
+        self._threads = ThreadPoolExecutor(self._limit + 1)  # so that no stream waits for another's decoder to open
+        self._decoding = self._threads if task.device_id is None else ThreadPoolExecutor(_GPU_THREADS)
         self._batcher = Batcher(engine, working)
         threading.Thread(target=self._close_idle, daemon=True).start()
 
     def take(self, request: StreamOrder, send: Callable[[Answers], object]) -> None:
         """Returns at once. `HAS_ROW` in the answer says which of the wanted frames have a row in its other outputs."""
-        self._threads.submit(self._obey, request, _Reply(request.number, self._task.device_id, send))
+        threads = self._decoding if request.order.verb is Verb.GO_ON else self._threads
+        threads.submit(self._obey, request, _Reply(request.number, self._task.device_id, send))
 
     def _obey(self, request: StreamOrder, reply: "_Reply") -> None:
         _, name, order = request

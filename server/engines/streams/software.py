@@ -38,6 +38,9 @@ class SoftwareDecoder:
         self._context.flush_buffers()
         return self._planes(pictures)
 
+    def wait(self) -> None:
+        """Its pictures are complete at once."""
+
     def close(self) -> None:
         del self._context
 

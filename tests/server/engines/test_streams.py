@@ -70,6 +70,7 @@ def test_each_packet_gives_its_own_picture_though_others_are_not_needed(clip):
         found |= decoder.decode(number, step.packet, is_needed=number % 3 != 1)
         assert number in found or number % 3 == 1 or DEVICE.type == "cpu"  # NVDEC waits for no later packet
     found |= decoder.rest()
+    decoder.wait()
     decoder.close()
     assert list(expected) != sorted(expected)
     for number in (one for one in expected if one % 3 != 1):
@@ -145,6 +146,7 @@ def test_the_pixels_are_those_of_a_bitmap_from_the_client(tmp_path, matrix, is_f
     decoder = opened("h264")
     [packet] = packets_in(write_video(tmp_path / "a.ts", pictures=pictures, prepare=tag))
     planes = (decoder.decode(0, packet, is_needed=True) | decoder.rest())[0]
+    decoder.wait()
     decoder.close()
     settings, (height, width) = Preprocessing(resize="letterbox", **changes), resized_hw
     stored = Format("h264", *SIZE_HW, matrix, is_full, Orientation.of(picture))
