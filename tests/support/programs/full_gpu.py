@@ -12,8 +12,12 @@ from tests.support.samples import boxes, encode, picture
 
 FILL = """
 import sys, torch
-free = torch.cuda.mem_get_info()[0]
-held = torch.empty(max(0, free - (int(sys.argv[1]) << 20)), dtype=torch.uint8, device="cuda")
+held = []  # in halves, since the driver's own tables take some of the memory
+while (rest := torch.cuda.mem_get_info()[0] - (int(sys.argv[1]) << 20)) >= 2 << 20:
+    try:
+        held.append(torch.empty(rest // 2 if rest > 64 << 20 else 1 << 20, dtype=torch.uint8, device="cuda"))
+    except torch.OutOfMemoryError:
+        break
 print("full", flush=True)
 sys.stdin.read()
 """
