@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 _CPU_BATCH_SIZE = 4
 _FEWEST_DETECTIONS = 100  # by default, so that the tensors of small models share one shape
 _AERIAL_BOXES = 3000  # labels of one picture: a harbour or a car park has many more than the usual limit
+_SMALL_CANVAS_PIXELS = 640 * 640
 _GPU_BYTES_PER_PIXEL = {"fp16": 220, "fp32": 440}  # of the canvas, for each image of a batch: DETR's, the largest
 
 
@@ -129,8 +130,9 @@ def _scheduling(
             raise InputError("at the checkpoint's own sizes images differ in shape, so max_batch_size must be 1")
         usual = 1
     elif device == "gpu":
-        largest_hw = shapes_hw[-1] if shapes_hw else canvas_hw
-        usual = _fitting_batch_size(engine.gpu_batch_size, math.prod(largest_hw) * _GPU_BYTES_PER_PIXEL[precision])
+        pixels, (on_small, on_large) = math.prod(shapes_hw[-1] if shapes_hw else canvas_hw), engine.gpu_batch_sizes
+        usual = on_small if pixels <= _SMALL_CANVAS_PIXELS else on_large
+        usual = _fitting_batch_size(usual, pixels * _GPU_BYTES_PER_PIXEL[precision])
     else:
         usual = _CPU_BATCH_SIZE
     return Scheduling(

@@ -32,7 +32,7 @@ LONGEST_FIRST = [
 pytest_plugins = ["tests.support.skips"]
 
 os.environ.setdefault("DALIDET_INDUCTOR", "0")  # a minute for each model; the tests of compiling turn it on
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "2")  # a GPU has too few queues for some 20 processes with more
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "2")  # with more, the servers would use up the GPU's queues
 gc.set_threshold(100_000)  # with PyTorch loaded, every full collection is slow
 
 

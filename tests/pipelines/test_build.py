@@ -158,6 +158,16 @@ def test_xywh_labels(variants):
     assert outputs["CANVAS_TARGETS"][0].tolist() == [10, 20, 40, 60, 2]
 
 
+@pytest.mark.parametrize(
+    ("engine", "side", "expected"), [("onnx", 640, 32), ("onnx", 672, 16), ("tensorrt", 640, 16), ("compiled", 672, 32)]
+)
+def test_the_default_batch_on_a_gpu_follows_the_engine_and_the_canvas(checkpoint, engine, side, expected, monkeypatch):
+    monkeypatch.setattr("dalidet.machine.gpu_memory_bytes", lambda: 80 << 30)
+    wanted = {"device": "gpu", "engine": engine, "precision": "fp32", "resize": "letterbox", "canvas": (side, side)}
+    recipe = Recipe(model=str(checkpoint), **wanted)
+    assert plan(recipe, open_source(recipe)).scheduling.max_batch_size == expected
+
+
 @pytest.mark.parametrize("engine", ["onnx", "tensorrt"])
 def test_a_gpu_build_needs_no_gpu_and_never_falls_back_to_the_cpu(checkpoint, engine):
     card = plan(Recipe(device="gpu", engine=engine), open_source(Recipe(model=str(checkpoint))))

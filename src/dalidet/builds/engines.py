@@ -10,7 +10,7 @@ class Engine:
     backend: str  # Triton's name for it
     adapter: str  # the module of `server/backends` that is this backend for Triton from pip
     model_file: str
-    gpu_batch_size: int  # see docs/performance.md
+    gpu_batch_sizes: tuple[int, int]  # on a canvas of up to 640 x 640, and on a larger one; see docs/performance.md
     runs_program: bool = False  # takes a PyTorch program, whose precision, batch and shapes are ours to choose
     decodes: bool = False  # runs the image pipeline in its own process
     needs_gpu: bool = False
@@ -20,15 +20,21 @@ class Engine:
 
 
 ENGINES = {
-    "onnx": Engine("onnxruntime", "onnx_adapter", "model.onnx", 16),
+    "onnx": Engine("onnxruntime", "onnx_adapter", "model.onnx", (32, 16)),
     "tensorrt": Engine(
-        "onnxruntime", "onnx_adapter", "model.onnx", 16, needs_gpu=True, on_pip_route=False, images=("production",)
+        "onnxruntime",
+        "onnx_adapter",
+        "model.onnx",
+        (16, 16),
+        needs_gpu=True,
+        on_pip_route=False,
+        images=("production",),
     ),
     "compiled": Engine(
         "dalidet_compiled",
         "compiled_adapter",
         "model.pt2",
-        32,
+        (32, 32),
         runs_program=True,
         decodes=True,
         needs_fixed_canvas=True,

@@ -1,8 +1,10 @@
 """A camera's packets on their way to the network: NVDEC where there is a GPU, and FFmpeg's decoder elsewhere."""
 
 import contextlib
+import multiprocessing
 import queue
 import random
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import av
@@ -75,6 +77,17 @@ def test_each_packet_gives_its_own_picture_though_others_are_not_needed(clip):
     assert list(expected) != sorted(expected)
     for number in (one for one in expected if one % 3 != 1):
         assert np.array_equal(found[number].cpu(), expected[number].reformat(format="nv12").to_ndarray())
+
+
+def test_a_process_can_be_forked_beside_a_thread_that_has_decoded(clip):
+    (codec, packets), child = clip, multiprocessing.get_context("fork").Process()
+    decoder = SoftwareDecoder(codec, SIZE_HW)
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(lambda: decoder.decode(0, packets[0], is_needed=True) | decoder.rest()).result()
+        child.start()
+        child.join(10)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_a_decoder_refuses_another_size_than_it_was_opened_for(clip):
