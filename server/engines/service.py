@@ -27,11 +27,11 @@ from numpy.typing import NDArray
 from dalidet.admit.pulse import Pulse
 from dalidet.builds.card import shape_for
 from dalidet.migrations.repository import CombinedDecoder, stored_decoder
-from dalidet.programs.network import BatchLayout
+from dalidet.programs.network import BatchLayout, ShapeHw
 from dalidet.server.cuda import end_if_cuda_is_broken
 from dalidet.server.engines.compiled import CompiledEngine, RunningBatch
 from dalidet.server.engines.decoder import Decoder, Labeller, Placer
-from dalidet.server.engines.lanes import Lane, Lanes, WaitingImage, lane_tasks
+from dalidet.server.engines.lanes import Lane, WaitingImage, lane_tasks
 from dalidet.server.engines.streams.pool import Streams
 from dalidet.server.engines.video import VideoDetector
 from dalidet.server.engines.waiting import Activity
@@ -75,9 +75,8 @@ class Service:
         if on_gpu and not torch.cuda.is_available():
             raise RuntimeError(f"PyTorch {torch.__version__} cannot use this GPU; check its CUDA driver")
         device = torch.device(f"cuda:{task.device_id}" if on_gpu else "cpu")
-        first_tasks, *other_tasks = lane_tasks(task)
         with ThreadPoolExecutor(1) as background:
-            decoders = background.submit(self._open_decoders, first_tasks)
+            decoders = background.submit(lambda: [list(map(self._open_decoder, lane)) for lane in lane_tasks(task)])
             shapes = tuple((height, width) for height, width in task.shapes_hw)
             layout, first = BatchLayout(task.max_batch_size, shapes), self._links[0]
             self._engine = CompiledEngine(
@@ -93,20 +92,14 @@ class Service:
             self._streams = Streams(task, self._engine, Placer(task).place, self._activity.during)
             memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
             self._video_threads = ThreadPoolExecutor(min(max(1, memory // _GPU_BYTES_PER_VIDEO), _MOST_VIDEOS))
-        open_second = (lambda: self._lane_of(self._open_decoders(other_tasks[0]))) if other_tasks else None
-        self._lanes = Lanes(self._lane_of(decoders.result()), open_second)
+        self._lanes = [Lane(self._engine, own, self._activity, self._answer) for own in decoders.result()]
         gc.collect()
         gc.set_threshold(700)  # Python's own
         gc.freeze()  # with PyTorch loaded, a full collection would stop every request for a fifth of a second
 
-    def _open_decoders(self, tasks: list[EngineTask]) -> list[Decoder | CombinedDecoder]:
-        return [
-            stored_decoder(Path(task.folder), task.max_batch_size, task.threads, task.device_id) or self.decoder(task)
-            for task in tasks
-        ]
-
-    def _lane_of(self, decoders: list[Decoder | CombinedDecoder]) -> Lane:
-        return Lane(self._engine, decoders, self._activity, self._answer)
+    def _open_decoder(self, task: EngineTask) -> Decoder | CombinedDecoder:
+        stored = stored_decoder(Path(task.folder), task.max_batch_size, task.threads, task.device_id)
+        return stored or self.decoder(task)
 
     def _accept(self, listener: socket.socket) -> None:
         while True:
@@ -126,10 +119,11 @@ class Service:
         for message, data in link:
             if isinstance(message, StreamOrder):
                 self._streams.take(message, partial(_send, link))
-            elif isinstance(message, AdmittedPiece):
+                continue
+            if isinstance(message, AdmittedPiece):
                 self._video_threads.submit(self._answer_piece, link, message, data)
-            else:
-                self._take_images(link, message, data)
+                continue
+            self._take_images(link, message, data)
         self._links.remove(link)
         if not self._links:
             if self._pulse:
@@ -139,9 +133,12 @@ class Service:
     def _take_images(self, link: Link, message: Images, data: NDArray[np.uint8]) -> None:
         files = [data[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(message.lengths)])]
         images = map(WaitingImage, files[::2], files[1::2], message.sizes_hw, itertools.repeat(link), message.numbers)
-        shapes_hw, preprocessing = self._engine.layout.shapes_hw, self.task.preprocessing
-        shaped = [(shape_for(one.size_hw, shapes_hw, preprocessing), one) for one in images]
-        self._lanes.add(shaped, message.are_baseline)
+        by_lane: dict[Lane, list[tuple[ShapeHw, WaitingImage]]] = defaultdict(list)
+        for image, is_baseline in zip(images, message.are_baseline, strict=True):
+            shape_hw = shape_for(image.size_hw, self._engine.layout.shapes_hw, self.task.preprocessing)
+            by_lane[self._lanes[0 if is_baseline else -1]].append((shape_hw, image))
+        for lane, own in by_lane.items():
+            lane.add(own, may_block=len(message.numbers) == 1 and lane is self._lanes[0])
 
     def _answer(self, images: list[WaitingImage], launch: RunningBatch | Exception) -> None:
         """Decodes the labels while the GPU works, and sends each worker its own answers."""

@@ -387,6 +387,7 @@ def test_an_old_version_is_rolled_out_and_the_other_removed(stored, workplace):
     assert_same_result(workplace / "new", stored / "replay-v2")
 
 
+@pytest.mark.slow
 def test_a_new_version_goes_live_in_an_old_repository_and_back(stored, workplace):
     before = read_configs(workplace / "onnx")
     succeed("build", "--new-version", "--out", "onnx", "--model", "detr", "--device", "cpu")

@@ -50,7 +50,7 @@ def machine_with(tmp_path_factory):
 @pytest.fixture(scope="module")
 def gpu_repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu")
-    recipe = Recipe(model=str(save_onnx(folder / "a.onnx", "raw")), device="gpu", engine="onnx")
+    recipe = Recipe(model=str(save_onnx(folder / "a.onnx", "raw")), device="gpu", engine="onnx", max_batch_size=16)
     return build_repository(recipe, folder / "repository")
 
 

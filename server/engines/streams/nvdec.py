@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dalidet.data.video.streams import MAX_WANTED
 from dalidet.server.engines.streams import cuvid
 from dalidet.server.engines.streams.cuvid import DriverError, call
 
@@ -32,7 +31,7 @@ class Nvdec:
         self._parser, self._decoder, self._stream, self._copied = (c_void_p() for _ in range(4))
         self._format: tuple[int, ...] = ()
         self._surfaces: list[int] = []  # that the latest packet was decoded into
-        self._copying: list[Tensor] = []  # held, so that nothing else gets their memory meanwhile
+        self._copying: dict[int, Tensor] = {}  # by surface; held, so that nothing else gets their memory meanwhile
         self._error: Exception | None = None
         self._settings = cuvid.ParserSettings(  # which keeps the callbacks alive
             codec=cuvid.CODECS[codec],
@@ -124,6 +123,8 @@ class Nvdec:
         picture = pointer.contents
         if picture.is_field:
             raise DriverError("the stream is interlaced")
+        if picture.surface in self._copying:  # whose last picture may not have been read yet
+            self.wait()
         if self._format and 0 <= picture.surface < self._format[-1]:
             with suppress(DriverError):  # too damaged, so this packet has no picture
                 call("cuvidDecodePicture", self._decoder, pointer)
@@ -134,9 +135,7 @@ class Nvdec:
         """It is complete after `wait`. The next picture is mapped on the same stream, and so after this copy."""
         height, width = self._size_hw
         planes = torch.empty((height * 3 // 2, width), dtype=torch.uint8, device=self._device)
-        if len(self._copying) >= MAX_WANTED:
-            self.wait()
-        self._copying.append(planes)
+        self._copying[surface] = planes
         address, pitch = c_void_p(), c_uint()
         settings = cuvid.MapSettings(is_progressive=1, stream=self._stream)
         call("cuvidMapVideoFrame64", self._decoder, surface, byref(address), byref(pitch), byref(settings))

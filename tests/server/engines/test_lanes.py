@@ -15,11 +15,10 @@ from dalidet.admit import Refusal
 from dalidet.admit.jpeg import is_baseline_jpeg
 from dalidet.admit.pulse import Pulse
 from dalidet.builds.bundles import LENGTHS_PARAMETER, bundled, files_in
-from dalidet.server.engines.lanes import Lane, Lanes, WaitingImage
+from dalidet.server.engines.lanes import Lane, WaitingImage
 from dalidet.server.engines.waiting import Activity
 from dalidet.server.link import Link
 from tests.support.samples import encode, jpeg, picture
-from tests.support.servers import wait_for
 
 
 def rows_of(files):
@@ -71,31 +70,3 @@ def test_a_lane_does_not_wait_for_another():
     assert answered.get(timeout=10) == 1
     may_decode.set()
     assert answered.get(timeout=10) == 0
-
-
-class Counting:
-    def __init__(self):
-        self.images = []
-
-    def add(self, images, may_block):
-        self.images += images
-
-
-def test_the_second_lane_opens_once_other_files_keep_coming():
-    first, second, asked = Counting(), Counting(), threading.Event()
-    lanes = Lanes(first, lambda: asked.set() or second)
-    lanes.add(["jpeg"] * 500 + ["png"] * 63, [True] * 500 + [False] * 63)
-    assert (asked.wait(0.2), len(first.images)) == (False, 563)
-    wait_for(lambda: lanes.add(["jpeg", "png"], [True, False]) or second.images, 10)
-    assert (second.images, first.images[-1]) == (["png"], "jpeg")
-
-
-def test_without_room_for_a_second_lane_every_file_keeps_to_the_first(capsys):
-    def full():
-        raise RuntimeError("out of memory")
-
-    lanes = Lanes(first := Counting(), full)
-    lanes.add(["png"] * 64, [False] * 64)
-    assert "more decoders could not be opened ('out of memory')" in wait_for(lambda: capsys.readouterr().err, 10)
-    lanes.add(["png"], [False])
-    assert len(first.images) == 65
