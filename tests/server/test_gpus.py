@@ -113,7 +113,7 @@ def test_a_cpu_build_leaves_the_gpus_alone_and_versions_share_a_pool(machine_wit
 
     mine = build_repository(recipe, copy_of(gpu_repository, tmp_path))
     build_repository(recipe.model_copy(update={"device": "gpu", "name": ""}), mine, new_version=True)
-    pixels = (4 * 16 + 256) * 3 * 64 * 96 * 4  # of four batches and a queue
+    pixels = (4 * 32 + 256) * 3 * 64 * 96 * 4  # of a queue, and four batches of the version whose batches are larger
     assert pool_bytes(list(read_configs(mine).values())) == 2**26 + pixels
 
 

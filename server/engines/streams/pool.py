@@ -95,9 +95,10 @@ class Streams:
 
     def take(self, request: StreamOrder, send: Callable[[Answers], object]) -> None:
         """Returns at once. `HAS_ROW` in the answer says which of the wanted frames have a row in its other outputs."""
-        if stream := self._streams.get(request.stream):
+        goes_on = request.order.verb is Verb.GO_ON
+        if goes_on and (stream := self._streams.get(request.stream)):
             stream.used_s = time.monotonic()  # it is not idle while it waits for a thread
-        threads = self._decoding if request.order.verb is Verb.GO_ON else self._threads
+        threads = self._decoding if goes_on else self._threads
         threads.submit(self._obey, request, _Reply(request.number, self._task.device_id, send))
 
     def _obey(self, request: StreamOrder, reply: "_Reply") -> None:
