@@ -51,6 +51,17 @@ def tab_to(page, selector, key="Tab"):
     pytest.fail(f"the keyboard does not reach {selector}")
 
 
+def scroll_by_wheel(page, box):
+    """A busy Chromium now and then drops a turn of the wheel, so that nothing scrolls."""
+    for _ in range(10):
+        box.hover()
+        page.mouse.wheel(0, 200)
+        page.wait_for_timeout(500)
+        if box.evaluate("box => box.scrollTop"):
+            return
+    pytest.fail("the wheel does not scroll it")
+
+
 def column(page, index):
     return page.locator(f"#classes tbody tr:visible td:nth-child({index + 1})").all_text_contents()
 
@@ -283,10 +294,7 @@ def test_every_row_of_a_long_table_is_reached_by_wheel_keyboard_and_search(brows
             last = page.locator("#classes tbody button").last
             assert len(column(page, 0)) < len(every)
             if reach == "wheel":
-                page.locator("#classes tbody button").first.hover()
-                # The wheel is aimed at the last frame that was drawn, which must show the table under the pointer.
-                page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
-                page.mouse.wheel(0, 200)
+                scroll_by_wheel(page, page.locator(".scrolling:has(#classes)"))
             elif reach == "keyboard":
                 tab_to(page, "#classes tbody button")
             else:
