@@ -7,15 +7,18 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import urllib.request
 
 import pytest
 from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
 
 from dalidet import ServerError
+from dalidet.builds.card import Card
 from dalidet.client import Detector
 from dalidet.machine import free_ports, listen
 from dalidet.server.launching.launch import prepare
+from tests.support.models.detectors import CLASS_NAMES
 from tests.support.samples import jpeg
 from tests.support.servers import (
     ANY_PORTS,
@@ -132,10 +135,27 @@ def test_a_model_that_fails_to_load_gives_its_cause(repository, tmp_path):
         pass
 
 
+def test_another_dali_is_refused_before_any_traffic(repository, tmp_path):
+    mine = copy_of(repository, tmp_path)
+    with editing(mine / "admit") as config:  # what a tritonserver started by other means relies on
+        rules = config.parameters["rules"]
+        rules.string_value = json.dumps(json.loads(rules.string_value) | {"dali": "1.53.0"})
+    both = rf"built with DALI 1\.53\.0, but this server has DALI {sys.modules['nvidia.dali'].__version__}"
+    with pytest.raises(ServerError, match=f"failed to load 'admit'.*{both}"), started(mine, only=["admit"]):
+        pass
+    with editing(mine / "detect") as config:
+        card = Card.parse(config.parameters["dalidet"].string_value)
+        assert card.class_names == CLASS_NAMES
+        older = card.model_copy(update={"libraries": {"dali": "1.53.0"}})
+        config.parameters["dalidet"].string_value = older.model_dump_json()
+    with pytest.raises(ServerError, match=f"^the pipelines were {both}"), started(mine):
+        pass
+
+
 @pytest.mark.no_gpu
 def test_a_tritonserver_with_native_backends_is_preferred(repository, tmp_path, monkeypatch):
     """Only the choice is tested: these are empty files, laid out as in NVIDIA's image."""
-    for name in ("python", "dali", "onnxruntime"):
+    for name in ("python", "dali", "onnxruntime", "dalidet_compiled"):
         (tmp_path / "backends" / name).mkdir(parents=True)
         (tmp_path / "backends" / name / f"libtriton_{name}.so").touch()
     (tmp_path / "bin").mkdir()

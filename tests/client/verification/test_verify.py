@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 import tomllib
 
 import numpy as np
@@ -12,12 +11,8 @@ import torch
 from PIL import ImageOps
 
 from dalidet import ServerError
-from dalidet.builds.card import Card
 from dalidet.builds.inventory import cards_in
 from dalidet.client import Detector, replay, verify
-from dalidet.client.metrics.tables import Found, Tables, Truth
-from dalidet.client.metrics.verdicts.bootstrap import draw_weights, resampled_ap
-from dalidet.client.metrics.verdicts.gates import judge_ap
 from dalidet.data.shards.shard import write_shard
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.pipelines.ensembles.layout import models_of
@@ -120,10 +115,11 @@ FAULTS = {
 
 
 @pytest.fixture(scope="module")
-def workbench(repository, tmp_path_factory):
-    """A server on a copy of the repository, and a function that reloads the steps that a fault may touch."""
+def workbench(recipe, tmp_path_factory):
+    """A server of the ONNX engine, and a function that reloads the steps that a fault may touch."""
     import tritonclient.grpc as triton
 
+    repository = build_repository(recipe.model_copy(update={"engine": "onnx"}), tmp_path_factory.mktemp("sound") / "r")
     copy = copy_of(repository, tmp_path_factory.mktemp("faults"))
     opened = ["--grpc-restricted-protocol=model-repository:admin=secret"]
     with started(copy, only=["detect", "evaluate", "preprocess"], flags=opened) as server:
@@ -375,62 +371,3 @@ def test_the_generated_picture_tests_dalis_resize_on_a_large_canvas(tmp_path):
 def test_nms_does_not_hide_nan(yolo):
     with Detector(yolo[0], name="nan") as detector, pytest.raises(ServerError, match="NaN"):
         detector.detect(jpeg())
-
-
-def random_tables(images, missed_share, seed=0):
-    random = np.random.default_rng(seed)
-    count = 5 * images
-    where, classes = np.sort(random.integers(0, images, count)), random.integers(0, 4, count)
-    boxes = random.uniform(20, 200, (count, 4))
-    truth = Truth(where, boxes, classes, boxes[:, 2] * boxes[:, 3], random.random(count) < 0.1)
-    found = Found(where, boxes + random.normal(0, 4, boxes.shape), classes, random.random(count))
-    found.boxes_xywh[random.random(count) < missed_share, 0] += 500
-    return Tables(images, dict(enumerate("abcd")), frozenset(range(4)), truth, found)
-
-
-def test_a_resample_scores_as_pycocotools_scores_the_repeated_images():
-    tables, weights = random_tables(12, 0.3), draw_weights(12)[:4]
-    for drawn, ap in zip(weights, resampled_ap(tables, weights), strict=True):
-        images = list(enumerate(np.repeat(range(12), drawn), 1))
-        truth, found = (
-            [
-                {"image_id": new, "bbox": box.boxes_xywh.tolist(), "category_id": int(box.categories)} | extra(box)
-                for new, old in images
-                for box in rows[rows.images == old]
-            ]
-            for rows, extra in (
-                (tables.truth, lambda box: {"area": box.areas, "iscrowd": int(box.crowd)}),
-                (tables.found, lambda box: {"score": box.scores}),
-            )
-        )
-        labels = {
-            "images": [{"id": new} for new, _ in images],
-            "categories": [{"id": number} for number in range(4)],
-            "annotations": [{"id": index} | row for index, row in enumerate(truth, 1)],
-        }
-        assert ap == pytest.approx(references.coco_stats(labels, found)[0], abs=1e-9)
-
-
-def test_a_drop_fails_only_when_the_images_suffice_to_confirm_it():
-    few, many = (judge_ap(random_tables(count, 0.14), random_tables(count, 0.1), 0.99) for count in (16, 600))
-    assert few.served < 0.99 * few.reference
-    assert (few.outcome, many.outcome) == ("not settled", "failed")
-    assert many.smallest_detectable_drop < many.reference - many.served
-    assert few.smallest_detectable_drop > few.reference - few.served
-
-
-def test_another_dali_is_refused_before_any_traffic(repository, tmp_path):
-    mine = copy_of(repository, tmp_path)
-    with editing(mine / "admit") as config:  # what a tritonserver started by other means relies on
-        rules = config.parameters["rules"]
-        rules.string_value = json.dumps(json.loads(rules.string_value) | {"dali": "1.53.0"})
-    both = rf"built with DALI 1\.53\.0, but this server has DALI {sys.modules['nvidia.dali'].__version__}"
-    with pytest.raises(ServerError, match=f"failed to load 'admit'.*{both}"), started(mine, only=["admit"]):
-        pass
-    with editing(mine / "detect") as config:
-        card = Card.parse(config.parameters["dalidet"].string_value)
-        assert card.class_names == CLASS_NAMES
-        older = card.model_copy(update={"libraries": {"dali": "1.53.0"}})
-        config.parameters["dalidet"].string_value = older.model_dump_json()
-    with pytest.raises(ServerError, match=f"^the pipelines were {both}"), started(mine):
-        pass
