@@ -18,17 +18,22 @@ def partners_in(other: Detections, one: Detections, *, by_shapes: bool = False) 
 def matches_in(other: Detections, one: Detections) -> BoxMatches:
     """Every pair of boxes that `partners_in` chooses from."""
     same_class = one.class_ids[:, None] == other.class_ids
-    return match_boxes(one.boxes_xyxy, other.boxes_xyxy, allowed=same_class, measure=_iou_or_identity)
+    return match_boxes(one.boxes_xyxy, other.boxes_xyxy, allowed=same_class, measure=_thickened_iou)
 
 
 def _overlap_or_identity(one: Detections, other: Detections) -> Boxes:
-    """An empty mask overlaps nothing, but it does agree with another in the same box."""
-    overlap = one.overlap(other)
-    for row, column in np.argwhere((overlap == 0) & (_iou_or_identity(one.boxes_xyxy, other.boxes_xyxy) >= 0.5)):
+    """An empty mask overlaps nothing, but it does agree with another in the same box. In a flat box, any shapes do."""
+    overlap, by_boxes = one.overlap(other), _thickened_iou(one.boxes_xyxy, other.boxes_xyxy)
+    for row, column in np.argwhere((overlap == 0) & (by_boxes >= 0.5)):
         overlap[row, column] = one.shapes[[row]].to_json() == other.shapes[[column]].to_json()
-    return overlap
+    return np.where(_lacking(one.boxes_xyxy).any(axis=1, keepdims=True), by_boxes, overlap)
 
 
-def _iou_or_identity(first: Boxes, second: Boxes) -> Boxes:
-    """An empty box overlaps nothing, but it does agree with itself."""
-    return np.maximum(box_iou(first, second), (first[:, None] == second).all(axis=2))
+def _thickened_iou(first: Boxes, second: Boxes) -> Boxes:
+    """A box in the padding is clipped to a line, which overlaps nothing. So each side counts as at least a pixel."""
+    return box_iou(*(boxes + np.hstack([-_lacking(boxes), _lacking(boxes)]) / 2 for boxes in (first, second)))
+
+
+def _lacking(boxes: Boxes) -> Boxes:
+    """How far each box's width and height are below one pixel."""
+    return np.maximum(1 - (boxes[:, 2:] - boxes[:, :2]), 0)

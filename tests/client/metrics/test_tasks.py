@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -229,6 +230,8 @@ def test_two_predictions_agree_only_where_their_shapes_do(task, document):
     found, astray = as_read(), as_read(astray=5)
     assert partners_in(as_read(), found, by_shapes=True).tolist() == list(range(len(found)))
     assert (partners_in(astray, found).min(), partners_in(astray, found, by_shapes=True).max()) == (0, -1)
+    flat = [replace(one[:1], boxes_xyxy=np.float32([[0, 5, 0, 40]])) for one in (astray, found)]
+    assert partners_in(*flat, by_shapes=True).tolist() == [0]  # in the padding, where a shape means nothing
 
 
 def test_the_rectangle_around_four_corners_is_as_small_as_opencvs():

@@ -101,6 +101,18 @@ def test_rounding_passes_and_each_small_fault_is_named(scale):
         assert (gate.passed, measure in gate.differences) == (False, True), measure
 
 
+@pytest.mark.parametrize(("shift", "passed"), [(0.001, True), (30, False)])
+def test_boxes_that_are_clipped_to_a_line_agree_unless_they_lie_apart(shift, passed):
+    def with_lines(found, shift):
+        boxes = found.boxes_xyxy.copy()
+        boxes[:3] = np.float32([[0, 10, 0, 40], [50, 0, 80, 0], [SIZE_HW[1], 20, SIZE_HW[1], 50]])
+        boxes[:3] += shift * np.float32([[0, 1, 0, 1], [1, 0, 1, 0], [-1, 0, 0, 0]])
+        return replace(found, boxes_xyxy=boxes)
+
+    gate = judge_agreement([Pair(with_lines(one, shift), with_lines(one, 0), SIZE_HW) for one in answers_for(12)])
+    assert (gate.passed, gate.share == 1) == (passed, passed)
+
+
 def test_equal_answers_need_ten_images_or_twenty_with_few_detections():
     answers = answers_for(20)
     assert [judge_agreement(rounded(answers[:count])).samples_to_settle for count in (9, 10)] == [10, None]
