@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dalidet.client.metrics.agreement import partners_in
+from dalidet.client.metrics.agreement import partners_in, shape_overlap
 from dalidet.client.metrics.tables import Flags, Integers
 from dalidet.client.report.figures import Figure, Mark, Panel, Tally
 from dalidet.client.runs.thumbnails import Thumbnail
@@ -66,7 +66,7 @@ def pair_answers(
 def _shapes_apart(one: Detections, other: Detections) -> float:
     if not one or one.shapes.name != other.shapes.name or one.shapes.name == NO_SHAPES.name:
         return 0.0
-    return float(1 - np.nan_to_num(one.overlap(other).diagonal()).min())
+    return float(1 - np.nan_to_num(shape_overlap(one, other).diagonal()).min())
 
 
 def _marks(answer: ShownAnswer, alone: Flags, paired: Integers, min_score: float) -> list[Mark]:

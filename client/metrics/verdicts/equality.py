@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dalidet.client.metrics.agreement import is_flat
 from dalidet.client.metrics.measures import BOXES, Measure
 from dalidet.client.metrics.tables import Flags, Floats, Found, Tables
 from dalidet.client.metrics.verdicts.judgement import MIN_IMAGES, Decision, share_interval, unseen_share
@@ -155,12 +156,12 @@ def _boxes_of(found: Found) -> Detections:
 
 
 def _like_shapes(one: Found, other: Found, task: Measure) -> Flags:
-    """Row by row. An empty mask overlaps nothing, but it does equal itself."""
+    """Row by row. An empty mask overlaps nothing, but it does equal itself. In a flat box, any shapes are alike."""
     alike = np.ones(len(one), bool)
     if task is not BOXES:
         assert one.shapes is not None and other.shapes is not None
         areas = AREA_PER_BOX * other.boxes_xywh[:, 2:].prod(axis=1)
-        for row in range(len(one)):
+        for row in np.flatnonzero(~is_flat(other.boxes_xyxy)):
             ours, theirs = one.shapes[[row]], other.shapes[[row]]
             alike[row] = (ours == theirs).all() or task.overlap(ours, theirs, areas[[row]]).item() >= task.alike
     return alike

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -17,7 +16,9 @@ from dalidet.client.metrics.scoring import score
 from dalidet.client.metrics.summary import summarise
 from dalidet.client.metrics.tables import tabulate
 from dalidet.client.metrics.verdicts.bootstrap import draw_weights, resampled_ap
+from dalidet.client.metrics.verdicts.equality import have_equal_answers
 from dalidet.client.metrics.verdicts.gates import Gates
+from dalidet.client.report.pairs import ShownAnswer, pair_answers
 from dalidet.client.runs.records import Error, Fault
 from dalidet.data.shards.shapes import read_shapes
 from tests.support.servers import dalidet
@@ -230,8 +231,19 @@ def test_two_predictions_agree_only_where_their_shapes_do(task, document):
     found, astray = as_read(), as_read(astray=5)
     assert partners_in(as_read(), found, by_shapes=True).tolist() == list(range(len(found)))
     assert (partners_in(astray, found).min(), partners_in(astray, found, by_shapes=True).max()) == (0, -1)
-    flat = [replace(one[:1], boxes_xyxy=np.float32([[0, 5, 0, 40]])) for one in (astray, found)]
-    assert partners_in(*flat, by_shapes=True).tolist() == [0]  # in the padding, where a shape means nothing
+
+
+@pytest.mark.parametrize(("width", "is_equal"), [(0, True), (40, False)])
+def test_other_keypoints_make_another_answer_unless_the_box_is_flat(width, is_equal, run_for):
+    def with_one_box(astray):
+        record = max(run_for("keypoints", astray=astray).records, key=lambda one: len(one.detections))
+        found = dataclasses.replace(record.detections[:1], boxes_xyxy=np.float32([[0, 5, width, 40]]))
+        return dataclasses.replace(record, detections=found)
+
+    first, second = with_one_box(astray=0), with_one_box(astray=5)
+    assert have_equal_answers(*(tabulate([one], NAMES, None) for one in (first, second)), 100) == is_equal
+    pairing = pair_answers(*(ShownAnswer("", one.detections, ["a"]) for one in (first, second)), by_shapes=True)
+    assert (pairing.unmatched, pairing.shapes_apart) == (0 if is_equal else 2, 0)
 
 
 def test_the_rectangle_around_four_corners_is_as_small_as_opencvs():

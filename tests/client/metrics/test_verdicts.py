@@ -201,13 +201,23 @@ CAT, FAINTEST = (100, 100, 300, 300, 0.8, 0), (0, 0, 50, 50, 0.251, 2)
     [
         ([CAT], [(101, 99, 302, 300, 0.77, 0)], False),
         ([CAT], [(115, 100, 320, 310, 0.8, 0)], False),
+        ([(0, 100, 0, 300, 0.8, 0)], [(0, 130, 0, 330, 0.8, 0)], False),
         ([CAT], [(100, 100, 300, 300, 0.8, 1)], False),
         ([(100, 100, 300, 300, 0.27, 0)], [], False),
         ([CAT], [], True),
         ([CAT], [(100, 100, 300, 300, 0.6, 0)], True),
         ([CAT], [CAT, (400, 400, 500, 500, 0.7, 3)], True),
     ],
-    ids=["rounded", "NMS flipped", "class flipped", "at the threshold", "empty row", "other score", "another's box"],
+    ids=[
+        "rounded",
+        "NMS flipped",
+        "the same in the padding",
+        "class flipped",
+        "at the threshold",
+        "empty row",
+        "other score",
+        "another's box",
+    ],
 )
 def test_only_near_ties_are_excused_and_only_where_rounding_is_coarse(alone, batched, in_fp16):
     answers = answer(*alone), answer(*batched)
