@@ -46,14 +46,15 @@ _HGNET_B5 |= {"stage_num_blocks": [1, 2, 5, 2], "stage_numb_of_layers": [6] * 4,
 def prepare(model: Model, weights: Path, folder: Path, photos: Sequence[Path] = ()) -> tuple[str, str]:
     """What `dalidet build --model` gets, and the same weights as their own library loads them.
 
-    Random weights are made to find as many boxes in `photos` as the trained YOLOv8n does.
+    Random weights are made to find as many boxes in `photos` as the trained YOLOv8n does. A random YOLO is also damped,
+    since it would magnify fp16's rounding more than `verify` allows.
     """
     from tests.support.models.yolo_models import export, random_yolo, trained_yolo
 
     folder.mkdir(parents=True, exist_ok=True)
     if model.kind == "yolo":
         file = weights / f"{model.source}.onnx"
-        yolo = trained_yolo(file) if model.trained else random_yolo(model.source, 640)
+        yolo = trained_yolo(file) if model.trained else random_yolo(model.source, 640, damping=3)
         if not model.trained:
             _thin_yolo(yolo.model.eval(), trained_yolo(weights / "yolov8n.onnx").model, photos[:_THINNING_PHOTOS])
         yolo.save(checkpoint := str(folder / f"{model.source}.pt"))
@@ -65,21 +66,26 @@ def prepare(model: Model, weights: Path, folder: Path, photos: Sequence[Path] = 
 
 
 def _thin_yolo(random: Any, trained: Any, photos: Sequence[Path]) -> None:
-    """By the boxes that go to NMS."""
+    """By the boxes that go to NMS, and by those of them that score enough to be shown."""
     canvases = [to_tensor(ImageOps.pad(_rgb(photo), _CANVAS, color=(114,) * 3))[None] for photo in photos]
 
     def best_logits(model: Any) -> torch.Tensor:
         return torch.cat([model(canvas)[0][0, 4:].amax(0) for canvas in canvases]).logit(1e-7)
 
     with torch.no_grad():
-        count, layers = int((best_logits(trained).sigmoid() > _NMS_SCORE).sum()), random.model[-1].cv3
+        wanted, layers = best_logits(trained).sigmoid(), random.model[-1].cv3
+        to_nms, shown = (int((wanted > score).sum()) for score in (_NMS_SCORE, _SHOWN_SCORE))
         logits = best_logits(random)
-        spread = logits.topk(count).values[-1] - logits.median()
+        spread = logits.topk(to_nms).values[-1] - logits.median()
         for scores in layers:  # with a wider spread, most scores would sink below float32's rounding
             scores[-1].weight /= spread.clamp(min=1)
-        shift = _shift_for(best_logits(random), count, _NMS_SCORE)
+        logits = best_logits(random)
+        ranked = logits.topk(to_nms).values
+        gain = torch.tensor([_NMS_SCORE, _SHOWN_SCORE]).logit().diff().item() / (ranked[shown - 1] - ranked[-1])
+        shift = _shift_for(gain * logits, to_nms, _NMS_SCORE)
         for scores in layers:
-            scores[-1].bias += shift
+            scores[-1].weight *= gain
+            scores[-1].bias.mul_(gain).add_(shift)
 
 
 def _thin_transformer(random: Any, trained: Any, photos: Sequence[Path]) -> None:
