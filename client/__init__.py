@@ -1,8 +1,9 @@
 """Talks to a running server: single images, or whole data sets with their scores."""
 
+from dalidet.client.async_detector import AsyncDetector
 from dalidet.client.cameras.service.procedure import watch_cameras
 from dalidet.client.comparison.procedure import compare
-from dalidet.client.detector import AsyncDetector, Detector
+from dalidet.client.detector import Detector
 from dalidet.client.predicting.procedure import predict
 from dalidet.client.replaying.procedure import merge, replay
 from dalidet.client.rpc.connection import Access

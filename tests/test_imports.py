@@ -11,8 +11,8 @@ MAY_IMPORT = {"cli": PACKAGES, "loader": ("pipelines",)}
 # verify reads a recipe, and the head, canvas and class names of an ONNX file.
 EXCEPTIONS = {"client.verification": ("pipelines.recipe", "pipelines.models.onnx.file")}
 CLIENT_LAYERS = ("gateway", "verification", "comparison", "sizing", "predicting", "replaying", "report", "metrics")
-CLIENT_LAYERS += ("detector", "cameras", "tracking", "runs", "tiles", "seams", "frames", "full_answers")
-CLIENT_LAYERS += ("rpc", "children")
+CLIENT_LAYERS += ("async_detector", "detector", "cameras", "tracking", "runs", "tiles", "seams", "frames")
+CLIENT_LAYERS += ("full_answers", "rpc", "children")
 
 
 def modules():
