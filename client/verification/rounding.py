@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from dalidet.boxes import match_boxes
 from dalidet.builds.card import Card
 from dalidet.client.metrics.agreement import thickened_iou
 from dalidet.client.metrics.verdicts.twins import NMS_RIVAL_IOU, best_of, shape_errors
@@ -42,7 +43,9 @@ class Rounding:
         """For each of the best detections of `one`, whether `other` has it. Those at the cut-off are no evidence."""
         best = best_of(one)
         in_place, in_class = alike(best, other, self._score_tolerance, self._box_tolerance * max(size_hw))
-        rivals = in_class & (thickened_iou(best.boxes_xyxy, other.boxes_xyxy) >= NMS_RIVAL_IOU)
+        rivals = match_boxes(
+            best.boxes_xyxy, other.boxes_xyxy, allowed=in_class, measure=thickened_iou, least=NMS_RIVAL_IOU
+        ).fits
         fits = in_place & in_class if self._exact else in_place | rivals
         rows, columns = np.nonzero(fits)
         errors = shape_errors(best[rows], other[columns], size_hw)

@@ -119,11 +119,10 @@ class Service:
         for message, data in link:
             if isinstance(message, StreamOrder):
                 self._streams.take(message, partial(_send, link))
-                continue
-            if isinstance(message, AdmittedPiece):
+            elif isinstance(message, AdmittedPiece):
                 self._video_threads.submit(self._answer_piece, link, message, data)
-                continue
-            self._take_images(link, message, data)
+            else:
+                self._take_images(link, message, data)
         self._links.remove(link)
         if not self._links:
             if self._pulse:
