@@ -147,6 +147,34 @@ def test_a_cut_is_noticed(tmp_path, name, encoder):
         assert len(found) >= 10
 
 
+def test_a_cut_is_noticed_anywhere_in_the_data_of_a_bare_streams_picture(tmp_path):
+    """At about one place in twenty, the only sign is that the decoder gives up."""
+    path = write_steady(tmp_path / "a.h264", counts=(9,))
+    content, expected = path.read_bytes(), [rgb for _, _, rgb in by_pyav(path)]
+    for start, size in spans_of(path)[2:]:
+        for end in range(start + 30, start + size - 30, 53):
+            path.write_bytes(content[:end])
+            found, failure = read_all(path)
+            assert failure and failure.startswith("is cut short"), end
+            np.testing.assert_equal([frame.rgb for frame in found], expected[: len(found)])
+
+
+@pytest.mark.parametrize("encoder", ["libx264", "mpeg4"])
+def test_no_frame_is_given_that_a_lone_decoder_flags_as_corrupt(tmp_path, encoder):
+    path, random, flagged = write_steady(tmp_path / "a.mp4", encoder, counts=(20,)), np.random.default_rng(0), 0
+    content = path.read_bytes()
+    for start, size in spans_of(path)[1:] * 6:
+        place = start + random.integers(30, size - 30)
+        path.write_bytes(content[:place] + random.bytes(20) + content[place + 20 :])
+        with av.open(str(path)) as container:
+            container.streams.video[0].thread_type = "NONE"
+            corrupt = {number for number, picture in enumerate(container.decode(video=0)) if picture.is_corrupt}
+        found, failure = read_all(path)
+        assert not corrupt or (failure and corrupt.isdisjoint(frame.number for frame in found))
+        flagged += bool(corrupt)
+    assert flagged > 20
+
+
 @pytest.mark.parametrize(("name", "encoder"), [("a.hevc", "libx265"), ("a.h264", "libx264")])
 def test_a_bare_stream_that_ends_after_any_whole_packet_is_not_taken_for_cut(tmp_path, name, encoder):
     path = write_steady(tmp_path / name, encoder, counts=(14,))

@@ -29,6 +29,8 @@ MJPEG_SUFFIXES = (".mjpeg", ".mjpg")
 _MJPEG_START = re.compile(rb"\xff\xd8\xff|\s*--.*content-type: *image/jpeg", re.DOTALL | re.IGNORECASE)
 _BARE = ("h264", "hevc")
 _UNFRAMED = ("mpegts", "mpeg", "dv", "nut", *_BARE)  # FFmpeg gives the rest of a cut picture in these as if whole
+# These paint over damage, and only flag the picture. With B-frames, one thread can give it out before another flags it.
+_CONCEALING = ("h264", "mpeg4")
 _END_OF_JPEG = b"\xff\xd9"
 _MAX_STEP_BACK_S = 1  # a clock that goes back further has started again, even between keyframes
 
@@ -49,9 +51,9 @@ def demuxed(
     """From the file's start, with the stream at `index` or the first video. `decoding` holds options of decoders."""
     with _container(file, name, decoding) as container:
         stream = next(one for one in _videos(container, name) if index in (None, one.index))
-        if not stream.codec_context:
+        if not (codec := stream.codec_context):
             raise InputError(f"{name} has a video codec that FFmpeg cannot decode")
-        stream.thread_type = "AUTO"
+        stream.thread_type = "NONE" if codec.name in _CONCEALING and codec.has_b_frames else "AUTO"
         yield container, stream
 
 
