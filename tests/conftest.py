@@ -15,18 +15,35 @@ from tests.support.sample_cases import SAMPLES
 from tests.support.samples import members_of, model_labelled, write_tar
 from tests.support.servers import started
 
-# So that the workers end together, and the servers that take most of a GPU run before the shared one starts.
-LONGEST_FIRST = [
-    "test_fp16.py",
-    "test_samples.py",
-    "test_ultralytics.py",
-    "test_importer.py",
-    "test_families.py",
-    "test_real_weights.py",
-    "test_build.py",
-    "test_verify.py",
+# The order lets the workers end together, and spares a GPU's memory. A worker can hold three things there: a test's own
+# server, the shared one and a CUDA context. It keeps the last two to the end, and should seldom have all three.
+FIRST = [  # the longest, and those with most servers of their own
+    "server/engines/test_fp16.py",
+    "pipelines/test_samples.py",
+    "pipelines/models/test_ultralytics.py",
+    "pipelines/models/test_importer.py",
+    "pipelines/models/test_families.py",
+    "server/test_healing.py",
+    "pipelines/test_build.py",
+    "server/test_pauses.py",
+    "pipelines/models/test_own_sizes.py",
+    "server/test_serving.py",
+    "releases/test_releases.py",
+    "server/test_isolation.py",
+    "test_columns.py",
+    "client/verification/test_real_weights.py",
+    "client/verification/test_verify.py",
     "test_install.py",
-    "test_releases.py",
+]
+LAST = [  # those that use CUDA in the worker itself, longest first
+    "loader/test_loader.py",
+    "pipelines/models/test_portable.py",
+    "loader",
+    "server/engines",
+    "data/video/test_video_pieces.py",
+    "data/video/test_video_decoding.py",
+    "client/test_large_images.py",
+    "pipelines/models/test_batched_nms.py",
 ]
 
 pytest_plugins = ["tests.support.skips"]
@@ -36,9 +53,15 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "2")  # with more, the serv
 gc.set_threshold(100_000)  # with PyTorch loaded, every full collection is slow
 
 
+@functools.cache
+def turn_of(path):
+    turns = [*enumerate(FIRST, -len(FIRST)), *enumerate(LAST, 1)]
+    return next((turn for turn, name in turns if path.is_relative_to(Path(__file__).parent / name)), 0)
+
+
 def pytest_collection_modifyitems(items):
     gc.freeze()
-    items.sort(key=lambda item: [*LONGEST_FIRST, item.path.name].index(item.path.name))
+    items.sort(key=lambda item: turn_of(item.path))
     for item in items:
         if item.get_closest_marker("gpu") and not gpu_count():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
