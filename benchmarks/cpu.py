@@ -25,16 +25,18 @@ from photos import Photos
 from dalidet.client import Detector
 from dalidet.pipelines import Recipe, build_repository
 
+_WARM_UP_TURNS = 2  # the server has two workers for each step, which take requests in turn
+
 
 def in_turns(calls: dict[str, Callable[[bytes], object]], files: list[bytes]) -> dict[str, float]:
     """The mean seconds for an image."""
     seconds = dict.fromkeys(calls, 0.0)
-    for turn, file in enumerate([files[0], *files]):
+    for turn, file in enumerate(files[:_WARM_UP_TURNS] + files):
         for name, call in calls.items():
             time.sleep(0.3)  # lets the other's threads stop spinning
             began = time.monotonic()
             call(file)
-            seconds[name] += time.monotonic() - began if turn else 0  # the first turn warms up
+            seconds[name] += time.monotonic() - began if turn >= _WARM_UP_TURNS else 0
     return {name: round(total / len(files), 4) for name, total in seconds.items()}
 
 
@@ -79,7 +81,7 @@ def main() -> None:
     parser.add_argument("weights", type=Path)
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
     parser.add_argument("--only", action="append", choices=["YOLOv8n", "DETR-R50"], help="run this model, not both")
-    parser.add_argument("--images", type=int, default=24)
+    parser.add_argument("--images", type=int, default=60)
     options = parser.parse_args()
     models = {
         "YOLOv8n": (str(options.weights / "yolov8n.onnx"), by_ultralytics),
