@@ -131,7 +131,7 @@ STEADY = {
     "libx264": {"x264-params": "bframes=2:b-adapt=0:keyint=10:scenecut=0:threads=1:asm=0"},  # its AVX-512 varies
     "libx265": {"preset": "ultrafast", "x265-params": "bframes=2:keyint=10:scenecut=0:log-level=none:pools=none"},
     "mpeg2video": {"bf": "2", "g": "12", "sc_threshold": "1000000000"},
-    "mpeg4": {"bf": "2", "g": "12", "sc_threshold": "1000000000"},
+    "mpeg4": {"bf": "2", "g": "12", "sc_threshold": "1000000000", "threads": "1"},
 }
 
 
