@@ -31,7 +31,7 @@ _WARM_UP_TURNS = 2  # the server has two workers for each step, which take reque
 def in_turns(calls: dict[str, Callable[[bytes], object]], files: list[bytes]) -> dict[str, float]:
     """The mean seconds for an image."""
     seconds = dict.fromkeys(calls, 0.0)
-    for turn, file in enumerate(files[:_WARM_UP_TURNS] + files):
+    for turn, file in enumerate([files[0]] * _WARM_UP_TURNS + files):
         for name, call in calls.items():
             time.sleep(0.3)  # lets the other's threads stop spinning
             began = time.monotonic()
