@@ -17,6 +17,7 @@ from dalidet.builds.dali_pipeline import open_pipeline
 from dalidet.errors import VIDEO_NOT_DECODED
 from dalidet.server.engines.compiled import CompiledEngine, RunningBatch
 from dalidet.server.engines.decoder import Placer
+from dalidet.server.engines.openings import check_opening
 from dalidet.server.link import AdmittedPiece, EngineTask, NamedArrays, joined
 
 
@@ -63,6 +64,8 @@ def wanted_pixels(
     inputs |= {"WARP": piece.warp[None], "COLOURS": piece.colours[None]}
     first = 0
     try:
+        if device_id is not None:
+            check_opening(file.tobytes(), device_id)
         pipeline = open_pipeline(serialized, batch_size=1, threads=1, device_id=device_id)
         pipeline.feed_input("VIDEO", [file])
         while first < piece.length:

@@ -21,6 +21,7 @@ CHROMA_420 = 1
 END_OF_PICTURE = 8
 DEDICATED_ENGINES = 4
 DEVICE_MEMORY = 2
+SOUND, CONCEALED = 2, 9  # of a picture that has been decoded
 
 
 class VideoFormat(Structure):  # CUVIDEOFORMAT, up to the last field that is read
@@ -39,7 +40,17 @@ class VideoFormat(Structure):  # CUVIDEOFORMAT, up to the last field that is rea
 
 
 class Picture(Structure):  # CUVIDPICPARAMS, likewise
-    _fields_ = (("macroblocks_wh", c_int * 2), ("surface", c_int), ("is_field", c_int))
+    _fields_ = (
+        ("macroblocks_wh", c_int * 2),
+        ("surface", c_int),
+        ("is_field", c_int),
+        ("unused", c_int * 3),
+        ("data", c_void_p),
+        ("slices", c_uint),
+        ("slice_offsets", c_void_p),
+        ("is_reference", c_int),
+        ("is_intra", c_int),
+    )
 
 
 OnFormat = ctypes.CFUNCTYPE(c_int, c_void_p, POINTER(VideoFormat))
@@ -91,6 +102,10 @@ class DecoderSettings(Structure):  # CUVIDDECODECREATEINFO. Zeros ask for NV12, 
 
 class MapSettings(Structure):  # CUVIDPROCPARAMS
     _fields_ = (("is_progressive", c_int), ("unused", c_uint * 13), ("stream", c_void_p), ("reserved", c_uint * 50))
+
+
+class Status(Structure):  # CUVIDGETDECODESTATUS
+    _fields_ = (("status", c_int), ("reserved", c_uint * 31), ("unused", c_void_p * 8))
 
 
 class Place(Structure):  # either end of CUDA_MEMCPY2D

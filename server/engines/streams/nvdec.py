@@ -2,6 +2,9 @@
 
 Each picture is taken as soon as its own packet is decoded, not when it is due for display. So none waits for a later
 packet, and none can be paired with the wrong one.
+
+NVDEC stops at damage in an H.265 keyframe, and the rest of the picture is whatever its surface held. At first that can
+be another caller's video, so the first picture in each surface must fill it.
 """
 
 import functools
@@ -20,6 +23,7 @@ _MAX_SURFACES = 24  # H.264 and H.265 refer to 16 pictures at most
 _MAX_MARGIN = 128  # by which the coded picture may be larger than the shown one
 _NON_BLOCKING, _HIGH_PRIORITY = 1, -1  # of a stream: it waits neither for the default stream nor for a whole batch
 _SLEEPING_UNTIMED = 3  # an event that is awaited without spinning
+_UNFILLED = "one of its first pictures is damaged"
 
 
 class Nvdec:
@@ -31,6 +35,7 @@ class Nvdec:
         self._parser, self._decoder, self._stream, self._copied = (c_void_p() for _ in range(4))
         self._format: tuple[int, ...] = ()
         self._surfaces: list[int] = []  # that the latest packet was decoded into
+        self._filled: set[int] = set()  # the surfaces that hold nothing but this stream
         self._copying: dict[int, Tensor] = {}  # by surface; held, so that nothing else gets their memory meanwhile
         self._error: Exception | None = None
         self._settings = cuvid.ParserSettings(  # which keeps the callbacks alive
@@ -50,6 +55,20 @@ class Nvdec:
             stack.callback(call, "cuvidDestroyVideoParser", self._parser)
             self._stack = stack.pop_all()
 
+    @property
+    def is_filled(self) -> bool:
+        """Whether no surface can show anything but this stream any more."""
+        return bool(self._format) and len(self._filled) == self._format[-1]
+
+    def restart(self) -> None:
+        """For another stream of the same format, which is much quicker than opening a decoder."""
+        parser = c_void_p()
+        call("cuCtxSetCurrent", self._context)
+        call("cuvidCreateVideoParser", byref(parser), byref(self._settings))
+        call("cuvidDestroyVideoParser", self._parser)
+        self._parser.value = parser.value
+        self._filled.clear()
+
     def decode(self, number: int, packet: bytes, *, is_needed: bool) -> dict[int, Tensor]:
         """The packet's picture as NV12, under its number. There is none if it is not needed, or too damaged."""
         self._surfaces.clear()
@@ -58,6 +77,8 @@ class Nvdec:
             call("cuvidParseVideoData", self._parser, byref(cuvid.Packet(cuvid.END_OF_PICTURE, len(packet), packet)))
         if self._error:
             raise self._error
+        for surface in set(self._surfaces) - self._filled:
+            self._check_filled(surface)
         return {number: self._copy_of(self._surfaces[-1])} if is_needed and self._surfaces else {}
 
     def rest(self) -> dict[int, Tensor]:
@@ -123,13 +144,26 @@ class Nvdec:
         picture = pointer.contents
         if picture.is_field:
             raise DriverError("the stream is interlaced")
+        if not self._filled and not picture.is_intra:  # NVDEC would predict it from what a surface held
+            raise DriverError("it does not begin with a keyframe")
         if picture.surface in self._copying:  # whose last picture may not have been read yet
             self.wait()
         if self._format and 0 <= picture.surface < self._format[-1]:
-            with suppress(DriverError):  # too damaged, so this packet has no picture
+            try:
                 call("cuvidDecodePicture", self._decoder, pointer)
                 self._surfaces.append(picture.surface)
+            except DriverError:  # too damaged, so this packet has no picture. Later ones may still refer to it
+                if picture.surface not in self._filled:
+                    raise DriverError(_UNFILLED) from None
         return 1
+
+    def _check_filled(self, surface: int) -> None:
+        self._copy_of(surface)  # the status is known only once the picture has been mapped
+        self.wait()
+        call("cuvidGetDecodeStatus", self._decoder, surface, byref(found := cuvid.Status()))
+        if found.status not in (cuvid.SOUND, cuvid.CONCEALED):
+            raise DriverError(_UNFILLED)
+        self._filled.add(surface)
 
     def _copy_of(self, surface: int) -> Tensor:
         """It is complete after `wait`. The next picture is mapped on the same stream, and so after this copy."""

@@ -230,6 +230,24 @@ def test_damaged_packets_cost_only_their_own_cameras_frames(servers, sent, tmp_p
     assert_found({number: one for number, one in answers.items() if number < 2 or number >= 10})
 
 
+@pytest.mark.gpu
+def test_a_camera_whose_first_keyframe_would_show_another_video_is_left_to_the_client(servers, sent, tmp_path, caplog):
+    def shorten(number, packet):
+        if number:
+            return packet
+        short = av.Packet(bytes(packet)[:-30])
+        short.pts, short.dts, short.time_base, short.is_keyframe = packet.pts, packet.dts, packet.time_base, True
+        short.stream = packet.stream
+        return short
+
+    closed = {"x265-params": "bframes=0:keyint=10:scenecut=0:open-gop=0:pools=none:log-level=none"}
+    with caplog.at_level("INFO", "dalidet"):
+        answers = played(servers, recorded(tmp_path / "a.ts", "h265", encoding=closed), meddle=shorten).answers
+    assert "one of its first pictures is damaged" in caplog.text
+    assert len(answers) == FRAMES
+    assert_found({number: one for number, one in answers.items() if number >= 10})
+
+
 def test_the_client_decodes_what_the_server_has_no_room_or_decoder_for(server, servers, sent, tmp_path):
     path = recorded(tmp_path / "a.ts")
     with av.open(str(path)) as container:

@@ -127,6 +127,33 @@ def test_a_piece_of_which_nvdec_gives_nothing_is_an_error_and_not_an_earlier_one
         served_pixels(large_video("h264"))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("codec", "keyframe"), [("h264", 1), ("h265", 0), ("h265", 1)])
+def test_a_damaged_keyframe_never_shows_an_earlier_video(tmp_path, codec, keyframe):
+    short = "keyint=3:bframes=0:scenecut=0"
+    encoding = {"x264-params": f"{short}:threads=1:asm=0", "x265-params": f"{short}:pools=none:log-level=none"}
+    path = write_large_video(tmp_path / "a.mp4", codec, 20, encoding=encoding)
+    content, expected = bytearray(path.read_bytes()), [rgb for *_, rgb in by_pyav(path)]
+    with av.open(str(path)) as container:
+        packet = [one for one in container.demux() if one.is_keyframe][keyframe]
+    content[packet.pos + packet.size - 400 : packet.pos + packet.size] = b"U" * 400
+    (spoiled := tmp_path / "b.mp4").write_bytes(content)
+
+    def after(colour):
+        pictures = [av.VideoFrame.from_ndarray(np.full((*SIZE_HW, 3), colour, np.uint8), "rgb24") for _ in range(20)]
+        served_pixels(write_video(tmp_path / "c.mp4", codec, pictures=pictures, encoding=encoding))
+        try:
+            return served_pixels(spoiled)
+        except RuntimeError as error:
+            return str(error)
+
+    first, second = after((255, 0, 255)), after((0, 255, 0))
+    np.testing.assert_equal(first, second)
+    if codec == "h265":
+        assert first == "DALI could not decode the video: one of its first pictures is damaged"
+    assert_nearly_equal(served_pixels(path), expected)
+
+
 def test_an_admitted_piece_of_an_open_gop_decodes_from_its_packets_alone(large_video):
     """As NVDEC gets it, through the filter that DALI uses."""
     cut = list(pieces(large_video("h264"), ALL, 2**27))[1]

@@ -21,6 +21,7 @@ from dalidet.data.video.units import Irregular
 from dalidet.machine import gpu_count
 from dalidet.server.engines.streams import pool
 from dalidet.server.engines.streams.canvas import Painter
+from dalidet.server.engines.streams.cuvid import DriverError
 from dalidet.server.engines.streams.nvdec import Nvdec
 from dalidet.server.engines.streams.software import SoftwareDecoder
 from dalidet.server.link import HAS_ROW, EngineTask, StreamOrder
@@ -173,6 +174,17 @@ def test_the_pixels_are_those_of_a_bitmap_from_the_client(tmp_path, matrix, is_f
     assert np.abs(apart).mean() < 1.5 and np.abs(apart).max() < 4.5
     padding = settings.pad_level or 255 * np.array(settings.mean)
     assert np.allclose(levels[[0, -1]], padding, atol=0.01) and np.allclose(levels[:, [0, -1]], padding, atol=0.01)
+
+
+@pytest.mark.gpu
+def test_nvdec_refuses_a_beginning_that_would_leave_another_stream_in_the_picture(clip):
+    codec, (key, *rest) = clip
+    faults = {"does not begin with a keyframe": b"".join(contents_of(codec, key).parameter_sets) + rest[0]}
+    if codec == "hevc":  # NVDEC conceals damage in H.264
+        faults["first pictures is damaged"] = key[:-500]
+    for cause, packet in faults.items():
+        with contextlib.closing(opened(codec)) as decoder, pytest.raises(DriverError, match=cause):
+            decoder.decode(0, packet, is_needed=False)
 
 
 def test_a_damaged_request_is_refused_or_holds_only_sound_units(clip):
