@@ -9,6 +9,7 @@ import numpy as np
 from dalidet.admit import Refusal
 from dalidet.admit.labels import FORMAT_ADVICE, as_rows, encode_npy, read_npy
 from dalidet.admit.samples import Array, admit_sample
+from dalidet.admit.scan import compiled_check
 from dalidet.builds.card import Card
 from dalidet.data.large_images import at_any_size
 from dalidet.data.shards.sample import Notes, Sample
@@ -44,6 +45,8 @@ class Admission:
         self._member = member
         self._drop_crowds = drop_crowds
         self.padding = Row(inputs=blank_sample(card), is_padding=True)
+        if card.device == "gpu":
+            compiled_check()  # once, and not in each worker
 
     def rows(self, step: Step) -> list[Row]:
         draws = [draw for draw in step if draw]

@@ -94,5 +94,5 @@ def _add_warmup(card: Card, models: dict[str, Model]) -> None:
 
 def _admission_files() -> dict[str, bytes]:
     """A copy of the rules, so that the repository runs where dalidet is not installed."""
-    sources = [path for path in files("dalidet.admit").iterdir() if path.name.endswith(".py")]
+    sources = [path for path in files("dalidet.admit").iterdir() if path.name.endswith((".py", ".c"))]
     return {"1/model.py": _ADMIT_ENTRY} | {f"1/admit/{path.name}": path.read_bytes() for path in sources}

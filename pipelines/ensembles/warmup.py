@@ -44,6 +44,7 @@ def blank_sample(card: Card, kind: str = "JPEG", colour: str | tuple[int, int, i
         "BOX_CLASS_IDS": no_ids,
     }
     rules = card.admission_rules(whole_sample=True) | {"max_file_bytes": 2**20, "max_pixels": 2**20}
+    rules["device"] = "cpu"  # so that it stays a JPEG where a build has no C compiler
     return admit_sample({name: others.get(name, image) for name in card.sample.file_inputs()}, rules)
 
 

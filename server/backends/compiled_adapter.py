@@ -5,6 +5,7 @@ step, and several of these workers feed one engine.
 """
 
 import hashlib
+import itertools
 import json
 import os
 import threading
@@ -19,11 +20,12 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from dalidet.admit import Overload, Refusal, check_length
-from dalidet.admit.images import AdmittedImage, prepare_pillow
+from dalidet.admit.images import AdmittedImage, for_gpu, prepare_pillow
 from dalidet.admit.labels import encode_npy
 from dalidet.admit.lane import SlowLane
 from dalidet.admit.requests import check_build, take_inputs
 from dalidet.admit.samples import image_under, labels_under, naming
+from dalidet.admit.scan import compiled_check, safe_on_gpu
 from dalidet.admit.versions import check_dali
 from dalidet.builds.bundles import files_in
 from dalidet.builds.engines import PROGRESS_MARK
@@ -36,6 +38,7 @@ from dalidet.server.link import EngineTask, NamedArrays, joined
 
 _SENDERS = 2  # each response is a round trip to Triton's process
 _ADMITTERS = 2  # for the files that Pillow must look at
+_CHECKERS, _CHECKER_BYTES = 4, 2**18  # threads that check a batch's JPEGs, and the share that is worth waking one for
 _LINGER_S = 0.004
 _PIECES = 8  # of video, that a worker holds
 
@@ -70,10 +73,14 @@ class TritonPythonModel(BatchedModel):
     def load(self) -> None:
         self._batch_size = self.config["max_batch_size"]
         self._rules = json.loads(self.parameter("rules", "{}"))
+        self._rules["device"] = "cpu" if self.device_id is None else "gpu"
+        if self._rules["device"] == "gpu":
+            compiled_check()  # now, and not during a request
         check_dali(self._rules["dali"])
         prepare_pillow()
         self._piece_admitter, self._pieces = ThreadPoolExecutor(1), threading.Semaphore(_PIECES)
         self._admitters, self._senders = ThreadPoolExecutor(_ADMITTERS), ThreadPoolExecutor(_SENDERS)
+        self._checkers = ThreadPoolExecutor(_CHECKERS - 1)
         self._lane = SlowLane(self._rules)
         self._unadmitted = threading.Semaphore(self._batch_size)
         threads, shapes = int(self.parameter("num_threads", "1")), json.loads(self.parameter("shapes_hw", "[]"))
@@ -104,14 +111,14 @@ class TritonPythonModel(BatchedModel):
                 except Refusal as error:
                     self._answer(image, error)
                     continue
-                self._unadmitted.acquire()
-                self._admitters.submit(self._admit_or_defer, image)
-        self._submit(ready)
+                self._admit_later(image)
+        self._submit(self._safe_ones(ready) if self._rules["device"] == "gpu" else ready)
         if count < self._batch_size <= 2 * len(self._engine):
             time.sleep(_LINGER_S)  # the engine is busy, and a few large hand-overs cost less than many small ones
         self._engine.wait_for_fewer_than(2 * self._batch_size)
 
     def finalize(self) -> None:
+        self._checkers.shutdown()
         self._admitters.shutdown()
         self._piece_admitter.shutdown()
         self._lane.close()
@@ -155,10 +162,29 @@ class TritonPythonModel(BatchedModel):
         image.file, image.size_hw = plain or (image.file, (0, 0))
         return plain is not None
 
+    def _safe_ones(self, images: list[_RequestImage]) -> list[_RequestImage]:
+        """Those that the GPU may decode. The others are admitted again, apart."""
+        files, are_safe = [image.file for image in images], [False] * len(images)
+        threads = max(1, min(_CHECKERS, len(files), sum(map(len, files)) // _CHECKER_BYTES))
+        shares = {first: self._checkers.submit(safe_on_gpu, files[first::threads]) for first in range(1, threads)}
+        are_safe[::threads] = safe_on_gpu(files[::threads])
+        for first, share in shares.items():
+            are_safe[first::threads] = share.result()
+        for image, is_safe in zip(images, are_safe, strict=True):
+            if not is_safe:
+                self._admit_later(image)
+        return list(itertools.compress(images, are_safe))
+
+    def _admit_later(self, image: _RequestImage) -> None:
+        self._unadmitted.acquire()
+        self._admitters.submit(self._admit_or_defer, image)
+
     def _admit_or_defer(self, image: _RequestImage) -> None:
         try:
             image.file = bytes(image.file)
-            if self._lane.takes(image.file):
+            if image.came_admitted:
+                self._admit(image, lambda file: for_gpu(AdmittedImage(file, image.size_hw)))
+            elif self._lane.takes(image.file):
                 self._lane.submit(len(image.file), partial(self._admit, image, self._lane.admit))
             else:
                 self._admit(image, partial(image_under, self._rules))
@@ -211,10 +237,9 @@ class TritonPythonModel(BatchedModel):
             self._piece_admitter.submit(self._admit_piece, video)
 
     def _admit_piece(self, video: _RequestImage) -> None:
-        device = "cpu" if self.device_id is None else "gpu"
         try:
             with naming("VIDEO"):
-                piece, file = admit_piece(bytes(video.file), video.places or [], self._rules, device)
+                piece, file = admit_piece(bytes(video.file), video.places or [], self._rules, self._rules["device"])
         except Exception as error:
             self._on_answers([video], error)
         else:

@@ -1,5 +1,6 @@
 """A bad request hurts no other, even in the same batch."""
 
+import io
 import itertools
 import queue
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 import tritonclient.grpc as triton
+from PIL import Image
 from tritonclient.utils import InferenceServerException
 
 from dalidet import InputError
@@ -21,7 +23,7 @@ from dalidet.pipelines import Recipe, build_repository
 from dalidet.pipelines.models.onnx.session import open_session
 from tests.support import references
 from tests.support.models.onnx_models import CANVAS_HW, save_onnx
-from tests.support.samples import NO_BOXES, UNDECODABLE, boxes, jpeg, npy
+from tests.support.samples import NO_BOXES, UNDECODABLE, boxes, encode, jpeg, npy, unfinished_jpegs
 from tests.support.servers import COMPILED, SPARING, editing, executions, plain_call, plain_inputs, started
 
 GOOD = [jpeg(100 + 11 * index, 140, seed=index) for index in range(7)]
@@ -98,6 +100,18 @@ def test_an_answer_does_not_depend_on_its_batch_mates(patient):
     among_small = send_together(server, [(image, NO_BOXES) for image in [GOOD[0], *[jpeg(9, 9)] * 7]])[0]
     among_large = send_together(server, [(image, NO_BOXES) for image in [*[jpeg(900, 300)] * 7, GOOD[0]]])[7]
     references.assert_same_detections(detections_of(among_small), detections_of(among_large), pixels=1e-3, score=1e-5)
+
+
+@pytest.mark.gpu
+def test_an_unfinished_jpeg_shows_nothing_of_an_earlier_request(patient):
+    server, files = patient[0], unfinished_jpegs()
+    as_pillow_shows = [encode(Image.open(io.BytesIO(file))) for file in files]
+    expected = send_together(server, [(file, NO_BOXES) for file in as_pillow_shows * 2])
+    for _ in range(2):
+        send_together(server, [(jpeg(seed=9), NO_BOXES)] * 8)
+    answers = send_together(server, [(file, NO_BOXES) for file in files * 2])
+    for answer, reference in zip(answers, expected, strict=True):
+        references.assert_same_detections(detections_of(answer), detections_of(reference), pixels=1e-3, score=1e-5)
 
 
 def test_the_client_reports_undecodable_pixels_as_the_files_fault(patient):

@@ -8,6 +8,8 @@ import zlib
 import numpy as np
 from PIL import Image, ImageDraw
 
+END_OF_JPEG = b"\xff\xd9"
+
 
 def picture(height=90, width=120, seed=0):
     """Smooth colours with a few sharp shapes: different in every corner and for every seed."""
@@ -31,6 +33,19 @@ def png(height=90, width=120, seed=0):
 
 def jpeg(height=90, width=120, seed=0):
     return encode(picture(height, width, seed), "JPEG", quality=95, subsampling=0)
+
+
+def unfinished_jpegs():
+    """They end as whole files do, but have data for only a part of the picture."""
+    file = jpeg()
+    with_restarts = encode(picture(), "JPEG", quality=95, subsampling=0, restart_marker_rows=1)
+    half, last_rows = len(file) // 2, with_restarts.rindex(b"\xff\xd1")
+    return [
+        file[:half] + END_OF_JPEG,
+        file[:half] + bytes(200) + END_OF_JPEG,
+        file[:half] + file[half * 3 // 2 :],
+        with_restarts[: last_rows - 200] + with_restarts[last_rows:],
+    ]
 
 
 def chunk(kind, content):

@@ -1,7 +1,7 @@
 """Admission: refuses a bad file alone and with its cause, before DALI can fail a whole batch over it.
 
 This package is copied into every model repository, so it needs only NumPy, Pillow and itself.
-HEIC is read where pillow-heif is installed.
+HEIC is read where pillow-heif is installed, and a GPU gets JPEGs where there is a C compiler.
 """
 
 UNDECODABLE = "the file is damaged: its headers are sound, but its pixels cannot be decoded"

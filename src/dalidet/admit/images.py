@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from . import Refusal, check_length
 from .jpeg import admit_plain_jpeg, is_jpeg, is_usual_jpeg, jpeg_for_dali, open_jpeg, whole_jpeg
 from .kinds import kind_of, open_as
+from .scan import safe_on_gpu
 from .tiff import LEVELS, check_range, corrected, is_usual_tiff
 
 _UNSUPPORTED = re.compile("unsupported|not supported|no decoding plugin", re.IGNORECASE)  # as the decoders say it
@@ -41,6 +42,13 @@ def admit_image(data: bytes, *, max_file_bytes: int, max_pixels: int) -> Admitte
         if image.format in _IS_USUAL and _IS_USUAL[image.format](data, image):
             return AdmittedImage(data, (image.height, image.width))
         return _rewrite(open_as("PNG", data) if image.format == "PNG" else image)  # a verified PNG is used up
+
+
+def for_gpu(admitted: AdmittedImage) -> AdmittedImage:
+    """A JPEG that a GPU might leave unfinished is decoded here, to the pixels that a CPU build would give."""
+    if safe_on_gpu([admitted.data])[0]:
+        return admitted
+    return AdmittedImage(as_bitmap(read_rgb(admitted.data)), admitted.size_hw)
 
 
 def read_rgb(data: bytes) -> Image.Image:

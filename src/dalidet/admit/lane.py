@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +16,7 @@ from . import Overload, Refusal, check_length
 from .images import AdmittedImage, as_bitmap, decodable, opened
 from .jpeg import admit_plain_jpeg, is_quick_jpeg
 from .samples import image_under
+from .scan import safe_on_gpu
 from .shrink import shrunk
 
 QUICK_PIXELS = 2**22  # of a PNG, a progressive JPEG and any other kind that is decoded at about 50 megapixels a second
@@ -42,13 +44,13 @@ class SlowLane:
         return admit_plain_jpeg(file, min(rules["max_pixels"], rules["quick_jpeg_pixels"]), QUICK_PIXELS)
 
     def takes(self, file: bytes) -> bool:
-        """Judged by the header. A file that will be refused is not slow."""
-        if self.quick_jpeg(file):
+        """A file that will be refused for its header is not slow."""
+        if (plain := self.quick_jpeg(file)) and math.prod(plain[1]) <= QUICK_PIXELS:
             return False
         try:
             check_length(file, self._rules["max_file_bytes"])
             with opened(file, self._rules["max_pixels"]) as image:
-                return len(file) > _QUICK_BYTES or self._is_large(image) or _is_slow_to_parse(image)
+                return len(file) > _QUICK_BYTES or self._is_large(file, image) or _is_slow_to_parse(image)
         except Refusal:
             return False
 
@@ -66,7 +68,7 @@ class SlowLane:
         """For a job. A large picture comes back already resized, with the size of the original."""
         check_length(file, self._rules["max_file_bytes"])
         with opened(file, self._rules["max_pixels"]) as image:
-            if self._is_large(image):
+            if self._is_large(file, image):
                 share = image.width * image.height / self._rules["max_pixels"]
                 with _room_for(share), contextlib.closing(decodable(file, image)) as whole:
                     small, size_hw = shrunk(whole, self._rules["preprocessing"])
@@ -76,9 +78,11 @@ class SlowLane:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _is_large(self, image: Image.Image) -> bool:
-        limit: int = self._rules["quick_jpeg_pixels"] if is_quick_jpeg(image) else QUICK_PIXELS
-        return image.width * image.height > limit
+    def _is_large(self, file: bytes, image: Image.Image) -> bool:
+        pixels = image.width * image.height
+        if pixels > (self._rules["quick_jpeg_pixels"] if is_quick_jpeg(image) else QUICK_PIXELS):
+            return True
+        return pixels > QUICK_PIXELS and self._rules["device"] == "gpu" and not safe_on_gpu([file])[0]
 
     def _leave(self, length: int) -> None:
         with self._turn:

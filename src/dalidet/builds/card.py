@@ -225,7 +225,7 @@ class Card(Facts):
 
     def admission_rules(self, *, whole_sample: bool = False) -> dict[str, Any]:
         rules = self.limits.model_dump() | {"label_format": self.label_format, "dali": self.libraries["dali"]}
-        rules |= {"version": self.model_version, "build": self.fingerprint()}
+        rules |= {"version": self.model_version, "build": self.fingerprint(), "device": self.device}
         rules |= {"preprocessing": self.preprocessing.model_dump(), "quick_jpeg_pixels": _QUICK_JPEG[self.device]}
         return rules | ({"sample": self.sample.model_dump()} if whole_sample and self.sample else {})
 
