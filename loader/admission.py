@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dalidet.admit import Refusal
+from dalidet.admit.formats.scan import compiled_check
 from dalidet.admit.labels import FORMAT_ADVICE, as_rows, encode_npy, read_npy
 from dalidet.admit.samples import Array, admit_sample
-from dalidet.admit.scan import compiled_check
 from dalidet.builds.card import Card
 from dalidet.data.large_images import at_any_size
 from dalidet.data.shards.sample import Notes, Sample

@@ -1,10 +1,11 @@
 """Which models a build has, and the files of each."""
 
 import math
-from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
 
+from dalidet import admit
 from dalidet.builds.card import Card
 from dalidet.builds.engines import ENGINES
 from dalidet.pipelines.dali.graphs import engine_graphs, graphs_of, serialize
@@ -94,5 +95,6 @@ def _add_warmup(card: Card, models: dict[str, Model]) -> None:
 
 def _admission_files() -> dict[str, bytes]:
     """A copy of the rules, so that the repository runs where dalidet is not installed."""
-    sources = [path for path in files("dalidet.admit").iterdir() if path.name.endswith((".py", ".c"))]
-    return {"1/model.py": _ADMIT_ENTRY} | {f"1/admit/{path.name}": path.read_bytes() for path in sources}
+    package = Path(admit.__file__).parent
+    sources = {path.relative_to(package): path for path in package.rglob("*") if path.suffix in (".py", ".c")}
+    return {"1/model.py": _ADMIT_ENTRY} | {f"1/admit/{name}": path.read_bytes() for name, path in sources.items()}

@@ -20,12 +20,12 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from dalidet.admit import Overload, Refusal, check_length
+from dalidet.admit.formats.scan import compiled_check, safe_on_gpu
 from dalidet.admit.images import AdmittedImage, for_gpu, prepare_pillow
 from dalidet.admit.labels import encode_npy
 from dalidet.admit.lane import SlowLane
 from dalidet.admit.requests import check_build, take_inputs
 from dalidet.admit.samples import image_under, labels_under, naming
-from dalidet.admit.scan import compiled_check, safe_on_gpu
 from dalidet.admit.versions import check_dali
 from dalidet.builds.bundles import files_in
 from dalidet.builds.engines import PROGRESS_MARK

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-from dalidet.admit.jpeg import is_baseline_jpeg
+from dalidet.admit.formats.jpeg import is_baseline_jpeg
 from dalidet.errors import ENGINE_GONE
 from dalidet.server.link import AdmittedPiece, EngineTask, Images, Link, NamedArrays, ProgressNote, StreamOrder
 

@@ -17,10 +17,10 @@ import pytest
 from PIL import Image
 
 from dalidet import InputError
+from dalidet.admit.formats.scan import safe_on_gpu
 from dalidet.admit.images import admit_image, read_rgb
 from dalidet.admit.lane import SlowLane
 from dalidet.admit.samples import image_under
-from dalidet.admit.scan import safe_on_gpu
 from dalidet.builds.inventory import cards_in
 from tests.admit.test_images import assert_pixels, turned
 from tests.support.samples import END_OF_JPEG, NO_BOXES, encode, jpeg, picture, png, raw_png, unfinished_jpegs
@@ -104,6 +104,11 @@ def test_pillow_decodes_an_unfinished_file_for_a_gpu_build_alone():
         assert image_under(CARD.admission_rules(), file).data.startswith(b"\xff\xd8")
 
 
+def test_a_file_with_another_picture_in_place_of_its_end_marker_keeps_its_pixels():
+    admitted = image_under(ON_GPU, jpeg()[:-2] + jpeg(16, 16))
+    assert Image.open(io.BytesIO(admitted.data)).tobytes() == Image.open(io.BytesIO(jpeg())).tobytes()
+
+
 def test_a_large_unfinished_file_takes_the_slow_lane():
     file, lane = encode(Image.new("RGB", (2400, 2400)), "JPEG"), SlowLane(ON_GPU)
     unfinished = file[: scan_start(file) + 9] + END_OF_JPEG
@@ -115,7 +120,9 @@ def test_a_large_unfinished_file_takes_the_slow_lane():
 
 
 def test_a_repositorys_own_copy_checks_scans_or_without_a_compiler_lets_no_jpeg_through(repository):
-    program = "import sys; from admit.scan import safe_on_gpu; print(safe_on_gpu([sys.stdin.buffer.read(), b'BM']))"
+    program = (
+        "import sys; from admit.formats.scan import safe_on_gpu; print(safe_on_gpu([sys.stdin.buffer.read(), b'BM']))"
+    )
     for compiler, expected in [("cc", [True, True]), ("no-such-compiler", [False, True])]:
         options = {"cwd": repository / "admit/1", "env": os.environ | {"CC": compiler}, "capture_output": True}
         done = subprocess.run([sys.executable, "-Bc", program], input=jpeg(), check=True, **options)

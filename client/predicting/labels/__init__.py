@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
+from dalidet.admit.formats.kinds import kind_of
 from dalidet.admit.images import read_rgb
-from dalidet.admit.kinds import kind_of
 from dalidet.client.predicting.items import Item
 from dalidet.client.predicting.labels.shapes import LABEL_SHAPES
 from dalidet.client.predicting.plan import PredictionPlan

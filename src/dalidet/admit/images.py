@@ -12,10 +12,10 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from . import Refusal, check_length
-from .jpeg import admit_plain_jpeg, is_jpeg, is_usual_jpeg, jpeg_for_dali, open_jpeg, whole_jpeg
-from .kinds import kind_of, open_as
-from .scan import safe_on_gpu
-from .tiff import LEVELS, check_range, corrected, is_usual_tiff
+from .formats.jpeg import admit_plain_jpeg, is_ended, is_jpeg, is_usual_jpeg, jpeg_for_dali, open_jpeg, whole_jpeg
+from .formats.kinds import kind_of, open_as
+from .formats.scan import safe_on_gpu
+from .formats.tiff import LEVELS, check_range, corrected, is_usual_tiff
 
 _UNSUPPORTED = re.compile("unsupported|not supported|no decoding plugin", re.IGNORECASE)  # as the decoders say it
 
@@ -127,8 +127,8 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def _admit_jpeg(data: bytes, image: Image.Image) -> AdmittedImage:
-    whole, is_ended = whole_jpeg(data, image)
-    if not is_ended or not is_usual_jpeg(image):
+    whole, had_end = (data, True) if is_ended(data) else whole_jpeg(data, image)  # which takes a millisecond for 2 MB
+    if not had_end or not is_usual_jpeg(image):
         return _rewrite(open_jpeg(whole))
     orientation = orientation_of(image)
     return AdmittedImage(jpeg_for_dali(whole, orientation), image.size if orientation >= 5 else image.size[::-1])

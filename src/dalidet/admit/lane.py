@@ -13,10 +13,10 @@ from typing import Any
 from PIL import Image
 
 from . import Overload, Refusal, check_length
+from .formats.jpeg import admit_plain_jpeg, is_quick_jpeg
+from .formats.scan import safe_on_gpu
 from .images import AdmittedImage, as_bitmap, decodable, opened
-from .jpeg import admit_plain_jpeg, is_quick_jpeg
 from .samples import image_under
-from .scan import safe_on_gpu
 from .shrink import shrunk
 
 QUICK_PIXELS = 2**22  # of a PNG, a progressive JPEG and any other kind that is decoded at about 50 megapixels a second

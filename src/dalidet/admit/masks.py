@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import TiffImageFile
 
-from . import Refusal, check_length, tiff
-from .kinds import kind_of, open_as
+from . import Refusal, check_length
+from .formats import tiff
+from .formats.kinds import kind_of, open_as
 
 _KINDS = ("PNG", "TIFF", "BMP", "GIF", "PPM")
 _NO_MASK = "the file is no whole PNG, TIFF, BMP, GIF or PGM; a lossy format would blur the ids"

@@ -9,7 +9,7 @@ from enum import IntEnum
 from typing import IO
 
 from dalidet.admit import Refusal
-from dalidet.admit.kinds import kind_of, unread_kind
+from dalidet.admit.formats.kinds import kind_of, unread_kind
 from dalidet.data.addresses import shown
 from dalidet.data.documents import is_document
 from dalidet.data.documents.tiff import is_tiff

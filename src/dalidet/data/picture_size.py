@@ -2,8 +2,8 @@
 
 import sys
 
+from dalidet.admit.formats.jpeg import admit_plain_jpeg
 from dalidet.admit.images import opened, orientation_of
-from dalidet.admit.jpeg import admit_plain_jpeg
 from dalidet.data.large_images import at_any_size
 
 _PNG_TURNS = (b"eXIf", b"Raw profile type exif", b"tiff:Orientation")

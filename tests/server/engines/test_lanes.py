@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from dalidet.admit import Refusal
-from dalidet.admit.jpeg import is_baseline_jpeg
+from dalidet.admit.formats.jpeg import is_baseline_jpeg
 from dalidet.admit.pulse import Pulse
 from dalidet.builds.bundles import LENGTHS_PARAMETER, bundled, files_in
 from dalidet.server.engines.lanes import Lane, WaitingImage

@@ -7,7 +7,7 @@ import math
 from typing import IO
 
 from dalidet.admit import Refusal
-from dalidet.admit.kinds import kind_of
+from dalidet.admit.formats.kinds import kind_of
 from dalidet.builds.card import Card
 from dalidet.data.documents.document import Document, Page
 from dalidet.data.documents.pdf import Pdf, is_pdf

@@ -3,7 +3,7 @@
 import io
 
 from dalidet.admit import Refusal
-from dalidet.admit.kinds import kind_of
+from dalidet.admit.formats.kinds import kind_of
 from dalidet.builds.card import Limits
 from dalidet.data.documents.pdf import is_pdf
 from dalidet.data.documents.tiff import Tiff, first_pages, is_stretched

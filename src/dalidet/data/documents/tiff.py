@@ -10,8 +10,8 @@ from PIL import Image
 from PIL.ExifTags import Base as Tag
 
 from dalidet.admit import Refusal
+from dalidet.admit.formats.kinds import kind_of
 from dalidet.admit.images import opened, upright_rgb
-from dalidet.admit.kinds import kind_of
 from dalidet.builds.card import Limits
 from dalidet.data.documents.directories import Damaged, Directory, TiffFile
 from dalidet.data.documents.document import Document, as_png

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import AvifImagePlugin, Image, Jpeg2KImagePlugin, SunImagePlugin
 
-from . import Refusal
+from .. import Refusal
 from .jpeg import open_jpeg
 from .tiff import open_tiff
 

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImagePalette, TiffImagePlugin
 from PIL.TiffImagePlugin import TiffImageFile
 
-from . import Refusal
+from .. import Refusal
 
 LEVELS = "dalidet_levels"  # in a 16-bit gray image's `info`: the values of black and of white
 

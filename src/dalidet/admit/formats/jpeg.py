@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import ExifTags, Image, JpegImagePlugin
 
-from . import Refusal
+from .. import Refusal
 
 _APP1, _START_OF_SCAN, _PROGRESSIVE = 0xE1, 0xDA, 0xC2
 _HUFFMAN_FRAMES = {0xC0, 0xC1, 0xC2}  # baseline, extended and progressive
@@ -37,7 +37,7 @@ def admit_plain_jpeg(
 
     Most requests are such files, and this needs a tenth of the time that Pillow takes to open one.
     """
-    if data[:2] != b"\xff\xd8" or data[-2:] != b"\xff\xd9":
+    if data[:2] != b"\xff\xd8" or not is_ended(data):
         return None
     position, size_hw, pieces, kept_from = 2, None, [], 0
     while position + 12 < len(data):
@@ -106,11 +106,13 @@ def is_jpeg(image: Image.Image) -> bool:
     return image.format in ("JPEG", "MPO")
 
 
+def is_ended(data: bytes | memoryview) -> bool:
+    return data[-2:] == _END
+
+
 def whole_jpeg(data: bytes, image: Image.Image) -> tuple[bytes, bool]:
     """The file closed by an end marker, and whether its first picture had one. Refuses a file that lacks pixels."""
     _, position = _segments(data)
-    if data.endswith(_END):  # as `admit_plain_jpeg` has it; the search below takes a millisecond for 2 MB
-        return data, True
     single_scan = "progressive" not in image.info and data[position + 4] == len(image.getbands())
     while True:
         found = _MARKER.search(data, position + 2 + int.from_bytes(data[position + 2 : position + 4]))
@@ -126,6 +128,8 @@ def whole_jpeg(data: bytes, image: Image.Image) -> tuple[bytes, bool]:
     try:
         Image.frombytes(image.mode, image.size, scan + look_ahead, "jpeg", image.mode, "")
     except ValueError:
+        if is_ended(data):  # so the marker was damage, which libjpeg may get past
+            return data, True
         raise Refusal("the JPEG file is cut short: its end marker is missing") from None
     return scan + _END, False
 

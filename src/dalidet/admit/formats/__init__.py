@@ -1,0 +1,1 @@
+"""What admission must know of each image format."""
