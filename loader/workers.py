@@ -16,6 +16,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
+from dalidet.admit import memory_file
 from dalidet.interfaces import Returned
 from dalidet.loader.admission import Admission, Row
 from dalidet.loader.order import Step
@@ -44,7 +45,7 @@ def start_workers(stack: ExitStack, admission: Admission, count: int, in_flight:
         return lambda step: thread.submit(admission.rows, step).result
 
     # Files come back through memory files: a pipe would take the GIL for every 64 kB.
-    slots = [os.memfd_create("dalidet-batch") for _ in range(in_flight)]
+    slots = [memory_file() for _ in range(in_flight)]
     for slot in slots:
         stack.callback(os.close, slot)
     # Forked, as PyTorch's workers are, so that a source need not be picklable.

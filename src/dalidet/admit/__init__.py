@@ -4,6 +4,8 @@ This package is copied into every model repository, so it needs only NumPy, Pill
 HEIC is read where pillow-heif is installed, and a GPU gets JPEGs where there is a C compiler.
 """
 
+import ctypes
+
 UNDECODABLE = "the file is damaged: its headers are sound, but its pixels cannot be decoded"
 DECODE_ERRORS = ["Failed to decode", "Failed to parse"]  # in DALI's words
 BUILD_PARAMETER = "dalidet_build"  # of a request: the version and the fingerprint of the build that must answer it
@@ -23,6 +25,14 @@ def check_length(data: bytes | memoryview, max_file_bytes: int) -> None:
         raise Refusal("the file is empty")
     if len(data) > max_file_bytes:
         raise Refusal(f"the file has {len(data):,} bytes and the limit (max_file_bytes) is {max_file_bytes:,}")
+
+
+def memory_file() -> int:
+    """A new file's descriptor. Conda's Python lacks `os.memfd_create`."""
+    libc, close_on_exec = ctypes.CDLL(None, use_errno=True), 1
+    if (descriptor := int(libc.memfd_create(b"dalidet", close_on_exec))) < 0:
+        raise OSError(ctypes.get_errno(), "no file could be made in memory")
+    return descriptor
 
 
 def is_decode_error(error: Exception) -> bool:

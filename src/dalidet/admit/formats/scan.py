@@ -16,6 +16,8 @@ from pathlib import Path
 
 import numpy as np
 
+from .. import memory_file
+
 log = logging.getLogger(__name__)
 
 
@@ -40,8 +42,7 @@ def compiled_check() -> Callable[[int, int, int, int], None] | None:
             library = Path(folder, "scan.so")
             subprocess.run([compiler, "-O2", "-shared", "-fPIC", "-o", library, source], check=True)
             # A container's /tmp often allows no code to run. The descriptor stays open, to keep the library's name.
-            descriptor = ctypes.CDLL(None).memfd_create(b"scan", 0)  # which conda's Python lacks
-            os.write(descriptor, library.read_bytes())
+            os.write(descriptor := memory_file(), library.read_bytes())
         check = ctypes.CDLL(f"/proc/self/fd/{descriptor}").check_scans
     except (OSError, subprocess.CalledProcessError) as error:
         log.warning("JPEGs are decoded on the CPU, which is much slower; install a C compiler such as gcc (%s)", error)
