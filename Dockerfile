@@ -43,7 +43,7 @@ CMD ["tritonserver", "--model-repository=/models"]
 
 
 FROM base AS gpu-libraries
-# The first start compiles the engine, which takes a C compiler.
+# The first start compiles the engine, and each start the check of JPEGs.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 # Apart from the source and the models, so that a change to those does not fetch 6 GB again.
 COPY constraints.txt /tmp/

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dalidet.admit import Refusal
-from dalidet.admit.formats.scan import compiled_check
+from dalidet.admit.formats.scan import checks_scans, compiled_check
 from dalidet.admit.labels import FORMAT_ADVICE, as_rows, encode_npy, read_npy
 from dalidet.admit.samples import Array, admit_sample
 from dalidet.builds.card import Card
@@ -45,7 +45,7 @@ class Admission:
         self._member = member
         self._drop_crowds = drop_crowds
         self.padding = Row(inputs=blank_sample(card), is_padding=True)
-        if card.device == "gpu":
+        if checks_scans(card.device):
             compiled_check()  # once, and not in each worker
 
     def rows(self, step: Step) -> list[Row]:

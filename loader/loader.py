@@ -34,7 +34,7 @@ from dalidet.pipelines import Recipe
 log = logging.getLogger(__name__)
 
 _GPU_LANES = 3  # pipelines, so that one's work on the host overlaps another's on the GPU
-_GPU_WORKERS = 6  # one admits about 1,500 photos a second
+_GPU_WORKERS = 8  # one admits about 700 photos a second
 
 
 class Loader(Resource):

@@ -20,7 +20,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from dalidet.admit import Overload, Refusal, check_length
-from dalidet.admit.formats.scan import compiled_check, safe_on_gpu
+from dalidet.admit.formats.scan import HELPERS, checks_scans, compiled_check, safe_in_shares
 from dalidet.admit.images import AdmittedImage, for_gpu, prepare_pillow
 from dalidet.admit.labels import encode_npy
 from dalidet.admit.lane import SlowLane
@@ -38,7 +38,6 @@ from dalidet.server.link import EngineTask, NamedArrays, joined
 
 _SENDERS = 2  # each response is a round trip to Triton's process
 _ADMITTERS = 2  # for the files that Pillow must look at
-_CHECKERS, _CHECKER_BYTES = 4, 2**18  # threads that check a batch's JPEGs, and the share that is worth waking one for
 _LINGER_S = 0.004
 _PIECES = 8  # of video, that a worker holds
 
@@ -74,13 +73,13 @@ class TritonPythonModel(BatchedModel):
         self._batch_size = self.config["max_batch_size"]
         self._rules = json.loads(self.parameter("rules", "{}"))
         self._rules["device"] = "cpu" if self.device_id is None else "gpu"
-        if self._rules["device"] == "gpu":
+        if checks_scans(self._rules["device"]):
             compiled_check()  # now, and not during a request
         check_dali(self._rules["dali"])
         prepare_pillow()
         self._piece_admitter, self._pieces = ThreadPoolExecutor(1), threading.Semaphore(_PIECES)
         self._admitters, self._senders = ThreadPoolExecutor(_ADMITTERS), ThreadPoolExecutor(_SENDERS)
-        self._checkers = ThreadPoolExecutor(_CHECKERS - 1)
+        self._checkers = ThreadPoolExecutor(HELPERS)
         self._lane = SlowLane(self._rules)
         self._unadmitted = threading.Semaphore(self._batch_size)
         threads, shapes = int(self.parameter("num_threads", "1")), json.loads(self.parameter("shapes_hw", "[]"))
@@ -112,7 +111,7 @@ class TritonPythonModel(BatchedModel):
                     self._answer(image, error)
                     continue
                 self._admit_later(image)
-        self._submit(self._safe_ones(ready) if self._rules["device"] == "gpu" else ready)
+        self._submit(self._safe_ones(ready) if checks_scans(self._rules["device"]) else ready)
         if count < self._batch_size <= 2 * len(self._engine):
             time.sleep(_LINGER_S)  # the engine is busy, and a few large hand-overs cost less than many small ones
         self._engine.wait_for_fewer_than(2 * self._batch_size)
@@ -164,12 +163,7 @@ class TritonPythonModel(BatchedModel):
 
     def _safe_ones(self, images: list[_RequestImage]) -> list[_RequestImage]:
         """Those that the GPU may decode. The others are admitted again, apart."""
-        files, are_safe = [image.file for image in images], [False] * len(images)
-        threads = max(1, min(_CHECKERS, len(files), sum(map(len, files)) // _CHECKER_BYTES))
-        shares = {first: self._checkers.submit(safe_on_gpu, files[first::threads]) for first in range(1, threads)}
-        are_safe[::threads] = safe_on_gpu(files[::threads])
-        for first, share in shares.items():
-            are_safe[first::threads] = share.result()
+        are_safe = safe_in_shares([image.file for image in images], self._checkers)
         for image, is_safe in zip(images, are_safe, strict=True):
             if not is_safe:
                 self._admit_later(image)

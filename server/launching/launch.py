@@ -13,6 +13,7 @@ from pathlib import Path
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
 from dalidet.admit import Refusal
+from dalidet.admit.formats.scan import checks_scans, compiled_check
 from dalidet.admit.versions import check_dali
 from dalidet.builds.engines import ENGINES
 from dalidet.builds.inventory import card_of, cards_of, models_of_build, read_configs
@@ -81,6 +82,8 @@ def prepare(flags: Sequence[str], gpus: Sequence[int] | None = None, *, supervis
     chosen = choose_gpus(gpus, native=runtime.native) if on_gpu else []
     if on_gpu and not runtime.native:
         _check_gpu_libraries(configs)
+    if on_gpu and checks_scans("gpu"):
+        compiled_check()  # a worker's warning of a missing compiler would be seen only in Triton's log
     _check_dali(configs)
     check_ports(flags)
 

@@ -10,6 +10,7 @@ import struct
 import subprocess
 import sys
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
@@ -17,7 +18,7 @@ import pytest
 from PIL import Image
 
 from dalidet import InputError
-from dalidet.admit.formats.scan import safe_on_gpu
+from dalidet.admit.formats.scan import HELPERS, safe_in_shares, safe_on_gpu
 from dalidet.admit.images import admit_image, read_rgb
 from dalidet.admit.lane import SlowLane
 from dalidet.admit.samples import image_under
@@ -94,6 +95,19 @@ def test_a_layout_that_decoders_might_read_differently_is_unsafe():
         file[: scan_start(file)] + b"\xff\0" * 20_000 + END_OF_JPEG,  # invalid codes, which libjpeg may pass over
     ]
     assert not any(safe_on_gpu(layouts))
+
+
+@pytest.mark.parametrize("count", [0, 1, 5, 23])
+def test_threads_that_share_a_batch_give_each_file_its_own_verdict(count):
+    sound, expected = encode(grainy(400, 500), "JPEG", quality=95), [place % 3 != 1 for place in range(count)]
+    files = [memoryview(sound if is_safe else sound[:-9] + END_OF_JPEG) for is_safe in expected]
+    with ThreadPoolExecutor(HELPERS) as helpers:
+        assert safe_in_shares(files, helpers) == expected
+
+
+def test_the_check_can_be_turned_off(monkeypatch):
+    monkeypatch.setenv("DALIDET_CHECK_JPEGS", "0")
+    assert [image_under(ON_GPU, file).data for file in unfinished_jpegs()] == unfinished_jpegs()
 
 
 def test_pillow_decodes_an_unfinished_file_for_a_gpu_build_alone():

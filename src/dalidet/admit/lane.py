@@ -14,7 +14,7 @@ from PIL import Image
 
 from . import Overload, Refusal, check_length
 from .formats.jpeg import admit_plain_jpeg, is_quick_jpeg
-from .formats.scan import safe_on_gpu
+from .formats.scan import checks_scans, safe_on_gpu
 from .images import AdmittedImage, as_bitmap, decodable, opened
 from .samples import image_under
 from .shrink import shrunk
@@ -82,7 +82,7 @@ class SlowLane:
         pixels = image.width * image.height
         if pixels > (self._rules["quick_jpeg_pixels"] if is_quick_jpeg(image) else QUICK_PIXELS):
             return True
-        return pixels > QUICK_PIXELS and self._rules["device"] == "gpu" and not safe_on_gpu([file])[0]
+        return pixels > QUICK_PIXELS and checks_scans(self._rules["device"]) and not safe_on_gpu([file])[0]
 
     def _leave(self, length: int) -> None:
         with self._turn:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import Refusal, check_length
+from .formats.scan import checks_scans
 from .images import AdmittedImage, admit_image, for_gpu
 from .labels import LabelRows, admit_labels, encode_npy, read_npy
 from .masks import admit_mask
@@ -42,7 +43,7 @@ def admit_sample(files: Files, rules: Mapping[str, Any]) -> dict[str, Array]:
 
 def image_under(rules: Mapping[str, Any], file: bytes) -> AdmittedImage:
     admitted = admit_image(file, max_file_bytes=rules["max_file_bytes"], max_pixels=rules["max_pixels"])
-    return for_gpu(admitted) if rules["device"] == "gpu" else admitted
+    return for_gpu(admitted) if checks_scans(rules["device"]) else admitted
 
 
 def labels_under(rules: Mapping[str, Any], file: bytes, size_hw: tuple[int, int]) -> LabelRows:

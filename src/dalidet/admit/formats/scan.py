@@ -1,7 +1,7 @@
 """Whether a baseline JPEG's scan has data for the whole picture.
 
 A GPU's decoders stop without an error where the data ends, and the rest of the picture is then an earlier one's. Only a
-walk through every code shows whether that will happen. libjpeg takes three times as long for it as scan.c does, and
+walk through every code shows whether that will happen. libjpeg takes over twice as long for it as scan.c does, and
 overlooks invalid codes.
 """
 
@@ -12,6 +12,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,14 @@ import numpy as np
 from .. import memory_file
 
 log = logging.getLogger(__name__)
+
+HELPERS = 3  # threads that check a batch beside the caller's own
+_SHARE_BYTES = 2**18  # that are worth waking one for
+_FLAGS = ("-O2", "-march=native", "-shared", "-fPIC")
+
+
+def checks_scans(device: str) -> bool:
+    return device == "gpu" and os.environ.get("DALIDET_CHECK_JPEGS") != "0"
 
 
 def safe_on_gpu(files: Sequence[bytes | memoryview]) -> list[bool]:
@@ -34,13 +43,24 @@ def safe_on_gpu(files: Sequence[bytes | memoryview]) -> list[bool]:
     return [is_safe or file[:2] != b"\xff\xd8" for file, is_safe in zip(files, are_safe.tolist(), strict=True)]
 
 
+def safe_in_shares(files: Sequence[bytes | memoryview], helpers: Executor) -> list[bool]:
+    """As `safe_on_gpu`, on several threads."""
+    threads = max(1, min(1 + HELPERS, len(files), sum(map(len, files)) // _SHARE_BYTES))
+    shares = {first: helpers.submit(safe_on_gpu, files[first::threads]) for first in range(1, threads)}
+    are_safe = [False] * len(files)
+    are_safe[::threads] = safe_on_gpu(files[::threads])
+    for first, share in shares.items():
+        are_safe[first::threads] = share.result()
+    return are_safe
+
+
 @functools.cache
 def compiled_check() -> Callable[[int, int, int, int], None] | None:
     source, compiler = Path(__file__).with_name("scan.c"), os.environ.get("CC", "cc")
     try:
         with tempfile.TemporaryDirectory() as folder:
             library = Path(folder, "scan.so")
-            subprocess.run([compiler, "-O2", "-shared", "-fPIC", "-o", library, source], check=True)
+            subprocess.run([compiler, *_FLAGS, "-o", library, source], check=True)
             # A container's /tmp often allows no code to run. The descriptor stays open, to keep the library's name.
             os.write(descriptor := memory_file(), library.read_bytes())
         check = ctypes.CDLL(f"/proc/self/fd/{descriptor}").check_scans
