@@ -98,7 +98,7 @@ COPY --from=production-wheel /wheel /tmp/wheel
 ARG HEIC
 ARG VIDEO
 # The supervisor and Triton's workers use the image's Python. No [dali] extra: that has NVIDIA's DALI on PYTHONPATH.
-RUN $ENGINE_VENV/bin/python3 -I -m pip install --no-cache-dir --constraint /tmp/constraints.txt /tmp/wheel/*.whl \
+RUN $ENGINE_VENV/bin/python3 -I -m pip install --no-cache-dir --constraint /tmp/constraints.txt /tmp/wheel/*.whl $VIDEO \
  && pip install --no-cache-dir --break-system-packages --ignore-installed --constraint /tmp/constraints.txt \
       "$(echo /tmp/wheel/*.whl)[gateway]" $HEIC $VIDEO \
  && install --directory --owner 10001 --group 0 --mode 775 /cache

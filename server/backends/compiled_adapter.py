@@ -38,6 +38,7 @@ from dalidet.server.link import EngineTask, NamedArrays, joined
 
 _SENDERS = 2  # each response is a round trip to Triton's process
 _ADMITTERS = 2  # for the files that Pillow must look at
+_MOST_REWRITTEN = 2**25  # pixels of a JPEG that came admitted, and so cannot take the slow lane
 _LINGER_S = 0.004
 _PIECES = 8  # of video, that a worker holds
 
@@ -177,7 +178,7 @@ class TritonPythonModel(BatchedModel):
         try:
             image.file = bytes(image.file)
             if image.came_admitted:
-                self._admit(image, lambda file: for_gpu(AdmittedImage(file, image.size_hw)))
+                self._admit(image, lambda file: for_gpu(AdmittedImage(file, image.size_hw), _MOST_REWRITTEN))
             elif self._lane.takes(image.file):
                 self._lane.submit(len(image.file), partial(self._admit, image, self._lane.admit))
             else:

@@ -18,8 +18,9 @@ import pytest
 from PIL import Image
 
 from dalidet import InputError
+from dalidet.admit import Refusal
 from dalidet.admit.formats.scan import HELPERS, safe_in_shares, safe_on_gpu
-from dalidet.admit.images import admit_image, read_rgb
+from dalidet.admit.images import AdmittedImage, admit_image, for_gpu, read_rgb
 from dalidet.admit.lane import SlowLane
 from dalidet.admit.samples import image_under
 from dalidet.builds.inventory import cards_in
@@ -123,6 +124,18 @@ def test_a_file_with_another_picture_in_place_of_its_end_marker_keeps_its_pixels
     assert Image.open(io.BytesIO(admitted.data)).tobytes() == Image.open(io.BytesIO(jpeg())).tobytes()
 
 
+def test_a_webcams_frame_gets_the_standard_tables_and_stays_a_jpeg():
+    file = jpeg()
+    bare = file[: file.index(b"\xff\xc4")] + file[file.index(b"\xff\xda") :]
+    assert image_under(ON_GPU, bare).data == file
+    assert image_under(ON_GPU, bare[:-99] + END_OF_JPEG).data.startswith(b"BM")
+
+
+def test_an_unfinished_file_is_limited_by_its_own_size_and_not_by_the_stated_one():
+    with pytest.raises(Refusal, match="has 120 x 90 pixels"):
+        for_gpu(AdmittedImage(unfinished_jpegs()[0], (16, 16)), max_pixels=1000)
+
+
 def test_a_large_unfinished_file_takes_the_slow_lane():
     file, lane = encode(Image.new("RGB", (2400, 2400)), "JPEG"), SlowLane(ON_GPU)
     unfinished = file[: scan_start(file) + 9] + END_OF_JPEG
@@ -137,7 +150,7 @@ def test_a_repositorys_own_copy_checks_scans_or_without_a_compiler_lets_no_jpeg_
     program = (
         "import sys; from admit.formats.scan import safe_on_gpu; print(safe_on_gpu([sys.stdin.buffer.read(), b'BM']))"
     )
-    for compiler, expected in [("cc", [True, True]), ("no-such-compiler", [False, True])]:
+    for compiler, expected in [("cc -w", [True, True]), ("no-such-compiler", [False, True])]:
         options = {"cwd": repository / "admit/1", "env": os.environ | {"CC": compiler}, "capture_output": True}
         done = subprocess.run([sys.executable, "-Bc", program], input=jpeg(), check=True, **options)
         assert json.loads(done.stdout.lower()) == expected

@@ -69,6 +69,11 @@ def test_the_engine_runs_in_its_own_environment_and_answers_as_on_the_pip_route(
                 np.testing.assert_allclose(found[name], expected, atol=1e-3)
 
 
+def test_the_engines_environment_gets_pyav_with_which_it_checks_each_piece():
+    [install] = re.findall(r"\$ENGINE_VENV/bin/python3 .* /tmp/wheel/.*", (ROOT / "Dockerfile").read_text())
+    assert "$VIDEO" in install.split()
+
+
 def test_the_engines_own_dali_is_checked(compiled, backend):
     package = backend / "venv/lib/python3.12/site-packages/nvidia_dali_cuda120-3.0.0.dist-info"
     package.mkdir(parents=True)

@@ -12,7 +12,16 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from . import Refusal, check_length
-from .formats.jpeg import admit_plain_jpeg, is_ended, is_jpeg, is_usual_jpeg, jpeg_for_dali, open_jpeg, whole_jpeg
+from .formats.jpeg import (
+    admit_plain_jpeg,
+    is_ended,
+    is_jpeg,
+    is_usual_jpeg,
+    jpeg_for_dali,
+    open_jpeg,
+    whole_jpeg,
+    with_tables,
+)
 from .formats.kinds import kind_of, open_as
 from .formats.scan import safe_on_gpu
 from .formats.tiff import LEVELS, check_range, corrected, is_usual_tiff
@@ -44,11 +53,15 @@ def admit_image(data: bytes, *, max_file_bytes: int, max_pixels: int) -> Admitte
         return _rewrite(open_as("PNG", data) if image.format == "PNG" else image)  # a verified PNG is used up
 
 
-def for_gpu(admitted: AdmittedImage) -> AdmittedImage:
+def for_gpu(admitted: AdmittedImage, max_pixels: int) -> AdmittedImage:
     """A JPEG that a GPU might leave unfinished is decoded here, to the pixels that a CPU build would give."""
     if safe_on_gpu([admitted.data])[0]:
         return admitted
-    return AdmittedImage(as_bitmap(read_rgb(admitted.data)), admitted.size_hw)
+    with opened(admitted.data, max_pixels) as image:
+        completed = with_tables(admitted.data)
+        if completed is not admitted.data and safe_on_gpu([completed])[0]:
+            return AdmittedImage(completed, admitted.size_hw)
+        return AdmittedImage(as_bitmap(upright_rgb(decodable(admitted.data, image))), admitted.size_hw)
 
 
 def read_rgb(data: bytes) -> Image.Image:

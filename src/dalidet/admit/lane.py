@@ -21,6 +21,7 @@ from .shrink import shrunk
 
 QUICK_PIXELS = 2**22  # of a PNG, a progressive JPEG and any other kind that is decoded at about 50 megapixels a second
 _QUICK_BYTES = 2**25
+_SPARSE_PIXELS_PER_BYTE = 32  # a photo has about 4
 _QUICK_PIXELS_IN_PYTHON = 2**16  # of the kinds that Pillow decodes in Python, such as ASCII PPM
 
 _MAX_WAITING, _MAX_WAITING_BYTES = 16, 2**28
@@ -82,7 +83,9 @@ class SlowLane:
         pixels = image.width * image.height
         if pixels > (self._rules["quick_jpeg_pixels"] if is_quick_jpeg(image) else QUICK_PIXELS):
             return True
-        return pixels > QUICK_PIXELS and checks_scans(self._rules["device"]) and not safe_on_gpu([file])[0]
+        # A few bytes of a damaged JPEG must not become a huge bitmap. An ordinary photo would be slow to check twice.
+        is_sparse = pixels > max(QUICK_PIXELS, _SPARSE_PIXELS_PER_BYTE * len(file))
+        return is_sparse and checks_scans(self._rules["device"]) and not safe_on_gpu([file])[0]
 
     def _leave(self, length: int) -> None:
         with self._turn:

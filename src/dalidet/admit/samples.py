@@ -43,7 +43,7 @@ def admit_sample(files: Files, rules: Mapping[str, Any]) -> dict[str, Array]:
 
 def image_under(rules: Mapping[str, Any], file: bytes) -> AdmittedImage:
     admitted = admit_image(file, max_file_bytes=rules["max_file_bytes"], max_pixels=rules["max_pixels"])
-    return for_gpu(admitted) if checks_scans(rules["device"]) else admitted
+    return for_gpu(admitted, rules["max_pixels"]) if checks_scans(rules["device"]) else admitted
 
 
 def labels_under(rules: Mapping[str, Any], file: bytes, size_hw: tuple[int, int]) -> LabelRows:

@@ -1,5 +1,6 @@
 """Reads a JPEG's markers: whether it is whole, how it is coded, and what of it DALI gets."""
 
+import functools
 import io
 import math
 import re
@@ -10,7 +11,7 @@ from PIL import ExifTags, Image, JpegImagePlugin
 
 from .. import Refusal
 
-_APP1, _START_OF_SCAN, _PROGRESSIVE = 0xE1, 0xDA, 0xC2
+_APP1, _START_OF_SCAN, _PROGRESSIVE, _HUFFMAN_TABLES = 0xE1, 0xDA, 0xC2, 0xC4
 _HUFFMAN_FRAMES = {0xC0, 0xC1, 0xC2}  # baseline, extended and progressive
 # Also tables, comments and applications' blocks; not Adobe's, which may change the colours.
 _PLAIN_MARKERS = {_START_OF_SCAN, *_HUFFMAN_FRAMES, 0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)} - {0xEE}
@@ -144,6 +145,20 @@ def jpeg_for_dali(data: bytes, orientation: int) -> bytes:
         exif = b"Exif\0\0MM" + struct.pack(">HIHHHIHHI", 42, 8, 1, ExifTags.Base.Orientation, 3, 1, orientation, 0, 0)
         header.insert(0, struct.pack(">BBH", 0xFF, _APP1, len(exif) + 2) + exif)
     return b"".join([data[:2], *header, memoryview(data)[scan_start:]])
+
+
+def with_tables(data: bytes) -> bytes:
+    """A webcam's frames leave out the standard Huffman tables."""
+    segments, scan_start = _segments(data)
+    if any(segment[1] == _HUFFMAN_TABLES for segment in segments):
+        return data
+    return b"".join([data[:scan_start], _standard_tables(), memoryview(data)[scan_start:]])
+
+
+@functools.cache
+def _standard_tables() -> bytes:
+    Image.new("RGB", (1, 1)).save(file := io.BytesIO(), "JPEG")
+    return b"".join(segment for segment in _segments(file.getvalue())[0] if segment[1] == _HUFFMAN_TABLES)
 
 
 def _unread_variant(frame: bytes) -> str | None:

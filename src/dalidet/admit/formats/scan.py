@@ -9,6 +9,7 @@ import ctypes
 import functools
 import logging
 import os
+import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
@@ -56,11 +57,11 @@ def safe_in_shares(files: Sequence[bytes | memoryview], helpers: Executor) -> li
 
 @functools.cache
 def compiled_check() -> Callable[[int, int, int, int], None] | None:
-    source, compiler = Path(__file__).with_name("scan.c"), os.environ.get("CC", "cc")
+    source, compiler = Path(__file__).with_name("scan.c"), shlex.split(os.environ.get("CC") or "cc")
     try:
         with tempfile.TemporaryDirectory() as folder:
             library = Path(folder, "scan.so")
-            subprocess.run([compiler, *_FLAGS, "-o", library, source], check=True)
+            subprocess.run([*compiler, *_FLAGS, "-o", library, source], check=True)
             # A container's /tmp often allows no code to run. The descriptor stays open, to keep the library's name.
             os.write(descriptor := memory_file(), library.read_bytes())
         check = ctypes.CDLL(f"/proc/self/fd/{descriptor}").check_scans
