@@ -56,6 +56,7 @@ class AdmittedPiece(NamedTuple):
     """An admitted piece of video, whose file follows. Its answer has a row for each wanted frame."""
 
     number: int
+    codec: str  # FFmpeg's name
     length: int  # in frames
     places: list[int]  # of those that are wanted, rising
     size_hw: tuple[int, int]  # upright

@@ -90,7 +90,8 @@ def _admitted(file: bytes, places: list[int], max_pixels: int, device: str) -> t
             raise Irregular(f"a frame has more than {max_pixels:,} pixels (max_pixels)")
         turn = Orientation.of(first)
         size_hw = turn.upright((first.height, first.width))
-        piece = AdmittedPiece(0, len(packets), places, size_hw, _warp(turn, size_hw), _colours(first, device))
+        warp, colours = _warp(turn, size_hw), _colours(first, device)
+        piece = AdmittedPiece(0, stream.codec_context.name, len(packets), places, size_hw, warp, colours)
         written = _for_dali(stream, packets, first)
         return piece, _overstated(written, len(packets)) if device == "gpu" else written
 

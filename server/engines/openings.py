@@ -8,6 +8,7 @@ check, since NVDEC conceals its damage from the video's own pixels.
 import io
 import threading
 
+from dalidet.data.video.containers.demuxing import demuxed
 from dalidet.server.engines.streams.cuvid import DriverError
 from dalidet.server.engines.streams.nvdec import Nvdec
 
@@ -16,15 +17,12 @@ _latest: dict[tuple[int, bytes | None], Nvdec] = {}  # at most one, under its GP
 
 
 def check_opening(file: bytes, device_id: int) -> None:
-    """For an admitted file. Raises `RuntimeError`."""
+    """For an admitted piece of H.265. Raises `RuntimeError`."""
     import av
     from av.bitstream import BitStreamFilterContext
 
-    with av.open(io.BytesIO(file), "r", "mp4", options={"skip_frame": "all"}) as container:
-        [stream] = container.streams.video
-        if (codec := stream.codec_context).name != "hevc":
-            return
-        rewriter = BitStreamFilterContext("hevc_mp4toannexb", stream)
+    with demuxed(io.BytesIO(file), "a piece", skip_frame="all") as (container, stream):
+        codec, rewriter = stream.codec_context, BitStreamFilterContext("hevc_mp4toannexb", stream)
         packets = (copy for packet in container.demux(stream) if packet.size for copy in rewriter.filter(packet))
         with _turn:
             try:

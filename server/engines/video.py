@@ -64,7 +64,7 @@ def wanted_pixels(
     inputs |= {"WARP": piece.warp[None], "COLOURS": piece.colours[None]}
     first = 0
     try:
-        if device_id is not None:
+        if device_id is not None and piece.codec == "hevc":
             check_opening(file.tobytes(), device_id)
         pipeline = open_pipeline(serialized, batch_size=1, threads=1, device_id=device_id)
         pipeline.feed_input("VIDEO", [file])

@@ -69,7 +69,7 @@ def test_the_engine_runs_in_its_own_environment_and_answers_as_on_the_pip_route(
                 np.testing.assert_allclose(found[name], expected, atol=1e-3)
 
 
-def test_the_engines_environment_gets_pyav_with_which_it_checks_each_piece():
+def test_the_engines_environment_gets_pyav_with_which_it_checks_h265():
     [install] = re.findall(r"\$ENGINE_VENV/bin/python3 .* /tmp/wheel/.*", (ROOT / "Dockerfile").read_text())
     assert "$VIDEO" in install.split()
 

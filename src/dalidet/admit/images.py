@@ -54,14 +54,14 @@ def admit_image(data: bytes, *, max_file_bytes: int, max_pixels: int) -> Admitte
 
 
 def for_gpu(admitted: AdmittedImage, max_pixels: int) -> AdmittedImage:
-    """A JPEG that a GPU might leave unfinished is decoded here, to the pixels that a CPU build would give."""
+    """A JPEG that a GPU might leave unfinished is decoded here, unless all that it lacks is the standard tables."""
     if safe_on_gpu([admitted.data])[0]:
         return admitted
     with opened(admitted.data, max_pixels) as image:
         completed = with_tables(admitted.data)
         if completed is not admitted.data and safe_on_gpu([completed])[0]:
             return AdmittedImage(completed, admitted.size_hw)
-        return AdmittedImage(as_bitmap(upright_rgb(decodable(admitted.data, image))), admitted.size_hw)
+        return _rewrite(decodable(admitted.data, image))
 
 
 def read_rgb(data: bytes) -> Image.Image:

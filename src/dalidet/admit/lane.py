@@ -46,7 +46,7 @@ class SlowLane:
 
     def takes(self, file: bytes) -> bool:
         """A file that will be refused for its header is not slow."""
-        if (plain := self.quick_jpeg(file)) and math.prod(plain[1]) <= QUICK_PIXELS:
+        if (plain := self.quick_jpeg(file)) and not _is_sparse(file, math.prod(plain[1])):
             return False
         try:
             check_length(file, self._rules["max_file_bytes"])
@@ -83,14 +83,17 @@ class SlowLane:
         pixels = image.width * image.height
         if pixels > (self._rules["quick_jpeg_pixels"] if is_quick_jpeg(image) else QUICK_PIXELS):
             return True
-        # A few bytes of a damaged JPEG must not become a huge bitmap. An ordinary photo would be slow to check twice.
-        is_sparse = pixels > max(QUICK_PIXELS, _SPARSE_PIXELS_PER_BYTE * len(file))
-        return is_sparse and checks_scans(self._rules["device"]) and not safe_on_gpu([file])[0]
+        return _is_sparse(file, pixels) and checks_scans(self._rules["device"]) and not safe_on_gpu([file])[0]
 
     def _leave(self, length: int) -> None:
         with self._turn:
             self._waiting.remove(length)
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _is_sparse(file: bytes, pixels: int) -> bool:
+    """Whether a few bytes would become a huge bitmap if the JPEG were damaged. Only those are worth checking twice."""
+    return pixels > max(QUICK_PIXELS, _SPARSE_PIXELS_PER_BYTE * len(file))
 
 
 def _is_slow_to_parse(image: Image.Image) -> bool:

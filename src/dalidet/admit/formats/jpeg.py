@@ -14,7 +14,7 @@ from .. import Refusal
 _APP1, _START_OF_SCAN, _PROGRESSIVE, _HUFFMAN_TABLES = 0xE1, 0xDA, 0xC2, 0xC4
 _HUFFMAN_FRAMES = {0xC0, 0xC1, 0xC2}  # baseline, extended and progressive
 # Also tables, comments and applications' blocks; not Adobe's, which may change the colours.
-_PLAIN_MARKERS = {_START_OF_SCAN, *_HUFFMAN_FRAMES, 0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)} - {0xEE}
+_PLAIN_MARKERS = {_START_OF_SCAN, *_HUFFMAN_FRAMES, _HUFFMAN_TABLES, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)} - {0xEE}
 _ORIENTATION_SIGNS = (b"\x01\x12", b"\x12\x01", b"Orientation")  # EXIF's tag in either byte order, and XMP's
 _USUAL_SAMPLING = {b"\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x12\x11\x11", b"\x22\x11\x11"}
 
@@ -27,7 +27,7 @@ _UNREAD_FRAMES = {
 }
 _FRAMES = {*_HUFFMAN_FRAMES, *_ARITHMETIC_FRAMES, _LOSSLESS, *_UNREAD_FRAMES}
 _MARKER = re.compile(rb"\xff[^\x00\xff\xd0-\xd7]")  # not a stuffed byte, filler or restart
-_BETWEEN_SCANS = {_START_OF_SCAN, 0xC4, 0xCC, 0xDB, 0xDC, 0xDD, 0xFE, *range(0xE0, 0xF0)}
+_BETWEEN_SCANS = {_START_OF_SCAN, _HUFFMAN_TABLES, 0xCC, 0xDB, 0xDC, 0xDD, 0xFE, *range(0xE0, 0xF0)}
 _LOOK_AHEAD_BYTES = 8  # that libjpeg wants to see beyond the last code
 
 

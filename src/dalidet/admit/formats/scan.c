@@ -240,7 +240,7 @@ static int is_safe(const uint8_t *file, size_t length) {
     Window window = {.end = file + length};
     if (length < 2 || !(window.next = read_header(&header, file + 2, window.end)))
         return 0;
-    if (header.is_progressive) // whose codes nvJPEG reads on the CPU, into blocks that it has cleared
+    if (header.is_progressive) // which takes another decoder, where damage has shown no earlier picture
         return 1;
     size_t restarts = 0;
     for (size_t mcu = 0; mcu < header.mcus; mcu++) {
