@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from dalidet.builds.card import Card
 from dalidet.client.cameras.account import Dropped
 from dalidet.client.cameras.pacing import Answer
-from dalidet.client.cameras.servers import Refused, Servers, Tie
+from dalidet.client.cameras.servers import Refused, Servers, Tie, Unanswered
 from dalidet.data.video.streams import ID_BYTES, MAX_REORDERED, MAX_STEPS, NO_PICTURE, Format, Order, Step, Verb
 from dalidet.detections import Arrays, Detections
 
@@ -27,7 +27,6 @@ _MOST_REQUEST_BYTES = 1 << 19  # unless one packet is larger
 _MOST_LOSSES = 3  # of the decoder, from one key frame to the next
 _PAUSE_S = 0.02
 _SLOW_S, _STAY_S = 0.1, 60.0  # if most answers have been so slow for about so long, it chooses a server again
-_STALE_S = 2.0  # the frames of a request that failed after so long are not sent again
 
 
 @dataclass
@@ -110,8 +109,6 @@ class Relay:
                 try:
                     self._send(packets)
                 except Dropped as dropped:
-                    if time.monotonic() > began_s + _STALE_S:
-                        self._drop(dropped)
                     self._recover(dropped, packets)
                 if self._patience.is_over(time.monotonic() - began_s) and self._can_move():
                     self._end_stream()  # which spreads the cameras over servers that have been added
@@ -181,6 +178,8 @@ class Relay:
         if isinstance(dropped, Refused):
             self._give_up(dropped)
         elif dropped.cause == "server" and self._tie:
+            if isinstance(dropped, Unanswered):
+                self._drop(dropped)
             self._tie.close()
             self._tie, self._name, self._is_waiting, self._losses = None, b"", True, self._losses + 1
             if self._losses > _MOST_LOSSES:

@@ -78,6 +78,10 @@ class Refused(Dropped):
     """A server will not decode this stream, however often it is asked."""
 
 
+class Unanswered(Dropped):
+    """A request has met its deadline. Its frames are too old to be sent again."""
+
+
 class Tie(Resource):
     """One camera's own connection to one server, which holds its decoder. For one thread at a time."""
 
@@ -112,6 +116,8 @@ class Tie(Resource):
             return Refused("failed", details.removeprefix("PACKETS: "))
         if kind is FailureKind.UNKNOWN_MODEL and verb is Verb.ASK:
             return Refused("server", f"the server has no {STREAM_ENSEMBLE}; build its model repository again")
+        if kind is FailureKind.TIMEOUT:
+            return Unanswered("server", details)
         if kind in OUTAGES:
             self._server.ask()
         return Dropped(_cause_of(kind), details)

@@ -148,13 +148,16 @@ def test_a_new_size_gets_a_new_decoder(servers, sent, tmp_path):
     assert [order.format[1:3] for _, order in sent if order.verb is Verb.OPEN] == sizes_hw
 
 
-def test_a_decoder_that_is_lost_within_a_gop_costs_no_frame(servers, sent, tmp_path, monkeypatch):
+@pytest.mark.parametrize("told_after_s", [0, 2.5])
+def test_a_decoder_that_is_lost_within_a_gop_costs_no_frame(servers, sent, tmp_path, monkeypatch, told_after_s):
+    """The request that learns of the loss may wait behind the openings of other cameras."""
     send, losses = Tie.send, [6, 18]
 
     def losing(tie, stream, order):
         if order.verb is Verb.GO_ON and losses and order.first >= losses[0]:
             del losses[0]
             send(tie, stream, Order(Verb.CLOSE))
+            time.sleep(told_after_s)
         return send(tie, stream, order)
 
     monkeypatch.setattr(Tie, "send", losing)
@@ -162,6 +165,24 @@ def test_a_decoder_that_is_lost_within_a_gop_costs_no_frame(servers, sent, tmp_p
     assert len(answers) == FRAMES
     assert_found(answers)
     assert len({name for name, order in sent if order.verb is Verb.OPEN}) == 3
+
+
+def test_the_frame_of_a_request_that_meets_its_deadline_is_not_sent_again(servers, sent, tmp_path, monkeypatch):
+    send, hurried = Tie.send, []
+
+    def hurrying(tie, stream, order):
+        if order.first < 12 or hurried or not any(step.is_wanted for step in order.steps):
+            return send(tie, stream, order)
+        hurried.append(order)
+        send(tie, stream, Order(Verb.CLOSE))
+        with mock.patch.object(tie, "_timeout_s", 0):
+            return send(tie, stream, order)
+
+    monkeypatch.setattr(Tie, "send", hurrying)
+    answers = played(servers, recorded(tmp_path / "a.ts"), room=1).answers
+    [lost] = [answers.pop(number).exception() for number in range(FRAMES) if answers[number].exception()]
+    assert (lost.cause, "deadline" in str(lost).lower()) == ("server", True)
+    assert_found(answers)
 
 
 def test_decoders_that_open_slowly_and_in_turn_cost_no_frame_at_a_start_or_when_all_are_lost(
