@@ -21,7 +21,7 @@ import triton_python_backend_utils as pb_utils
 
 from dalidet.admit import Overload, Refusal, check_length
 from dalidet.admit.formats.scan import HELPERS, checks_scans, compiled_check, safe_in_shares
-from dalidet.admit.images import AdmittedImage, for_gpu, prepare_pillow
+from dalidet.admit.images import AdmittedImage, prepare_pillow, readmitted
 from dalidet.admit.labels import encode_npy
 from dalidet.admit.lane import SlowLane
 from dalidet.admit.requests import check_build, take_inputs
@@ -38,7 +38,6 @@ from dalidet.server.link import EngineTask, NamedArrays, joined
 
 _SENDERS = 2  # each response is a round trip to Triton's process
 _ADMITTERS = 2  # for the files that Pillow must look at
-_MOST_REWRITTEN = 2**25  # pixels of a JPEG that came admitted, and so cannot take the slow lane
 _LINGER_S = 0.004
 _PIECES = 8  # of video, that a worker holds
 
@@ -178,7 +177,7 @@ class TritonPythonModel(BatchedModel):
         try:
             image.file = bytes(image.file)
             if image.came_admitted:
-                self._admit(image, lambda file: for_gpu(AdmittedImage(file, image.size_hw), _MOST_REWRITTEN))
+                self._admit(image, lambda file: AdmittedImage(readmitted(file), image.size_hw))
             elif self._lane.takes(image.file):
                 self._lane.submit(len(image.file), partial(self._admit, image, self._lane.admit))
             else:

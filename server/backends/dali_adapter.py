@@ -1,16 +1,22 @@
 """The `dali` backend for Triton from pip: real DALI runs the serialized pipeline."""
 
+import re
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 from nvidia.dali.tensors import TensorListGPU
 
+from dalidet.admit.formats.scan import HELPERS, checks_scans, compiled_check, safe_in_shares
+from dalidet.admit.images import prepare_pillow, readmitted
+from dalidet.admit.samples import Array, naming, stack_files
 from dalidet.builds.dali_pipeline import WatchedPipeline, start_with_full_batch
 from dalidet.server.backends.batches import AnyArray, AnyArrays, BatchedModel, row_counts_of
 from dalidet.server.backends.native_rules import check_model
 
 _SMALL = 10_000  # values
+_PICTURE_FILES = re.compile("IMAGE_FILE|ADMITTED_FRAMES|ADMITTED_IMAGE.*")  # the inputs that a step decodes
 
 
 class TritonPythonModel(BatchedModel):
@@ -22,6 +28,16 @@ class TritonPythonModel(BatchedModel):
     def load(self) -> None:
         self._on_demand = not self.uses_torch()
         self._pipeline = None if self._on_demand else self._open()
+        names = [one["name"] for one in self.config["input"] if _PICTURE_FILES.fullmatch(one["name"])]
+        self._checked = names if checks_scans("cpu" if self.device_id is None else "gpu") else []
+        self._checkers = ThreadPoolExecutor(HELPERS)
+        if self._checked:
+            compiled_check()  # now, and not during a request
+            prepare_pillow()
+
+    def finalize(self) -> None:
+        self._checkers.shutdown()
+        super().finalize()
 
     def _open(self) -> WatchedPipeline:
         serialized = (self.folder / (self.config.get("default_model_filename") or "model.dali")).read_bytes()
@@ -41,12 +57,24 @@ class TritonPythonModel(BatchedModel):
 
     def _run(self, batch: list[AnyArrays]) -> list[AnyArrays]:
         self._pipeline = self._pipeline or self._open()
-        results = self._pipeline.run(**{name: _batch_of([one[name] for one in batch]) for name in batch[0]})
+        inputs = {name: [one[name] for one in batch] for name in batch[0]}
+        for name in self._checked:
+            with naming(name):
+                inputs[name] = self._made_safe(inputs[name])
+        results = self._pipeline.run(**{name: _batch_of(arrays) for name, arrays in inputs.items()})
         outputs = [_samples_of(output.as_cpu() if self._on_demand else output) for output in results]
         return [
             {name: _stack(name, rows) for name, rows in answer.items()}
             for answer in self.split(outputs, row_counts_of(batch))
         ]
+
+    def _made_safe(self, arrays: list[Array]) -> list[Array]:
+        """The last axis of each request's array is a file."""
+        files = [[array[place].data for place in np.ndindex(array.shape[:-1])] for array in arrays]
+        if all(safe_in_shares([file for own in files for file in own], self._checkers)):
+            return arrays
+        stacks = [stack_files([readmitted(bytes(file)) for file in own]) for own in files]
+        return [stack.reshape(*array.shape[:-1], stack.shape[1]) for stack, array in zip(stacks, arrays, strict=True)]
 
 
 def _batch_of(arrays: list[AnyArray]) -> AnyArray:

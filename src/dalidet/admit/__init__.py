@@ -10,6 +10,7 @@ UNDECODABLE = "the file is damaged: its headers are sound, but its pixels cannot
 DECODE_ERRORS = ["Failed to decode", "Failed to parse"]  # in DALI's words
 BUILD_PARAMETER = "dalidet_build"  # of a request: the version and the fingerprint of the build that must answer it
 OTHER_BUILD = "the server now has another build than the request names"
+QUICK_JPEG_PIXELS = {"gpu": 2**25, "cpu": 2**24}  # by device; a larger JPEG takes the slow lane
 
 
 class Overload(Exception):

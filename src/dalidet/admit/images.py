@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from . import Refusal, check_length
+from . import QUICK_JPEG_PIXELS, Refusal, check_length
 from .formats.jpeg import (
     admit_plain_jpeg,
     is_ended,
@@ -62,6 +62,11 @@ def for_gpu(admitted: AdmittedImage, max_pixels: int) -> AdmittedImage:
         if completed is not admitted.data and safe_on_gpu([completed])[0]:
             return AdmittedImage(completed, admitted.size_hw)
         return _rewrite(decodable(admitted.data, image))
+
+
+def readmitted(file: bytes) -> bytes:
+    """As `for_gpu`, in a step that follows admission. A caller can skip that, and earlier builds' lacks the check."""
+    return for_gpu(AdmittedImage(file, (0, 0)), QUICK_JPEG_PIXELS["gpu"]).data
 
 
 def read_rgb(data: bytes) -> Image.Image:

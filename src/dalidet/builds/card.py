@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from dalidet.admit import QUICK_JPEG_PIXELS
 from dalidet.admit.shrink import resized_size
 from dalidet.boxes import BoxFormat, OutputBoxFormat
 from dalidet.builds.engines import ENGINES, known_engine
@@ -28,8 +29,6 @@ from dalidet.errors import InputError, explain
 CARD_VERSION = 2
 CARD_PARAMETER = "dalidet"
 TRIAL_NOTICE = "dalidet_trying_a_version"  # a model that a watching server has while it tries one out
-
-_QUICK_JPEG = {"gpu": 2**25, "cpu": 2**24}  # pixels; a larger JPEG takes the slow lane
 
 Activation = Literal["sigmoid", "softmax"]
 BoxFrame = Literal["image", "canvas"]
@@ -226,7 +225,7 @@ class Card(Facts):
     def admission_rules(self, *, whole_sample: bool = False) -> dict[str, Any]:
         rules = self.limits.model_dump() | {"label_format": self.label_format, "dali": self.libraries["dali"]}
         rules |= {"version": self.model_version, "build": self.fingerprint(), "device": self.device}
-        rules |= {"preprocessing": self.preprocessing.model_dump(), "quick_jpeg_pixels": _QUICK_JPEG[self.device]}
+        rules |= {"preprocessing": self.preprocessing.model_dump(), "quick_jpeg_pixels": QUICK_JPEG_PIXELS[self.device]}
         return rules | ({"sample": self.sample.model_dump()} if whole_sample and self.sample else {})
 
     def fingerprint(self) -> str:
