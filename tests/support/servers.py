@@ -21,6 +21,7 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from dalidet.cli.main import main
+from dalidet.client.rpc.dispatcher import Dispatcher
 from dalidet.server import serve
 from dalidet.server.supervising import supervisor
 
@@ -53,6 +54,29 @@ def started(repository, *, only=(), flags=(), grpc_port=0, as_built=False):
         finally:
             with mock.patch.object(supervisor, "STOP_TIMEOUT_S", 0):
                 stack.close()
+
+
+def killed_under_a_request(server, *, after, before_the_kill=lambda: None):
+    """In this block, Triton is killed once, when it has been sent `after` samples and holds the next one unanswered.
+
+    A kill at any other moment might fall between two requests, and then none would have to be sent again.
+    """
+    send, sent, was_killed = Dispatcher._send, 0, False
+
+    def sending(dispatcher, bundle, target):
+        nonlocal sent, was_killed
+        is_its = target.connection.url == server.grpc_url
+        if is_its and sent >= after and not was_killed:
+            before_the_kill()
+            os.killpg(server.pid, signal.SIGSTOP)
+            send(dispatcher, bundle, target)
+            os.killpg(server.pid, signal.SIGKILL)
+            was_killed = True
+        else:
+            send(dispatcher, bundle, target)
+            sent += len(bundle) if is_its else 0
+
+    return mock.patch.object(Dispatcher, "_send", sending)
 
 
 def with_single_workers(repository, folder):

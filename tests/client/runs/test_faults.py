@@ -15,7 +15,7 @@ from dalidet import InputError, ServerError
 from dalidet.client import Detector, replay
 from dalidet.pipelines import build_repository
 from tests.support.samples import NO_BOXES, boxes, jpeg, members_of, npy, png, write_tar
-from tests.support.servers import DALIDET, plain_call, run, started
+from tests.support.servers import DALIDET, killed_under_a_request, plain_call, run, started, wait_for
 
 NEEDED = ["detect", "evaluate"]
 
@@ -35,24 +35,17 @@ def interrupted_at(count):
 
 
 def test_replay_rides_out_a_restart_and_a_frozen_server_meets_the_deadline(repository, shards, baseline, tmp_path):
-    with ExitStack() as stack:
-        servers = [stack.enter_context(started(repository, only=NEEDED))]
-        url = servers[0].grpc_url
-
-        def restart(done, _):
-            if done == 15:
-                os.killpg(servers[0].pid, signal.SIGKILL)
-                os.waitid(os.P_PID, servers[0].pid, os.WEXITED | os.WNOWAIT)
-                port = int(url.rpartition(":")[2])
-                servers.append(stack.enter_context(started(repository, only=NEEDED, grpc_port=port)))
-
-        metrics = replay(shards, tmp_path, url=url, on_progress=restart)
+    with started(repository, only=NEEDED) as server, ExitStack() as stack:
+        first_pid = server.pid
+        with killed_under_a_request(server, after=15):
+            metrics = replay(shards, tmp_path, url=server.grpc_url)
         assert_same_result(metrics, baseline)
         assert metrics["retries"] > 0
 
-        with Detector(url, timeout_s=0.5) as detector:
-            os.kill(servers[1].pid, signal.SIGSTOP)
-            stack.callback(os.kill, servers[1].pid, signal.SIGCONT)
+        wait_for(lambda: server.pid != first_pid)
+        with Detector(server.grpc_url, timeout_s=0.5) as detector:
+            os.kill(server.pid, signal.SIGSTOP)
+            stack.callback(os.kill, server.pid, signal.SIGCONT)
             with pytest.raises(ServerError, match=r"no answer within 0\.5 s"):
                 detector.detect(jpeg())
 

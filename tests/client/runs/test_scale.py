@@ -17,7 +17,16 @@ from dalidet import InputError, ServerError
 from dalidet.client import merge, replay
 from dalidet.machine import free_ports
 from tests.support.samples import jpeg, members_of, write_tar
-from tests.support.servers import ROOT, dalidet, descendants, executions, proc_text, run, started
+from tests.support.servers import (
+    ROOT,
+    dalidet,
+    descendants,
+    executions,
+    killed_under_a_request,
+    proc_text,
+    run,
+    started,
+)
 
 
 def assert_same(metrics, baseline):
@@ -89,13 +98,12 @@ def test_two_servers_with_one_killed_midway_and_a_third_that_never_answers(
     with started(repository, only=["evaluate"]) as doomed:
         replay(shards, tmp_path, url=doomed.grpc_url, limit=1)  # a server's first answer is slow
 
-        def kill(done, _):
-            if done == 18:
-                assert executions(doomed, "detector", at_least=2)[0] > 1
-                os.killpg(doomed.pid, signal.SIGKILL)
+        def check_that_it_has_helped():
+            assert executions(doomed, "detector", at_least=2)[0] > 1
 
         urls = [f"127.0.0.1:{free_ports('127.0.0.1', 1)[0]}", doomed.grpc_url, server.grpc_url]
-        metrics = replay(shards, tmp_path, url=urls, concurrency=6, on_progress=kill)
+        with killed_under_a_request(doomed, after=4, before_the_kill=check_that_it_has_helped):
+            metrics = replay(shards, tmp_path, url=urls, concurrency=6)
     assert_same(metrics, baseline)
     assert metrics["retries"] > 0
 
