@@ -79,7 +79,7 @@ class Refused(Dropped):
 
 
 class Unanswered(Dropped):
-    """A request has met its deadline. Its frames are too old to be sent again."""
+    """A request got no answer within its timeout. Its frames are too old to be sent again."""
 
 
 class Tie(Resource):

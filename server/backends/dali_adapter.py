@@ -27,19 +27,19 @@ class TritonPythonModel(BatchedModel):
 
     def load(self) -> None:
         self._on_demand = not self.uses_torch()
-        self._pipeline = None if self._on_demand else self._open()
         names = [one["name"] for one in self.config["input"] if _PICTURE_FILES.fullmatch(one["name"])]
         self._checked = names if checks_scans("cpu" if self.device_id is None else "gpu") else []
         self._checkers = ThreadPoolExecutor(HELPERS)
-        if self._checked:
-            compiled_check()  # now, and not during a request
-            prepare_pillow()
+        self._pipeline = None if self._on_demand else self._open()
 
     def finalize(self) -> None:
         self._checkers.shutdown()
         super().finalize()
 
     def _open(self) -> WatchedPipeline:
+        if self._checked:
+            compiled_check()
+            prepare_pillow()
         serialized = (self.folder / (self.config.get("default_model_filename") or "model.dali")).read_bytes()
         check_model(self.config, serialized, self.device_id)
         batch_size, threads = self.config["max_batch_size"], int(self.parameter("num_threads", "1"))
@@ -69,12 +69,23 @@ class TritonPythonModel(BatchedModel):
         ]
 
     def _made_safe(self, arrays: list[Array]) -> list[Array]:
-        """The last axis of each request's array is a file."""
-        files = [[array[place].data for place in np.ndindex(array.shape[:-1])] for array in arrays]
-        if all(safe_in_shares([file for own in files for file in own], self._checkers)):
-            return arrays
-        stacks = [stack_files([readmitted(bytes(file)) for file in own]) for own in files]
-        return [stack.reshape(*array.shape[:-1], stack.shape[1]) for stack, array in zip(stacks, arrays, strict=True)]
+        """One array for each request. Their files are checked together, to share them among the threads."""
+        files = [file for array in arrays for file in _files_in(array)]
+        verdicts = iter(safe_in_shares(files, self._checkers))
+        return [_mended(array, [next(verdicts) for _ in _files_in(array)]) for array in arrays]
+
+
+def _files_in(array: Array) -> list[memoryview]:
+    """Its last axis is a file."""
+    return [array[place].data for place in np.ndindex(array.shape[:-1])]
+
+
+def _mended(array: Array, are_safe: list[bool]) -> Array:
+    if all(are_safe):
+        return array
+    files = zip(map(bytes, _files_in(array)), are_safe, strict=True)
+    stack = stack_files([file if is_safe else readmitted(file) for file, is_safe in files])
+    return stack.reshape(*array.shape[:-1], stack.shape[1])
 
 
 def _batch_of(arrays: list[AnyArray]) -> AnyArray:

@@ -1,6 +1,5 @@
 """A bad request hurts no other, even in the same batch."""
 
-import io
 import itertools
 import queue
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,6 @@ import numpy as np
 import onnx
 import pytest
 import tritonclient.grpc as triton
-from PIL import Image
 from tritonclient.utils import InferenceServerException
 
 from dalidet import InputError
@@ -23,7 +21,7 @@ from dalidet.pipelines import Recipe, build_repository
 from dalidet.pipelines.models.onnx.session import open_session
 from tests.support import references
 from tests.support.models.onnx_models import CANVAS_HW, save_onnx
-from tests.support.samples import NO_BOXES, UNDECODABLE, boxes, encode, jpeg, npy, unfinished_jpegs
+from tests.support.samples import NO_BOXES, UNDECODABLE, as_pillow_shows, boxes, jpeg, npy, unfinished_jpegs
 from tests.support.servers import COMPILED, SPARING, editing, executions, plain_call, plain_inputs, started
 
 GOOD = [jpeg(100 + 11 * index, 140, seed=index) for index in range(7)]
@@ -105,8 +103,7 @@ def test_an_answer_does_not_depend_on_its_batch_mates(patient):
 @pytest.mark.gpu
 def test_an_unfinished_jpeg_shows_nothing_of_an_earlier_request(patient):
     server, files = patient[0], unfinished_jpegs()
-    as_pillow_shows = [encode(Image.open(io.BytesIO(file))) for file in files]
-    expected = send_together(server, [(file, NO_BOXES) for file in as_pillow_shows * 2])
+    expected = send_together(server, [(as_pillow_shows(file), NO_BOXES) for file in files * 2])
     for _ in range(2):
         send_together(server, [(jpeg(seed=9), NO_BOXES)] * 8)
     answers = send_together(server, [(file, NO_BOXES) for file in files * 2])

@@ -1,6 +1,5 @@
 """A DALI step checks JPEGs itself, since a caller can skip `admit` and an earlier build's `admit` has no such check."""
 
-import io
 import json
 
 import numpy as np
@@ -11,7 +10,7 @@ from tritonclient.utils import InferenceServerException
 from dalidet.admit.samples import stack_files
 from dalidet.pipelines import Recipe, build_repository
 from tests.support.models.onnx_models import save_onnx
-from tests.support.samples import END_OF_JPEG, NO_BOXES, encode, jpeg, unfinished_jpegs
+from tests.support.samples import END_OF_JPEG, NO_BOXES, as_pillow_shows, encode, jpeg, unfinished_jpegs
 from tests.support.servers import editing, plain_call, started
 
 SAMPLES = {"clip": {"clip": {"max_frames": 3}}, "pair": {"cameras": ["left", "right"]}}
@@ -55,10 +54,6 @@ def checking(tmp_path_factory):
         (repository / step / "1/model.py").write_text(AS_ON_A_GPU)
     with started(repository, only=["pair_decode_image", "pair_sample", "clip_sample"]) as server:
         yield server, lambda: json.loads((folder / "given.json").read_text())
-
-
-def as_pillow_shows(file):
-    return encode(Image.open(io.BytesIO(file)))
 
 
 def decoded(server, step, *files):

@@ -48,6 +48,10 @@ def unfinished_jpegs():
     ]
 
 
+def as_pillow_shows(file):
+    return encode(Image.open(io.BytesIO(file)))
+
+
 def chunk(kind, content):
     return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
 

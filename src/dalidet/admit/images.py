@@ -65,7 +65,7 @@ def for_gpu(admitted: AdmittedImage, max_pixels: int) -> AdmittedImage:
 
 
 def readmitted(file: bytes) -> bytes:
-    """As `for_gpu`, in a step that follows admission. A caller can skip that, and earlier builds' lacks the check."""
+    """As `for_gpu`, in a step after `admit`. A caller can skip `admit`, and an earlier build's has no such check."""
     return for_gpu(AdmittedImage(file, (0, 0)), QUICK_JPEG_PIXELS["gpu"]).data
 
 

@@ -167,7 +167,7 @@ def test_a_decoder_that_is_lost_within_a_gop_costs_no_frame(servers, sent, tmp_p
     assert len({name for name, order in sent if order.verb is Verb.OPEN}) == 3
 
 
-def test_the_frame_of_a_request_that_meets_its_deadline_is_not_sent_again(servers, sent, tmp_path, monkeypatch):
+def test_the_frame_of_a_request_that_times_out_is_not_sent_again(servers, sent, tmp_path, monkeypatch):
     send, hurried = Tie.send, []
 
     def hurrying(tie, stream, order):
