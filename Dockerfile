@@ -94,6 +94,7 @@ ENV ENGINE_VENV=/opt/tritonserver/backends/dalidet_compiled/venv
 RUN python3 -I -m venv $ENGINE_VENV \
  && $ENGINE_VENV/bin/python3 -I -m pip install --no-cache-dir --constraint /tmp/constraints.txt torch nvidia-dali-cuda120
 COPY deploy/dalidet_compiled/model.py /opt/tritonserver/backends/dalidet_compiled/
+COPY deploy/dalidet_dali/model.py /opt/tritonserver/backends/dalidet_dali/
 COPY --from=production-wheel /wheel /tmp/wheel
 ARG HEIC
 ARG VIDEO

@@ -70,7 +70,7 @@ def _admission(card: Card, role: str, inputs: Tensors, outputs: Tensors, rules: 
 
 
 def dali_config(card: Card, role: str, inputs: Tensors, outputs: Tensors, *, handles_pixels: bool) -> pb.ModelConfig:
-    config = _step(card, role, "dali", inputs, outputs)
+    config = _step(card, role, ENGINES[card.engine].picture_backend if handles_pixels else "dali", inputs, outputs)
     if handles_pixels:
         _place_on_device(config, card)
         config.parameters["num_threads"].string_value = _DECODE_THREADS[card.device]

@@ -1,4 +1,4 @@
-"""The `dali` backend for Triton from pip: real DALI runs the serialized pipeline."""
+"""The `dali` backend for Triton from pip, and `dalidet_dali` everywhere: real DALI runs the serialized pipeline."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -20,13 +20,14 @@ _PICTURE_FILES = re.compile("IMAGE_FILE|ADMITTED_FRAMES|ADMITTED_IMAGE.*")  # th
 
 
 class TritonPythonModel(BatchedModel):
-    """With the parameter `on_demand`, a step leaves the GPU alone until its first request, and answers on the host."""
+    """With the parameter `on_demand`, a step leaves the GPU alone until its first request."""
 
     def uses_torch(self) -> bool:
+        """Without it, a step answers on the host."""
         return not self.parameter("on_demand", "")
 
     def load(self) -> None:
-        self._on_demand = not self.uses_torch()
+        self._on_demand = bool(self.parameter("on_demand", ""))
         names = [one["name"] for one in self.config["input"] if _PICTURE_FILES.fullmatch(one["name"])]
         self._checked = names if checks_scans("cpu" if self.device_id is None else "gpu") else []
         self._checkers = ThreadPoolExecutor(HELPERS)
@@ -62,7 +63,7 @@ class TritonPythonModel(BatchedModel):
             with naming(name):
                 inputs[name] = self._made_safe(inputs[name])
         results = self._pipeline.run(**{name: _batch_of(arrays) for name, arrays in inputs.items()})
-        outputs = [_samples_of(output.as_cpu() if self._on_demand else output) for output in results]
+        outputs = [_samples_of(output if self.uses_torch() else output.as_cpu()) for output in results]
         return [
             {name: _stack(name, rows) for name, rows in answer.items()}
             for answer in self.split(outputs, row_counts_of(batch))

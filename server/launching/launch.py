@@ -15,7 +15,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 from dalidet.admit import Refusal
 from dalidet.admit.formats.scan import checks_scans, compiled_check
 from dalidet.admit.versions import check_dali
-from dalidet.builds.engines import ENGINES
+from dalidet.builds.engines import DALI_BACKENDS, ENGINES
 from dalidet.builds.inventory import card_of, cards_of, models_of_build, read_configs
 from dalidet.errors import InputError, ServerError
 from dalidet.files import cache_folder
@@ -31,7 +31,7 @@ NOT_FOR_A_GPU = "--gpus is for a GPU build, and this repository was built for th
 _HTTP_LIMIT = "--http-max-input-size"  # newer servers have one, of 64 MiB
 _AUTO_COMPLETE_FLAGS = {"--disable-auto-complete-config", "--strict-model-config"}
 _TRIAL_FLAGS = ("backend-directory", "backend-config", "cuda-memory-pool-byte-size", "model-load-thread-count")
-_MODEL_FILES = {"dali": "model.dali", "python": "model.py"}
+_MODEL_FILES = dict.fromkeys(DALI_BACKENDS, "model.dali") | {"python": "model.py"}
 _MODEL_FILES |= {engine.backend: engine.model_file for engine in ENGINES.values()}
 
 
@@ -155,7 +155,7 @@ def checked_configs(repository: Path) -> list[ModelConfig]:
     for name, config in configs.items():
         wanted = config.default_model_filename or _MODEL_FILES.get(config.backend)
         if wanted and not any((repository / name).glob(f"*/{wanted}")):
-            what = {"dali": "pipeline", "python": "code"}.get(config.backend, "weights")
+            what = {"model.dali": "pipeline", "model.py": "code"}.get(wanted, "weights")
             raise InputError(
                 f"{repository / name} has no {what} ({wanted} is missing); run: dalidet build --out {repository}"
             )

@@ -11,12 +11,14 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
-from dalidet.builds.engines import ENGINES
+from dalidet.builds.engines import DALI_BACKENDS, ENGINES
 from dalidet.errors import ServerError
 from dalidet.files import cache_folder, cached
 from dalidet.server.launching.patience import PATIENCE_S, make_patient
 
-ADAPTERS = {"dali": "dali_adapter"} | {engine.backend: engine.adapter for engine in ENGINES.values()}
+ADAPTERS = dict.fromkeys(DALI_BACKENDS, "dali_adapter") | {
+    engine.backend: engine.adapter for engine in ENGINES.values()
+}
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # What a worker imports lasts as long as it does, and collecting among that would take a third of its start.
 _ENTRY = """import gc

@@ -9,13 +9,14 @@ import urllib.request
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from dalidet import ServerError
 from dalidet.pipelines import Recipe, build_repository
 from dalidet.server.launching.runtime import find_runtime
 from tests.support.data.large_videos import SERVED, write_large_video
 from tests.support.models.onnx_models import save_onnx
-from tests.support.samples import jpeg
+from tests.support.samples import NO_BOXES, as_pillow_shows, encode, jpeg, unfinished_jpegs
 from tests.support.servers import ROOT, descendants, plain_call, proc_text, started, wait_for
 
 
@@ -23,16 +24,18 @@ from tests.support.servers import ROOT, descendants, plain_call, proc_text, star
 def compiled(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compiled")
     model = str(save_onnx(folder / "yolo.onnx", "raw"))
-    recipe = Recipe(model=model, engine="compiled", precision="fp32", max_batch_size=1, onnx={"antialias": True})
-    return build_repository(recipe, folder / "repository")
+    settings = {"precision": "fp32", "max_batch_size": 1, "onnx": {"antialias": True}, "sample": {}}
+    return build_repository(Recipe(model=model, engine="compiled", **settings), folder / "repository")
 
 
 @pytest.fixture
 def backend(tmp_path, monkeypatch):
     """The compiled engine's folder in a stand-in for /opt/tritonserver, which is on PATH."""
     from_pip, home = find_runtime({"dalidet_compiled"}), tmp_path / "tritonserver"
-    shutil.copytree(from_pip.backends, home / "backends", ignore=shutil.ignore_patterns("dalidet_compiled"))
-    shutil.copytree(ROOT / "deploy/dalidet_compiled", home / "backends/dalidet_compiled")
+    shutil.copytree(from_pip.backends, home / "backends", ignore=shutil.ignore_patterns("dalidet_*"))
+    for source, folder in re.findall(r"COPY (\S+) /opt/tritonserver/(\S+)", (ROOT / "Dockerfile").read_text()):
+        (home / folder).mkdir()
+        shutil.copy(ROOT / source, home / folder)
     (home / "bin").mkdir()
     settings = [f"{name}={value}" for name, value in from_pip.environment.items()]
     (home / "bin/tritonserver").write_text(f'#!/bin/sh\nexec env {shlex.join([*settings, str(from_pip.binary)])} "$@"')
@@ -67,6 +70,28 @@ def test_the_engine_runs_in_its_own_environment_and_answers_as_on_the_pip_route(
         with started(compiled, only=["detect"]) as server:
             for name, expected in plain_call(server, "detect", IMAGE=jpeg()).items():
                 np.testing.assert_allclose(found[name], expected, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_step_shows_no_earlier_picture_and_needs_neither_nvidias_backend_nor_pytorch(compiled, backend):
+    nvidias = backend.with_name("dali")
+    (nvidias / "model.py").unlink()
+    (nvidias / "libtriton_dali.so").touch()
+    (nvidias / "wheel/dali").mkdir(parents=True)
+    (nvidias / "wheel/dali/torch.py").write_text("raise ImportError('the image has no PyTorch')")
+
+    def pixels_of(file):
+        decoded = plain_call(server, "decode_image", IMAGE_FILE=file, SIZE=size)
+        prepared = plain_call(server, "prepare_sample", ADMITTED_IMAGE=file, SIZE=size, LABELS_FILE=NO_BOXES)
+        np.testing.assert_array_equal(decoded["PIXELS"], prepared["PIXELS"])
+        return decoded["PIXELS"]
+
+    size, earlier = np.int32([[90, 120]]), encode(Image.new("RGB", (120, 90), "magenta"), "JPEG", subsampling=0)
+    with started(compiled, only=["decode_image", "prepare_sample"]) as server:
+        for file in unfinished_jpegs():
+            expected = pixels_of(as_pillow_shows(file))
+            assert (pixels_of(earlier) != expected).any()
+            np.testing.assert_array_equal(pixels_of(file), expected)
 
 
 def test_the_engines_environment_gets_pyav_with_which_it_checks_h265():

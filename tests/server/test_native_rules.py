@@ -8,6 +8,7 @@ from google.protobuf import json_format
 from nvidia.dali import Pipeline, fn, types
 from tritonclient.grpc import model_config_pb2 as pb
 
+from dalidet.builds.engines import DALI_BACKENDS
 from dalidet.pipelines import Recipe
 from dalidet.pipelines.ensembles.layout import models_of
 from dalidet.pipelines.models import open_source
@@ -47,12 +48,13 @@ def test_no_step_of_detect_on_a_cpu_is_a_lone_instance_that_the_batcher_could_le
 @pytest.mark.parametrize("options", [*OPTIONS, {"engine": "compiled", "resize": "letterbox"}], ids=str)
 def test_generated_models_obey_the_native_backend(opened, options, device):
     models = models_of(plan(Recipe(device=device, **{"engine": "onnx"} | options), opened)).values()
-    pipelines = {model.config.name: model for model in models if model.config.backend == "dali"}
+    pipelines = {model.config.name: model for model in models if model.config.backend in DALI_BACKENDS}
     assert len(pipelines) >= 4
     for model in pipelines.values():
         config, serialized = model.config, model.files["1/model.dali"]
         assert re.fullmatch(r"[\w.-]+", config.name, re.ASCII)
-        assert not config.runtime
+        is_ours = options.get("engine") == "compiled" and config.name in ("decode_image", "prepare_sample")
+        assert (config.backend, config.runtime) == ("dalidet_dali" if is_ours else "dali", "")
         assert config.dynamic_batching.default_queue_policy.max_queue_size
         assert b"PythonFunction" not in serialized
         for tensor in config.input:

@@ -18,6 +18,7 @@ from dalidet.builds.card import Card
 from dalidet.client import Detector
 from dalidet.machine import free_ports, listen
 from dalidet.server.launching.launch import prepare
+from dalidet.server.launching.runtime import ADAPTERS
 from tests.support.models.detectors import CLASS_NAMES
 from tests.support.samples import jpeg
 from tests.support.servers import (
@@ -155,7 +156,7 @@ def test_another_dali_is_refused_before_any_traffic(repository, tmp_path):
 @pytest.mark.no_gpu
 def test_a_tritonserver_with_native_backends_is_preferred(repository, tmp_path, monkeypatch):
     """Only the choice is tested: these are empty files, laid out as in NVIDIA's image."""
-    for name in ("python", "dali", "onnxruntime", "dalidet_compiled"):
+    for name in ("python", *ADAPTERS):
         (tmp_path / "backends" / name).mkdir(parents=True)
         (tmp_path / "backends" / name / f"libtriton_{name}.so").touch()
     (tmp_path / "bin").mkdir()
@@ -170,7 +171,7 @@ def test_a_tritonserver_with_native_backends_is_preferred(repository, tmp_path, 
 
 @pytest.mark.parametrize(("help_text", "limits"), [("--http-max-input-size", [2 * 2**27 + 2**20]), ("--http-port", [])])
 def test_a_native_server_that_limits_http_bodies_gets_our_limit(help_text, limits, repository, tmp_path, monkeypatch):
-    for backend in ("python", "dali", "onnxruntime", "dalidet_compiled"):
+    for backend in ("python", *ADAPTERS):
         (tmp_path / "backends" / backend).mkdir(parents=True)
         (tmp_path / "backends" / backend / f"libtriton_{backend}.so").touch()
     (tmp_path / "bin").mkdir()

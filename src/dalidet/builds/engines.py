@@ -13,6 +13,7 @@ class Engine:
     gpu_batch_sizes: tuple[int, int]  # on a canvas of up to 640 x 640, and on a larger one; see docs/performance.md
     runs_program: bool = False  # takes a PyTorch program, whose precision, batch and shapes are ours to choose
     decodes: bool = False  # runs the image pipeline in its own process
+    picture_backend: str = "dali"  # of the DALI steps that decode pictures. NVIDIA's `dali` does not check JPEGs
     needs_gpu: bool = False
     needs_fixed_canvas: bool = False
     on_pip_route: bool = True
@@ -37,10 +38,12 @@ ENGINES = {
         (32, 32),
         runs_program=True,
         decodes=True,
+        picture_backend="dalidet_dali",
         needs_fixed_canvas=True,
         images=("gpu", "production"),
     ),
 }
+DALI_BACKENDS = sorted({"dali", *(engine.picture_backend for engine in ENGINES.values())})
 
 
 def known_engine(name: str) -> str:
