@@ -11,7 +11,7 @@ from dalidet.boxes import box_iou, corners_of, suppress
 from dalidet.builds.card import Preprocessing
 from dalidet.errors import InputError
 from dalidet.pipelines.checking.examples import Example, Examples
-from dalidet.pipelines.checking.pixels import prepared
+from dalidet.pipelines.checking.pixels import Preparer
 from dalidet.pipelines.checking.questions import Setting
 from dalidet.pipelines.models.onnx.heads import Array
 from dalidet.pipelines.models.onnx.heads.in_numpy import compute_candidates
@@ -32,6 +32,7 @@ class Scoreboard:
         self._run, self._examples, self._usual = run, examples, usual
         self._weights = np.sqrt([len(one.category_ids) for one in examples.images])  # its objects are not independent
         self._scores: dict[tuple[Preprocessing, Reading], list[float]] = defaultdict(list)
+        self._preparer = Preparer()
 
     def preprocessing(self, setting: Setting) -> Preprocessing:
         unpadded = {"centred": False, "pad_level": None}
@@ -80,7 +81,7 @@ class Scoreboard:
         for pixel_settings, own in readings.items():
             start = min(len(self._scores[pixel_settings, reading]) for reading in own)
             examples = self._examples.images[start:images]
-            inputs = prepared([one.image for one in examples], pixel_settings)
+            inputs = self._preparer.prepared([one.image for one in examples], pixel_settings)
             for index, example, (pixels, geometry) in zip(itertools.count(start), examples, inputs):
                 arrays = self._outputs(pixels)
                 for reading in own:

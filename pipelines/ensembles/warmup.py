@@ -4,6 +4,7 @@ They prevent a slow start. And nvImageCodec sizes the hardware JPEG decoder's sh
 after a small one, the rest of every larger batch goes to a slower decoder that rounds differently.
 """
 
+import functools
 import io
 import itertools
 from collections.abc import Mapping, Sequence
@@ -24,11 +25,16 @@ _BLANK_SIDE = 64
 
 def photo_inputs(card: Card) -> dict[str, Array]:
     """A large photo grows every buffer of a step that takes files. Without IMAGE where admission would refuse it."""
-    detail = Image.effect_mandelbrot(_PHOTO_HW[::-1], (-0.76, 0.08, -0.72, 0.11), 200)
-    file = as_bytes(_encoded(detail.convert("RGB"), "JPEG", quality=90))
+    file = as_bytes(_photo())
     fits = file.size <= card.limits.max_file_bytes and np.prod(_PHOTO_HW) <= card.limits.max_pixels
     inputs: dict[str, Array] = {"IMAGE_FILE": file, "SIZE": np.array(_PHOTO_HW, np.int32)}
     return inputs | {"IMAGE": file} if fits else inputs
+
+
+@functools.cache
+def _photo() -> bytes:
+    detail = Image.effect_mandelbrot(_PHOTO_HW[::-1], (-0.76, 0.08, -0.72, 0.11), 200)
+    return _encoded(detail.convert("RGB"), "JPEG", quality=90)
 
 
 def blank_sample(card: Card, kind: str = "JPEG", colour: str | tuple[int, int, int] = "gray") -> dict[str, Array]:
