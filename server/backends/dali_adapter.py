@@ -23,7 +23,7 @@ class TritonPythonModel(BatchedModel):
     """With the parameter `on_demand`, a step leaves the GPU alone until its first request."""
 
     def uses_torch(self) -> bool:
-        """Without it, a step answers on the host."""
+        """A step that does not use PyTorch answers on the host."""
         return not self.parameter("on_demand", "")
 
     def load(self) -> None:

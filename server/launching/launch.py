@@ -33,6 +33,7 @@ _AUTO_COMPLETE_FLAGS = {"--disable-auto-complete-config", "--strict-model-config
 _TRIAL_FLAGS = ("backend-directory", "backend-config", "cuda-memory-pool-byte-size", "model-load-thread-count")
 _MODEL_FILES = dict.fromkeys(DALI_BACKENDS, "model.dali") | {"python": "model.py"}
 _MODEL_FILES |= {engine.backend: engine.model_file for engine in ENGINES.values()}
+_MODEL_KINDS = dict.fromkeys(DALI_BACKENDS, "pipeline") | {"python": "code"}
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,7 @@ def checked_configs(repository: Path) -> list[ModelConfig]:
     for name, config in configs.items():
         wanted = config.default_model_filename or _MODEL_FILES.get(config.backend)
         if wanted and not any((repository / name).glob(f"*/{wanted}")):
-            what = {"model.dali": "pipeline", "model.py": "code"}.get(wanted, "weights")
+            what = _MODEL_KINDS.get(config.backend, "weights")
             raise InputError(
                 f"{repository / name} has no {what} ({wanted} is missing); run: dalidet build --out {repository}"
             )
